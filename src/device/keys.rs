@@ -1,0 +1,51 @@
+//! Keys, and what a peer needs to know of them.
+
+/// The keys of a verbs registration.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[repr(C)]
+pub struct Keys {
+    /// For the local side of a work request.
+    pub lkey: u32,
+    /// For peers. It opens only memory that was registered with remote [`Access`](super::Access).
+    pub rkey: u32,
+}
+
+/// A [`Device::Key`](super::Device::Key) with a part that peers can use.
+pub trait RemoteKey {
+    /// The part that peers are given.
+    type Rkey: Copy;
+
+    /// Describes `length` bytes at the local `address`, which this key covers.
+    fn describe(&self, address: u64, length: u64) -> Descriptor<Self::Rkey>;
+}
+
+impl RemoteKey for Keys {
+    type Rkey = u32;
+
+    fn describe(&self, address: u64, length: u64) -> Descriptor {
+        Descriptor { address, length, rkey: self.rkey }
+    }
+}
+
+/// What a peer needs to read or write some memory. Send it over any channel.
+///
+/// The length is advice, not protection: **an rkey reaches its whole registration**, which for an
+/// arena's buffer is the whole region, and it goes on working after the buffer is freed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+pub struct Descriptor<Rkey = u32> {
+    /// The address that the peer puts in its request.
+    pub address: u64,
+    /// The bytes described.
+    pub length: u64,
+    /// The remote key.
+    pub rkey: Rkey,
+}
+
+impl<Rkey: Copy> Descriptor<Rkey> {
+    /// Describes `length` bytes from `offset` on, or `None` if they are not all inside.
+    pub fn slice(&self, offset: u64, length: u64) -> Option<Self> {
+        let address = self.address.checked_add(offset)?;
+        (offset.checked_add(length)? <= self.length).then_some(Self { address, length, rkey: self.rkey })
+    }
+}

@@ -1,0 +1,102 @@
+//! What memory can be registered with: the [`Device`] trait, and one module for each kind.
+//!
+//! A device knows nothing of the heap. It is handed ranges, and hands back keys.
+
+mod access;
+mod keys;
+mod segment;
+
+#[cfg(feature = "cuda")]
+pub mod cuda;
+#[cfg(feature = "ibverbs")]
+pub mod ibverbs;
+#[cfg(feature = "io-uring")]
+pub mod io_uring;
+#[cfg(feature = "libfabric")]
+pub mod libfabric;
+#[cfg(feature = "testing")]
+pub mod testing;
+pub(crate) mod verbs;
+
+use std::io;
+use std::ptr::NonNull;
+
+pub use access::Access;
+pub use keys::{Descriptor, Keys, RemoteKey};
+pub use segment::{Sink, Source};
+
+/// Something that must be told of memory before it can use it: a NIC, a ring, a GPU.
+///
+/// Its methods are never called from inside the allocator, so they may allocate and free. They may
+/// be called on any thread, and on several at once. A forked child calls none of them on a device
+/// that its parent attached, and does not drop it.
+pub trait Device: Send + Sync + 'static {
+    /// What a transfer needs besides the address and the length. An empty segment gets the default.
+    type Key: Copy + Default + Send + Sync + 'static;
+
+    /// What the device needs to undo a registration.
+    type Registration: Send + 'static;
+
+    /// Names the device in errors and statistics.
+    fn name(&self) -> &str;
+
+    /// Read once, when the device is attached.
+    fn limits(&self) -> Limits {
+        Limits::new()
+    }
+
+    /// Two devices of one type with the same identity accept each other's keys, so attaching the
+    /// second shares the first one's registrations.
+    fn identity(&self) -> Option<u128> {
+        None
+    }
+
+    /// Registers all of `memory`, or none of it.
+    ///
+    /// # Errors
+    /// Return the system's `errno` where there is one: the heap explains it, and takes `ENOMEM` as
+    /// the cue to release idle registrations.
+    ///
+    /// # Safety
+    /// `memory` is mapped, and the caller may grant `access` to it. Its key is used only while the
+    /// same pages are there.
+    unsafe fn register(
+        &self,
+        memory: NonNull<[u8]>,
+        access: Access,
+    ) -> io::Result<(Self::Key, Self::Registration)>;
+
+    /// Undoes a registration.
+    ///
+    /// # Errors
+    /// If the device may still reach the memory. The heap then never gives those pages back.
+    ///
+    /// # Safety
+    /// `registration` came from this device.
+    unsafe fn deregister(&self, registration: Self::Registration) -> io::Result<()>;
+}
+
+/// What a [`Device`] can register, and at what cost. Start from [`Limits::new`] and set fields.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Limits {
+    /// The most bytes in one registration.
+    pub max_len: usize,
+    /// The most registrations at one time.
+    pub max_registrations: usize,
+    /// Whether registering faults the pages in and pins them. On-demand paging does not.
+    pub pins: bool,
+}
+
+impl Limits {
+    /// A device that pins, with no limit of its own.
+    pub const fn new() -> Self {
+        Self { max_len: usize::MAX, max_registrations: usize::MAX, pins: true }
+    }
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self::new()
+    }
+}

@@ -1,0 +1,4 @@
+//! Not written yet.
+
+pub(crate) mod public {}
+pub mod survey {}

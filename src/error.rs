@@ -1,0 +1,116 @@
+//! The crate's one error type.
+
+use std::sync::Arc;
+use std::{fmt, io};
+
+/// What went wrong, with the numbers and the fix in its message.
+///
+/// Match on [`kind`](Self::kind); the wording may change. Running out of memory is reported without
+/// allocating.
+#[derive(Clone)]
+pub struct Error {
+    kind: ErrorKind,
+    errno: Option<i32>,
+    message: Message,
+}
+
+#[derive(Clone)]
+enum Message {
+    Text(Arc<str>),
+    Fixed(&'static str),
+}
+
+/// The class of an [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An argument or a setting cannot be honoured.
+    InvalidInput,
+    /// The kernel gave no memory, or the heap is at its limit.
+    OutOfMemory,
+    /// The arena is at its limit. Freeing a buffer makes room.
+    ArenaFull,
+    /// The arena was still at its limit when the time ran out.
+    TimedOut,
+    /// The memory is not the heap's.
+    NotInHeap,
+    /// The memory is the heap's, but this call may not register it with this device.
+    NotRegistered,
+    /// The limit on pinned memory (`ulimit -l`) is too low.
+    Memlock,
+    /// The device's library is not installed.
+    NoLibrary,
+    /// The kernel has a device, but the library has no provider for it.
+    NoProvider,
+    /// There is no device, or none of that name.
+    NoDevice,
+    /// This user may not open the device.
+    PermissionDenied,
+    /// No port of the device is up.
+    PortDown,
+    /// The device or the kernel cannot do what was asked.
+    Unsupported,
+    /// The device refused for a reason of its own.
+    Device,
+    /// The handle was made by the parent of this forked process.
+    Forked,
+}
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
+        Self { kind, errno: None, message: Message::Text(message.to_string().into()) }
+    }
+
+    /// An error that costs no allocation, for outcomes that callers meet in a loop.
+    pub(crate) const fn fixed(kind: ErrorKind, message: &'static str) -> Self {
+        Self { kind, errno: None, message: Message::Fixed(message) }
+    }
+
+    pub(crate) fn with_errno(self, errno: Option<i32>) -> Self {
+        Self { errno, ..self }
+    }
+
+    /// The class of this error.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// The `errno` that the kernel or the device gave, if either was asked.
+    pub fn raw_os_error(&self) -> Option<i32> {
+        self.errno
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.message {
+            Message::Text(text) => f.write_str(text),
+            Message::Fixed(text) => f.write_str(text),
+        }
+    }
+}
+
+/// Shows the message, since this is what `unwrap` and a failed `main` print.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.kind)
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        let kind = match error.kind {
+            ErrorKind::InvalidInput | ErrorKind::NotInHeap => io::ErrorKind::InvalidInput,
+            ErrorKind::OutOfMemory | ErrorKind::ArenaFull | ErrorKind::Memlock => io::ErrorKind::OutOfMemory,
+            ErrorKind::TimedOut => io::ErrorKind::TimedOut,
+            ErrorKind::NoLibrary | ErrorKind::NoProvider | ErrorKind::NoDevice => io::ErrorKind::NotFound,
+            ErrorKind::PermissionDenied => io::ErrorKind::PermissionDenied,
+            ErrorKind::PortDown => io::ErrorKind::NetworkDown,
+            ErrorKind::Unsupported => io::ErrorKind::Unsupported,
+            ErrorKind::NotRegistered | ErrorKind::Device | ErrorKind::Forked => io::ErrorKind::Other,
+        };
+        Self::new(kind, error)
+    }
+}

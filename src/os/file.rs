@@ -1,0 +1,43 @@
+//! Reading `/proc` and `/sys` through a buffer on the stack.
+
+use std::ffi::CStr;
+use std::fs::File;
+use std::io::{ErrorKind, Read};
+use std::os::fd::FromRawFd;
+
+/// Calls `each` with the lines of a file until it returns `Some`. Very long lines are cut short.
+pub(crate) fn find_line<T>(path: &CStr, mut each: impl FnMut(&str) -> Option<T>) -> Option<T> {
+    // SAFETY: the path is terminated.
+    let descriptor = unsafe { libc::open(path.as_ptr(), libc::O_RDONLY | libc::O_CLOEXEC) };
+    // SAFETY: just opened, and ours alone.
+    let mut file = (descriptor >= 0).then(|| unsafe { File::from_raw_fd(descriptor) })?;
+    let (mut chunk, mut line, mut len) = ([0u8; 1024], [0u8; 256], 0);
+    loop {
+        let read = match file.read(&mut chunk) {
+            Err(error) if error.kind() == ErrorKind::Interrupted => continue,
+            Err(_) | Ok(0) => return None,
+            Ok(read) => read,
+        };
+        for &byte in chunk.iter().take(read) {
+            if byte == b'\n' {
+                let text = line.get(..std::mem::take(&mut len))?.utf8_chunks().next();
+                if let Some(found) = each(text.map_or("", |text| text.valid())) {
+                    return Some(found);
+                }
+            } else if let Some(slot) = line.get_mut(len) {
+                *slot = byte;
+                len += 1;
+            }
+        }
+    }
+}
+
+/// A file that holds one number.
+pub(crate) fn number(path: &CStr) -> Option<usize> {
+    find_line(path, |line| line.trim().parse().ok())
+}
+
+/// The bytes in a line such as `VmPin:   2048 kB`, if it starts with `label`.
+pub(crate) fn kilobytes(line: &str, label: &str) -> Option<usize> {
+    line.strip_prefix(label)?.trim().strip_suffix(" kB")?.parse::<usize>().ok()?.checked_mul(1024)
+}

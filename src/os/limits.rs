@@ -1,0 +1,73 @@
+//! What the kernel will let this process have.
+
+use std::mem::MaybeUninit;
+use std::os::unix::fs::MetadataExt;
+
+use super::file;
+
+/// A resource limit in bytes. `usize::MAX` is unlimited.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Limit {
+    pub(crate) soft: usize,
+    pub(crate) hard: usize,
+}
+
+fn limit(resource: i32) -> Limit {
+    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: libc::RLIM_INFINITY };
+    // SAFETY: writes one `rlimit`.
+    unsafe { libc::getrlimit(resource as _, &mut limit) };
+    Limit { soft: limit.rlim_cur as usize, hard: limit.rlim_max as usize }
+}
+
+/// The limit on pinned memory, if one binds this process.
+pub(crate) fn memlock() -> Option<Limit> {
+    Some(limit(libc::RLIMIT_MEMLOCK as i32))
+        .filter(|limit| limit.soft != usize::MAX && !may_lock_any_amount())
+}
+
+/// `CAP_IPC_LOCK` lifts the limit, but only when held in the first user namespace.
+fn may_lock_any_amount() -> bool {
+    const VERSION_3: u32 = 0x2008_0522;
+    const CAP_IPC_LOCK: u32 = 14;
+    const FIRST_USER_NAMESPACE: u64 = 0xEFFF_FFFD;
+    let (mut header, mut sets) = ([VERSION_3, 0], [0u32; 6]);
+    // SAFETY: version 3 reads a header of two words, and writes two groups of three, effective first.
+    unsafe { libc::syscall(libc::SYS_capget, header.as_mut_ptr(), sets.as_mut_ptr()) };
+    // `std` converts a path this short on the stack.
+    let namespace =
+        || std::fs::metadata("/proc/self/ns/user").map_or(FIRST_USER_NAMESPACE, |link| link.ino());
+    sets[0] & 1 << CAP_IPC_LOCK != 0 && namespace() == FIRST_USER_NAMESPACE
+}
+
+/// The kernel's count of this process's pinned bytes.
+pub(crate) fn pinned() -> Option<usize> {
+    status("VmPin:")
+}
+
+/// The addresses still to be had under `ulimit -v`, if it is set.
+pub(crate) fn addresses_left() -> Option<usize> {
+    let soft = limit(libc::RLIMIT_AS as i32).soft;
+    (soft != usize::MAX).then(|| soft.saturating_sub(status("VmSize:").unwrap_or(0)))
+}
+
+fn status(label: &str) -> Option<usize> {
+    file::find_line(c"/proc/self/status", |line| file::kilobytes(line, label))
+}
+
+pub(crate) fn ram() -> usize {
+    let mut info = MaybeUninit::<libc::sysinfo>::zeroed();
+    // SAFETY: writes one `sysinfo`, which is integers, and so is valid even if left zero.
+    let info = unsafe {
+        libc::sysinfo(info.as_mut_ptr());
+        info.assume_init()
+    };
+    (info.totalram as usize).saturating_mul(info.mem_unit as usize)
+}
+
+/// The CPUs that this thread may run on.
+pub(crate) fn cpus() -> usize {
+    let mut mask = [0u64; 128];
+    // SAFETY: the mask is as long as we say.
+    unsafe { libc::sched_getaffinity(0, size_of_val(&mask), mask.as_mut_ptr().cast()) };
+    mask.iter().map(|word| word.count_ones() as usize).sum::<usize>().max(1)
+}

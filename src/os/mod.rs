@@ -1,0 +1,23 @@
+//! Every system call that the heap makes.
+//!
+//! The allocator runs on top of this layer, so nothing here panics, and only `thread::spawn` allocates.
+
+mod errno;
+pub(crate) mod file;
+pub(crate) mod fork;
+mod futex;
+pub(crate) mod limits;
+mod lock;
+pub(crate) mod memory;
+pub(crate) mod notice;
+pub(crate) mod pages;
+mod relaxed;
+mod signal;
+mod table;
+pub(crate) mod thread;
+
+pub(crate) use errno::Errno;
+pub(crate) use lock::{Lock, SpinLock, back_off};
+pub(crate) use relaxed::{Relaxed8, Relaxed16, Relaxed32, Relaxed64, RelaxedUsize};
+pub(crate) use signal::UPKEEP;
+pub(crate) use table::{Table, Zeroable};

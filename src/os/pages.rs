@@ -1,0 +1,63 @@
+//! What pages this kernel offers, and which of them a range really got. No size is assumed.
+
+use std::ffi::CStr;
+use std::ops::Range;
+
+use super::file;
+use super::notice::Line;
+
+pub(crate) fn base_size() -> usize {
+    // SAFETY: takes no pointer.
+    unsafe { libc::getauxval(libc::AT_PAGESZ) as usize }
+}
+
+/// The size of a transparent huge page, or why this process gets none.
+pub(crate) fn transparent_size() -> Result<usize, &'static str> {
+    // Only 1 means off: a further bit says that ranges which ask, as ours do, are exempt.
+    // SAFETY: takes no pointer.
+    if unsafe { libc::prctl(libc::PR_GET_THP_DISABLE, 0usize, 0usize, 0usize, 0usize) } == 1 {
+        return Err("they are off for this process (PR_SET_THP_DISABLE, perhaps from its parent)");
+    }
+    let size = file::number(c"/sys/kernel/mm/transparent_hugepage/hpage_pmd_size");
+    let size = size.ok_or("/sys/kernel/mm/transparent_hugepage is missing")?;
+    let never = |path: &CStr| {
+        file::find_line(path, |line| (!line.contains("[inherit]")).then(|| line.contains("[never]")))
+    };
+    let own =
+        Line::new(format_args!("/sys/kernel/mm/transparent_hugepage/hugepages-{}kB/enabled", size >> 10));
+    match never(own.as_c_str()).or_else(|| never(c"/sys/kernel/mm/transparent_hugepage/enabled")) {
+        Some(false) => Ok(size),
+        _ => Err(
+            "they are set to never in /sys/kernel/mm/transparent_hugepage; write madvise to its `enabled`",
+        ),
+    }
+}
+
+/// The pages of this size in the hugetlb pool that are free and promised to nobody.
+pub(crate) fn hugetlb_available(page: usize) -> Option<usize> {
+    let read = |name: &str| {
+        file::number(
+            Line::new(format_args!("/sys/kernel/mm/hugepages/hugepages-{}kB/{name}", page >> 10)).as_c_str(),
+        )
+    };
+    Some(read("free_hugepages")?.saturating_sub(read("resv_hugepages")?))
+}
+
+/// The kernel's count of the bytes in `range` that are on huge pages. Takes a walk of the page tables.
+pub(crate) fn huge_bytes(range: Range<usize>) -> Option<usize> {
+    let (mut inside, mut total) = (false, None);
+    file::find_line(c"/proc/self/smaps", |line| {
+        if let Some(start) = line.split_once('-').and_then(|(start, _)| usize::from_str_radix(start, 16).ok())
+        {
+            inside = range.contains(&start);
+            total.get_or_insert(0);
+            return (start >= range.end).then_some(());
+        }
+        let labels = ["AnonHugePages:", "Private_Hugetlb:", "Shared_Hugetlb:"];
+        if inside && let Some(bytes) = labels.iter().find_map(|label| file::kilobytes(line, label)) {
+            *total.get_or_insert(0) += bytes;
+        }
+        None
+    });
+    total
+}

@@ -1,0 +1,59 @@
+//! Sizes as people write and read them. Every spelling is binary.
+
+use std::fmt;
+
+pub(crate) const KIB: usize = 1 << 10;
+pub(crate) const MIB: usize = 1 << 20;
+pub(crate) const GIB: usize = 1 << 30;
+
+/// A number of bytes, which prints as `64 MiB`, `1.5 GiB` or `8000 bytes`. Never allocates.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Size(pub usize);
+
+impl Size {
+    /// Reads `2097152`, `2M`, `2mb`, `2Mi`, `2 MiB` or `1.5G`.
+    ///
+    /// # Errors
+    /// What is wrong with the text, as words that can follow it.
+    pub fn parse(text: &str) -> Result<Self, &'static str> {
+        const MALFORMED: &str = "is not a size; write it like 2097152, 2M, 2MiB or 1.5G";
+        const TOO_LARGE: &str = "is too large for a size";
+        let text = text.trim();
+        let unit = text.trim_start_matches(|c: char| c.is_ascii_digit() || c == '.');
+        let (number, unit) = (text.strip_suffix(unit).unwrap_or_default(), unit.trim_start());
+        let is_any =
+            |text: &str, spellings: &[&str]| spellings.iter().any(|one| one.eq_ignore_ascii_case(text));
+        let scaled = unit
+            .strip_prefix(|c: char| "kmgtpKMGTP".contains(c))
+            .is_some_and(|rest| is_any(rest, &["", "b", "i", "ib"]));
+        let plain = is_any(unit, &["", "b"]) && !number.contains('.');
+        // `parse_size` alone would take `2 2M` as 22 MiB and `1.5` as 2, and overflows on long numbers.
+        if !(scaled || plain) {
+            return Err(MALFORMED);
+        }
+        if number.len() > 19 {
+            return Err(TOO_LARGE);
+        }
+        match parse_size::Config::new().with_binary().parse_size(text) {
+            Ok(bytes) if bytes <= isize::MAX as u64 => Ok(Self(bytes as usize)),
+            Ok(_) | Err(parse_size::Error::PosOverflow) => Err(TOO_LARGE),
+            Err(_) => Err(MALFORMED),
+        }
+    }
+}
+
+impl fmt::Display for Size {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let bytes = self.0;
+        let units = [(1 << 40, "TiB"), (GIB, "GiB"), (MIB, "MiB"), (KIB, "KiB")];
+        let line = crate::os::notice::Line::new;
+        let text = match units.into_iter().find(|&(unit, _)| bytes >= unit) {
+            Some((unit, name)) if bytes.is_multiple_of(unit) => line(format_args!("{} {name}", bytes / unit)),
+            Some((unit, name)) if unit > KIB => {
+                line(format_args!("{:.1} {name}", bytes as f64 / unit as f64))
+            }
+            _ => line(format_args!("{bytes} bytes")),
+        };
+        f.pad(text.as_str())
+    }
+}
