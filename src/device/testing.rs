@@ -1,1 +1,244 @@
-//! Not written yet.
+//! A device for unit tests, which needs no NIC, no library and no privilege.
+//!
+//! [`TestDevice`] has the key type of [`Verbs`](crate::Verbs), so code that is generic over
+//! `Device<Key = Keys>` runs on both. It moves no data and pins nothing. It keeps the books that a NIC
+//! would, and judges a work request as a NIC would. Nothing ever chooses it for you.
+
+use std::collections::BTreeMap;
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::{fmt, io};
+
+use crate::{Access, Descriptor, Device, Keys, Limits, Sink, Source};
+
+/// A pretend NIC. Clones are the same device, so keep one to look at after attaching another.
+///
+/// No key is used twice, by this device or another, so a stale key or another device's is always caught.
+#[derive(Clone, Debug)]
+pub struct TestDevice {
+    name: Arc<str>,
+    books: Arc<Mutex<Books>>,
+}
+
+#[derive(Debug, Default)]
+struct Books {
+    limits: Limits,
+    max_bytes: Option<usize>,
+    /// By `lkey`.
+    live: BTreeMap<u32, Registered>,
+    bytes: usize,
+    registrations: u64,
+    register_failures: Failures,
+    deregister_failures: Failures,
+}
+
+#[derive(Debug, Default)]
+struct Failures {
+    left: usize,
+    errno: i32,
+}
+
+impl Failures {
+    fn take(&mut self) -> io::Result<()> {
+        let Some(left) = self.left.checked_sub(1) else { return Ok(()) };
+        self.left = left;
+        Err(io::Error::from_raw_os_error(self.errno))
+    }
+}
+
+/// A registration that a [`TestDevice`] holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Registered {
+    /// The first byte.
+    pub address: u64,
+    /// The length in bytes.
+    pub len: usize,
+    /// The rights that were granted.
+    pub access: Access,
+    /// The keys that were handed out.
+    pub keys: Keys,
+}
+
+/// Why a NIC would fail a work request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Fault {
+    /// The key is stale, another device's, or an `rkey` in place of an `lkey` or the reverse.
+    UnknownKey,
+    /// Some of the bytes are outside this registration, which is the key's.
+    OutOfBounds(Registered),
+    /// This registration, which is the key's, lacks a right.
+    AccessDenied(Registered),
+}
+
+/// An `rkey` is its `lkey` with this bit set, so that mixing the two up is caught.
+const REMOTE: u32 = 1 << 31;
+
+impl TestDevice {
+    /// A device called `test`, with no limits.
+    pub fn new() -> Self {
+        Self::named("test")
+    }
+
+    /// A device with this name in errors and statistics.
+    pub fn named(name: &str) -> Self {
+        Self { name: name.into(), books: Arc::default() }
+    }
+
+    /// Reports these limits and enforces them: `EINVAL` for too long a registration, and `ENOMEM` for one
+    /// too many. Set them before attaching.
+    #[must_use]
+    pub fn with_limits(self, limits: Limits) -> Self {
+        self.books().limits = limits;
+        self
+    }
+
+    /// Gives `ENOMEM` rather than hold more than `bytes` in all, as the kernel does at `ulimit -l`.
+    #[must_use]
+    pub fn with_max_bytes(self, bytes: usize) -> Self {
+        self.books().max_bytes = Some(bytes);
+        self
+    }
+
+    /// Fails the next `count` registrations with `errno`. A count of 0 ends the failures.
+    pub fn fail_registrations(&self, count: usize, errno: i32) {
+        self.books().register_failures = Failures { left: count, errno };
+    }
+
+    /// Fails the next `count` deregistrations with `errno`. Those registrations stay for good.
+    pub fn fail_deregistrations(&self, count: usize, errno: i32) {
+        self.books().deregister_failures = Failures { left: count, errno };
+    }
+
+    /// How many registrations have ever succeeded.
+    pub fn registrations(&self) -> u64 {
+        self.books().registrations
+    }
+
+    /// How many of those have been undone.
+    pub fn deregistrations(&self) -> u64 {
+        let books = self.books();
+        books.registrations - books.live.len() as u64
+    }
+
+    /// The registrations held now, oldest first.
+    pub fn live(&self) -> Vec<Registered> {
+        self.books().live.values().copied().collect()
+    }
+
+    /// The sum of their lengths.
+    pub fn registered_bytes(&self) -> usize {
+        self.books().bytes
+    }
+
+    /// Whether a send from `source` would work.
+    ///
+    /// # Errors
+    /// Why it would not.
+    pub fn check_source(&self, source: &Source<'_>) -> Result<(), Fault> {
+        self.check_local(source.addr(), source.len(), source.lkey(), Access::LOCAL_READ)
+    }
+
+    /// Whether a receive into `sink` would work.
+    ///
+    /// # Errors
+    /// Why it would not.
+    pub fn check_sink(&self, sink: &Sink<'_>) -> Result<(), Fault> {
+        self.check_local(sink.addr(), sink.len(), sink.lkey(), Access::LOCAL_WRITE)
+    }
+
+    /// Whether a scatter entry of these numbers would be given `access`. An empty one always is.
+    ///
+    /// # Errors
+    /// Why it would not.
+    pub fn check_local(&self, address: u64, len: usize, lkey: u32, access: Access) -> Result<(), Fault> {
+        if len == 0 {
+            return Ok(());
+        }
+        let held = *self.books().live.get(&lkey).ok_or(Fault::UnknownKey)?;
+        let end = address.checked_sub(held.address).and_then(|offset| offset.checked_add(len as u64));
+        if end.is_none_or(|end| end > held.len as u64) {
+            return Err(Fault::OutOfBounds(held));
+        }
+        if held.access.contains(access) { Ok(()) } else { Err(Fault::AccessDenied(held)) }
+    }
+
+    /// Whether a peer would be given `access`, one of the remote rights, to all of `target`.
+    ///
+    /// # Errors
+    /// Why it would not.
+    pub fn check_remote(&self, target: &Descriptor, access: Access) -> Result<(), Fault> {
+        self.check_local(target.address, target.length as usize, target.rkey ^ REMOTE, access)
+    }
+
+    fn books(&self) -> MutexGuard<'_, Books> {
+        self.books.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Default for TestDevice {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Device for TestDevice {
+    type Key = Keys;
+    type Registration = Keys;
+
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn limits(&self) -> Limits {
+        self.books().limits
+    }
+
+    fn identity(&self) -> Option<u128> {
+        Some(Arc::as_ptr(&self.books).addr() as u128)
+    }
+
+    unsafe fn register(&self, memory: NonNull<[u8]>, access: Access) -> io::Result<(Keys, Keys)> {
+        static NEXT_KEY: AtomicU32 = AtomicU32::new(1);
+        let (mut books, len) = (self.books(), memory.len());
+        books.register_failures.take()?;
+        if len == 0 || len > books.limits.max_len {
+            return Err(io::Error::from_raw_os_error(libc::EINVAL));
+        }
+        let too_much = books.max_bytes.is_some_and(|most| books.bytes + len > most);
+        if too_much || books.live.len() >= books.limits.max_registrations {
+            return Err(io::Error::from_raw_os_error(libc::ENOMEM));
+        }
+        let lkey = NEXT_KEY.fetch_update(Relaxed, Relaxed, |key| (key < REMOTE).then_some(key + 1));
+        let lkey = lkey.map_err(|_| io::Error::from_raw_os_error(libc::ENOSPC))?;
+        let keys = Keys { lkey, rkey: lkey | REMOTE };
+        books.live.insert(lkey, Registered { address: memory.addr().get() as u64, len, access, keys });
+        books.bytes += len;
+        books.registrations += 1;
+        Ok((keys, keys))
+    }
+
+    unsafe fn deregister(&self, keys: Keys) -> io::Result<()> {
+        let mut books = self.books();
+        books.deregister_failures.take()?;
+        let held = books.live.remove(&keys.lkey).ok_or(io::Error::from_raw_os_error(libc::EINVAL))?;
+        books.bytes -= held.len;
+        Ok(())
+    }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::UnknownKey => f.write_str("no live registration on this device has that key"),
+            Self::OutOfBounds(held) => {
+                write!(f, "the key covers only {} bytes at {:#x}", held.len, held.address)
+            }
+            Self::AccessDenied(held) => write!(f, "the key grants only {:?}", held.access),
+        }
+    }
+}
+
+impl std::error::Error for Fault {}

@@ -1,0 +1,176 @@
+//! An open device, and the questions that we ask of it.
+//!
+//! The kernel's objects behind it are shared with a forked child, so only the process that opened it
+//! closes it.
+
+use std::ffi::{CStr, c_int};
+use std::mem::offset_of;
+use std::{io, ptr};
+
+use super::library::Library;
+use super::{ffi, refused};
+use crate::os::fork::Process;
+use crate::{Error, ErrorKind, Limits};
+
+pub(super) struct Context {
+    pub(super) library: &'static Library,
+    pub(super) raw: *mut ffi::Context,
+    pub(super) name: String,
+    /// `None` if the context is the caller's.
+    opened_by: Option<Process>,
+}
+
+// SAFETY: libibverbs is thread-safe.
+unsafe impl Send for Context {}
+// SAFETY: as above.
+unsafe impl Sync for Context {}
+
+/// # Safety
+/// `device` is alive.
+pub(super) unsafe fn name_of(device: *const ffi::Device) -> String {
+    // SAFETY: the library terminates the name.
+    unsafe { CStr::from_ptr((*device).name.as_ptr()) }.to_string_lossy().into_owned()
+}
+
+/// Reads the status of a call that returns its `errno`, or in some providers -1 with `errno` set.
+pub(crate) fn check(status: c_int) -> io::Result<()> {
+    match status {
+        0 => Ok(()),
+        -1 => Err(io::Error::last_os_error()),
+        _ => Err(io::Error::from_raw_os_error(status.saturating_abs())),
+    }
+}
+
+/// Reads the result of a call that returns null with `errno` set.
+pub(super) fn made<T>(object: *mut T) -> io::Result<*mut T> {
+    if object.is_null() { Err(io::Error::last_os_error()) } else { Ok(object) }
+}
+
+impl Context {
+    /// # Safety
+    /// `device` is from a list that is still alive.
+    pub(super) unsafe fn open(library: &'static Library, device: *mut ffi::Device) -> io::Result<Self> {
+        // SAFETY: the caller vouches for the device, and the context is ours until `drop`.
+        let mut context = unsafe { Self::borrow(library, made((library.open_device)(device))?) };
+        context.opened_by = Some(Process::current());
+        Ok(context)
+    }
+
+    /// # Safety
+    /// `raw` stays open while the result is used.
+    pub(super) unsafe fn borrow(library: &'static Library, raw: *mut ffi::Context) -> Self {
+        // SAFETY: an open context keeps its device alive.
+        Self { library, raw, name: unsafe { name_of((*raw).device) }, opened_by: None }
+    }
+
+    fn attributes(&self) -> Result<ffi::DeviceAttr, Error> {
+        let mut attributes = ffi::DeviceAttr::default();
+        // SAFETY: the context is open, and the call writes one `ibv_device_attr`.
+        check(unsafe { (self.library.query_device)(self.raw, &mut attributes) })
+            .map_err(|error| refused(&self.name, "describe itself", &error))?;
+        Ok(attributes)
+    }
+
+    pub(super) fn limits(&self) -> Result<Limits, Error> {
+        let attributes = self.attributes()?;
+        // A driver that leaves a limit at zero has not stated one.
+        let stated = |limit: usize| if limit == 0 { usize::MAX } else { limit };
+        Ok(Limits {
+            max_len: stated(attributes.max_mr_size as usize),
+            max_registrations: stated(attributes.max_mr.max(0) as usize),
+            ..Limits::new()
+        })
+    }
+
+    pub(super) fn is_iwarp(&self) -> bool {
+        // SAFETY: an open context keeps its device alive.
+        unsafe { (*(*self.raw).device).transport_type == ffi::IBV_TRANSPORT_IWARP }
+    }
+
+    /// Asks as `ibv_query_device_ex` does, which is inline in the header and so cannot be looked up.
+    pub(super) fn pages_on_demand(&self) -> bool {
+        // SAFETY: the context is open.
+        if unsafe { (*self.raw).abi_compat } != usize::MAX {
+            return false;
+        }
+        let extended = self.raw.wrapping_byte_sub(offset_of!(ffi::ExtendedContext, context));
+        let extended = extended.cast::<ffi::ExtendedContext>();
+        let mut attributes = ffi::DeviceAttrEx::default();
+        // SAFETY: an extended context is preceded by its size, which says how far back its table of
+        // functions reaches. The function writes no more than the size that it is given.
+        let answered = unsafe {
+            (*extended).sz >= size_of::<ffi::ExtendedContext>()
+                && (*extended).query_device_ex.is_some_and(|query| {
+                    query(self.raw, ptr::null(), &mut attributes, size_of::<ffi::DeviceAttrEx>()) == 0
+                })
+        };
+        answered && attributes.general_caps & ffi::IBV_ODP_SUPPORT != 0
+    }
+
+    /// Each port, with its number.
+    pub(super) fn ports(&self) -> Result<Vec<(u8, ffi::PortAttr)>, Error> {
+        let query = |number| {
+            let mut port = ffi::PortAttr::default();
+            // SAFETY: the context is open, and the call writes no more than one `PortAttr`.
+            check(unsafe { (self.library.query_port)(self.raw, number, &mut port) })
+                .map_err(|error| refused(&self.name, "describe a port", &error))?;
+            Ok((number, port))
+        };
+        (1..=self.attributes()?.phys_port_cnt).map(query).collect()
+    }
+
+    /// The number of the first port that is up.
+    pub(super) fn active_port(&self) -> Result<u8, Error> {
+        let ports = self.ports()?;
+        if let Some((number, _)) = ports.iter().find(|(_, port)| is_active(port)) {
+            return Ok(*number);
+        }
+        let states: Vec<_> =
+            ports.iter().map(|(number, port)| format!("port {number} is {}", state(port))).collect();
+        let fix = if ports.iter().any(|(_, port)| port.link_layer == ffi::IBV_LINK_LAYER_ETHERNET) {
+            "Check the cable, and bring up the interface that `rdma link` shows for it: `ip link set NAME up`"
+        } else {
+            "Check the cable, and that a subnet manager such as opensm runs on the fabric"
+        };
+        let message = format_args!("no port of {} is up ({}). {fix}", self.name, states.join(", "));
+        Err(Error::new(ErrorKind::PortDown, message))
+    }
+
+    /// The entries in use in every port's GID table, which together have `capacity` places.
+    pub(super) fn gids(&self, capacity: usize) -> Result<Vec<ffi::GidEntry>, Error> {
+        let query = self.library.query_gid_table.ok_or(Error::fixed(
+            ErrorKind::Unsupported,
+            "this libibverbs is too old to list GIDs with their types; install rdma-core 32 or later",
+        ))?;
+        let mut entries = vec![ffi::GidEntry::default(); capacity.max(1)];
+        // SAFETY: the context is open, and the entries are as many and as large as we say.
+        let len =
+            unsafe { query(self.raw, entries.as_mut_ptr(), entries.len(), 0, size_of::<ffi::GidEntry>()) };
+        check(len.min(0) as c_int).map_err(|error| refused(&self.name, "list its GIDs", &error))?;
+        entries.truncate(len as usize);
+        Ok(entries)
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        if self.opened_by.is_some_and(Process::is_current) {
+            // SAFETY: we opened it, and whatever we made in it has gone.
+            unsafe { (self.library.close_device)(self.raw) };
+        }
+    }
+}
+
+/// The one state beyond `ACTIVE` is an active port that is riding out a fault.
+pub(super) fn is_active(port: &ffi::PortAttr) -> bool {
+    port.state >= ffi::IBV_PORT_ACTIVE
+}
+
+pub(super) fn state(port: &ffi::PortAttr) -> &'static str {
+    match port.state {
+        ffi::IBV_PORT_ACTIVE.. => "active",
+        ffi::IBV_PORT_ARMED => "armed",
+        ffi::IBV_PORT_INIT => "initializing",
+        _ => "down",
+    }
+}

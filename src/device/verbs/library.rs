@@ -1,0 +1,127 @@
+//! libibverbs, loaded when it is first wanted, so that a program starts on a machine without it.
+//!
+//! It is never unloaded. Its functions are looked up in the library itself, so they are the real ones
+//! even where another library stands in front of them.
+
+use std::ffi::{CStr, c_int, c_uint, c_void};
+use std::sync::OnceLock;
+
+use super::ffi::{self, Context, Device, DeviceAttr, GidEntry, Mr, Pd, PortAttr};
+use crate::{Error, ErrorKind};
+
+pub(super) struct Library {
+    pub(super) get_device_list: unsafe extern "C" fn(*mut c_int) -> *mut *mut Device,
+    pub(super) free_device_list: unsafe extern "C" fn(*mut *mut Device),
+    pub(super) open_device: unsafe extern "C" fn(*mut Device) -> *mut Context,
+    pub(super) close_device: unsafe extern "C" fn(*mut Context) -> c_int,
+    pub(super) query_device: unsafe extern "C" fn(*mut Context, *mut DeviceAttr) -> c_int,
+    pub(super) query_port: unsafe extern "C" fn(*mut Context, u8, *mut PortAttr) -> c_int,
+    pub(super) alloc_pd: unsafe extern "C" fn(*mut Context) -> *mut Pd,
+    pub(super) dealloc_pd: unsafe extern "C" fn(*mut Pd) -> c_int,
+    pub(super) reg_mr: unsafe extern "C" fn(*mut Pd, *mut c_void, usize, c_uint) -> *mut Mr,
+    pub(super) dereg_mr: unsafe extern "C" fn(*mut Mr) -> c_int,
+    // Older releases lack the rest.
+    pub(super) reg_mr_iova2:
+        Option<unsafe extern "C" fn(*mut Pd, *mut c_void, usize, u64, c_uint) -> *mut Mr>,
+    pub(super) query_gid_table:
+        Option<unsafe extern "C" fn(*mut Context, *mut GidEntry, usize, u32, usize) -> isize>,
+    is_fork_initialized: Option<extern "C" fn() -> c_int>,
+}
+
+impl Library {
+    /// A failure is not remembered: the library may be installed while the program runs.
+    pub(super) fn get() -> Result<&'static Self, Error> {
+        static LOADED: OnceLock<Library> = OnceLock::new();
+        match LOADED.get() {
+            Some(library) => Ok(library),
+            None => Self::load().map(|library| LOADED.get_or_init(|| library)),
+        }
+    }
+
+    fn load() -> Result<Self, Error> {
+        // SAFETY: the name is terminated, and the library's constructors ask nothing of us.
+        let handle = unsafe { libc::dlopen(c"libibverbs.so.1".as_ptr(), libc::RTLD_NOW) };
+        if handle.is_null() {
+            return Err(unusable());
+        }
+        // SAFETY: each field has the type that verbs.h gives the function of that name.
+        unsafe {
+            Ok(Self {
+                get_device_list: function(handle, c"ibv_get_device_list")?,
+                free_device_list: function(handle, c"ibv_free_device_list")?,
+                open_device: function(handle, c"ibv_open_device")?,
+                close_device: function(handle, c"ibv_close_device")?,
+                query_device: function(handle, c"ibv_query_device")?,
+                query_port: function(handle, c"ibv_query_port")?,
+                alloc_pd: function(handle, c"ibv_alloc_pd")?,
+                dealloc_pd: function(handle, c"ibv_dealloc_pd")?,
+                reg_mr: function(handle, c"ibv_reg_mr")?,
+                dereg_mr: function(handle, c"ibv_dereg_mr")?,
+                reg_mr_iova2: function(handle, c"ibv_reg_mr_iova2").ok(),
+                query_gid_table: function(handle, c"_ibv_query_gid_table").ok(),
+                is_fork_initialized: function(handle, c"ibv_is_fork_initialized").ok(),
+            })
+        }
+    }
+
+    /// The file that the loader chose.
+    pub(super) fn path(&self) -> Option<String> {
+        let mut found = std::mem::MaybeUninit::<libc::Dl_info>::uninit();
+        // SAFETY: on success, which is not zero, `found` is filled in and names a loaded file.
+        unsafe {
+            (libc::dladdr(self.reg_mr as *const c_void, found.as_mut_ptr()) != 0)
+                .then(|| CStr::from_ptr(found.assume_init().dli_fname).to_string_lossy().into_owned())
+        }
+    }
+
+    /// Whether a child gets its own copy of pinned pages at once, which leaves the parent's pages
+    /// under the parent's registrations.
+    pub(super) fn kernel_copies_on_fork(&self) -> bool {
+        // The library knows of backports. The release covers a library too old to ask.
+        self.is_fork_initialized.is_some_and(|status| status() == ffi::IBV_FORK_UNNEEDED)
+            || std::fs::read_to_string("/proc/sys/kernel/osrelease").is_ok_and(|it| copies_on_fork(&it))
+    }
+}
+
+/// Linux has copied pinned pages since 5.9, and pinned hugetlb pages since 5.12.
+fn copies_on_fork(release: &str) -> bool {
+    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse::<u32>().ok());
+    (numbers.next().flatten(), numbers.next().flatten()) >= (Some(5), Some(12))
+}
+
+/// # Safety
+/// `handle` is from `dlopen`, and `F` is the pointer type of the function called `name`.
+unsafe fn function<F: Copy>(handle: *mut c_void, name: &CStr) -> Result<F, Error> {
+    const { assert!(size_of::<F>() == size_of::<*mut c_void>()) };
+    // SAFETY: the handle is open, and the name is terminated.
+    let address = unsafe { libc::dlsym(handle, name.as_ptr()) };
+    // SAFETY: the caller vouches for the type.
+    if address.is_null() { Err(unusable()) } else { Ok(unsafe { std::mem::transmute_copy(&address) }) }
+}
+
+/// Explains the loader's last failure on this thread.
+fn unusable() -> Error {
+    // SAFETY: `dlerror` gives null, or a string that lasts until this thread's next call to the loader.
+    let reason = unsafe { libc::dlerror().as_ref().map(|text| CStr::from_ptr(text).to_string_lossy()) };
+    Error::new(
+        ErrorKind::NoLibrary,
+        format_args!(
+            "libibverbs could not be loaded ({}). Install it: `apt install libibverbs1 ibverbs-providers` \
+             or `dnf install libibverbs`. If it is in a folder of its own, add that to LD_LIBRARY_PATH",
+            reason.unwrap_or_default()
+        ),
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn kernel_releases_compare_as_numbers() {
+        for release in ["5.12.0", "5.14.0-427.el9.x86_64\n", "6.1.0-40-amd64", "10.0"] {
+            assert!(super::copies_on_fork(release), "{release}");
+        }
+        for release in ["5.9.16", "5.4.0-150-generic", "4.18.0-553.el8", ""] {
+            assert!(!super::copies_on_fork(release), "{release}");
+        }
+    }
+}

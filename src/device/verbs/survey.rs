@@ -1,0 +1,140 @@
+//! What RDMA this machine has, as plain data, for programs that report on it or must choose an address.
+//!
+//! Looking registers nothing and leaves nothing open.
+
+use std::{fmt, fs};
+
+use super::context::{self, Context};
+use super::ffi;
+pub use super::gid::{Gid, GidKind};
+use super::list::List;
+use crate::{Error, Limits};
+
+/// The libibverbs that this process gets.
+#[derive(Clone, Debug)]
+pub struct Library {
+    /// The file that the loader chose.
+    pub path: Option<String>,
+    /// Whether `fork` is safe with memory registered.
+    pub kernel_copies_on_fork: bool,
+}
+
+/// A device that could be opened.
+#[derive(Clone, Debug)]
+pub struct Nic {
+    /// As `ibv_devices` gives it.
+    pub name: String,
+    /// Whether it is iWARP, whose queue pairs connect only through librdmacm.
+    pub iwarp: bool,
+    /// The NUMA node that it hangs off, if the kernel knows.
+    pub numa_node: Option<u32>,
+    /// What it can register.
+    pub limits: Limits,
+    /// Whether it can register without pinning.
+    pub on_demand_paging: bool,
+    /// Its ports, up or not.
+    pub ports: Vec<Port>,
+}
+
+/// A port of a [`Nic`].
+#[derive(Clone, Debug)]
+pub struct Port {
+    /// Counted from 1.
+    pub number: u8,
+    /// Whether it carries traffic.
+    pub active: bool,
+    /// `active`, `armed`, `initializing` or `down`.
+    pub state: &'static str,
+    /// `Ethernet` or `InfiniBand`.
+    pub link_layer: &'static str,
+    /// The MTU in force, in bytes.
+    pub mtu: usize,
+    /// The most bytes in one message.
+    pub max_message: usize,
+    /// Its InfiniBand address, or 0.
+    pub lid: u16,
+    /// The entries in use in its GID table.
+    pub gids: Vec<Gid>,
+}
+
+/// Where a queue pair should start from.
+#[derive(Clone, Debug)]
+pub struct Route {
+    /// The device.
+    pub nic: Nic,
+    /// Its first port that is up.
+    pub port: Port,
+    /// The source address.
+    pub gid: Gid,
+}
+
+/// Loads libibverbs.
+///
+/// # Errors
+/// If it is not installed.
+pub fn library() -> Result<Library, Error> {
+    let library = super::library::Library::get()?;
+    Ok(Library { path: library.path(), kernel_copies_on_fork: library.kernel_copies_on_fork() })
+}
+
+/// The name of every device that the kernel has, usable or not.
+///
+/// # Errors
+/// If there is no library, or no device.
+pub fn names() -> Result<Vec<String>, Error> {
+    List::new()?.names()
+}
+
+/// Describes one device, even if its ports are down.
+///
+/// # Errors
+/// Why it cannot be opened.
+pub fn nic(name: &str) -> Result<Nic, Error> {
+    describe(&List::new()?.open(name)?)
+}
+
+/// Chooses whatever is left as `None`. The default device is that of `Verbs::open_default`.
+///
+/// # Errors
+/// Those of `Verbs::open` and of [`Gid::pick`].
+pub fn route(name: Option<&str>, gid_index: Option<u32>) -> Result<Route, Error> {
+    let context = List::new()?.open_active(name)?;
+    let (nic, number) = (describe(&context)?, context.active_port()?);
+    let port = nic.ports[usize::from(number) - 1].clone();
+    let gid = Gid::pick(&port.gids, gid_index)
+        .map_err(|error| Error::new(error.kind(), format_args!("{} port {number}: {error}", nic.name)))?;
+    Ok(Route { nic, port, gid })
+}
+
+fn describe(context: &Context) -> Result<Nic, Error> {
+    let ports = context.ports()?;
+    let gids = context.gids(ports.iter().map(|(_, port)| port.gid_tbl_len.max(0) as usize).sum())?;
+    let port = |(number, port): (u8, ffi::PortAttr)| Port {
+        number,
+        active: context::is_active(&port),
+        state: context::state(&port),
+        link_layer: if port.link_layer == ffi::IBV_LINK_LAYER_ETHERNET { "Ethernet" } else { "InfiniBand" },
+        mtu: 128 << port.active_mtu.clamp(1, 5),
+        max_message: port.max_msg_sz as usize,
+        lid: port.lid,
+        gids: gids.iter().filter(|entry| entry.port_num == number.into()).map(Gid::new).collect(),
+    };
+    // The file holds -1 where there is no answer, and a software device has none.
+    let node = fs::read_to_string(format!("/sys/class/infiniband/{}/device/numa_node", context.name));
+    Ok(Nic {
+        name: context.name.clone(),
+        iwarp: context.is_iwarp(),
+        numa_node: node.ok().and_then(|node| node.trim().parse().ok()),
+        limits: context.limits()?,
+        on_demand_paging: context.pages_on_demand(),
+        ports: ports.into_iter().map(port).collect(),
+    })
+}
+
+/// Prints as `rxe0 port 1 (Ethernet, MTU 4096), GID 1 (RoCE v2, 192.0.2.1)`.
+impl fmt::Display for Route {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { nic, port, gid } = self;
+        write!(f, "{} port {} ({}, MTU {}), GID {gid}", nic.name, port.number, port.link_layer, port.mtu)
+    }
+}
