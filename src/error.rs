@@ -3,6 +3,9 @@
 use std::sync::Arc;
 use std::{fmt, io};
 
+use crate::size::Size;
+use crate::space::Failure;
+
 /// What went wrong, with the numbers and the fix in its message.
 ///
 /// Match on [`kind`](Self::kind); the wording may change. Running out of memory is reported without
@@ -18,6 +21,8 @@ pub struct Error {
 enum Message {
     Text(Arc<str>),
     Fixed(&'static str),
+    Space(Failure),
+    NotInHeap { address: usize, len: usize, begins_inside: bool },
 }
 
 /// The class of an [`Error`].
@@ -66,6 +71,14 @@ impl Error {
         Self { kind, errno: None, message: Message::Fixed(message) }
     }
 
+    pub(crate) fn not_in_heap(address: usize, len: usize, begins_inside: bool) -> Self {
+        Self {
+            kind: ErrorKind::NotInHeap,
+            errno: None,
+            message: Message::NotInHeap { address, len, begins_inside },
+        }
+    }
+
     pub(crate) fn with_errno(self, errno: Option<i32>) -> Self {
         Self { errno, ..self }
     }
@@ -86,6 +99,18 @@ impl fmt::Display for Error {
         match &self.message {
             Message::Text(text) => f.write_str(text),
             Message::Fixed(text) => f.write_str(text),
+            Message::Space(failure) => failure.fmt(f),
+            Message::NotInHeap { address, len, begins_inside: true } => write!(
+                f,
+                "the {} at {address:#x} run past the end of their region, and so past their block. Check the length.",
+                Size(*len)
+            ),
+            Message::NotInHeap { address, len, begins_inside: false } => write!(
+                f,
+                "the {} at {address:#x} are not in the heap. Make `RdmaHeap` the #[global_allocator] or use an \
+                 `Arena`; for stack, static and foreign memory, use a `RegistrationCache`.",
+                Size(*len)
+            ),
         }
     }
 }
@@ -98,6 +123,17 @@ impl fmt::Debug for Error {
 }
 
 impl std::error::Error for Error {}
+
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        let kind = match failure {
+            Failure::Occupied { .. } => ErrorKind::InvalidInput,
+            Failure::NoTransparent(_) | Failure::NoHugetlb { .. } => ErrorKind::Unsupported,
+            _ => ErrorKind::OutOfMemory,
+        };
+        Self { kind, errno: None, message: Message::Space(failure) }
+    }
+}
 
 impl From<Error> for io::Error {
     fn from(error: Error) -> Self {

@@ -3,14 +3,39 @@
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("rdma-heap needs 64-bit Linux");
 
+// The layers, from the bottom. Each group uses only those before it.
+mod gauge;
 mod os;
+mod settings;
 mod size;
+
+mod space;
+
+mod pool;
+
+mod global;
 
 mod device;
 mod error;
 
+mod attach;
+
+mod cache;
+
+mod stats;
+mod upkeep;
+
+mod api;
+mod heap;
+mod start;
+
+pub use api::{at_offset, attach, attach_exposed, base, check_settings, offset_of, size, trim};
+pub use attach::Attachment;
+pub use cache::public::*;
 pub use device::{Access, Descriptor, Device, Keys, Limits, RemoteKey, Sink, Source};
 pub use error::{Error, ErrorKind};
+pub use heap::RdmaHeap;
+pub use settings::{Pages, Settings};
 
 #[cfg(feature = "cuda")]
 pub use device::cuda;

@@ -13,6 +13,8 @@ use super::{Zeroable, futex};
 /// A lock whose waiters sleep.
 pub(crate) type Lock<T> = lock_api::Mutex<Sleeping, T>;
 
+pub(crate) type Guard<'a, T> = lock_api::MutexGuard<'a, Sleeping, T>;
+
 /// A lock for short, seldom contended work. Unlocking is a plain store.
 pub(crate) type SpinLock<T> = lock_api::Mutex<Spinning, T>;
 

@@ -1,0 +1,96 @@
+//! The crate's free functions. Each starts the heap if nothing has yet.
+
+use std::ptr::NonNull;
+
+use crate::attach::{Attachment, Terms};
+use crate::device::{Access, Device};
+use crate::error::{Error, ErrorKind};
+use crate::global::Global;
+use crate::os::memory;
+use crate::os::notice::{self, Topic};
+use crate::pool::Patience;
+use crate::{start, upkeep};
+
+/// Registers the heap with a device, for local access.
+///
+/// The first region and the arenas' regions are registered now, and any other by the first
+/// [`locate`](Attachment::locate) in it. Several devices may be attached at once.
+///
+/// ```no_run
+/// #[global_allocator]
+/// static HEAP: rdma_heap::RdmaHeap = rdma_heap::RdmaHeap::new();
+///
+/// fn main() -> Result<(), rdma_heap::Error> {
+///     let nic = rdma_heap::attach(rdma_heap::Verbs::open_default()?)?;
+///     let data = vec![7u8; 1 << 20];
+///     let source = nic.locate(&data[100..])?;
+///     println!("{} bytes at {:#x}, lkey {}", source.len(), source.addr(), source.lkey());
+///     Ok(())
+/// }
+/// ```
+///
+/// # Errors
+/// If a region cannot be registered, most often for [`Memlock`](ErrorKind::Memlock). Nothing stays
+/// registered then, and allocation goes on.
+pub fn attach<D: Device>(device: D) -> Result<Attachment<D>, Error> {
+    // SAFETY: the access is local.
+    unsafe { attach_exposed(device, Access::LOCAL_WRITE) }
+}
+
+/// Like [`attach`], but gives peers `access` to the whole heap: every `Vec` and every local arena.
+///
+/// # Errors
+/// As for `attach`.
+///
+/// # Safety
+/// One rkey reaches a whole region, with the program's every secret and pointer in it. Peers must
+/// read and write only memory that the program has set aside for that, while it is set aside.
+pub unsafe fn attach_exposed<D: Device>(device: D, access: Access) -> Result<Attachment<D>, Error> {
+    let terms = Terms { access: access | Access::LOCAL_WRITE, lazy: false };
+    // SAFETY: the caller's promise.
+    unsafe { Attachment::new(start::heap_with_upkeep()?, device, terms) }
+}
+
+/// Gives back now all the idle memory that may go, deregistering it first.
+///
+/// It empties the calling thread's cache and the arenas' caches. Other threads empty theirs the
+/// next time that they run out or overflow. The first region and arenas' reserves stay.
+pub fn trim() {
+    Global::get().inspect(|global| _ = upkeep::round(global, Patience::None));
+}
+
+/// Whether every setting is in force. A program that depends on one, such as the base address,
+/// should call this first.
+///
+/// # Errors
+/// The lines that the heap printed about settings that it could not honour, or why there is no heap.
+pub fn check_settings() -> Result<(), Error> {
+    start::heap()?.first_region()?;
+    let problems: Vec<_> =
+        notice::kept().filter(|notice| notice.0 == Topic::Setting).map(|notice| notice.1).collect();
+    if problems.is_empty() { Ok(()) } else { Err(Error::new(ErrorKind::InvalidInput, problems.join("\n"))) }
+}
+
+/// The heap's first address, a multiple of [`size`]. Null if the kernel gave no addresses at all.
+#[inline]
+pub fn base() -> *mut u8 {
+    memory::pointer(start::heap().map_or(0, |global| global.space().base()))
+}
+
+/// The span of addresses that the heap has reserved, a power of two: 1 TiB on most machines.
+#[inline]
+pub fn size() -> usize {
+    start::heap().map_or(0, |global| global.space().size())
+}
+
+/// How far `pointer` is from [`base`], if it is in the heap. An offset is as aligned as its address.
+#[inline]
+pub fn offset_of<T: ?Sized>(pointer: *const T) -> Option<usize> {
+    Some(pointer.addr().wrapping_sub(base().addr())).filter(|&offset| offset < size())
+}
+
+/// The address `offset` bytes from [`base`], if that is in the heap. There may be no block there.
+#[inline]
+pub fn at_offset(offset: usize) -> Option<NonNull<u8>> {
+    NonNull::new(base().wrapping_add(offset)).filter(|_| offset < size())
+}

@@ -1,0 +1,123 @@
+//! Turning a device's refusal into the cause, the numbers and the fix.
+
+use std::io;
+use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::registrar::{Registrar, TOTALS};
+use crate::device::Device;
+use crate::error::{Error, ErrorKind};
+use crate::os::limits::{self, Limit};
+use crate::size::Size;
+use crate::space::Space;
+
+pub(super) fn check_limits<D: Device>(
+    registrar: &Registrar<D>,
+    len: usize,
+    in_heap: bool,
+) -> Result<(), Error> {
+    let (name, limits) = (&registrar.name, registrar.limits);
+    if len > limits.max_len {
+        let fix = match in_heap {
+            true => {
+                "Keep RDMA_HEAP_INITIAL, RDMA_HEAP_LARGEST_REGION, arenas' reserves and single blocks within that."
+            }
+            false => "Register the buffer in parts.",
+        };
+        let (size, most) = (Size(len), limits.max_len);
+        let text = format_args!(
+            "{name} cannot register {size} ({len} bytes): it takes at most {} ({most} bytes) at once. {fix}",
+            Size(most)
+        );
+        return Err(Error::new(ErrorKind::Unsupported, text));
+    }
+    if registrar.counters.live.load(Relaxed) >= limits.max_registrations {
+        let text = format_args!(
+            "{name} cannot register {}: it already has its most registrations, {}. Raise RDMA_HEAP_INITIAL, so \
+             that the heap has fewer regions, or hold fewer foreign buffers.",
+            Size(len),
+            limits.max_registrations
+        );
+        return Err(Error::new(ErrorKind::Device, text).with_errno(Some(libc::ENOMEM)));
+    }
+    Ok(())
+}
+
+/// The memlock limit and the bytes pinned, if pinning `len` more would pass that limit.
+pub(super) fn over_memlock(len: usize) -> Option<(Limit, usize)> {
+    let limit = limits::memlock()?;
+    let pinned = limits::pinned().unwrap_or_else(|| TOTALS.bytes.now());
+    // A range that is not aligned takes a page more at each end.
+    let slack = if len.is_multiple_of(crate::space::GRAIN) { 0 } else { 2 * crate::os::pages::base_size() };
+    (pinned.saturating_add(len).saturating_add(slack) > limit.soft).then_some((limit, pinned))
+}
+
+pub(super) fn explain<D: Device>(registrar: &Registrar<D>, len: usize, error: &io::Error) -> Error {
+    let (name, errno, size) = (&registrar.name, error.raw_os_error(), Size(len));
+    // A device may already have said it all.
+    if let Some(ours) = error.get_ref().and_then(|inner| inner.downcast_ref::<Error>()) {
+        return ours.clone();
+    }
+    if matches!(errno, Some(libc::ENOMEM | libc::EPERM | libc::EAGAIN))
+        && registrar.limits.pins
+        && let Some((limit, pinned)) = over_memlock(len)
+    {
+        let elsewhere = TOTALS.bytes.now().saturating_sub(registrar.counters.bytes.now());
+        return memlock(name, len, pinned, limit, elsewhere).with_errno(errno);
+    }
+    let advice = match errno {
+        Some(libc::ENOMEM) if limits::memlock().is_some() => {
+            " The device or the machine is out of memory, or this user's other processes have used up `ulimit -l`."
+        }
+        Some(libc::ENOMEM) => {
+            " The device or the machine is out of memory, or a cgroup's rdma.max is reached."
+        }
+        Some(libc::EFAULT) => " The memory must be mapped, and writable if the device is to write it.",
+        Some(libc::EOPNOTSUPP | libc::EINVAL) => {
+            " The device may not support these rights or options on this memory."
+        }
+        _ => "",
+    };
+    Error::new(ErrorKind::Device, format_args!("{name} refused to register {size}: {error}.{advice}"))
+        .with_errno(errno)
+}
+
+fn memlock(name: &str, len: usize, pinned: usize, limit: Limit, elsewhere: usize) -> Error {
+    let hard = if limit.hard == usize::MAX { "unlimited".into() } else { Size(limit.hard).to_string() };
+    let mut text = format!(
+        "{name} cannot pin {}: {} pinned already, and the memlock limit is {} (hard limit: {hard}).",
+        Size(len),
+        Size(pinned),
+        Size(limit.soft)
+    );
+    if elsewhere != 0 {
+        text += &format!(
+            " Each device counts the same memory again, and other devices hold {}.",
+            Size(elsewhere)
+        );
+    }
+    if limit.hard >= pinned.saturating_add(len) {
+        text += "\n  shell:    ulimit -l hard   (needs no root)";
+    } else {
+        text += "\n  no root:  use less: lower RDMA_HEAP_INITIAL, RDMA_HEAP_LARGEST_REGION and arenas' reserves\
+                 \n  shell:    ulimit -l unlimited, after `* - memlock unlimited` in /etc/security/limits.conf and a new login";
+    }
+    text += "\n  systemd:  LimitMEMLOCK=infinity in the unit\
+             \n  Docker:   --ulimit memlock=-1\
+             \n  Slurm:    LimitMEMLOCK=infinity for slurmd, and PropagateResourceLimitsExcept=MEMLOCK in slurm.conf";
+    Error::new(ErrorKind::Memlock, text)
+}
+
+pub(super) fn cannot_deregister(name: &str, len: usize, error: &io::Error) -> Error {
+    let text = format_args!(
+        "{name} refused to deregister {}: {error}. That memory stays pinned and is never released. Unbind any \
+         memory window on it first.",
+        Size(len)
+    );
+    Error::new(ErrorKind::Device, text).with_errno(error.raw_os_error())
+}
+
+/// Callers meet this one in loops, where they fall back to the cache, so it does not allocate.
+pub(super) fn not_in_a_region(range: Range<usize>, space: &Space) -> Error {
+    Error::not_in_heap(range.start, range.len(), space.region_at(range.start).is_some())
+}

@@ -1,0 +1,3 @@
+//! Not written yet.
+
+pub(crate) mod public {}

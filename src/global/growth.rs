@@ -1,0 +1,118 @@
+//! Finding the global pool more memory.
+
+use std::mem::discriminant;
+
+use super::{Global, OWNER, Threads};
+use crate::os::{limits, notice};
+use crate::pool::{Fit, Memory, Tenure};
+use crate::size::{MIB, Size};
+use crate::space::{Failure, GRAIN, Purpose, Region, Request};
+
+const DEFAULT_INITIAL: usize = 64 * MIB;
+
+impl Global {
+    /// Calls `take` until it succeeds, making room for `fit` in between.
+    #[cold]
+    pub(super) fn grow_for<T>(&'static self, fit: Fit, take: impl Fn() -> Option<T>) -> Result<T, Failure> {
+        let _reshaping = self.pool.reshaping.lock();
+        self.first_region_locked()?;
+        let mut reclaimed = false;
+        loop {
+            if let Some(taken) = take() {
+                return Ok(taken);
+            }
+            match self.grow(fit) {
+                Ok(()) => {}
+                Err(failure) if reclaimed => return Err(failure),
+                Err(_) => {
+                    self.reclaim();
+                    reclaimed = true;
+                }
+            }
+        }
+    }
+
+    fn grow(&self, fit: Fit) -> Result<(), Failure> {
+        let request = self.request(fit.bytes(), fit.align_bytes());
+        if self.pool.extend_for(fit, request, self.settings.largest_region) {
+            return Ok(());
+        }
+        self.add_region(request, Tenure::Transient).map(drop)
+    }
+
+    /// Gathers what can be had without a device call, before allocation fails.
+    fn reclaim(&'static self) {
+        self.flush_caches();
+        while self.pool.release_one_unpinned() {}
+    }
+
+    /// Empties the depot and this thread's cache. Other threads empty theirs on their next slow path.
+    pub(crate) fn flush_caches(&'static self) {
+        self.flushes.set(self.flushes.get().wrapping_add(1));
+        Threads::existing(self).inspect(|cache| cache.flush());
+        self.drain_depot();
+    }
+
+    /// Grows the region behind a large block, so that the block can be `units` long where it is.
+    #[cold]
+    pub(super) fn grow_behind(&self, address: usize, units: usize) -> bool {
+        let _reshaping = self.pool.reshaping.lock();
+        self.pool.extend_behind(address, units, self.request(0, GRAIN), self.settings.largest_region)
+    }
+
+    /// Sees to it that a block of `bytes` could be had without growing.
+    pub(crate) fn reserve(&'static self, fit: Fit) -> Result<(), Failure> {
+        self.grow_for(fit, || self.pool.await_extent(fit).then_some(()))
+    }
+
+    fn request(&self, least: usize, align: usize) -> Request {
+        let wanted = (self.pool.held() / 4).min(self.settings.largest_region / GRAIN * GRAIN);
+        let (pages, numa_node) = (self.settings.pages, self.settings.numa_node);
+        Request { least, wanted, align, offset: None, pages, numa_node, purpose: Purpose::Global }
+    }
+
+    fn add_region(&self, request: Request, tenure: Tenure) -> Result<&'static Region, Failure> {
+        let region = self.pool.tables.create_region(request)?;
+        // SAFETY: the region is new.
+        unsafe { self.pool.add(&Memory::Region(region), tenure, OWNER) }.inspect_err(|_| {
+            // SAFETY: the pool did not take it.
+            unsafe { self.pool.tables.release_unpinned(region) };
+        })?;
+        Ok(region)
+    }
+
+    /// The region that is never released, made now if need be.
+    pub(crate) fn first_region(&self) -> Result<&'static Region, Failure> {
+        let _reshaping = self.pool.reshaping.lock();
+        self.first_region_locked()
+    }
+
+    fn first_region_locked(&self) -> Result<&'static Region, Failure> {
+        if let Some(region) = self.pool.first_region() {
+            return Ok(region);
+        }
+        let request = |least, wanted| Request { wanted, ..self.request(least, GRAIN) };
+        let page = self.settings.pages.hugetlb_size().unwrap_or(GRAIN);
+        if let Some(initial) = self.settings.initial {
+            // Rounding up to whole pages must not take it past the limit.
+            let least = initial.min(self.settings.limit.unwrap_or(usize::MAX) / page * page);
+            match self.add_region(request(least, least), Tenure::Permanent) {
+                Err(failure) => {
+                    notice::once!(Setting, "RDMA_HEAP_INITIAL={} is ignored: {failure}", Size(initial))
+                }
+                region => return region,
+            }
+        }
+        let pinnable = limits::memlock().map_or(usize::MAX, |limit| limit.soft / 4 / GRAIN * GRAIN);
+        self.add_region(request(0, DEFAULT_INITIAL.min(pinnable)), Tenure::Permanent)
+    }
+
+    /// Says why an allocation fails, since a null pointer cannot. A run of one cause is told once.
+    #[cold]
+    pub(super) fn report(&self, bytes: usize, failure: Failure) {
+        let last = self.last_failure.lock().replace(failure);
+        if last.is_none_or(|last| discriminant(&last) != discriminant(&failure)) {
+            notice::post(notice::Topic::Other, format_args!("cannot allocate {}: {failure}", Size(bytes)));
+        }
+    }
+}

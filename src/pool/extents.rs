@@ -1,0 +1,236 @@
+//! A pool's spans, and the taking and giving of extents in them. Lives under the pool's lock.
+//!
+//! An extent comes from the oldest span that has room, so that the newest drain, and from the best
+//! fit within that span.
+
+use std::ops::Range;
+
+use super::bins::bin_of;
+use super::class::{Fit, UNIT};
+use super::grains::{self, Dirty};
+use super::span::{Span, State, Tenure};
+use super::tables::Tables;
+use crate::space::{Failure, REGIONS};
+
+const MOST_SPANS: usize = REGIONS / 4;
+
+/// How many extents of one bin are tried before the next. All are, before the pool is called full.
+const PATIENCE: usize = 4;
+
+pub(super) struct Extents {
+    pub(super) tables: &'static Tables,
+    numbers: [u16; MOST_SPANS],
+    /// Each span's largest bin in use, packed so that a search passes over many spans at a glance.
+    largest: [u8; MOST_SPANS],
+    count: usize,
+    /// In units, as are the next two.
+    pub(super) held: usize,
+    pub(super) taken: usize,
+    pub(super) limit: usize,
+    pub(super) idle_grains: usize,
+    /// The fewest idle grains since upkeep last came by: that many were not needed.
+    pub(super) least_idle: usize,
+    /// Set when a span falls empty or a grain idle.
+    pub(super) loosened: Loosened,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Loosened {
+    Nothing,
+    Grain,
+    Span,
+}
+
+impl Extents {
+    pub(super) fn new(tables: &'static Tables, limit: usize) -> Self {
+        Self {
+            tables,
+            numbers: [0; _],
+            largest: [0; _],
+            count: 0,
+            held: 0,
+            taken: 0,
+            limit: limit / UNIT,
+            idle_grains: 0,
+            least_idle: 0,
+            loosened: Loosened::Nothing,
+        }
+    }
+
+    pub(super) fn span(&self, rank: usize) -> &'static Span {
+        &self.tables.spans[self.numbers[rank % MOST_SPANS].into()]
+    }
+
+    /// Oldest first.
+    pub(super) fn spans(&self) -> impl DoubleEndedIterator<Item = &'static Span> {
+        (0..self.count).map(|rank| self.span(rank))
+    }
+
+    /// The span of the taken extent that begins on `unit`.
+    pub(super) fn span_at(&self, unit: usize) -> &'static Span {
+        &self.tables.spans[self.tables.tags[unit].span()]
+    }
+
+    pub(super) fn add(&mut self, span: &Span, units: Range<usize>) -> Result<(), Failure> {
+        *self.numbers.get_mut(self.count).ok_or(Failure::Regions)? = span.number.get();
+        span.rank.set(self.count as u16);
+        self.count += 1;
+        span.set_units(units.start..units.start);
+        span.age.set(0);
+        span.idle_grains.set(0);
+        self.extend(span, units);
+        Ok(())
+    }
+
+    /// `units` follow the span's end.
+    pub(super) fn extend(&mut self, span: &Span, units: Range<usize>) {
+        self.held += units.len();
+        span.set_units(span.units().start..units.end);
+        span.merge(&self.tables.tags, units);
+        self.index(span);
+    }
+
+    /// The span is empty.
+    pub(super) fn remove(&mut self, span: &Span) {
+        span.unlink(&self.tables.tags, span.units());
+        self.held -= span.units().len();
+        self.note_woken(span, span.idle_grains.get() as usize);
+        self.count -= 1;
+        for rank in span.rank.get().into()..self.count {
+            self.numbers[rank] = self.numbers[rank + 1];
+            self.span(rank).rank.set(rank as u16);
+            self.index(self.span(rank));
+        }
+        self.largest[self.count % MOST_SPANS] = 0;
+    }
+
+    fn index(&mut self, span: &Span) {
+        self.largest[usize::from(span.rank.get()) % MOST_SPANS] = span.largest_bin() as u8;
+    }
+
+    /// Looks among the oldest `spans`. Returns the span, the free extent, and the aligned start in it.
+    pub(super) fn find(&self, fit: Fit, spans: usize) -> Option<(&'static Span, Range<usize>, usize)> {
+        if fit.units > self.held || fit.align > u32::MAX as usize {
+            return None;
+        }
+        let (bin, spans) = (bin_of(fit.units) as u8, spans.min(self.count));
+        let search = |patience| {
+            let mut from = 0;
+            while let Some(rank) = self.next_with(bin, from).filter(|&rank| rank < spans) {
+                if let Some((free, start)) = self.span(rank).find(&self.tables.tags, fit, patience) {
+                    return Some((self.span(rank), free, start));
+                }
+                from = rank + 1;
+            }
+            None
+        };
+        search(PATIENCE).or_else(|| search(usize::MAX))
+    }
+
+    /// The first span from rank `from` on that has an extent in `bin` or above.
+    fn next_with(&self, bin: u8, from: usize) -> Option<usize> {
+        const GLANCE: usize = 16;
+        let groups = self.largest.as_chunks::<GLANCE>().0;
+        (from / GLANCE..self.count.div_ceil(GLANCE)).find_map(|group| {
+            // Without a branch, so that it compiles to vector instructions.
+            let enough =
+                u128::from_le_bytes(groups.get(group)?.map(|largest| if largest >= bin { 0xFF } else { 0 }));
+            let enough = enough & u128::MAX << (8 * from.saturating_sub(group * GLANCE));
+            (enough != 0).then(|| group * GLANCE + enough.trailing_zeros() as usize / 8)
+        })
+    }
+
+    /// Returns the extent's first unit.
+    pub(super) fn take(
+        &mut self,
+        fit: Fit,
+        spans: usize,
+        state: State,
+        dirty: Option<&mut Dirty>,
+    ) -> Option<usize> {
+        if fit.units > self.limit.saturating_sub(self.taken) {
+            return None;
+        }
+        let (span, free, start) = self.find(fit, spans)?;
+        self.occupy(span, free, start..start + fit.units, dirty);
+        span.tag(&self.tables.tags[start], state, fit.units);
+        span.age.set(0);
+        if span.tenure() == Tenure::Awaited {
+            span.set_tenure(Tenure::Transient);
+        }
+        Some(start)
+    }
+
+    /// Returns the extent's length.
+    pub(super) fn give(&mut self, start: usize) -> usize {
+        let len = self.tables.tags[start].len();
+        self.vacate(self.span_at(start), start..start + len);
+        len
+    }
+
+    /// Makes a block `units` long where it is, if what follows it is free.
+    pub(super) fn resize(&mut self, start: usize, units: usize) -> bool {
+        let (span, tags) = (self.span_at(start), &self.tables.tags);
+        let end = start + tags[start].len();
+        match units.checked_sub(end - start) {
+            Some(0) => {}
+            Some(more) => {
+                let free = if end < span.units().end { span.free_at(tags, end) } else { 0 };
+                if more > free.min(self.limit.saturating_sub(self.taken)) {
+                    return false;
+                }
+                self.occupy(span, end..end + free, end..end + more, None);
+            }
+            None => self.vacate(span, start + units..end),
+        }
+        span.tag(&tags[start], State::Block, units);
+        true
+    }
+
+    /// Takes `part` out of the free extent `free`.
+    pub(super) fn occupy(
+        &mut self,
+        span: &Span,
+        free: Range<usize>,
+        part: Range<usize>,
+        dirty: Option<&mut Dirty>,
+    ) {
+        span.carve(&self.tables.tags, free, part.clone());
+        self.index(span);
+        span.taken.set(span.taken.get() + part.len() as u32);
+        self.taken += part.len();
+        if span.region.get() != 0 {
+            self.note_woken(span, grains::occupy(&self.tables.grains, part, dirty));
+        } else if let Some(dirty) = dirty {
+            // The grains of a loan are in its lender's accounts.
+            dirty.note(part);
+        }
+    }
+
+    pub(super) fn vacate(&mut self, span: &Span, units: Range<usize>) {
+        span.merge(&self.tables.tags, units.clone());
+        self.index(span);
+        span.taken.set(span.taken.get() - units.len() as u32);
+        self.taken -= units.len();
+        if span.region.get() != 0 {
+            self.note_idled(span, grains::vacate(&self.tables.grains, units));
+        }
+        if span.taken.get() == 0 && span.tenure() == Tenure::Transient {
+            self.loosened = Loosened::Span;
+        }
+    }
+
+    fn note_woken(&mut self, span: &Span, grains: usize) {
+        span.idle_grains.set(span.idle_grains.get() - grains as u32);
+        self.idle_grains -= grains;
+        self.least_idle = self.least_idle.min(self.idle_grains);
+    }
+
+    pub(super) fn note_idled(&mut self, span: &Span, grains: usize) {
+        span.idle_grains.set(span.idle_grains.get() + grains as u32);
+        self.idle_grains += grains;
+        if grains != 0 {
+            self.loosened = self.loosened.max(Loosened::Grain);
+        }
+    }
+}

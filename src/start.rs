@@ -1,0 +1,45 @@
+//! Bringing the heap up, from whichever entry point is called first.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use crate::global::Global;
+use crate::os::thread;
+use crate::settings::{Report, Settings};
+use crate::space::Failure;
+use crate::{attach, stats, upkeep};
+
+/// For the allocator. Does not allocate.
+#[inline]
+pub(crate) fn with(settings: &Settings) -> Result<&'static Global, Failure> {
+    Global::get().map_or_else(|| first_use(settings), Ok)
+}
+
+#[cold]
+fn first_use(settings: &Settings) -> Result<&'static Global, Failure> {
+    static DONE: AtomicBool = AtomicBool::new(false);
+    attach::watch_forks();
+    let global = Global::start(settings)?;
+    // No lock is held here: the loader's lock is taken inside, and its holder may be allocating.
+    if !DONE.swap(true, Relaxed) {
+        thread::stay_loaded();
+        if global.settings.report != Report::Off {
+            stats::report_at_exit();
+        }
+    }
+    Ok(global)
+}
+
+/// For callers that do not know the program's settings.
+#[inline]
+pub(crate) fn heap() -> Result<&'static Global, Failure> {
+    if Global::get().is_none() {
+        // If an `RdmaHeap` is the global allocator, this starts the heap with its settings.
+        drop(std::hint::black_box(Box::new(0u8)));
+    }
+    with(&Settings::new())
+}
+
+/// For callers that will leave registered or arena memory to be released later.
+pub(crate) fn heap_with_upkeep() -> Result<&'static Global, Failure> {
+    heap().inspect(|global| upkeep::start(global))
+}

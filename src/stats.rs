@@ -1,0 +1,1 @@
+pub(crate) fn report_at_exit() {}
