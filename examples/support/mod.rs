@@ -1,0 +1,23 @@
+//! The plumbing that any verbs program needs and that has nothing to do with the heap: choosing a port,
+//! connecting queue pairs, waiting for completions, and starting a second process.
+
+#![allow(dead_code, unused_imports, reason = "each example uses a part of this")]
+
+mod link;
+mod pattern;
+mod peer;
+
+pub use link::{Failed, Link, Loopback, Port};
+pub use pattern::{is_pattern, pattern};
+pub use peer::Peer;
+
+/// Any error will do for an example.
+pub type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+/// How long to wait for the other side. An emulated CPU on a busy host is very slow.
+pub const PATIENCE: std::time::Duration = std::time::Duration::from_secs(120);
+
+/// Runs an example, and prints its error as a sentence.
+pub fn run(example: impl FnOnce() -> Result) -> std::process::ExitCode {
+    example().inspect_err(|error| eprintln!("error: {error}")).map_or(1, |()| 0).into()
+}
