@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use std::{fmt, ops, process, thread};
+use std::{fmt, ops, thread};
 
 use ibverbs::{
     CompletionQueue, Gid, QueuePair, QueuePairEndpoint, ibv_access_flags as flags, ibv_qp_type, ibv_wc,
@@ -12,7 +12,7 @@ use rdma_heap::ibverbs::{Domain, QueuePairExt};
 use rdma_heap::internal::survey::{self, Route};
 use rdma_heap::{Descriptor, Sink, Source, Verbs};
 
-use super::{PATIENCE, Peer, Result};
+use super::{PATIENCE, Peer, Result, give_up};
 
 /// The requests that may be outstanding on each queue of a [`Link`].
 const DEPTH: u32 = 256;
@@ -146,12 +146,6 @@ impl Link {
             }
         }
     }
-}
-
-/// Returning an error would free memory that the NIC may still be using.
-fn give_up(why: impl fmt::Display) -> ! {
-    eprintln!("error: {why}");
-    process::exit(1)
 }
 
 /// A work request that completed with an error. Its queue pair is of no further use.

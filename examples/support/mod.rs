@@ -21,3 +21,13 @@ pub const PATIENCE: std::time::Duration = std::time::Duration::from_secs(120);
 pub fn run(example: impl FnOnce() -> Result) -> std::process::ExitCode {
     example().inspect_err(|error| eprintln!("error: {error}")).map_or(1, |()| 0).into()
 }
+
+/// For work with transfers in flight, where returning an error would free memory under the NIC.
+pub fn or_exit<T>(work: impl FnOnce() -> Result<T>) -> T {
+    work().unwrap_or_else(|error| give_up(error))
+}
+
+fn give_up(why: impl std::fmt::Display) -> ! {
+    eprintln!("error: {why}");
+    std::process::exit(1)
+}

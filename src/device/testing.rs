@@ -3,6 +3,28 @@
 //! [`TestDevice`] has the key type of [`Verbs`](crate::Verbs), so code that is generic over
 //! `Device<Key = Keys>` runs on both. It moves no data and pins nothing. It keeps the books that a NIC
 //! would, and judges a work request as a NIC would. Nothing ever chooses it for you.
+//!
+//! ```
+//! use rdma_heap::testing::{Fault, TestDevice};
+//! use rdma_heap::{Access, RdmaHeap};
+//!
+//! #[global_allocator]
+//! static HEAP: RdmaHeap = RdmaHeap::new();
+//!
+//! fn main() -> Result<(), Box<dyn std::error::Error>> {
+//!     let device = TestDevice::new();
+//!     let nic = rdma_heap::attach(device.clone())?;
+//!
+//!     let message = vec![7u8; 4096];
+//!     let source = nic.locate(&message)?;
+//!     device.check_source(&source)?;
+//!     assert_eq!(device.registrations(), 1);
+//!
+//!     let by_a_peer = device.check_remote(&source.descriptor(), Access::REMOTE_READ);
+//!     assert!(matches!(by_a_peer, Err(Fault::AccessDenied(_))));
+//!     Ok(())
+//! }
+//! ```
 
 use std::collections::BTreeMap;
 use std::ptr::NonNull;

@@ -8,18 +8,14 @@ use std::sync::Arc;
 use rdma_heap::internal::survey::{self, GidKind};
 use rdma_heap::{Access, Device, ErrorKind, Verbs};
 use rdma_heap_guest_tests::kernel::{self, Change};
-use rdma_heap_guest_tests::{Fresh, MIB, eventually};
+use rdma_heap_guest_tests::{Fresh, MIB, assert_error, eventually, in_child};
 
 #[global_allocator]
 static HEAP: rdma_heap::RdmaHeap = rdma_heap::RdmaHeap::new();
 
 #[track_caller]
 fn assert_refused(opened: Result<Verbs, rdma_heap::Error>, kind: ErrorKind, phrases: &[&str]) {
-    let error = opened.unwrap_err();
-    assert_eq!(error.kind(), kind, "{error}");
-    phrases
-        .iter()
-        .for_each(|phrase| assert!(error.to_string().contains(phrase), "{phrase:?} is not in: {error}"));
+    assert_error(opened, kind, phrases);
     assert!(vec![1u8; 8 * MIB].iter().all(|&byte| byte == 1), "allocation goes on");
 }
 
@@ -167,17 +163,9 @@ fn a_borrowed_domain_has_its_lenders_identity_and_keeps_its_owner() {
 #[test]
 fn a_child_that_drops_the_device_leaves_the_parents_domain_alone() {
     Fresh::new().run(|| {
-        let device = Verbs::open_default().unwrap();
-        // SAFETY: the child only drops the device and exits.
-        unsafe {
-            if libc::fork() == 0 {
-                drop(device);
-                libc::_exit(0);
-            }
-            let mut status = -1;
-            libc::wait(&mut status);
-            assert_eq!(status, 0);
-        }
+        let mut device = Some(Verbs::open_default().unwrap());
+        in_child(|| device = None);
+        let device = device.unwrap();
         let (mut memory, before) = (vec![0u8; MIB], kernel::registrations());
         // SAFETY: the memory outlives the registration.
         let (_, region) =

@@ -2,17 +2,17 @@
 
 #![allow(dead_code, reason = "only the layouts are used")]
 
-#[path = "../../../src/device/verbs/ffi.rs"]
+#[path = "../../../../src/device/verbs/ffi.rs"]
 mod ffi;
-#[path = "../../../src/device/ibverbs/request.rs"]
+#[path = "../../../../src/device/ibverbs/request.rs"]
 mod request;
 
 use std::io::Write;
 use std::mem::offset_of;
 use std::process::{Command, Stdio};
 
-use ffi::*;
-use request::*;
+use self::ffi::*;
+use self::request::*;
 
 /// A C expression, and the value that we take it to have.
 type Claim = (String, usize);

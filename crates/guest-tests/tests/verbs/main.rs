@@ -1,0 +1,18 @@
+//! The heap on a real verbs device, with the kernel as the witness.
+//!
+//! Each test has a fresh process, and so a fresh heap.
+
+mod fork;
+mod header;
+mod memlock;
+mod pages;
+mod posting;
+mod registrations;
+
+#[global_allocator]
+static HEAP: rdma_heap::RdmaHeap = rdma_heap::RdmaHeap::new();
+
+/// A heap that is one region of `size` for good.
+fn preallocated(size: &str) -> rdma_heap_guest_tests::Fresh {
+    rdma_heap_guest_tests::Fresh::new().env("RDMA_HEAP_INITIAL", size).env("RDMA_HEAP_LIMIT", size)
+}
