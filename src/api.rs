@@ -1,7 +1,8 @@
-//! The crate's free functions. Each starts the heap if nothing has yet.
+//! The crate's entry points, which start the heap and its upkeep if nothing has yet.
 
 use std::ptr::NonNull;
 
+use crate::arena::{Arena, ArenaBuilder};
 use crate::attach::{Attachment, Terms};
 use crate::device::{Access, Device};
 use crate::error::{Error, ErrorKind};
@@ -9,6 +10,7 @@ use crate::global::Global;
 use crate::os::memory;
 use crate::os::notice::{self, Topic};
 use crate::pool::Patience;
+use crate::stats::{self, Stats};
 use crate::{start, upkeep};
 
 /// Registers the heap with a device, for local access.
@@ -49,6 +51,33 @@ pub unsafe fn attach_exposed<D: Device>(device: D, access: Access) -> Result<Att
     let terms = Terms { access: access | Access::LOCAL_WRITE, lazy: false };
     // SAFETY: the caller's promise.
     unsafe { Attachment::new(start::heap_with_upkeep()?, device, terms) }
+}
+
+impl<B> ArenaBuilder<B> {
+    /// Makes the arena, and takes and registers its reserve.
+    ///
+    /// # Errors
+    /// If the description contradicts itself, or the reserve cannot be had or registered.
+    pub fn build(self) -> Result<Arena<B>, Error> {
+        self.build_in(start::heap_with_upkeep()?)
+    }
+}
+
+/// The heap's statistics. It makes no system call, so a metrics scraper may call it often.
+///
+/// ```
+/// let stats = rdma_heap::stats();
+/// println!("{} bytes in use, {} registrations", stats.in_use.current, stats.registrations);
+/// println!("{stats}");
+/// ```
+pub fn stats() -> Stats {
+    stats::snapshot(Global::get())
+}
+
+/// Like [`stats`], after asking the kernel how much of the heap is on huge pages. That reads
+/// `/proc/self/smaps`, which takes milliseconds in a large process.
+pub fn measure_stats() -> Stats {
+    stats::snapshot(Global::get().inspect(|global| stats::measure(global)))
 }
 
 /// Gives back now all the idle memory that may go, deregistering it first.

@@ -22,6 +22,7 @@ enum Message {
     Text(Arc<str>),
     Fixed(&'static str),
     Space(Failure),
+    ArenaFull { name: Arc<str>, wanted: usize, in_use: usize, limit: usize },
     NotInHeap { address: usize, len: usize, begins_inside: bool },
 }
 
@@ -79,6 +80,16 @@ impl Error {
         }
     }
 
+    pub(crate) fn arena_full(
+        kind: ErrorKind,
+        name: Arc<str>,
+        wanted: usize,
+        in_use: usize,
+        limit: usize,
+    ) -> Self {
+        Self { kind, errno: None, message: Message::ArenaFull { name, wanted, in_use, limit } }
+    }
+
     pub(crate) fn with_errno(self, errno: Option<i32>) -> Self {
         Self { errno, ..self }
     }
@@ -100,6 +111,15 @@ impl fmt::Display for Error {
             Message::Text(text) => f.write_str(text),
             Message::Fixed(text) => f.write_str(text),
             Message::Space(failure) => failure.fmt(f),
+            Message::ArenaFull { name, wanted, in_use, limit } => write!(
+                f,
+                "arena {name:?} {} no room for {}: its buffers take {} of its limit of {}. Free a buffer, wait \
+                 for one with `alloc_timeout` or `alloc_async`, or raise the limit.",
+                if self.kind == ErrorKind::TimedOut { "timed out with" } else { "has" },
+                Size(*wanted),
+                Size(*in_use),
+                Size(*limit)
+            ),
             Message::NotInHeap { address, len, begins_inside: true } => write!(
                 f,
                 "the {} at {address:#x} run past the end of their region, and so past their block. Check the length.",

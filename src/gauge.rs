@@ -37,6 +37,29 @@ impl Gauge {
     }
 
     pub(crate) fn peak(&self) -> usize {
-        self.peak.load(Relaxed).max(self.now())
+        self.peak.load(Relaxed)
+    }
+}
+
+/// A number of bytes, and the most that it has been.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
+#[non_exhaustive]
+pub struct Usage {
+    /// Now.
+    pub current: usize,
+    /// The most so far.
+    pub peak: usize,
+}
+
+impl Usage {
+    pub(crate) fn new(current: usize, peak: usize) -> Self {
+        Self { current, peak: peak.max(current) }
+    }
+}
+
+impl From<&Gauge> for Usage {
+    fn from(gauge: &Gauge) -> Self {
+        Self::new(gauge.now(), gauge.peak())
     }
 }

@@ -20,6 +20,7 @@ mod error;
 
 mod attach;
 
+mod arena;
 mod cache;
 
 mod stats;
@@ -29,13 +30,22 @@ mod api;
 mod heap;
 mod start;
 
-pub use api::{at_offset, attach, attach_exposed, base, check_settings, offset_of, size, trim};
+pub use api::{
+    at_offset, attach, attach_exposed, base, check_settings, measure_stats, offset_of, size, stats, trim,
+};
+#[cfg(feature = "bytemuck")]
+pub use arena::TypedBuffer;
+pub use arena::{
+    Arena, ArenaBuilder, ArenaStats, Buffer, BufferKind, ExposedArena, ExposedBuffer, SharedBuffer,
+};
 pub use attach::Attachment;
 pub use cache::public::*;
 pub use device::{Access, Descriptor, Device, Keys, Limits, RemoteKey, Sink, Source};
 pub use error::{Error, ErrorKind};
+pub use gauge::Usage;
 pub use heap::RdmaHeap;
 pub use settings::{Pages, Settings};
+pub use stats::{DeviceStats, Stats};
 
 #[cfg(feature = "cuda")]
 pub use device::cuda;

@@ -3,6 +3,7 @@
 use std::panic::catch_unwind;
 use std::time::Duration;
 
+use crate::arena;
 use crate::attach::Session;
 use crate::global::Global;
 use crate::os::{UPKEEP, notice, thread};
@@ -42,7 +43,12 @@ fn run(global: &'static Global) {
 /// Returns whether anything is left that a later round would release.
 pub(crate) fn round(global: &'static Global, patience: Patience) -> bool {
     // Inside a device's call there is nothing safe to release.
-    let Ok(session) = Session::enter() else { return true };
+    if Session::enter().is_err() {
+        return true;
+    }
+    // Arenas first: what they repay to the first region can then be purged.
+    let again = arena::tend_all(patience);
+    let session = Session::join();
     if patience == Patience::Stale {
         global.drain_depot();
     } else {
@@ -51,5 +57,5 @@ pub(crate) fn round(global: &'static Global, patience: Patience) -> bool {
     session.release_empty(global, &global.pool, patience);
     session.release_orphans(global);
     drop(session);
-    global.pool.purge(patience)
+    global.pool.purge(patience) | again
 }

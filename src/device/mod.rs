@@ -86,12 +86,15 @@ pub struct Limits {
     pub max_registrations: usize,
     /// Whether registering faults the pages in and pins them. On-demand paging does not.
     pub pins: bool,
+    /// Whether a transfer names its registration by key. If not, the device finds it by address, so a
+    /// registration of foreign memory must cover exactly the bytes asked for and end with its guard.
+    pub keyed: bool,
 }
 
 impl Limits {
     /// A device that pins, with no limit of its own.
     pub const fn new() -> Self {
-        Self { max_len: usize::MAX, max_registrations: usize::MAX, pins: true }
+        Self { max_len: usize::MAX, max_registrations: usize::MAX, pins: true, keyed: true }
     }
 }
 

@@ -88,9 +88,13 @@ impl Global {
     }
 
     fn first_region_locked(&self) -> Result<&'static Region, Failure> {
-        if let Some(region) = self.pool.first_region() {
-            return Ok(region);
+        match self.first.get() {
+            Some(region) => Ok(region),
+            None => self.make_first_region().map(|region| *self.first.get_or_init(|| region)),
         }
+    }
+
+    fn make_first_region(&self) -> Result<&'static Region, Failure> {
         let request = |least, wanted| Request { wanted, ..self.request(least, GRAIN) };
         let page = self.settings.pages.hugetlb_size().unwrap_or(GRAIN);
         if let Some(initial) = self.settings.initial {

@@ -16,7 +16,7 @@ use crate::os::fork::{self, Phase};
 use crate::os::{Lock, RelaxedUsize, limits, memory};
 use crate::pool::{Class, Fit, Pool, Shape, Tables, UNIT};
 use crate::settings::Settings;
-use crate::space::{Failure, Space};
+use crate::space::{Failure, Region, Space};
 use depot::Depot;
 use threads::Threads;
 
@@ -30,6 +30,8 @@ static GLOBAL: OnceLock<Global> = OnceLock::new();
 pub(crate) struct Global {
     pub(crate) settings: Settings,
     pub(crate) pool: Pool,
+    /// The region that is never released.
+    pub(crate) first: OnceLock<&'static Region>,
     depot: Depot,
     threads: Threads,
     /// Goes up to ask every thread to empty its cache.
@@ -130,6 +132,7 @@ impl Global {
         Ok(GLOBAL.get_or_init(|| Self {
             settings,
             pool: Pool::new(tables, usize::MAX),
+            first: OnceLock::new(),
             depot,
             threads: Threads::new(),
             flushes: RelaxedUsize::default(),

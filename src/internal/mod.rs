@@ -1,8 +1,24 @@
 //! For the C library, the MPI library and the command line, which are released in step with this
 //! crate. Nothing here is covered by its compatibility promise.
 
+pub mod raw;
 pub mod system;
 pub mod views;
 
 pub use crate::device::verbs::survey;
+pub use crate::settings::{Report, VARIABLES, Variable, switch};
 pub use crate::size::Size;
+
+/// The settings in force, after the environment's.
+///
+/// # Errors
+/// If there is no heap.
+pub fn settings() -> Result<crate::Settings, crate::Error> {
+    Ok(crate::start::heap()?.settings)
+}
+
+/// What `RDMA_HEAP_REPORT` asks for. The caller will print it, so the heap no longer does at exit.
+pub fn take_over_report() -> Report {
+    crate::stats::REPORT_IS_DUE.store(false, std::sync::atomic::Ordering::Relaxed);
+    settings().map_or(Report::Off, |settings| settings.report)
+}

@@ -73,9 +73,10 @@ pub(crate) fn watch(layer: Layer, handler: fn(Phase)) {
 
 fn install() {
     static INSTALLED: Once = Once::new();
-    // SAFETY: the three functions take nothing and do not unwind.
-    INSTALLED
-        .call_once(|| _ = unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) });
+    INSTALLED.call_once(|| {
+        // SAFETY: the three functions take nothing and do not unwind.
+        unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
+    });
 }
 
 /// The process in which something was made. What belongs to a parent, a child must leave alone.

@@ -16,7 +16,7 @@ pub(crate) const UNIT: usize = 4 * KIB;
 
 pub(super) const SMALLEST_BLOCK: usize = 16;
 pub(super) const SMALL_SLAB: usize = 64 * KIB;
-pub(super) const LARGE_SLAB: usize = 256 * KIB;
+pub(crate) const LARGE_SLAB: usize = 256 * KIB;
 const LARGEST_BLOCK: usize = 32 * KIB;
 
 /// Extents up to this many units come in a few sizes only, so that caches can hold them.

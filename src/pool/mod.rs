@@ -21,7 +21,7 @@ mod tables;
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-pub(crate) use class::{CLASSES, Class, Fit, UNIT};
+pub(crate) use class::{CLASSES, Class, Fit, LARGE_SLAB, UNIT};
 pub(crate) use extent_cache::ExtentCache;
 pub use identify::Misuse;
 pub(crate) use identify::Shape;

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::Pool;
-use super::class::{Fit, SMALL_SLAB, UNIT};
+use super::class::{Fit, UNIT};
 use super::extents::Extents;
 use super::span::{Span, State, Tenure};
 use crate::space::{Failure, GRAIN, Region, Request};
@@ -43,9 +43,21 @@ impl Pool {
         (span.region.get() != 0).then(|| self.tables.space.region(span.region.get().into()))
     }
 
-    /// The region of the oldest span.
-    pub(crate) fn first_region(&self) -> Option<&'static Region> {
-        self.region_of(self.extents.lock().spans().next()?)
+    /// Whether it has no slab and no block. Sees every change made before under its locks.
+    pub(crate) fn is_empty(&self) -> bool {
+        self.extents.lock().taken == 0
+    }
+
+    /// The bytes in spans that are empty and free to go.
+    pub(crate) fn releasable(&self) -> usize {
+        let extents = self.extents.lock();
+        let free_to_go =
+            extents.spans().filter(|span| span.taken.get() == 0 && span.tenure() == Tenure::Transient);
+        free_to_go.map(|span| span.units().len() * UNIT).sum()
+    }
+
+    pub(crate) fn could_take(&self, fit: Fit) -> bool {
+        self.extents.lock().find(fit, usize::MAX).is_some()
     }
 
     /// Takes out the newest empty span that `chosen` accepts.
@@ -75,7 +87,7 @@ impl Pool {
 
     /// Lends part of the oldest span, for another pool to manage.
     pub(crate) fn lend(&self, bytes: usize, align: usize) -> Option<Range<usize>> {
-        let fit = Fit { units: bytes.div_ceil(UNIT), align: align.max(SMALL_SLAB) / UNIT };
+        let fit = Fit { units: bytes.div_ceil(UNIT), align: align.div_ceil(UNIT) };
         let start = self.with_extents(|extents| extents.take(fit, 1, State::Internal, None))?;
         Some(self.tables.addresses(start..start + fit.units))
     }

@@ -1,0 +1,92 @@
+//! An arena's block with a single owner, and what is asked for to get one.
+
+use std::alloc::Layout;
+use std::ptr::NonNull;
+
+use super::store::Store;
+use crate::error::{Error, ErrorKind};
+use crate::pool::Shape;
+
+/// A size and an alignment that a pool can be asked for.
+#[inline]
+pub(super) fn layout(size: usize, align: usize) -> Result<Layout, Error> {
+    #[cold]
+    fn refuse(size: usize, align: usize) -> Error {
+        let problem = if align.is_power_of_two() {
+            "that is too large"
+        } else {
+            "the alignment must be a power of two"
+        };
+        Error::new(
+            ErrorKind::InvalidInput,
+            format_args!("cannot allocate {size} bytes aligned to {align}: {problem}."),
+        )
+    }
+    Layout::from_size_align(size.max(1), align).map_err(|_| refuse(size, align))
+}
+
+/// Frees its block when dropped. The arena's store lives as long as any of its blocks is out.
+pub struct Block {
+    pub(super) start: NonNull<u8>,
+    shape: Shape,
+    store: NonNull<Store>,
+}
+
+// SAFETY: it owns its bytes, and the store is `Sync`.
+unsafe impl Send for Block {}
+// SAFETY: it gives no access by itself.
+unsafe impl Sync for Block {}
+
+impl Block {
+    /// # Safety
+    /// The block is out of this store with this shape, and has no other owner. `store` came from
+    /// the store's `Arc`.
+    #[inline(always)]
+    pub(super) unsafe fn new(store: NonNull<Store>, address: usize, shape: Shape) -> Self {
+        // SAFETY: the heap is not at address 0.
+        let start = unsafe { NonNull::new_unchecked(crate::os::memory::pointer(address)) };
+        Self { start, shape, store }
+    }
+
+    /// Takes over a block that `Tables::identify` found, whose owner is an arena.
+    ///
+    /// # Safety
+    /// The block is live, and has no other owner.
+    pub(crate) unsafe fn from_identified(address: usize, shape: Shape, owner: usize) -> Self {
+        // SAFETY: an arena gives its store's address as the owner of its spans.
+        unsafe {
+            Self::new(NonNull::new_unchecked(std::ptr::with_exposed_provenance_mut(owner)), address, shape)
+        }
+    }
+
+    pub(crate) fn into_raw(self) -> NonNull<u8> {
+        std::mem::ManuallyDrop::new(self).start
+    }
+
+    fn store(&self) -> &Store {
+        // SAFETY: this block keeps it alive.
+        unsafe { self.store.as_ref() }
+    }
+
+    /// Whether this thread's cache shows that the block was in truth freed already.
+    pub(crate) fn just_freed(&self) -> bool {
+        self.store().shards.holds(self.start.addr().get(), self.shape)
+    }
+
+    /// Another block from the same arena.
+    pub(crate) fn sibling(&self, layout: Layout) -> Result<Self, Error> {
+        // SAFETY: this block keeps it alive.
+        unsafe { Store::share(self.store) }.alloc(layout)
+    }
+}
+
+impl Drop for Block {
+    #[inline]
+    fn drop(&mut self) {
+        let address = self.start.addr().get();
+        if !matches!(self.shape, Shape::Small(class) if self.store().shards.push(class, address)) {
+            // SAFETY: the block is still out, so the store is alive; and it is ours to give.
+            unsafe { Store::free(self.store, address, self.shape) };
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! Describing an arena, and checking the description.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use super::growth::{Fixed, Plan};
+use super::store::Handle;
+use super::{Arena, Buffer, ExposedBuffer};
+use crate::attach::{Attachment, Audience};
+use crate::device::{Access, Device};
+use crate::error::{Error, ErrorKind};
+use crate::global::Global;
+use crate::settings::Pages;
+use crate::size::Size;
+use crate::space::GRAIN;
+
+/// Describes an [`Arena`]. Start from [`Arena::builder`].
+#[must_use]
+pub struct ArenaBuilder<B = Buffer> {
+    plan: Plan,
+    buffers: PhantomData<fn() -> B>,
+}
+
+impl ArenaBuilder {
+    pub(super) fn new() -> Self {
+        let audience = Audience::Everyone;
+        let plan = Plan {
+            name: "".into(),
+            reserve: 0,
+            limit: usize::MAX,
+            pages: None,
+            numa_node: None,
+            fixed: None,
+            audience,
+        };
+        Self { plan, buffers: PhantomData }
+    }
+}
+
+impl<B> ArenaBuilder<B> {
+    /// Names it in errors and statistics. The default is `arena-1`, `arena-2` and so on.
+    pub fn name(mut self, name: impl AsRef<str>) -> Self {
+        self.plan.name = name.as_ref().into();
+        self
+    }
+
+    /// Takes and registers this much at once, and keeps it for the arena's life. The default is none.
+    pub fn reserve(mut self, bytes: usize) -> Self {
+        self.plan.reserve = bytes;
+        self
+    }
+
+    /// The most memory that its buffers may take. The default is no limit.
+    ///
+    /// Buffers of up to 32 KiB are counted by the slab, 64 or 256 KiB for each size in use, and
+    /// larger ones by the 4 KiB. So leave an arena of mixed sizes a few MiB.
+    pub fn limit(mut self, bytes: usize) -> Self {
+        self.plan.limit = bytes;
+        self
+    }
+
+    /// Gives it regions of its own, on this NUMA node while that has memory.
+    pub fn numa_node(mut self, node: u32) -> Self {
+        self.plan.numa_node = Some(node);
+        self
+    }
+
+    /// Gives it regions of its own, on these pages.
+    pub fn pages(mut self, pages: Pages) -> Self {
+        self.plan.pages = Some(pages);
+        self
+    }
+
+    /// Makes it one region of `size` bytes at `offset` from the heap's [`base`](crate::base), for a
+    /// global address space. It has one key for each device for life, and the same sequence of calls
+    /// gives the same offsets in every process.
+    ///
+    /// `size` is a power of two, 2 MiB or more, and `offset` a multiple of it. The heap keeps its
+    /// lower half, 512 GiB at least unless `ulimit -v` is set, free for these.
+    pub fn fixed(mut self, offset: usize, size: usize) -> Self {
+        self.plan.fixed = Some(Fixed { offset, size });
+        self
+    }
+
+    /// Gives the peers of `attachment` these rights to the arena, whose buffers are then
+    /// [`ExposedBuffer`]s. Call it once for each attachment: the arena is registered on no other.
+    ///
+    /// The arena gets regions of its own, so that its rkeys reach nothing else. But **an rkey reaches
+    /// its whole region, and outlives the buffer that it was given out for**. Peers that must not see
+    /// each other's data need an arena each.
+    pub fn expose<D: Device>(
+        self,
+        attachment: &Attachment<D>,
+        access: Access,
+    ) -> ArenaBuilder<ExposedBuffer> {
+        self.exposed_on(Some((attachment.serial(), access)))
+    }
+
+    pub(crate) fn exposed_on(mut self, name: Option<(u64, Access)>) -> ArenaBuilder<ExposedBuffer> {
+        let earlier = if let Audience::Named(names) = &self.plan.audience { &names[..] } else { &[] };
+        let others = earlier.iter().copied().filter(|earlier| name.is_none_or(|name| name.0 != earlier.0));
+        self.plan.audience = Audience::Named(others.chain(name).collect());
+        ArenaBuilder { plan: self.plan, buffers: PhantomData }
+    }
+
+    pub(crate) fn build_in(self, global: &'static Global) -> Result<Arena<B>, Error> {
+        static UNNAMED: AtomicUsize = AtomicUsize::new(1);
+        let mut plan = self.plan;
+        if plan.name.is_empty() {
+            plan.name = format!("arena-{}", UNNAMED.fetch_add(1, Relaxed)).into();
+        }
+        if let Err(problem) = check(&plan, plan.pages.unwrap_or(global.settings.pages)) {
+            return Err(Error::new(
+                ErrorKind::InvalidInput,
+                format_args!("arena {:?} cannot be built: {problem}", plan.name),
+            ));
+        }
+        if let Some(fixed) = plan.fixed {
+            (plan.reserve, plan.limit) = (fixed.size, plan.limit.min(fixed.size));
+        }
+        let handle = Handle::new(global, plan)?;
+        handle.take_reserve()?;
+        Ok(Arena { handle, buffers: PhantomData })
+    }
+}
+
+fn check(plan: &Plan, pages: Pages) -> Result<(), String> {
+    let (reserve, limit, page) =
+        (Size(plan.reserve), Size(plan.limit), pages.hugetlb_size().unwrap_or(GRAIN));
+    match plan.fixed {
+        _ if plan.limit < crate::pool::UNIT => Err(format!("its limit, {limit}, is below the least, 4 KiB.")),
+        _ if plan.reserve > plan.limit => {
+            Err(format!("its reserve, {reserve}, is above its limit, {limit}."))
+        }
+        Some(Fixed { size, .. }) if !size.is_power_of_two() || size < page => Err(format!(
+            "its fixed size, {}, must be a power of two and at least {}.",
+            Size(size),
+            Size(page)
+        )),
+        Some(Fixed { offset, size }) if !offset.is_multiple_of(size) => {
+            Err(format!("its offset, {offset:#x}, must be a multiple of its size, {size:#x}."))
+        }
+        Some(Fixed { size, .. }) if plan.reserve > size => {
+            Err(format!("its reserve, {reserve}, is above its fixed size, {}.", Size(size)))
+        }
+        _ => Ok(()),
+    }
+}
+
+impl<B> Clone for ArenaBuilder<B> {
+    fn clone(&self) -> Self {
+        Self { plan: self.plan.clone(), buffers: PhantomData }
+    }
+}
+
+impl<B> fmt::Debug for ArenaBuilder<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ArenaBuilder").field("name", &self.plan.name).finish_non_exhaustive()
+    }
+}

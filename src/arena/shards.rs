@@ -1,0 +1,210 @@
+//! An arena's caches of free blocks: one for each few threads, under a lock that is seldom contended.
+//!
+//! The lock is what lets another thread empty them, so that an idle thread holds nothing back. An
+//! emptied shard is *shut*: it keeps nothing until a slow path opens it again, and no slow path does
+//! while anyone is short of memory.
+
+use std::cell::Cell;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use crate::os::fork::Phase;
+use crate::os::{Errno, Relaxed8, SpinLock, Table, UPKEEP, Zeroable};
+use crate::pool::{CLASSES, Class, ExtentCache, Fit, Pool, Shape};
+use crate::size::KIB;
+
+const DEEPEST: usize = 32;
+
+const DEPTHS: [u8; CLASSES] = {
+    let (mut depths, mut index) = ([0; _], 0);
+    while let Some(class) = Class::new(index) {
+        let blocks = 128 * KIB / class.size();
+        depths[index] = if blocks < DEEPEST { blocks } else { DEEPEST } as u8;
+        index += 1;
+    }
+    depths
+};
+
+pub(super) struct Shards(Table<Shard>);
+
+/// Everything is written under the lock. The counts are outside it for the statistics.
+#[repr(C, align(128))]
+struct Shard {
+    counts: [Relaxed8; CLASSES],
+    stock: SpinLock<Stock>,
+    extents: ExtentCache,
+}
+
+#[repr(C)]
+struct Stock {
+    is_open: bool,
+    blocks: [[usize; DEEPEST]; CLASSES],
+}
+
+// SAFETY: `false`, and integers.
+unsafe impl Zeroable for Stock {}
+// SAFETY: every field is `Zeroable`.
+unsafe impl Zeroable for Shard {}
+
+/// Threads are numbered in the order that they first use any arena.
+#[inline(always)]
+fn thread_number() -> usize {
+    static THREADS: AtomicUsize = AtomicUsize::new(0);
+    thread_local! {
+        static NUMBER: Cell<usize> = const { Cell::new(0) };
+    }
+    if NUMBER.get() == 0 {
+        NUMBER.set(THREADS.fetch_add(1, Relaxed) + 1);
+    }
+    NUMBER.get()
+}
+
+impl Stock {
+    /// Returns whether it is open now. `is_pressed` must be read under the lock: then whoever is
+    /// short of memory either is seen here, or empties this shard after us.
+    fn open(&mut self, is_pressed: impl FnOnce() -> bool) -> bool {
+        if !self.is_open && !is_pressed() {
+            self.is_open = true;
+            UPKEEP.raise();
+        }
+        self.is_open
+    }
+}
+
+impl Shards {
+    pub(super) fn new(shards: usize) -> Result<Self, Errno> {
+        Table::new(shards).map(Self)
+    }
+
+    #[inline(always)]
+    fn home(&self) -> &Shard {
+        &self.0[thread_number()]
+    }
+
+    #[inline(always)]
+    pub(super) fn pop(&self, class: Class) -> Option<usize> {
+        let shard = self.home();
+        let (stock, count) = (shard.stock.lock(), &shard.counts[class.index()]);
+        let top = count.get().checked_sub(1)?;
+        count.set(top);
+        Some(stock.blocks[class.index()][usize::from(top) % DEEPEST])
+    }
+
+    /// Once this returns `true`, the arena may be gone: the unlock is the last touch of it.
+    #[inline(always)]
+    pub(super) fn push(&self, class: Class, block: usize) -> bool {
+        let shard = self.home();
+        let (mut stock, count) = (shard.stock.lock(), &shard.counts[class.index()]);
+        let has_room = stock.is_open && count.get() < DEPTHS[class.index()];
+        if has_room {
+            stock.blocks[class.index()][usize::from(count.get()) % DEEPEST] = block;
+            count.set(count.get() + 1);
+        }
+        has_room
+    }
+
+    /// Takes a block from the pool, and more for later if the shard may keep them. All of it happens
+    /// under the shard's lock, so that a batch is never out of the reach of `drain`.
+    pub(super) fn refill(
+        &self,
+        pool: &Pool,
+        class: Class,
+        is_pressed: impl FnOnce() -> bool,
+    ) -> Option<usize> {
+        let shard = self.home();
+        let (mut stock, count) = (shard.stock.lock(), &shard.counts[class.index()]);
+        let batch = if stock.open(is_pressed) && count.get() == 0 { DEPTHS[class.index()] / 2 } else { 1 };
+        let mut taken = [0; DEEPEST];
+        let (&block, rest) = pool.take_blocks(class, &mut taken[..batch.into()]).split_last()?;
+        stock.blocks[class.index()][..rest.len()].copy_from_slice(rest);
+        count.set(count.get() + rest.len() as u8);
+        Some(block)
+    }
+
+    pub(super) fn take_extent(&self, fit: Fit) -> Option<usize> {
+        let shard = self.home();
+        let _stock = shard.stock.lock();
+        shard.extents.take(fit)
+    }
+
+    /// Keeps a block if the shard may, making room for it, and otherwise gives it to the pool.
+    ///
+    /// # Safety
+    /// The block is the pool's, has this shape, and is unused. The shards cache for no other pool.
+    pub(super) unsafe fn give(
+        &self,
+        pool: &Pool,
+        block: usize,
+        shape: Shape,
+        is_pressed: impl FnOnce() -> bool,
+    ) {
+        let shard = self.home();
+        let mut stock = shard.stock.lock();
+        let is_open = stock.open(is_pressed);
+        match shape {
+            Shape::Small(class) if is_open => {
+                let (blocks, count) = (&mut stock.blocks[class.index()], &shard.counts[class.index()]);
+                let (len, older) = (usize::from(count.get()), usize::from(count.get()).div_ceil(2));
+                // SAFETY: a shard holds only free blocks of the pool.
+                unsafe { pool.give_blocks(class, &blocks[..older]) };
+                blocks.copy_within(older..len, 0);
+                blocks[len - older] = block;
+                count.set((len - older + 1) as u8);
+            }
+            // SAFETY: the caller's promise.
+            Shape::Small(class) => _ = unsafe { pool.give_blocks(class, &[block]) },
+            Shape::Large(units) => {
+                // SAFETY: the caller's promise, and a shard holds only such extents.
+                let give = |extent| unsafe { pool.give_extent(extent) };
+                if !is_open || !shard.extents.put(block, units as usize, give) {
+                    give(block);
+                }
+            }
+        }
+    }
+
+    /// Empties and shuts every shard.
+    ///
+    /// # Safety
+    /// The shards cache for this pool.
+    pub(super) unsafe fn drain(&self, pool: &Pool) {
+        for shard in self.0.as_slice() {
+            let mut stock = shard.stock.lock();
+            if !std::mem::take(&mut stock.is_open) {
+                continue;
+            }
+            for (class, count) in Class::all().zip(&shard.counts).filter(|(_, count)| count.get() != 0) {
+                // SAFETY: a shard holds only free blocks of the pool.
+                unsafe { pool.give_blocks(class, &stock.blocks[class.index()][..count.get().into()]) };
+                count.set(0);
+            }
+            // SAFETY: as above.
+            shard.extents.drain(|extent| unsafe { pool.give_extent(extent) });
+        }
+    }
+
+    /// Whether the calling thread's shard has this block.
+    pub(super) fn holds(&self, block: usize, shape: Shape) -> bool {
+        let shard = self.home();
+        let stock = shard.stock.lock();
+        match shape {
+            Shape::Small(class) => {
+                stock.blocks[class.index()][..shard.counts[class.index()].get().into()].contains(&block)
+            }
+            Shape::Large(units) => shard.extents.holds(block, units as usize),
+        }
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        let small = |shard: &Shard| {
+            Class::all()
+                .zip(&shard.counts)
+                .map(|(class, n)| class.size() * usize::from(n.get()))
+                .sum::<usize>()
+        };
+        self.0.as_slice().iter().map(|shard| small(shard) + shard.extents.bytes()).sum()
+    }
+
+    pub(super) fn around_fork(&self, phase: Phase) {
+        self.0.as_slice().iter().for_each(|shard| phase.hold(&shard.stock));
+    }
+}

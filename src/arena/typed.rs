@@ -1,0 +1,77 @@
+//! Buffers of plain values other than bytes.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+
+use bytemuck::Pod;
+
+use super::{Arena, Buffer};
+use crate::error::Error;
+
+/// A [`Buffer`] seen as a slice of `T`.
+///
+/// ```
+/// let arena = rdma_heap::Arena::builder().build()?;
+/// let mut halo = arena.alloc_typed::<f64>(512)?;
+/// halo[0] = 1.5;
+/// assert_eq!(halo.into_buffer().len(), 4096);
+/// # Ok::<(), rdma_heap::Error>(())
+/// ```
+pub struct TypedBuffer<T> {
+    buffer: Buffer,
+    values: PhantomData<T>,
+}
+
+impl Arena {
+    /// A buffer of `count` zeroed values, aligned for their type.
+    ///
+    /// # Errors
+    /// As for [`alloc`](Self::alloc).
+    pub fn alloc_typed<T: Pod>(&self, count: usize) -> Result<TypedBuffer<T>, Error> {
+        const { assert!(size_of::<T>() != 0, "a typed buffer's values need a size") };
+        let mut buffer = self.alloc_aligned(count.saturating_mul(size_of::<T>()), align_of::<T>())?;
+        buffer.resize(buffer.capacity(), 0)?;
+        Ok(TypedBuffer { buffer, values: PhantomData })
+    }
+}
+
+impl<T> TypedBuffer<T> {
+    /// The same memory as bytes.
+    pub fn into_buffer(self) -> Buffer {
+        self.buffer
+    }
+}
+
+/// Gives the buffer back if its address or length does not suit `T`.
+impl<T: Pod> TryFrom<Buffer> for TypedBuffer<T> {
+    type Error = Buffer;
+
+    fn try_from(buffer: Buffer) -> Result<Self, Buffer> {
+        if bytemuck::try_cast_slice::<u8, T>(&buffer).is_ok() {
+            Ok(Self { buffer, values: PhantomData })
+        } else {
+            Err(buffer)
+        }
+    }
+}
+
+impl<T: Pod> Deref for TypedBuffer<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        bytemuck::cast_slice(&self.buffer)
+    }
+}
+
+impl<T: Pod> DerefMut for TypedBuffer<T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        bytemuck::cast_slice_mut(&mut self.buffer)
+    }
+}
+
+impl<T> fmt::Debug for TypedBuffer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("TypedBuffer").field(&self.buffer).finish()
+    }
+}

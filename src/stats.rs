@@ -1,1 +1,0 @@
-pub(crate) fn report_at_exit() {}

@@ -1,0 +1,123 @@
+//! The whole heap's statistics. The fast paths count nothing: these are worked out when asked for.
+
+mod view;
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use crate::arena::{self, ArenaStats};
+use crate::attach::{self, Counters, TOTALS};
+use crate::gauge::{Gauge, Usage};
+use crate::global::Global;
+use crate::os::{notice, pages};
+use crate::settings::Pages;
+
+/// The heap at one moment, from [`stats`](crate::stats). Sizes are in bytes. It prints as a table.
+///
+/// Other threads go on meanwhile, so two figures may be of slightly different moments.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
+#[non_exhaustive]
+pub struct Stats {
+    /// In live blocks and buffers, each rounded up to its size class. The peak counts whole slabs.
+    pub in_use: Usage,
+    /// In regions. Pages that were never touched or have been given back count too.
+    pub committed: Usage,
+    /// On huge pages by the kernel's count, as of the last [`measure_stats`](crate::measure_stats).
+    pub huge: Option<Usage>,
+    /// Registered, foreign memory included. Each device counts the same memory again.
+    pub registered: Usage,
+    /// The limit on the global pool and the local arenas, if there is one.
+    pub limit: Option<usize>,
+    /// The pages that the first region got, once there is one.
+    pub pages: Option<Pages>,
+    /// The regions now.
+    pub regions: usize,
+    /// The registrations now.
+    pub registrations: usize,
+    /// The registrations ever made.
+    pub registrations_made: u64,
+    /// Each attached device.
+    pub devices: Vec<DeviceStats>,
+    /// Each arena that has a handle or a buffer.
+    pub arenas: Vec<ArenaStats>,
+    /// The lines that the heap has printed about fallbacks and mistakes.
+    pub notices: Vec<String>,
+}
+
+/// One attached device.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
+#[non_exhaustive]
+pub struct DeviceStats {
+    /// What the device calls itself.
+    pub name: String,
+    /// The bytes registered with it, which most devices pin.
+    pub registered: Usage,
+    /// Its registrations now.
+    pub registrations: usize,
+    /// The registrations ever made with it.
+    pub registrations_made: u64,
+}
+
+fn device(name: &str, counters: &Counters) -> DeviceStats {
+    DeviceStats {
+        name: name.into(),
+        registered: Usage::from(&counters.bytes),
+        registrations: counters.live.load(Relaxed),
+        registrations_made: counters.made.load(Relaxed),
+    }
+}
+
+static HUGE: Gauge = Gauge::new();
+static HUGE_IS_KNOWN: AtomicBool = AtomicBool::new(false);
+
+pub(crate) fn measure(global: &Global) {
+    let space = global.space();
+    if let Some(bytes) = pages::huge_bytes(space.base()..space.base() + space.size()) {
+        HUGE.set(bytes);
+        HUGE_IS_KNOWN.store(true, Relaxed);
+    }
+}
+
+pub(crate) fn snapshot(global: Option<&Global>) -> Stats {
+    let notices = notice::kept().map(|(_, line)| line.into()).collect();
+    let Some(global) = global else { return Stats { notices, ..Stats::default() } };
+    let in_global_pool = global.in_use();
+    let (arenas, totals, mut devices) = (arena::all_stats(), device("", &TOTALS), Vec::new());
+    attach::for_each_device(|name, counters| devices.push(device(name, counters)));
+    let in_arenas: usize = arenas.iter().map(|arena| arena.in_use.current).sum();
+    Stats {
+        in_use: Usage::new(in_global_pool + in_arenas, global.pool.tables.taken.peak()),
+        committed: Usage::from(&global.space().committed),
+        huge: HUGE_IS_KNOWN.load(Relaxed).then(|| Usage::from(&HUGE)),
+        registered: totals.registered,
+        limit: global.settings.limit,
+        pages: global.first.get().map(|region| region.pages()),
+        regions: global.space().regions().count(),
+        registrations: totals.registrations,
+        registrations_made: totals.registrations_made,
+        devices,
+        arenas,
+        notices,
+    }
+}
+
+/// Lowered by whoever prints the report instead.
+pub(crate) static REPORT_IS_DUE: AtomicBool = AtomicBool::new(true);
+
+/// Has the table printed on standard error as this process exits, but not as its forks do.
+pub(crate) fn report_at_exit() {
+    static PROCESS: std::sync::OnceLock<crate::os::fork::Process> = std::sync::OnceLock::new();
+    extern "C" fn report() {
+        if PROCESS.get().is_some_and(|process| process.is_current()) && REPORT_IS_DUE.load(Relaxed) {
+            let text = snapshot(Global::get().inspect(|global| measure(global))).to_string();
+            _ = std::io::Write::write_all(
+                &mut std::io::stderr(),
+                format!("{}\n", text.trim_end()).as_bytes(),
+            );
+        }
+    }
+    PROCESS.get_or_init(crate::os::fork::Process::current);
+    // SAFETY: the function takes nothing, and this code is never unloaded.
+    unsafe { libc::atexit(report) };
+}
