@@ -4,6 +4,7 @@
 
 mod access;
 mod keys;
+mod loader;
 mod segment;
 
 #[cfg(feature = "cuda")]

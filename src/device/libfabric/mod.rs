@@ -1,0 +1,286 @@
+//! The heap on a libfabric domain: any fabric that has a provider.
+//!
+//! The calls that we need are reached through the domain itself, so nothing is linked or loaded, and
+//! the domain may come from any binding and any release of libfabric since 1.5.
+//!
+//! ```no_run
+//! use rdma_heap::libfabric::Domain;
+//!
+//! # let (fid_domain, fi_info) = (std::ptr::null_mut(), std::ptr::null());
+//! // SAFETY: the domain was opened from that info, and is never closed.
+//! let fabric = rdma_heap::attach(unsafe { Domain::from_raw(fid_domain, fi_info, ()) }?)?;
+//! let data = vec![7u8; 1 << 20];
+//! let source = fabric.locate(&data)?;
+//! let (buf, len, desc) = (source.as_ptr(), source.len(), source.key().desc()); // for fi_send or fi_write
+//! # Ok::<(), rdma_heap::Error>(())
+//! ```
+
+mod ffi;
+mod mode;
+#[doc(hidden)]
+pub mod survey;
+
+use std::ffi::{c_int, c_void};
+use std::hash::{BuildHasher, RandomState};
+use std::mem::ManuallyDrop;
+use std::ptr::{self, NonNull};
+use std::{fmt, io};
+
+use crate::os::fork::Process;
+use crate::size::Size;
+use crate::{Access, Descriptor, Device, Error, ErrorKind, Limits, RemoteKey};
+use mode::{Implied, Mode};
+
+/// How many keys we try before we take it that none is free.
+const ATTEMPTS: usize = 64;
+
+/// A `struct fid_domain` of the caller's.
+///
+/// Every combination of virtual or offset addresses and provider's or caller's keys is served. Where the
+/// caller chooses keys, ours are random, so they are hard to guess and keep clear of the program's own.
+pub struct Domain {
+    raw: NonNull<ffi::FidDomain>,
+    name: String,
+    mode: Mode,
+    message_flags: u64,
+    /// Empty once the caller has accepted them.
+    implied: Vec<Implied>,
+    process: Process,
+    owner: ManuallyDrop<Box<dyn Send>>,
+}
+
+// SAFETY: registering is thread-safe in every mode that `Mode::of` accepts, and `owner` is only dropped.
+unsafe impl Send for Domain {}
+// SAFETY: as above.
+unsafe impl Sync for Domain {}
+
+/// What libfabric needs to use some memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Key {
+    desc: usize,
+    rkey: u64,
+    /// The local address that peers call zero.
+    origin: u64,
+}
+
+impl Key {
+    /// The `desc` argument of `fi_send`, `fi_write` and the rest. Null for an empty segment.
+    #[inline]
+    pub fn desc(&self) -> *mut c_void {
+        ptr::with_exposed_provenance_mut(self.desc)
+    }
+
+    /// The `key` argument of a peer's `fi_read` or `fi_write`. Take the address that goes with it from
+    /// the segment's [`descriptor`](crate::Source::descriptor), since it may be an offset.
+    #[inline]
+    pub fn rkey(&self) -> u64 {
+        self.rkey
+    }
+}
+
+impl RemoteKey for Key {
+    type Rkey = u64;
+
+    fn describe(&self, address: u64, length: u64) -> Descriptor<u64> {
+        Descriptor { address: address.wrapping_sub(self.origin), length, rkey: self.rkey }
+    }
+}
+
+/// A `struct fid_mr`.
+#[derive(Debug)]
+pub struct MemoryRegion(NonNull<ffi::FidMr>);
+
+// SAFETY: it may be closed on any thread, as for `Domain`.
+unsafe impl Send for MemoryRegion {}
+
+impl Domain {
+    /// Uses a `struct fid_domain *`. `info` is the `struct fi_info *` that was given to `fi_domain`,
+    /// and is read during this call only.
+    ///
+    /// `owner` is whatever keeps the domain open. It is dropped after the last registration has been
+    /// undone, on any thread, and never in a forked child.
+    ///
+    /// # Errors
+    /// [`Unsupported`](ErrorKind::Unsupported), with the name, for `FI_MR_RAW`, `FI_MR_ENDPOINT`,
+    /// `FI_MR_MMU_NOTIFY`, `FI_THREAD_DOMAIN` and `FI_PROGRESS_CONTROL_UNIFIED`.
+    ///
+    /// # Safety
+    /// Each pointer is null or as described. The domain stays open until `owner` is dropped, and is
+    /// never bound to an event queue with `FI_REG_MR`, which would make registering asynchronous.
+    pub unsafe fn from_raw(
+        domain: *mut c_void,
+        info: *const c_void,
+        owner: impl Send + 'static,
+    ) -> Result<Self, Error> {
+        let invalid = |text| Error::fixed(ErrorKind::InvalidInput, text);
+        let raw = NonNull::new(domain.cast::<ffi::FidDomain>())
+            // SAFETY: the caller's promise. Every libfabric object begins with its class.
+            .filter(|raw| unsafe { raw.cast::<ffi::Fid>().as_ref() }.fclass == ffi::FI_CLASS_DOMAIN)
+            .ok_or(invalid(
+                "the libfabric domain is null or not a fid_domain; check the result of fi_domain",
+            ))?;
+        // SAFETY: the caller's promise.
+        let described = unsafe {
+            info.cast::<ffi::Info>()
+                .as_ref()
+                .and_then(|info| Some((info.domain_attr.as_ref()?, info.names())))
+        };
+        let (attributes, [provider, domain]) = described
+            .ok_or(invalid("the fi_info or its domain_attr is null; pass the one given to fi_domain"))?;
+        let name = format!("libfabric {provider} on {domain}");
+        let mode = Mode::of(attributes)
+            .map_err(|why| Error::new(ErrorKind::Unsupported, format_args!("{name} {why}")))?;
+        let mut this = Self {
+            raw,
+            name,
+            mode,
+            message_flags: mode::message_flags(&provider, mode),
+            implied: Vec::new(),
+            process: Process::current(),
+            owner: ManuallyDrop::new(Box::new(owner)),
+        };
+        let cached = provider.split(';').next() == Some("verbs") && this.has_cache();
+        this.implied.extend(cached.then_some(Implied::VERBS_CACHE));
+        this.implied.extend(Implied::by_rendezvous(&provider, mode));
+        Ok(this)
+    }
+
+    /// Accepts the rights that the provider gives peers unasked.
+    ///
+    /// The `verbs` provider opens every registration to remote reads and writes while its own cache is on.
+    /// `efa`, and `ofi_rxm` under `FI_MR_LOCAL`, open to remote reads whatever may be sent. Without this
+    /// call, a registration that would get more than it asks for is refused.
+    ///
+    /// # Safety
+    /// As for [`attach_exposed`](crate::attach_exposed): a peer that learns or guesses a key reaches a
+    /// whole region, and must touch only what the program has set aside for it.
+    #[must_use]
+    pub unsafe fn with_implied_rights(mut self) -> Self {
+        self.implied.clear();
+        self
+    }
+
+    /// The `struct fid_domain *`.
+    pub fn as_raw(&self) -> *mut c_void {
+        self.raw.as_ptr().cast()
+    }
+
+    /// Whether the provider answers a second registration of the same page with the first. Its
+    /// variables cannot tell us, since a cache that fails to start is left out without a word.
+    fn has_cache(&self) -> bool {
+        let Ok(page) = memmap2::MmapMut::map_anon(1) else { return true };
+        // SAFETY: the page is ours, and both registrations are closed before it goes.
+        unsafe {
+            let tries = [(); 2].map(|()| self.reg(NonNull::from(&page[..]), ffi::FI_WRITE, 0));
+            let keys = tries.each_ref().map(|tried| tried.as_ref().map(|region| region.0.as_ref().key));
+            // ofi_rxm may refuse a key that it has seen.
+            let same = matches!(keys, [Ok(a), Ok(b)] if a == b) || keys[1] == Err(&ffi::FI_ENOKEY);
+            tries.into_iter().flatten().for_each(|region| _ = self.deregister(region));
+            same
+        }
+    }
+
+    /// `fi_mr_reg`. The error is libfabric's number, made positive.
+    ///
+    /// # Safety
+    /// As for [`Device::register`].
+    unsafe fn reg(&self, memory: NonNull<[u8]>, flags: u64, key: u64) -> Result<MemoryRegion, c_int> {
+        let (domain, mut region) = (self.raw.as_ptr(), ptr::null_mut());
+        let (start, len) = (memory.as_ptr().cast(), memory.len());
+        // SAFETY: the domain is open, and the caller answers for the memory.
+        let status = unsafe {
+            ((*(*domain).mr).reg)(domain.cast(), start, len, flags, 0, key, 0, &mut region, ptr::null_mut())
+        };
+        NonNull::new(region).filter(|_| status == 0).map(MemoryRegion).ok_or(status.saturating_abs())
+    }
+
+    fn check_rights(&self, access: Access) -> Result<(), Error> {
+        let Some(Implied { access: implied, cause }) =
+            self.implied.iter().find(|it| !access.contains(it.access))
+        else {
+            return Ok(());
+        };
+        let verb = if implied.contains(Access::REMOTE_WRITE) { "read and write" } else { "read" };
+        let text = format_args!(
+            "{} would let peers {verb} memory that is to be registered for {access:?} only: {cause}, or accept \
+             this with `Domain::with_implied_rights` (in C, RDMA_HEAP_IMPLIED_RIGHTS).",
+            self.name
+        );
+        Err(Error::new(ErrorKind::Unsupported, text))
+    }
+
+    /// An `errno` is left for the heap to explain.
+    fn refusal(&self, code: c_int, len: usize) -> io::Error {
+        let advice = match code {
+            1..ffi::FI_ERRNO_OFFSET => return io::Error::from_raw_os_error(code),
+            ffi::FI_ENOKEY => "No key is free: hold fewer registrations, or ask for a larger mr_key_size.",
+            _ => "See rdma/fi_errno.h; FI_LOG_LEVEL=warn may say why.",
+        };
+        let text =
+            format_args!("{} refused to register {}: libfabric error {code}. {advice}", self.name, Size(len));
+        io::Error::other(Error::new(ErrorKind::Device, text))
+    }
+}
+
+impl Device for Domain {
+    type Key = Key;
+    type Registration = MemoryRegion;
+
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn limits(&self) -> Limits {
+        Limits { pins: self.mode.pins, ..Limits::new() }
+    }
+
+    fn identity(&self) -> Option<u128> {
+        Some(u128::from(self.implied.is_empty()) << 64 | self.raw.addr().get() as u128)
+    }
+
+    unsafe fn register(&self, memory: NonNull<[u8]>, access: Access) -> io::Result<(Key, MemoryRegion)> {
+        if !self.process.is_current() {
+            let text = "this libfabric domain belongs to the parent of this forked process. Open a new one.";
+            return Err(io::Error::other(Error::fixed(ErrorKind::Forked, text)));
+        }
+        self.check_rights(access).map_err(io::Error::other)?;
+        let (flags, random) = (mode::flags(access, self.message_flags), RandomState::new());
+        let attempts = if self.mode.key_mask.is_some() { ATTEMPTS } else { 1 };
+        let region = (0..attempts)
+            // A key of all ones is FI_KEY_NOTAVAIL.
+            .map(|attempt| random.hash_one(attempt) % self.mode.key_mask.unwrap_or(1))
+            // SAFETY: the caller's promise.
+            .map(|key| unsafe { self.reg(memory, flags, key) })
+            .find(|tried| !matches!(tried, Err(ffi::FI_ENOKEY)))
+            .unwrap_or(Err(ffi::FI_ENOKEY))
+            .map_err(|code| self.refusal(code, memory.len()))?;
+        // SAFETY: it is open.
+        let ffi::FidMr { mem_desc, key, .. } = *unsafe { region.0.as_ref() };
+        let origin = if self.mode.virtual_addresses { 0 } else { memory.addr().get() as u64 };
+        Ok((Key { desc: mem_desc.expose_provenance(), rkey: key, origin }, region))
+    }
+
+    unsafe fn deregister(&self, region: MemoryRegion) -> io::Result<()> {
+        let fid = region.0.as_ptr().cast::<ffi::Fid>();
+        // SAFETY: it is open, and this is `fi_close`.
+        match unsafe { ((*(*fid).ops).close)(fid) } {
+            0 => Ok(()),
+            status => Err(io::Error::from_raw_os_error(status.saturating_abs())),
+        }
+    }
+}
+
+impl Drop for Domain {
+    fn drop(&mut self) {
+        if self.process.is_current() {
+            // SAFETY: dropped here only.
+            unsafe { ManuallyDrop::drop(&mut self.owner) };
+        }
+    }
+}
+
+impl fmt::Debug for Domain {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Domain").field("name", &self.name).field("mode", &self.mode).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,128 @@
+//! What a domain's attributes mean for its registrations. A mode that we cannot serve is refused here.
+
+use std::ffi::c_int;
+
+use super::ffi::*;
+use crate::Access;
+
+/// The bits that we serve. The last three bind only registrations that ask for counters, collectives
+/// or device memory, which ours never do.
+const SERVED: c_int = FI_MR_BASIC
+    | FI_MR_SCALABLE
+    | FI_MR_LOCAL
+    | FI_MR_VIRT_ADDR
+    | FI_MR_ALLOCATED
+    | FI_MR_PROV_KEY
+    | FI_MR_RMA_EVENT
+    | FI_MR_COLLECTIVE
+    | FI_MR_HMEM;
+
+const REFUSED: [(c_int, &str); 3] = [
+    (FI_MR_RAW, "FI_MR_RAW, whose keys each peer must map first"),
+    (FI_MR_ENDPOINT, "FI_MR_ENDPOINT, which binds each registration to one endpoint"),
+    (FI_MR_MMU_NOTIFY, "FI_MR_MMU_NOTIFY, which must be told of every change of pages"),
+];
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Mode {
+    /// Peers use our virtual addresses, not offsets into the registration.
+    pub(super) virtual_addresses: bool,
+    /// The bits that a key of our choosing may have, or `None` if the provider chooses.
+    pub(super) key_mask: Option<u64>,
+    pub(super) pins: bool,
+    /// Local buffers need descriptors.
+    pub(super) local: bool,
+}
+
+impl Mode {
+    /// The error is words that can follow the domain's name.
+    pub(super) fn of(attributes: &DomainAttr) -> Result<Self, String> {
+        const ANOTHER: &str =
+            "Leave it out of the hints' mr_mode, or choose another provider with FI_PROVIDER";
+        const ANY_THREAD: &str = "but the heap registers and deregisters on any thread. Ask in the hints for";
+        let (bits, key_size) = (attributes.mr_mode, attributes.mr_key_size);
+        if let Some((_, name)) = REFUSED.iter().find(|(bit, _)| bits & bit != 0) {
+            return Err(format!("needs {name}; that is not supported. {ANOTHER}."));
+        }
+        if bits & !SERVED != 0 {
+            return Err(format!(
+                "needs mr_mode {:#x}, which is newer than this library. {ANOTHER}.",
+                bits & !SERVED
+            ));
+        }
+        if key_size > size_of::<u64>() {
+            return Err(format!(
+                "has keys of {key_size} bytes, which need FI_MR_RAW; at most 8 are supported."
+            ));
+        }
+        if attributes.threading == FI_THREAD_DOMAIN {
+            return Err(format!(
+                "uses FI_THREAD_DOMAIN, {ANY_THREAD} FI_THREAD_SAFE or FI_THREAD_COMPLETION."
+            ));
+        }
+        if attributes.control_progress == FI_PROGRESS_CONTROL_UNIFIED {
+            return Err(format!("uses FI_PROGRESS_CONTROL_UNIFIED, {ANY_THREAD} FI_PROGRESS_MANUAL."));
+        }
+        // The mode of libfabric 1.4 stands for three of today's bits.
+        let has = |bit| bits & (bit | FI_MR_BASIC) != 0;
+        // A provider that names no size takes at least four bytes.
+        let key_bits = 8 * if key_size == 0 { 4 } else { key_size };
+        Ok(Self {
+            virtual_addresses: has(FI_MR_VIRT_ADDR),
+            key_mask: (!has(FI_MR_PROV_KEY)).then_some(u64::MAX >> (64 - key_bits)),
+            pins: has(FI_MR_ALLOCATED),
+            local: bits & FI_MR_LOCAL != 0,
+        })
+    }
+}
+
+/// Rights that a provider gives peers on every registration, whatever was asked for.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Implied {
+    pub(super) access: Access,
+    /// Why, and how to stop it where that can be done.
+    pub(super) cause: &'static str,
+}
+
+impl Implied {
+    pub(super) const VERBS_CACHE: Self = Self {
+        access: Access::REMOTE_READ.union(Access::REMOTE_WRITE),
+        cause: "the verbs provider's registration cache ignores access flags. Turn that cache off with \
+                FI_MR_CACHE_MAX_COUNT=0",
+    };
+
+    /// For providers that send a large message by having the peer fetch it.
+    pub(super) fn by_rendezvous(provider: &str, mode: Mode) -> Option<Self> {
+        let rxm = is_rxm(provider) && mode.local;
+        // With this variable, ofi_rxm has the sender write instead.
+        let writes = rxm && std::env::var_os("FI_OFI_RXM_USE_RNDV_WRITE").is_some();
+        (rxm || provider == "efa").then_some(Self {
+            access: if writes { Access::REMOTE_READ | Access::REMOTE_WRITE } else { Access::REMOTE_READ },
+            cause: "this provider moves large messages by RDMA on their buffers. Give peers that right yourself",
+        })
+    }
+}
+
+fn is_rxm(provider: &str) -> bool {
+    provider.split(';').any(|layer| layer == "ofi_rxm")
+}
+
+/// The flags for sending and receiving messages, where they are of use.
+///
+/// Without `FI_MR_LOCAL`, ofi_rxm ignores our descriptors, and these would only open the memory to peers.
+pub(super) fn message_flags(provider: &str, mode: Mode) -> u64 {
+    if is_rxm(provider) && !mode.local { 0 } else { FI_SEND | FI_RECV }
+}
+
+/// `access` as libfabric's flags, with no more of `FI_SEND` and `FI_RECV` than `messages`.
+pub(super) fn flags(access: Access, messages: u64) -> u64 {
+    let rights = [
+        (Access::LOCAL_READ, FI_WRITE | (FI_SEND & messages)),
+        (Access::LOCAL_WRITE, FI_READ | (FI_RECV & messages)),
+        (Access::REMOTE_READ, FI_REMOTE_READ),
+        (Access::REMOTE_WRITE, FI_REMOTE_WRITE),
+        // There is no flag for atomics, and those that fetch need both.
+        (Access::REMOTE_ATOMIC, FI_REMOTE_READ | FI_REMOTE_WRITE),
+    ];
+    rights.iter().filter(|(right, _)| access.contains(*right)).fold(0, |all, (_, flags)| all | flags)
+}
