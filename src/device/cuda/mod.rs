@@ -1,0 +1,211 @@
+//! The heap as CUDA pinned memory, so that copies to and from any block are asynchronous.
+//!
+//! The driver is loaded at run time, so this builds without the toolkit and works beside any binding.
+//! It is tested against a stand-in for the driver, and **has not yet run on a GPU**.
+//!
+//! ```no_run
+//! use rdma_heap::cuda::Gpu;
+//!
+//! #[global_allocator]
+//! static HEAP: rdma_heap::RdmaHeap = rdma_heap::RdmaHeap::new();
+//!
+//! fn main() -> Result<(), rdma_heap::Error> {
+//!     let gpu = rdma_heap::attach(Gpu::open(0)?)?;
+//!     let batch = vec![0f32; 1 << 26];
+//!     let pinned = gpu.locate(&batch)?; // pins the region, if this is its first use
+//!     let (host, bytes) = (pinned.as_ptr(), pinned.len()); // for cuMemcpyHtoDAsync
+//!     Ok(())
+//! }
+//! ```
+
+mod driver;
+mod ffi;
+
+use std::ffi::{c_int, c_uint, c_void};
+use std::ptr::{self, NonNull};
+use std::{fmt, io};
+
+use crate::size::Size;
+use crate::{Access, Device, Error, ErrorKind, Limits};
+use driver::{Driver, Place};
+use ffi::*;
+
+/// A GPU's primary context, which is the one that the CUDA runtime and most bindings use.
+///
+/// Memory is pinned for every context and every GPU of the process, so attach just one: attaching
+/// another shares the first one's registrations. No thread's current context is changed.
+///
+/// The driver knows pinned memory by its address, so the key is `()`. A block never straddles two
+/// regions, and so a copy never spans two registrations, which the driver would refuse.
+pub struct Gpu {
+    driver: &'static Driver,
+    device: c_int,
+    context: *mut c_void,
+    name: String,
+}
+
+// SAFETY: the driver is thread-safe, and a context may be current on several threads at once.
+unsafe impl Send for Gpu {}
+// SAFETY: as above.
+unsafe impl Sync for Gpu {}
+
+/// A range that a [`Gpu`] has pinned.
+#[derive(Debug)]
+pub struct Pinned(usize);
+
+impl Gpu {
+    /// Opens the GPU that CUDA numbers `ordinal`, counting from 0.
+    ///
+    /// # Errors
+    /// [`NoLibrary`](ErrorKind::NoLibrary) without a driver, [`NoDevice`](ErrorKind::NoDevice) without
+    /// that GPU, and [`Unsupported`](ErrorKind::Unsupported) if it cannot pin memory that it did not allocate.
+    pub fn open(ordinal: usize) -> Result<Self, Error> {
+        let driver = Driver::get()?;
+        let (name, mut count, mut device, mut supported) = (format!("cuda:{ordinal}"), 0, 0, 0);
+        // SAFETY: it writes one integer.
+        driver.check("cuDeviceGetCount", unsafe { (driver.device_count)(&mut count) })?;
+        if ordinal >= count as usize {
+            let text = format_args!(
+                "there is no {name}: the driver sees {count}, numbered from 0. Check CUDA_VISIBLE_DEVICES."
+            );
+            return Err(Error::new(ErrorKind::NoDevice, text));
+        }
+        // SAFETY: each writes one integer.
+        unsafe {
+            driver.check("cuDeviceGet", (driver.device)(&mut device, ordinal as c_int))?;
+            let attribute = CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED;
+            driver.check(
+                "cuDeviceGetAttribute",
+                (driver.device_attribute)(&mut supported, attribute, device),
+            )?;
+        }
+        if supported == 0 {
+            let text = format_args!(
+                "{name} does not support cuMemHostRegister. Stage through cuMemHostAlloc instead."
+            );
+            return Err(Error::new(ErrorKind::Unsupported, text));
+        }
+        let mut context = ptr::null_mut();
+        // SAFETY: it writes one pointer.
+        driver.check("cuDevicePrimaryCtxRetain", unsafe { (driver.retain_context)(&mut context, device) })?;
+        Ok(Self { driver, device, context, name })
+    }
+
+    /// The `CUcontext`. It is valid while `self` lives.
+    pub fn raw_context(&self) -> *mut c_void {
+        self.context
+    }
+
+    /// Makes a call in our context. This thread may have none, or one that it wants to keep.
+    fn in_context(&self, call: impl FnOnce() -> c_uint) -> c_uint {
+        // SAFETY: the context is retained.
+        let pushed = unsafe { (self.driver.push_context)(self.context) };
+        if pushed != CUDA_SUCCESS {
+            return pushed;
+        }
+        let status = call();
+        // SAFETY: it writes one pointer.
+        unsafe { (self.driver.pop_context)(&mut ptr::null_mut()) };
+        status
+    }
+
+    fn refusal(&self, status: c_uint, address: usize, len: usize) -> Error {
+        let pinned = self.driver.place_of(address) == Place::Pinned;
+        let (kind, advice) = match status {
+            _ if pinned || status == CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED => (
+                ErrorKind::InvalidInput,
+                "Some of it is pinned already, and CUDA pins a byte only once. Use it as it is, or release \
+                 whatever pinned it first.",
+            ),
+            CUDA_ERROR_OUT_OF_MEMORY => (
+                ErrorKind::OutOfMemory,
+                "The machine or the driver can pin no more. Lower RDMA_HEAP_INITIAL and arenas' reserves, or \
+                 free pinned memory.",
+            ),
+            CUDA_ERROR_INVALID_VALUE => (
+                ErrorKind::InvalidInput,
+                "The memory must be mapped, and writable unless the GPU only reads it and supports \
+                 CU_MEMHOSTREGISTER_READ_ONLY.",
+            ),
+            _ => (ErrorKind::Device, "`nvidia-smi` and `dmesg` may say why."),
+        };
+        let (name, size, cause) = (&self.name, Size(len), self.driver.name(status));
+        Error::new(kind, format_args!("{name} cannot pin the {size} at {address:#x}: {cause}. {advice}"))
+            .with_errno((status == CUDA_ERROR_OUT_OF_MEMORY).then_some(libc::ENOMEM))
+    }
+}
+
+impl Device for Gpu {
+    type Key = ();
+    type Registration = Pinned;
+
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn limits(&self) -> Limits {
+        Limits { keyed: false, ..Limits::new() }
+    }
+
+    fn identity(&self) -> Option<u128> {
+        Some(0)
+    }
+
+    unsafe fn register(&self, memory: NonNull<[u8]>, access: Access) -> io::Result<((), Pinned)> {
+        let (address, len) = (memory.as_ptr().expose_provenance(), memory.len());
+        self.driver.check_process().and_then(|()| refuse_gpu_memory(address)).map_err(io::Error::other)?;
+        let register = |flags| {
+            let flags = flags | CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
+            // SAFETY: the caller's promise.
+            self.in_context(|| unsafe { (self.driver.register)(memory.as_ptr().cast(), len, flags) })
+        };
+        // A read-only mapping needs the flag, which not every GPU has.
+        let read_only =
+            (!access.contains(Access::LOCAL_WRITE)).then(|| register(CU_MEMHOSTREGISTER_READ_ONLY));
+        match read_only.filter(|&status| status != CUDA_ERROR_NOT_SUPPORTED).unwrap_or_else(|| register(0)) {
+            CUDA_SUCCESS => Ok(((), Pinned(address))),
+            status => Err(io::Error::other(self.refusal(status, address, len))),
+        }
+    }
+
+    unsafe fn deregister(&self, Pinned(address): Pinned) -> io::Result<()> {
+        // SAFETY: we registered this address.
+        match self
+            .in_context(|| unsafe { (self.driver.unregister)(ptr::with_exposed_provenance_mut(address)) })
+        {
+            // The process is exiting, or the program has reset the GPU. Either has unpinned everything.
+            CUDA_ERROR_DEINITIALIZED | CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED => Ok(()),
+            status => self.driver.check("cuMemHostUnregister", status).map_err(io::Error::other),
+        }
+    }
+}
+
+impl Drop for Gpu {
+    fn drop(&mut self) {
+        if self.driver.process.is_current() {
+            // SAFETY: `open` retained it.
+            unsafe { (self.driver.release_context)(self.device) };
+        }
+    }
+}
+
+impl fmt::Debug for Gpu {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Gpu").field("name", &self.name).field("context", &self.context).finish()
+    }
+}
+
+/// Fails for device and managed memory, whose pages come and go with no event that a cache could see.
+/// Until a [`Gpu`] has been opened, this is one load and finds nothing.
+pub(crate) fn refuse_gpu_memory(address: usize) -> Result<(), Error> {
+    let (what, maker) = match Driver::started().map(|driver| driver.place_of(address)) {
+        Some(Place::Device) => ("device", "cuMemAlloc"),
+        Some(Place::Managed) => ("managed", "cuMemAllocManaged"),
+        _ => return Ok(()),
+    };
+    let text = format_args!(
+        "{address:#x} is CUDA {what} memory, as from {maker}, and only host memory can be registered. Copy it \
+         to a block of the heap first."
+    );
+    Err(Error::new(ErrorKind::InvalidInput, text))
+}
