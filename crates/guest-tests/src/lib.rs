@@ -2,6 +2,7 @@
 //! `scripts/rdma-vm`. Anywhere else they fail.
 
 mod fresh;
+pub mod header;
 pub mod kernel;
 mod rig;
 #[path = "../../../examples/support/mod.rs"]

@@ -6,6 +6,9 @@
 //! ```no_run
 //! use rdma_heap::ibverbs::{Domain, QueuePairExt};
 //!
+//! #[global_allocator]
+//! static HEAP: rdma_heap::RdmaHeap = rdma_heap::RdmaHeap::new();
+//!
 //! # fn main() -> Result<(), Box<dyn std::error::Error>> {
 //! let context = ibverbs::devices()?.get(0).ok_or("no device")?.open()?;
 //! let domain = Domain::new(context)?;

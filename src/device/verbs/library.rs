@@ -1,13 +1,11 @@
-//! libibverbs, loaded when it is first wanted, so that a program starts on a machine without it.
-//!
-//! It is never unloaded. Its functions are looked up in the library itself, so they are the real ones
-//! even where another library stands in front of them.
+//! The functions of libibverbs that we call, and what its release and the kernel's mean for `fork`.
 
 use std::ffi::{CStr, c_int, c_uint, c_void};
 use std::sync::OnceLock;
 
 use super::ffi::{self, Context, Device, DeviceAttr, GidEntry, Mr, Pd, PortAttr};
-use crate::{Error, ErrorKind};
+use crate::Error;
+use crate::device::loader::Loader;
 
 pub(super) struct Library {
     pub(super) get_device_list: unsafe extern "C" fn(*mut c_int) -> *mut *mut Device,
@@ -39,27 +37,24 @@ impl Library {
     }
 
     fn load() -> Result<Self, Error> {
-        // SAFETY: the name is terminated, and the library's constructors ask nothing of us.
-        let handle = unsafe { libc::dlopen(c"libibverbs.so.1".as_ptr(), libc::RTLD_NOW) };
-        if handle.is_null() {
-            return Err(unusable());
-        }
+        let install = "Install it: `apt install libibverbs1 ibverbs-providers` or `dnf install libibverbs`";
+        let loader = Loader::open(c"libibverbs.so.1", "libibverbs", install)?;
         // SAFETY: each field has the type that verbs.h gives the function of that name.
         unsafe {
             Ok(Self {
-                get_device_list: function(handle, c"ibv_get_device_list")?,
-                free_device_list: function(handle, c"ibv_free_device_list")?,
-                open_device: function(handle, c"ibv_open_device")?,
-                close_device: function(handle, c"ibv_close_device")?,
-                query_device: function(handle, c"ibv_query_device")?,
-                query_port: function(handle, c"ibv_query_port")?,
-                alloc_pd: function(handle, c"ibv_alloc_pd")?,
-                dealloc_pd: function(handle, c"ibv_dealloc_pd")?,
-                reg_mr: function(handle, c"ibv_reg_mr")?,
-                dereg_mr: function(handle, c"ibv_dereg_mr")?,
-                reg_mr_iova2: function(handle, c"ibv_reg_mr_iova2").ok(),
-                query_gid_table: function(handle, c"_ibv_query_gid_table").ok(),
-                is_fork_initialized: function(handle, c"ibv_is_fork_initialized").ok(),
+                get_device_list: loader.function(c"ibv_get_device_list")?,
+                free_device_list: loader.function(c"ibv_free_device_list")?,
+                open_device: loader.function(c"ibv_open_device")?,
+                close_device: loader.function(c"ibv_close_device")?,
+                query_device: loader.function(c"ibv_query_device")?,
+                query_port: loader.function(c"ibv_query_port")?,
+                alloc_pd: loader.function(c"ibv_alloc_pd")?,
+                dealloc_pd: loader.function(c"ibv_dealloc_pd")?,
+                reg_mr: loader.function(c"ibv_reg_mr")?,
+                dereg_mr: loader.function(c"ibv_dereg_mr")?,
+                reg_mr_iova2: loader.function(c"ibv_reg_mr_iova2").ok(),
+                query_gid_table: loader.function(c"_ibv_query_gid_table").ok(),
+                is_fork_initialized: loader.function(c"ibv_is_fork_initialized").ok(),
             })
         }
     }
@@ -87,30 +82,6 @@ impl Library {
 fn copies_on_fork(release: &str) -> bool {
     let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse::<u32>().ok());
     (numbers.next().flatten(), numbers.next().flatten()) >= (Some(5), Some(12))
-}
-
-/// # Safety
-/// `handle` is from `dlopen`, and `F` is the pointer type of the function called `name`.
-unsafe fn function<F: Copy>(handle: *mut c_void, name: &CStr) -> Result<F, Error> {
-    const { assert!(size_of::<F>() == size_of::<*mut c_void>()) };
-    // SAFETY: the handle is open, and the name is terminated.
-    let address = unsafe { libc::dlsym(handle, name.as_ptr()) };
-    // SAFETY: the caller vouches for the type.
-    if address.is_null() { Err(unusable()) } else { Ok(unsafe { std::mem::transmute_copy(&address) }) }
-}
-
-/// Explains the loader's last failure on this thread.
-fn unusable() -> Error {
-    // SAFETY: `dlerror` gives null, or a string that lasts until this thread's next call to the loader.
-    let reason = unsafe { libc::dlerror().as_ref().map(|text| CStr::from_ptr(text).to_string_lossy()) };
-    Error::new(
-        ErrorKind::NoLibrary,
-        format_args!(
-            "libibverbs could not be loaded ({}). Install it: `apt install libibverbs1 ibverbs-providers` \
-             or `dnf install libibverbs`. If it is in a folder of its own, add that to LD_LIBRARY_PATH",
-            reason.unwrap_or_default()
-        ),
-    )
 }
 
 #[cfg(test)]

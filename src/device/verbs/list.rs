@@ -26,9 +26,11 @@ impl List {
     }
 
     fn offered(&self) -> impl Iterator<Item = (String, *mut ffi::Device)> {
-        // SAFETY: the library's array is this long, and it and its devices last until we free it.
-        let devices =
-            if self.len == 0 { &[] } else { unsafe { slice::from_raw_parts(self.devices, self.len) } };
+        let devices = match self.len {
+            0 => &[],
+            // SAFETY: the library's array is this long, and it and its devices last until we free it.
+            len => unsafe { slice::from_raw_parts(self.devices, len) },
+        };
         // SAFETY: as above.
         devices.iter().map(|&device| (unsafe { name_of(device) }, device))
     }

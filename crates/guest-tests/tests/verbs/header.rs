@@ -7,53 +7,13 @@ mod ffi;
 #[path = "../../../../src/device/ibverbs/request.rs"]
 mod request;
 
-use std::io::Write;
 use std::mem::offset_of;
-use std::process::{Command, Stdio};
+
+use rdma_heap_guest_tests::header::compiler_agrees;
+use rdma_heap_guest_tests::{constants, fields};
 
 use self::ffi::*;
 use self::request::*;
-
-/// A C expression, and the value that we take it to have.
-type Claim = (String, usize);
-
-/// Where each field lies and how large it is. `ours = "theirs"` is for a field that C nests or renames.
-macro_rules! fields {
-    ($rust:ty, $c:literal: $($($field:ident).+ $(= $path:literal)?),+) => {
-        [$({
-            let path = [$($path,)? stringify!($($field).+)][0];
-            let size = size_of_field(|value: *const $rust| {
-                // SAFETY: never called. Only its type is used.
-                unsafe { &raw const (*value).$($field).+ }
-            });
-            [
-                (format!("offsetof(struct {}, {path})", $c), offset_of!($rust, $($field).+)),
-                (format!("sizeof(((struct {} *)0)->{path})", $c), size),
-            ]
-        }),+].concat()
-    };
-}
-
-macro_rules! constants {
-    ($($name:ident),+) => { vec![$((stringify!($name).to_owned(), $name as usize)),+] };
-}
-
-fn size_of_field<T, F>(_: fn(*const T) -> *const F) -> usize {
-    size_of::<F>()
-}
-
-fn compiler_agrees(claims: &[Claim]) -> bool {
-    let mut cc =
-        Command::new("cc").args(["-fsyntax-only", "-xc", "-"]).stdin(Stdio::piped()).spawn().unwrap();
-    let mut source = cc.stdin.take().unwrap();
-    writeln!(source, "#include <infiniband/verbs.h>").unwrap();
-    for (expression, value) in claims {
-        writeln!(source, "_Static_assert(({expression}) == {value}, \"{expression} is not {value}\");")
-            .unwrap();
-    }
-    drop(source);
-    cc.wait().unwrap().success()
-}
 
 #[test]
 fn every_layout_and_constant_is_the_headers() {
@@ -95,5 +55,10 @@ fn every_layout_and_constant_is_the_headers() {
         constants!(IBV_WR_RDMA_WRITE, IBV_WR_SEND, IBV_WR_RDMA_READ, IBV_SEND_SIGNALED),
         constants!(IBV_WR_ATOMIC_CMP_AND_SWP, IBV_WR_ATOMIC_FETCH_AND_ADD),
     ];
-    assert!(compiler_agrees(&claims.concat()));
+    assert!(compiler_agrees("infiniband/verbs.h", &claims.concat()));
+}
+
+#[test]
+fn a_wrong_claim_is_caught() {
+    assert!(!compiler_agrees("infiniband/verbs.h", &fields!(Mr, "ibv_mr": lkey = "rkey")));
 }

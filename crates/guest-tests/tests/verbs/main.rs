@@ -2,6 +2,7 @@
 //!
 //! Each test has a fresh process, and so a fresh heap.
 
+mod arenas;
 mod fork;
 mod header;
 mod memlock;

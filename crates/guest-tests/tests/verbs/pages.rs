@@ -1,7 +1,7 @@
 //! Which pages the heap gets, and where, when the kernel is short of them or set against them.
 
 use rdma_heap::ErrorKind;
-use rdma_heap_guest_tests::kernel::{self, Change};
+use rdma_heap_guest_tests::kernel::Change;
 use rdma_heap_guest_tests::{Fresh, MIB, Rig, assert_error, is_pattern, pattern};
 
 use crate::preallocated;
@@ -12,7 +12,7 @@ fn starts_in_heap(line: &str) -> Option<bool> {
     Some(rdma_heap::offset_of(address as *const u8).is_some())
 }
 
-/// The kernel's count of the heap's bytes on huge pages.
+/// The kernel's count of the heap's bytes on huge pages, which the statistics must also give.
 pub fn huge() -> usize {
     let (mut inside, mut kilobytes) = (false, 0);
     for line in std::fs::read_to_string("/proc/self/smaps").unwrap().lines() {
@@ -21,6 +21,7 @@ pub fn huge() -> usize {
             kilobytes += line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap();
         }
     }
+    assert_eq!(rdma_heap::measure_stats().huge.unwrap().current, kilobytes << 10);
     kilobytes << 10
 }
 

@@ -19,6 +19,7 @@ fn a_preallocated_heap_registers_once_for_2000_messages() {
                 rig.carry(message as u64, len);
             }
             assert_eq!((kernel::registrations() - before, kernel::pinned()), (1, 64 * MIB));
+            assert_eq!(rdma_heap::stats().registrations_made, 1);
             assert_eq!(crate::pages::huge(), 64 * MIB);
         });
     }
