@@ -1,1 +1,129 @@
-//! Not written yet.
+//! What is mapped at an address, from `PROCMAP_QUERY` (Linux 6.11) or else the text of the same file.
+
+use std::fs::File;
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+
+use super::{Errno, file};
+
+/// The file that the kernel puts behind anonymous hugetlb pages. No path leads to it.
+const ANONYMOUS_HUGETLB: &str = "/anon_hugepage (deleted)";
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Mapping {
+    pub(crate) range: Range<usize>,
+    pub(crate) readable: bool,
+    pub(crate) writable: bool,
+    pub(crate) shared: bool,
+    pub(crate) anonymous: bool,
+}
+
+/// `struct procmap_query`.
+#[derive(Default)]
+#[repr(C)]
+struct Query {
+    size: u64,
+    query_flags: u64,
+    address: u64,
+    start: u64,
+    end: u64,
+    flags: u64,
+    page_size: u64,
+    offset: u64,
+    inode: u64,
+    device: [u32; 2],
+    name_size: u32,
+    build_id_size: u32,
+    name: u64,
+    build_id: u64,
+}
+
+/// `None` if nothing is there, or `/proc` cannot be read.
+pub(crate) fn at(address: usize) -> Option<Mapping> {
+    match query(address) {
+        Ok(mapping) => Some(mapping),
+        Err(_) => scan(address),
+    }
+}
+
+fn query(address: usize) -> Result<Mapping, Errno> {
+    let maps = File::open("/proc/self/maps").map_err(|_| Errno::last())?;
+    let mut name = [0u8; libc::PATH_MAX as usize];
+    let mut query = Query {
+        size: size_of::<Query>() as u64,
+        address: address as u64,
+        name_size: name.len() as u32,
+        name: name.as_mut_ptr().expose_provenance() as u64,
+        ..Query::default()
+    };
+    // SAFETY: the kernel writes the query, and a name no longer than we say.
+    Errno::check(unsafe {
+        libc::ioctl(maps.as_raw_fd(), libc::_IOWR::<Query>(b'f'.into(), 17), &mut query)
+    })?;
+    // The size counts a terminator.
+    let name = name.get(..query.name_size.saturating_sub(1) as usize);
+    Ok(Mapping {
+        range: query.start as usize..query.end as usize,
+        readable: query.flags & 1 != 0,
+        writable: query.flags & 2 != 0,
+        shared: query.flags & 8 != 0,
+        anonymous: (query.device, query.inode) == ([0, 0], 0) || name == Some(ANONYMOUS_HUGETLB.as_bytes()),
+    })
+}
+
+fn scan(address: usize) -> Option<Mapping> {
+    file::find_line(c"/proc/self/maps", |line| parse(line).filter(|mapping| mapping.range.end > address))
+        .filter(|mapping| mapping.range.start <= address)
+}
+
+/// Reads a line such as `7f00-7f80 rw-p 00000000 00:00 0   [name]`.
+fn parse(line: &str) -> Option<Mapping> {
+    let mut fields = line.splitn(6, ' ');
+    let (start, end) = fields.next()?.split_once('-')?;
+    let range = usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?;
+    let (rights, file) = (fields.next()?, (fields.nth(1)?, fields.next()?));
+    Some(Mapping {
+        range,
+        readable: rights.contains('r'),
+        writable: rights.contains('w'),
+        shared: rights.contains('s'),
+        anonymous: file == ("00:00", "0") || fields.next().map(str::trim_start) == Some(ANONYMOUS_HUGETLB),
+    })
+}
+
+/// The size of the pages at `address`, which is the base size unless they are hugetlb pages. Slow.
+pub(crate) fn page_size(address: usize) -> Option<usize> {
+    let mut inside = false;
+    file::find_line(c"/proc/self/smaps", |line| {
+        inside = parse(line).map_or(inside, |mapping| mapping.range.contains(&address));
+        file::kilobytes(line, "KernelPageSize:").filter(|_| inside)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_cannot_pass_for_anonymous_memory() {
+        let anonymous = |rest: &str| parse(&format!("1000-2000 rw-p 00000000 {rest}")).unwrap().anonymous;
+        assert!(anonymous("00:00 0 "));
+        assert!(anonymous("00:00 0          [heap]"));
+        assert!(anonymous("00:0f 1234       /anon_hugepage (deleted)"));
+        assert!(!anonymous("00:01 0          /SYSV00000000 (deleted)"));
+        assert!(!anonymous("fe:01 77         /tmp/a /anon_hugepage (deleted)"));
+    }
+
+    #[test]
+    fn old_and_new_kernels_get_the_same_answers() {
+        static CONSTANT: u8 = 1;
+        let local = 0u8;
+        for find in [at, scan] {
+            let kind = |byte: *const u8| find(byte.addr()).map(|it| (it.writable, it.shared, it.anonymous));
+            assert_eq!(kind(&CONSTANT), Some((false, false, false)));
+            assert_eq!(kind(&local), Some((true, false, true)));
+            assert_eq!(kind(std::ptr::null()), None);
+        }
+        assert_eq!(page_size((&raw const local).addr()), Some(crate::os::pages::base_size()));
+    }
+}

@@ -1,1 +1,109 @@
-//! Not written yet.
+//! A userfaultfd that reports changes to the address space, and never a fault.
+//!
+//! Ranges are watched in write-protect mode with nothing protected. A thread that unmaps, moves or
+//! discards watched pages then sleeps in the kernel until its event has been read.
+
+use std::ops::Range;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+
+use super::Errno;
+
+const USER_MODE_ONLY: i32 = 1;
+const API: u64 = 0xAA;
+const FEATURE_REMAP: u64 = 1 << 2;
+const FEATURE_REMOVE: u64 = 1 << 3;
+const FEATURE_UNMAP: u64 = 1 << 6;
+const MODE_WRITE_PROTECT: u64 = 1 << 1;
+const EVENT_REMAP: u8 = 0x14;
+const EVENT_REMOVE: u8 = 0x15;
+const EVENT_UNMAP: u8 = 0x16;
+
+#[derive(Clone, Copy)]
+#[repr(u32)]
+enum Request {
+    Register = 0x00,
+    WriteProtect = 0x06,
+    Api = 0x3F,
+}
+
+/// `struct uffd_msg`.
+#[derive(Default)]
+#[repr(C)]
+struct Message {
+    event: u8,
+    reserved: [u8; 7],
+    arguments: [u64; 3],
+}
+
+pub(crate) struct Userfaultfd(OwnedFd);
+
+impl Userfaultfd {
+    /// Needs no privilege. `EINVAL` comes from a kernel before 5.11.
+    pub(crate) fn open() -> Result<Self, Errno> {
+        let flags = libc::O_CLOEXEC | libc::O_NONBLOCK | USER_MODE_ONLY;
+        // SAFETY: takes no pointer.
+        let descriptor = unsafe { libc::syscall(libc::SYS_userfaultfd, flags) };
+        Errno::check(descriptor)?;
+        // SAFETY: just opened, and ours alone.
+        let opened = Self(unsafe { OwnedFd::from_raw_fd(descriptor as RawFd) });
+        // SAFETY: `struct uffdio_api` is three words.
+        unsafe { opened.call(Request::Api, [API, FEATURE_REMAP | FEATURE_REMOVE | FEATURE_UNMAP, 0]) }?;
+        Ok(opened)
+    }
+
+    /// Watches these pages until they are unmapped. `EBUSY` means that another userfaultfd does.
+    pub(crate) fn watch(&self, pages: Range<usize>) -> Result<(), Errno> {
+        // SAFETY: `struct uffdio_register` is four words.
+        unsafe {
+            self.call(Request::Register, [pages.start as u64, pages.len() as u64, MODE_WRITE_PROTECT, 0])
+        }
+    }
+
+    /// The probe: whether every change to watched pages so far has had its event read.
+    ///
+    /// The kernel answers `EAGAIN` to this request during a change, before it looks at the range. Ours
+    /// is empty, so the other answer is `EINVAL`, and neither takes a lock.
+    #[inline]
+    pub(crate) fn is_quiet(&self) -> bool {
+        // SAFETY: `struct uffdio_writeprotect` is three words.
+        unsafe { self.call(Request::WriteProtect, [0; 3]) == Err(Errno(libc::EINVAL)) }
+    }
+
+    /// Sleeps until there may be an event.
+    pub(crate) fn wait(&self) {
+        let mut request = libc::pollfd { fd: self.0.as_raw_fd(), events: libc::POLLIN, revents: 0 };
+        // SAFETY: there is one request, as we say.
+        unsafe { libc::poll(&mut request, 1, -1) };
+    }
+
+    /// The addresses whose pages one event took away, if there is one. Its thread goes on at once.
+    pub(crate) fn read(&self) -> Result<Option<Range<usize>>, Errno> {
+        let mut message = Message::default();
+        // SAFETY: the message is as long as we say, and any bytes are valid in it.
+        let read = unsafe { libc::read(self.0.as_raw_fd(), (&raw mut message).cast(), size_of::<Message>()) };
+        let [start, end, len] = message.arguments.map(|word| word as usize);
+        match (Errno::check(read as i64), message.event) {
+            (Ok(()), EVENT_UNMAP | EVENT_REMOVE) => Ok(Some(start..end)),
+            (Ok(()), EVENT_REMAP) => Ok(Some(start..start.saturating_add(len))),
+            (Ok(()), _) => Err(Errno(libc::EBADMSG)),
+            (Err(Errno(libc::EAGAIN | libc::EINTR)), _) => Ok(None),
+            (Err(errno), _) => Err(errno),
+        }
+    }
+
+    /// # Safety
+    /// This is a forked child, which never again uses or drops `self`.
+    pub(crate) unsafe fn close_inherited(&self) {
+        // SAFETY: the caller's promise.
+        unsafe { libc::close(self.0.as_raw_fd()) };
+    }
+
+    /// # Safety
+    /// The request takes `N` words.
+    #[inline]
+    unsafe fn call<const N: usize>(&self, request: Request, mut words: [u64; N]) -> Result<(), Errno> {
+        let request = libc::_IOWR::<[u64; N]>(API as u32, request as u32);
+        // SAFETY: the caller's promise. None of our requests changes a byte of the program's.
+        Errno::check(unsafe { libc::ioctl(self.0.as_raw_fd(), request, words.as_mut_ptr()) })
+    }
+}

@@ -1,0 +1,84 @@
+//! A cache's settings.
+
+use std::sync::Arc;
+
+use super::entries::{Caps, Entries};
+use super::monitor::Monitor;
+use super::{RegistrationCache, Shared, Unwatchable};
+use crate::attach::Attachment;
+use crate::device::Device;
+use crate::error::Error;
+use crate::global::Global;
+use crate::os::limits;
+use crate::size::GIB;
+
+/// Settings for a [`RegistrationCache`], from [`RegistrationCache::builder`].
+///
+/// The caps bound the entries that outlive their guards. They never make a call fail: with no room, a
+/// registration simply goes with its guard. Adopted buffers do not count.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct CacheBuilder {
+    max_entries: Option<usize>,
+    max_bytes: Option<usize>,
+    watch: bool,
+    keep_remote: bool,
+}
+
+impl CacheBuilder {
+    pub(super) fn new() -> Self {
+        Self { max_entries: None, max_bytes: None, watch: true, keep_remote: false }
+    }
+
+    /// The default is 1,024, or a quarter of the device's most registrations if that is less.
+    pub fn max_entries(self, entries: usize) -> Self {
+        Self { max_entries: Some(entries), ..self }
+    }
+
+    /// The default is 1 GiB, or a quarter of the memlock limit if that is less.
+    pub fn max_bytes(self, bytes: usize) -> Self {
+        Self { max_bytes: Some(bytes), ..self }
+    }
+
+    /// With `false`, the cache uses no userfaultfd and starts no thread, and no entry outlives its guard.
+    pub fn watch(self, watch: bool) -> Self {
+        Self { watch, ..self }
+    }
+
+    /// Keeps registrations with remote rights after their guards, as a rendezvous protocol may want. They
+    /// are reused for exactly the same bytes and rights. The heap's memory is never kept.
+    ///
+    /// # Safety
+    /// Peers keep their access until the entry is evicted or invalidated, even after the memory is freed
+    /// and used for something else. They must use a key only while a guard for it is held.
+    pub unsafe fn keep_remote(self) -> Self {
+        Self { keep_remote: true, ..self }
+    }
+
+    /// Makes a cache that registers on `nic`, and keeps it attached.
+    ///
+    /// Being unable to watch is no error: [`CacheStats::mode`](super::CacheStats::mode) reports it.
+    ///
+    /// # Errors
+    /// [`Forked`](crate::ErrorKind::Forked), if the attachment is a parent process's.
+    pub fn build<D: Device>(self, nic: &Attachment<D>) -> Result<RegistrationCache<D>, Error> {
+        nic.registrar().check_process()?;
+        let (device, space) = (nic.registrar().limits, Global::get().expect("it is attached").space());
+        let memlock = limits::memlock().filter(|_| device.pins).map_or(usize::MAX, |limit| limit.soft);
+        let caps = Caps {
+            entries: self.max_entries.unwrap_or(device.max_registrations.div_ceil(4).min(1024)),
+            bytes: self.max_bytes.unwrap_or((memlock / 4).min(GIB)),
+        };
+        let wanted = self.watch && caps.entries != 0 && caps.bytes != 0;
+        let monitor = if wanted { Monitor::get() } else { Err(Unwatchable::Disabled) };
+        let entries = Arc::new(Entries::new(monitor.ok(), caps));
+        Ok(RegistrationCache(Arc::new(Shared {
+            subscription: monitor.ok().map(|monitor| monitor.subscribe(entries.clone())),
+            entries,
+            nic: nic.clone(),
+            heap: space.base()..space.base() + space.size(),
+            monitor,
+            keeps_remote: self.keep_remote,
+        })))
+    }
+}

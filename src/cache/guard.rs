@@ -1,0 +1,128 @@
+//! Guards: each keeps one key valid for some bytes, until it is dropped.
+
+use std::borrow::Cow;
+use std::fmt;
+
+use super::RegistrationCache;
+use super::entries::{Claim, report};
+use crate::Verbs;
+use crate::device::{Device, Sink, Source};
+use crate::error::Error;
+
+/// Keeps a key valid for memory that the caller answers for. From [`RegistrationCache::register_raw`].
+#[must_use = "the key is valid only while the guard lives"]
+pub struct RawGuard<'a, D: Device = Verbs> {
+    pub(super) cache: Cow<'a, RegistrationCache<D>>,
+    /// There is none for the heap's own keys, and for no bytes.
+    pub(super) claim: Option<Claim>,
+    pub(super) address: usize,
+    pub(super) len: usize,
+    pub(super) key: D::Key,
+}
+
+impl<D: Device> RawGuard<'_, D> {
+    /// The device's key.
+    #[inline]
+    pub fn key(&self) -> D::Key {
+        self.key
+    }
+
+    /// The segment for sending the bytes.
+    #[inline]
+    pub fn source(&self) -> Source<'_, D::Key> {
+        Source::new(self.address, self.len, self.key)
+    }
+
+    /// The segment for receiving into the bytes. The device refuses it unless they were registered with
+    /// [`LOCAL_WRITE`](crate::Access::LOCAL_WRITE).
+    #[inline]
+    pub fn sink(&mut self) -> Sink<'_, D::Key> {
+        Sink::new(self.address, self.len, self.key)
+    }
+
+    /// A guard that keeps the cache alive instead of borrowing it.
+    pub fn into_owned(mut self) -> RawGuard<'static, D> {
+        let cache = Cow::Owned(RegistrationCache::clone(&self.cache));
+        RawGuard { cache, claim: self.claim.take(), address: self.address, len: self.len, key: self.key }
+    }
+
+    /// Drops the guard, and reports what a drop can only print.
+    ///
+    /// # Errors
+    /// If the registration was to end now and the device refused. Peers then keep any remote rights.
+    pub fn release(mut self) -> Result<(), Error> {
+        self.end()
+    }
+
+    #[inline(always)]
+    fn end(&mut self) -> Result<(), Error> {
+        self.claim.take().map_or(Ok(()), |claim| self.cache.0.entries.release(claim))
+    }
+}
+
+impl<D: Device> Drop for RawGuard<'_, D> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if let Err(error) = self.end() {
+            report(&error);
+        }
+    }
+}
+
+impl<D: Device> fmt::Debug for RawGuard<'_, D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "guard of {} bytes at {:#x}", self.len, self.address)
+    }
+}
+
+/// Keeps a key valid for sending some borrowed bytes. From [`RegistrationCache::register`].
+#[must_use = "the key is valid only while the guard lives"]
+pub struct SourceGuard<'a, D: Device = Verbs>(pub(super) RawGuard<'a, D>);
+
+impl<D: Device> SourceGuard<'_, D> {
+    /// The segment for sending the bytes. Keep the guard until the transfer completes.
+    #[inline]
+    pub fn source(&self) -> Source<'_, D::Key> {
+        self.0.source()
+    }
+}
+
+/// Keeps a key valid for receiving into some borrowed bytes. From [`RegistrationCache::register_mut`].
+#[must_use = "the key is valid only while the guard lives"]
+pub struct SinkGuard<'a, D: Device = Verbs>(pub(super) RawGuard<'a, D>);
+
+impl<D: Device> SinkGuard<'_, D> {
+    /// The segment for receiving into the bytes. Keep the guard until the transfer completes.
+    #[inline]
+    pub fn sink(&mut self) -> Sink<'_, D::Key> {
+        self.0.sink()
+    }
+
+    /// The segment for sending the same bytes on.
+    #[inline]
+    pub fn source(&self) -> Source<'_, D::Key> {
+        self.0.source()
+    }
+}
+
+macro_rules! borrowing_guard {
+    ($($guard:ident),*) => {$(
+        impl<D: Device> $guard<'_, D> {
+            /// Drops the guard, and reports what a drop can only print.
+            ///
+            /// # Errors
+            /// As for [`RawGuard::release`].
+            pub fn release(self) -> Result<(), Error> {
+                self.0.release()
+            }
+        }
+
+        impl<D: Device> fmt::Debug for $guard<'_, D> {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.0.fmt(f)
+            }
+        }
+    )*};
+}
+
+borrowing_guard!(SourceGuard, SinkGuard);

@@ -1,0 +1,93 @@
+//! The address ranges that have lost their pages, in order: written by the monitor, read by anyone.
+//!
+//! The writer takes no lock and allocates nothing, so a thread that waits for it inside `munmap` can
+//! hold any lock at all. It never waits for a reader either: one that falls a whole ring behind is told
+//! that everything has changed.
+
+use std::ops::Range;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+
+use crate::os::back_off;
+
+const RING: u64 = 4096;
+
+pub(super) const EVERYTHING: Range<usize> = 0..usize::MAX;
+
+pub(super) struct Journal {
+    ring: Box<[[AtomicUsize; 2]]>,
+    /// The events so far.
+    head: AtomicU64,
+    /// Odd while the writer may have an event from the kernel that is not in the ring yet.
+    fetches: AtomicU64,
+}
+
+impl Journal {
+    pub(super) fn new() -> Self {
+        Self { ring: (0..RING).map(|_| Default::default()).collect(), head: 0.into(), fetches: 0.into() }
+    }
+
+    /// Adds the event that `fetch` takes from the kernel, if any. For one thread only.
+    pub(super) fn record(&self, fetch: impl FnOnce() -> Option<Range<usize>>) {
+        // SeqCst: whoever learns from the kernel that the event was taken sees this.
+        self.fetches.fetch_add(1, SeqCst);
+        if let Some(range) = fetch() {
+            let head = self.head.load(Relaxed);
+            let [start, end] = &self.ring[(head % RING) as usize];
+            // Release: a reader that sees these in place of an older event also sees that it is late.
+            start.store(range.start, Release);
+            end.store(range.end, Release);
+            self.head.store(head + 1, Release);
+        }
+        self.fetches.fetch_add(1, Release);
+    }
+
+    #[inline]
+    pub(super) fn head(&self) -> u64 {
+        self.head.load(Acquire)
+    }
+
+    /// A head that counts every event which the kernel has handed over.
+    #[inline]
+    pub(super) fn settled_head(&self) -> u64 {
+        let (fetch, mut attempt) = (self.fetches.load(SeqCst), 0);
+        while fetch % 2 == 1 && self.fetches.load(Acquire) == fetch {
+            back_off(&mut attempt);
+        }
+        self.head()
+    }
+
+    /// Ranges that cover these events.
+    pub(super) fn ranges(&self, events: Range<u64>) -> impl Iterator<Item = Range<usize>> {
+        let mut lost = false;
+        events.map_while(move |event| {
+            (!lost).then(|| {
+                let [start, end] = &self.ring[(event % RING) as usize];
+                let range = start.load(Acquire)..end.load(Acquire);
+                lost = self.head() - event >= RING;
+                if lost { EVERYTHING } else { range }
+            })
+        })
+    }
+
+    /// Whether any of these events may have touched `range`.
+    #[inline]
+    pub(super) fn touches(&self, events: Range<u64>, range: &Range<usize>) -> bool {
+        self.ranges(events).any(|gone| super::overlap(&gone, range))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reader_that_falls_behind_is_told_that_everything_changed() {
+        let journal = Journal::new();
+        (0..RING as usize + 9).for_each(|event| journal.record(|| Some(event..event + 1)));
+        let head = journal.settled_head();
+        assert!(journal.ranges(9..head).eq([EVERYTHING]));
+        assert!(journal.ranges(10..head).eq((10..head as usize).map(|event| event..event + 1)));
+        assert!(!journal.touches(10..head, &(0..10)));
+    }
+}

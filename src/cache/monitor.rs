@@ -1,0 +1,198 @@
+//! The process's one userfaultfd, and the two threads behind it.
+//!
+//! A mapping can have one watcher, so all caches share it. It is never closed: a watch lasts as long as
+//! its mapping, and an `munmap` there waits until the *monitor* thread has moved its event into the
+//! journal. That thread does nothing else. The *reaper* thread then has each cache deregister what went
+//! stale, which may allocate, free and unmap, and so wait for the monitor in its turn.
+
+use std::ops::Range;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Arc, OnceLock};
+use std::thread::Thread;
+
+use super::journal::{EVERYTHING, Journal};
+use super::{Unwatchable, trial};
+use crate::os::fork::{self, Delay, Phase};
+use crate::os::userfaultfd::Userfaultfd;
+use crate::os::{Errno, Lock, back_off, mappings, notice, thread};
+
+/// A cache, whatever its device.
+pub(super) trait Listener: Send + Sync {
+    /// Applies the journal's new events.
+    fn catch_up(&self);
+}
+
+/// Locked while the reaper is in the cache.
+type Seat = Arc<Lock<Option<Arc<dyn Listener>>>>;
+
+pub(super) struct Monitor {
+    kernel: Userfaultfd,
+    pub(super) journal: Journal,
+    seats: Lock<Vec<Seat>>,
+    reaper: OnceLock<Thread>,
+    listening: AtomicBool,
+    lost: AtomicBool,
+}
+
+static RUNNING: Lock<Option<&'static Monitor>> = Lock::new(None);
+
+impl Monitor {
+    /// Starts it if need be. A failure is not remembered, since its cause may pass.
+    pub(super) fn get() -> Result<&'static Self, Unwatchable> {
+        fork::watch(fork::Layer::Cache, around_fork);
+        let _no_fork = Delay::new();
+        let mut running = RUNNING.lock();
+        let monitor = running.map_or_else(Self::start, Ok)?;
+        *running = Some(monitor);
+        monitor.check()
+    }
+
+    fn start() -> Result<&'static Self, Unwatchable> {
+        let kernel = open()?;
+        let monitor = Arc::new(Self {
+            kernel,
+            journal: Journal::new(),
+            seats: Lock::default(),
+            reaper: OnceLock::new(),
+            listening: false.into(),
+            lost: false.into(),
+        });
+        let spawn = |name, work: fn(&Self)| {
+            let monitor = monitor.clone();
+            thread::spawn(name, move || work(&monitor)).map_err(|_| Unwatchable::NoResources)
+        };
+        spawn("rdma-heap-reap", Self::reap)?;
+        let reaper = monitor.reaper.wait();
+        spawn("rdma-heap-watch", Self::listen).inspect_err(|_| {
+            monitor.lost.store(true, Relaxed);
+            reaper.unpark();
+        })?;
+        // A thread allocates as it starts, so nothing may be watched until this one is past that.
+        let mut attempt = 0;
+        while !monitor.listening.load(Acquire) {
+            back_off(&mut attempt);
+        }
+        // SAFETY: this share of it is never dropped.
+        Ok(unsafe { &*Arc::into_raw(monitor) })
+    }
+
+    /// Fails if the program has closed the descriptor.
+    pub(super) fn check(&self) -> Result<&Self, Unwatchable> {
+        if self.lost.load(Relaxed) { Err(Unwatchable::Closed) } else { Ok(self) }
+    }
+
+    /// Must not allocate, free or lock: the thread whose event is next may hold any lock, `malloc`'s too.
+    fn listen(&self) {
+        let reaper = self.reaper.wait();
+        self.listening.store(true, Release);
+        while self.check().is_ok() {
+            self.kernel.wait();
+            self.journal.record(|| {
+                self.kernel.read().unwrap_or_else(|_| {
+                    self.lost.store(true, Relaxed);
+                    Some(EVERYTHING)
+                })
+            });
+            reaper.unpark();
+        }
+        notice::once!(Other, "the registration cache has stopped watching: {}", Unwatchable::Closed);
+    }
+
+    fn reap(&self) {
+        _ = self.reaper.set(std::thread::current());
+        while self.check().is_ok() {
+            std::thread::park();
+            let seats = self.seats.lock().clone();
+            for seat in seats {
+                if let Some(cache) = &*seat.lock() {
+                    // One device's panic has been printed, and must not stop us for the others.
+                    _ = panic::catch_unwind(AssertUnwindSafe(|| cache.catch_up()));
+                }
+            }
+        }
+    }
+
+    /// Has the journal tell of every later loss of these pages, which the caller keeps mapped meanwhile.
+    /// Nothing in `ours` is watched, even where the kernel has merged it with the caller's mapping.
+    pub(super) fn watch(&self, pages: Range<usize>, ours: &Range<usize>) -> Result<(), Unwatchable> {
+        self.check()?;
+        let mut next = pages.start;
+        while next < pages.end {
+            // A second try, because the mapping's other pages may have been replaced under the first.
+            next = self.watch_mapping(next, ours).or_else(|reason| match reason {
+                Unwatchable::Unsupported => self.watch_mapping(next, ours),
+                _ => Err(reason),
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Returns the mapping's end. Watching only a part would split it, and fail its owner's `mremap`.
+    fn watch_mapping(&self, address: usize, ours: &Range<usize>) -> Result<usize, Unwatchable> {
+        let mapping = mappings::at(address).ok_or(Unwatchable::UnknownMapping)?;
+        if mapping.shared {
+            return Err(Unwatchable::SharedMapping);
+        } else if !mapping.anonymous {
+            return Err(Unwatchable::FileMapping);
+        } else if !mapping.readable {
+            return Err(Unwatchable::DeviceMemory);
+        }
+        let Range { start, end } = mapping.range;
+        let whole = if address < ours.start { start..end.min(ours.start) } else { start.max(ours.end)..end };
+        self.kernel.watch(whole).map(|()| end).map_err(|errno| match errno {
+            Errno(libc::EBUSY) => Unwatchable::WatchedByAnother,
+            Errno(libc::ENOMEM) => Unwatchable::NoResources,
+            _ => Unwatchable::Unsupported,
+        })
+    }
+
+    /// A head of the journal that counts every change so far, or `None` while one is under way.
+    #[inline]
+    pub(super) fn complete_head(&self) -> Option<u64> {
+        self.kernel.is_quiet().then(|| self.journal.settled_head())
+    }
+
+    pub(super) fn subscribe(&'static self, cache: Arc<dyn Listener>) -> Subscription {
+        let seat = Arc::new(Lock::new(Some(cache)));
+        self.seats.lock().push(seat.clone());
+        Subscription { monitor: self, seat }
+    }
+}
+
+/// Dropping it waits for the reaper to leave the cache, which is then never the one to drop it.
+pub(super) struct Subscription {
+    monitor: &'static Monitor,
+    seat: Seat,
+}
+
+impl Drop for Subscription {
+    fn drop(&mut self) {
+        self.monitor.seats.lock().retain(|seat| !Arc::ptr_eq(seat, &self.seat));
+        self.seat.lock().take();
+    }
+}
+
+fn open() -> Result<Userfaultfd, Unwatchable> {
+    let kernel = Userfaultfd::open().map_err(Unwatchable::from_setup)?;
+    mappings::at((&raw const kernel).addr()).ok_or(Unwatchable::UnknownMapping)?;
+    trial::run(&kernel)?;
+    Ok(kernel)
+}
+
+/// Whether a cache could watch memory in this process, and if not, why. Leaves nothing running.
+pub(crate) fn check_watching() -> Result<(), Unwatchable> {
+    let _no_fork = Delay::new();
+    open().map(drop)
+}
+
+/// A child has no watches and no threads. It starts a monitor of its own if it makes a cache.
+fn around_fork(phase: Phase) {
+    phase.hold_and(&RUNNING, |running| {
+        if let Some(parents) = running.take_if(|parents| phase.is_child() && parents.check().is_ok()) {
+            // SAFETY: the monitor is never dropped, and its caches refuse every call in a child.
+            unsafe { parents.kernel.close_inherited() };
+        }
+    });
+}

@@ -1,0 +1,196 @@
+//! Everything after the inlined look-up: a hit on watched memory, or else choosing what to register and
+//! for how long it may be kept.
+
+use std::ops::Range;
+
+use super::books::Tenure;
+use super::entries::Claim;
+use super::slot::Request;
+use super::{Shared, Unwatchable, overlap};
+use crate::attach::Registration;
+use crate::device::{Access, Device};
+use crate::error::{Error, ErrorKind};
+use crate::os::memory::{self, Advice};
+use crate::os::{mappings, pages};
+use crate::size::Size;
+
+/// What keeps the caller's pages in place.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Promise {
+    /// A borrow, which ends early if the guard is forgotten.
+    Borrow,
+    /// The contract of an `unsafe` call, until the guard is dropped.
+    Contract,
+    /// The guard's holder owns the memory, which therefore needs no watching.
+    Ownership,
+}
+
+fn widen(range: &Range<usize>, page: usize) -> Range<usize> {
+    range.start / page * page..range.end.next_multiple_of(page)
+}
+
+impl<D: Device> Shared<D> {
+    /// # Safety
+    /// As for [`register_raw`](super::RegistrationCache::register_raw), and the range does not wrap.
+    #[inline(never)]
+    pub(super) unsafe fn find_or_make(
+        &self,
+        range: Range<usize>,
+        access: Access,
+        promise: Promise,
+    ) -> Result<(Option<Claim>, D::Key), Error> {
+        self.nic.registrar().check_process()?;
+        if range.is_empty() {
+            return Ok((None, D::Key::default()));
+        }
+        if overlap(&range, &self.heap) && !access.is_remote() {
+            // SAFETY: the caller keeps the block.
+            match unsafe { self.nic.key(range.start, range.len(), true) } {
+                Ok(key) => return Ok((None, key)),
+                Err(error) if error.kind() == ErrorKind::NotInHeap => return Err(error),
+                // The whole region cannot be registered here, but the caller's pages may.
+                Err(_) => {}
+            }
+        }
+        match (promise != Promise::Ownership).then(|| self.find(&Request::new(range.clone(), access))) {
+            Some(Some((claim, key))) => Ok((Some(claim), key)),
+            // SAFETY: the caller's promise.
+            _ => unsafe { self.make(range, access, promise) },
+        }
+    }
+
+    fn find(&self, request: &Request) -> Option<(Claim, D::Key)> {
+        let mut fresh = None;
+        self.entries.find_any(request, &mut fresh).or_else(|| {
+            // Without the lock, a look-up can overlook an entry that is being moved.
+            self.entries.edit(|editor| {
+                let found = self.entries.find_any(request, &mut fresh);
+                editor.books.stats.misses += u64::from(found.is_none());
+                found
+            })?
+        })
+    }
+
+    /// # Safety
+    /// As for [`find_or_make`](Self::find_or_make), and the range is not empty.
+    #[cold]
+    unsafe fn make(
+        &self,
+        range: Range<usize>,
+        access: Access,
+        promise: Promise,
+    ) -> Result<(Option<Claim>, D::Key), Error> {
+        let worth_watching = promise != Promise::Ownership
+            && !overlap(&range, &self.heap)
+            && (!access.is_remote() || self.keeps_remote)
+            && (range.len() <= self.entries.caps.bytes || self.monitor.is_err());
+        let watch = worth_watching.then(|| self.watch(&range));
+        // A whole page is pinned anyway, so its other bytes may as well be hits. Never more than that: the
+        // event for a neighbour's `madvise` comes before its pages go, and we could pin them in between.
+        let whole = widen(&range, pages::base_size());
+        let fits = whole.len() <= self.nic.registrar().limits.max_len;
+        let range = if matches!(watch, Some(Ok(_))) && !access.is_remote() && fits { whole } else { range };
+        // SAFETY: the caller's promise, which for local rights extends to the rest of its pages.
+        let registration = unsafe { self.register(range, access) }?;
+
+        let key = registration.key;
+        let claim = self.entries.edit(|editor| {
+            if let Some(Err(reason)) = watch {
+                editor.books.stats.unwatchable += 1;
+                editor.books.stats.last_unwatchable = Some(reason);
+            }
+            let granted = Request::new(registration.range.clone(), access);
+            let tenure = match watch {
+                Some(Ok(since)) if editor.admit(&granted, since) => Tenure::Watched,
+                _ if promise != Promise::Borrow && !access.is_remote() => Tenure::Anchored,
+                _ => Tenure::Private,
+            };
+            editor.insert(registration, access, tenure)
+        });
+        // There is none only if the device forked, and this is the child.
+        self.nic.registrar().check_process().map(|()| (claim, key))
+    }
+
+    /// Gives the event of the journal from which on the range is watched.
+    fn watch(&self, range: &Range<usize>) -> Result<u64, Unwatchable> {
+        let monitor = self.monitor?;
+        let since = monitor.journal.head();
+        monitor.watch(range.clone(), &self.heap).map(|()| since)
+    }
+
+    /// # Safety
+    /// As for [`Device::register`].
+    unsafe fn register(&self, range: Range<usize>, access: Access) -> Result<Registration<D>, Error> {
+        // SAFETY: the caller's promise.
+        let registered = unsafe { self.register_evicting(range.clone(), access) };
+        let registration = registered.or_else(|error| match error.raw_os_error() {
+            Some(libc::EFAULT) => Err(explain_fault(&range, access, error)),
+            Some(libc::EINVAL) => {
+                // SAFETY: the caller's promise, which for local rights extends to the rest of its pages.
+                unsafe { self.register_evicting(whole_hugetlb_pages(&range, access, error)?, access) }
+            }
+            _ => Err(error),
+        })?;
+        // After `ibv_fork_init`, libibverbs hides what it registers from children, who would then fault
+        // on their own stack or on `malloc`'s books.
+        _ = memory::advise(widen(&registration.range, pages::base_size()), Advice::KeepInChild);
+        Ok(registration)
+    }
+
+    /// # Safety
+    /// As for [`Device::register`].
+    unsafe fn register_evicting(
+        &self,
+        range: Range<usize>,
+        access: Access,
+    ) -> Result<Registration<D>, Error> {
+        let is_full =
+            |error: &Error| error.kind() == ErrorKind::Memlock || error.raw_os_error() == Some(libc::ENOMEM);
+        // As much as we need, then more, and at last everything, for as long as other threads take the room.
+        let mut evictions =
+            [1, 4].map(|times| range.len().saturating_mul(times)).into_iter().chain([usize::MAX; 8]);
+        loop {
+            let mark = self.entries.departed();
+            // SAFETY: the caller's promise.
+            match unsafe { self.nic.registrar().register(range.clone(), access) } {
+                Err(error)
+                    if is_full(&error)
+                        && evictions.next().is_some_and(|bytes| self.entries.make_way(bytes, mark)) => {}
+                result => return result,
+            }
+        }
+    }
+}
+
+/// A device says only "bad address" when it is asked to write a constant.
+fn explain_fault(range: &Range<usize>, access: Access, error: Error) -> Error {
+    let read_only = |address| mappings::at(address).is_some_and(|it| it.readable && !it.writable);
+    if !access.contains(Access::LOCAL_WRITE) || !(read_only(range.start) || read_only(range.end - 1)) {
+        return error;
+    }
+    let text = format_args!(
+        "the {} at {:#x} are mapped read-only, so a device cannot write them. Receive into writable memory, or \
+         register these for reading only.",
+        Size(range.len()),
+        range.start
+    );
+    Error::new(ErrorKind::InvalidInput, text).with_errno(error.raw_os_error())
+}
+
+/// After `ibv_fork_init`, libibverbs gives `EINVAL` for part of a hugetlb page. If that may be what
+/// `error` is, gives the range to try instead.
+fn whole_hugetlb_pages(range: &Range<usize>, access: Access, error: Error) -> Result<Range<usize>, Error> {
+    let page = mappings::page_size(range.start).filter(|&page| page > pages::base_size());
+    match page.filter(|&page| widen(range, page) != *range) {
+        None => Err(error),
+        Some(page) if !access.is_remote() => Ok(widen(range, page)),
+        Some(page) => {
+            let text = format_args!(
+                "{error} It is part of a hugetlb page of {}, which libibverbs refuses after ibv_fork_init. Set \
+                 RDMAV_HUGEPAGES_SAFE=1, or expose whole pages.",
+                Size(page)
+            );
+            Err(Error::new(error.kind(), text).with_errno(error.raw_os_error()))
+        }
+    }
+}
