@@ -26,7 +26,7 @@ impl Size {
         let scaled = unit
             .strip_prefix(|c: char| "kmgtpKMGTP".contains(c))
             .is_some_and(|rest| is_any(rest, &["", "b", "i", "ib"]));
-        let plain = is_any(unit, &["", "b"]) && !number.contains('.');
+        let plain = is_any(unit, &["", "b", "bytes"]) && !number.contains('.');
         // `parse_size` alone would take `2 2M` as 22 MiB and `1.5` as 2, and overflows on long numbers.
         if !(scaled || plain) {
             return Err(MALFORMED);
@@ -34,7 +34,7 @@ impl Size {
         if number.len() > 19 {
             return Err(TOO_LARGE);
         }
-        match parse_size::Config::new().with_binary().parse_size(text) {
+        match parse_size::Config::new().with_binary().parse_size(if plain { number } else { text }) {
             Ok(bytes) if bytes <= isize::MAX as u64 => Ok(Self(bytes as usize)),
             Ok(_) | Err(parse_size::Error::PosOverflow) => Err(TOO_LARGE),
             Err(_) => Err(MALFORMED),

@@ -154,9 +154,9 @@ impl<D: Device> Attachment<D> {
         if len == 0 {
             return Ok(D::Key::default());
         }
-        let outside = || refusal::not_in_a_region(address..address + len, global.space());
-        let region = global.space().region_at(address).filter(|region| address + len <= region.range().end);
-        let region = region.ok_or_else(outside)?;
+        let range = address..address + len;
+        let outside = || refusal::not_in_a_region(range.clone(), global.space());
+        let region = global.space().region_holding(&range).ok_or_else(outside)?;
         if !register {
             return Err(Error::fixed(ErrorKind::NotRegistered, UNREGISTERED));
         }
@@ -164,7 +164,10 @@ impl<D: Device> Attachment<D> {
         if !terms.lazy && session.is_exposed(region) {
             return Err(Error::fixed(ErrorKind::NotRegistered, UNNAMED));
         }
-        ledger.admit(&session, region.pin().ok_or_else(outside)?, terms.access)?;
+        if !region.pins.was_ever_pinned() {
+            global.pool.isolate(address);
+        }
+        ledger.admit(&session, global.space().pin(&range).ok_or_else(outside)?, terms.access)?;
         // SAFETY: the caller's promise.
         unsafe { self.known_key(address, len) }.ok_or_else(outside)
     }

@@ -68,16 +68,9 @@ impl<D: Device> Registrar<D> {
     ) -> Result<Registration<D>, Error> {
         self.check_process()?;
         let heap = self.space.base()..self.space.base() + self.space.size();
-        let mut pin = None;
-        if range.start < heap.end && heap.start < range.end {
-            let pinned = self.space.region_at(range.start).and_then(|region| region.pin());
-            let inside = |pin: &Pin| {
-                pin.region().range().contains(&range.start) && range.end <= pin.region().range().end
-            };
-            pin = Some(
-                pinned.filter(inside).ok_or_else(|| refusal::not_in_a_region(range.clone(), self.space))?,
-            );
-        }
+        let pin =
+            || self.space.pin(&range).ok_or_else(|| refusal::not_in_a_region(range.clone(), self.space));
+        let pin = (range.start < heap.end && heap.start < range.end).then(pin).transpose()?;
         // SAFETY: the caller's promise.
         unsafe { self.register_pinned(range, access, pin) }
     }

@@ -71,15 +71,27 @@ impl Extents {
         &self.tables.spans[self.tables.tags[unit].span()]
     }
 
+    pub(super) fn can_add(&self) -> bool {
+        self.count < MOST_SPANS
+    }
+
     pub(super) fn add(&mut self, span: &Span, units: Range<usize>) -> Result<(), Failure> {
-        *self.numbers.get_mut(self.count).ok_or(Failure::Regions)? = span.number.get();
-        span.rank.set(self.count as u16);
-        self.count += 1;
-        span.set_units(units.start..units.start);
-        span.age.set(0);
-        span.idle_grains.set(0);
+        if !self.can_add() {
+            return Err(Failure::Regions);
+        }
+        self.enlist(span, units.start..units.start);
         self.extend(span, units);
         Ok(())
+    }
+
+    /// Makes a span the newest. It has no extents yet.
+    pub(super) fn enlist(&mut self, span: &Span, units: Range<usize>) {
+        self.numbers[self.count % MOST_SPANS] = span.number.get();
+        span.rank.set(self.count as u16);
+        self.count += 1;
+        span.set_units(units);
+        span.age.set(0);
+        span.idle_grains.set(0);
     }
 
     /// `units` follow the span's end.
@@ -104,7 +116,7 @@ impl Extents {
         self.largest[self.count % MOST_SPANS] = 0;
     }
 
-    fn index(&mut self, span: &Span) {
+    pub(super) fn index(&mut self, span: &Span) {
         self.largest[usize::from(span.rank.get()) % MOST_SPANS] = span.largest_bin() as u8;
     }
 

@@ -17,6 +17,7 @@ mod model;
 mod slab;
 mod span;
 mod spans;
+mod split;
 mod tables;
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};

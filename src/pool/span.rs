@@ -173,7 +173,24 @@ impl Span {
         self.link(tags, start..end);
     }
 
-    fn link(&self, tags: &Table<Tag>, units: Range<usize>) {
+    /// Makes an extent of `other`'s this span's, free or taken as it is.
+    pub(super) fn take_over(&self, other: &Self, tags: &Table<Tag>, extent: Range<usize>) {
+        let first = &tags[extent.start];
+        if first.is(State::Free) {
+            other.unlink(tags, extent.clone());
+            self.link(tags, extent);
+        } else {
+            self.tag(
+                first,
+                if first.is(State::Block) { State::Block } else { State::Internal },
+                extent.len(),
+            );
+            other.taken.set(other.taken.get() - extent.len() as u32);
+            self.taken.set(self.taken.get() + extent.len() as u32);
+        }
+    }
+
+    pub(super) fn link(&self, tags: &Table<Tag>, units: Range<usize>) {
         if units.is_empty() {
             return;
         }

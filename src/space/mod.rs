@@ -127,6 +127,19 @@ impl Space {
         Some(self.region(self.map.number_at(address))).filter(|region| region.pins.is_open())
     }
 
+    /// The region that holds all of `range`.
+    pub(crate) fn region_holding(&self, range: &Range<usize>) -> Option<&'static Region> {
+        let look = || self.region_at(range.start).filter(|region| region.holds_all(range));
+        // A split may have been half done, and is done under the lock.
+        look().or_else(|| (self.map.number_at(range.start) != 0).then(|| (self.claims.lock(), look()).1)?)
+    }
+
+    /// Pins the region that holds all of `range`.
+    pub(crate) fn pin(&self, range: &Range<usize>) -> Option<Pin> {
+        // Until it is pinned, a region may be split.
+        std::iter::from_fn(|| self.region_holding(range)?.pin()).find(|pin| pin.region().holds_all(range))
+    }
+
     /// The regions of this moment.
     pub(crate) fn regions(&self) -> impl Iterator<Item = &'static Region> {
         self.regions
@@ -187,12 +200,15 @@ impl Space {
             }
             None => self.anywhere(len, align).ok_or(Failure::Addresses { wanted: len, heap: self.size() }),
         }?;
-        let mut numbered = self.regions.iter().enumerate().skip(1);
-        let (number, region) = numbered.find(|(_, region)| region.is_vacant()).ok_or(Failure::Regions)?;
+        let (number, region) = self.vacancy(&claims).ok_or(Failure::Regions)?;
         self.charge(&mut claims, request.purpose, len)?;
         region.claim(number, start..start + len, request.purpose);
         self.map.fill(region.range(), number);
         Ok(region)
+    }
+
+    fn vacancy(&self, _: &Claims) -> Option<(usize, &'static Region)> {
+        self.regions.iter().enumerate().skip(1).find(|(_, region)| region.is_vacant())
     }
 
     fn charge(&self, claims: &mut Claims, purpose: Purpose, len: usize) -> Result<(), Failure> {
@@ -242,8 +258,7 @@ impl Space {
         Request { least, wanted, numa_node, .. }: Request,
         prepare: impl Fn(Range<usize>) -> bool,
     ) -> Option<Range<usize>> {
-        let _alone =
-            region.pins.exclude().filter(|_| !region.pins.was_ever_pinned() && region.is_purgeable())?;
+        let _alone = region.exclude_if_malleable()?;
         let Range { start, end } = region.range();
         let unavailable = Failure::Addresses { wanted: least, heap: self.size() };
         let attempt = |len| {
@@ -265,6 +280,18 @@ impl Space {
             Err(unavailable)
         };
         self.with_fallback_sizes(least, wanted, GRAIN, region.purpose(), attempt).ok()
+    }
+
+    /// Makes a new region of what a region that was never pinned has from the grain boundary `at` on.
+    pub(crate) fn split(&self, region: &Region, at: usize) -> Option<&'static Region> {
+        let _alone = region.exclude_if_malleable()?;
+        let (claims, Range { start, end }) = (self.claims.lock(), region.range());
+        let (number, upper) = self.vacancy(&claims)?;
+        upper.claim(number, at..end, region.purpose());
+        upper.open(region.pages());
+        self.map.fill(at..end, number);
+        region.set_range(start..at);
+        Some(upper)
     }
 
     /// Gives a region's pages back to the kernel.

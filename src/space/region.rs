@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::pins::Pins;
+use super::pins::{Exclusion, Pins};
 use crate::os::fork::Process;
 use crate::os::{Relaxed8, Relaxed16, RelaxedUsize, Zeroable};
 use crate::settings::Pages;
@@ -87,6 +87,15 @@ impl Region {
     /// A hugetlb page that was dropped may not be there to fault in again, which would be `SIGBUS`.
     pub(crate) fn is_purgeable(&self) -> bool {
         self.pages().hugetlb_size().is_none()
+    }
+
+    pub(super) fn holds_all(&self, range: &Range<usize>) -> bool {
+        self.range().contains(&range.start) && range.end <= self.range().end
+    }
+
+    /// Keeps pins off while its range changes, which it may only if it never had one.
+    pub(super) fn exclude_if_malleable(&self) -> Option<Exclusion<'_>> {
+        self.pins.exclude().filter(|_| !self.pins.was_ever_pinned() && self.is_purgeable())
     }
 
     /// Keeps the region's pages where they are. Every registration of heap memory holds one.

@@ -1,0 +1,110 @@
+use std::sync::Barrier;
+
+use rdma_heap::{Arena, ErrorKind};
+
+use crate::fill;
+use crate::support::*;
+
+#[test]
+fn a_full_send_arena_refuses_at_once_and_leaves_the_receive_arena_alone() {
+    let [sends, receives] =
+        ["sends", "receives"].map(|name| Arena::builder().name(name).limit(4 * MIB).build().unwrap());
+    let mut posted = fill(&sends, 8000);
+    let error = sends.alloc(8000).unwrap_err();
+    assert_eq!((posted.len(), error.kind(), sends.stats().refusals), (512, ErrorKind::ArenaFull, 2));
+    assert_mentions(&error, &["\"sends\"", "8000 bytes", "4 MiB of its limit of 4 MiB"]);
+    assert!(receives.alloc(8000).is_ok() && receives.stats().refusals == 0);
+    posted.pop();
+    assert_eq!(fill(&sends, 8000).len(), 1);
+}
+
+#[test]
+fn one_free_always_lets_one_through_and_the_limit_is_never_passed() {
+    for limit in [64 * KIB, 1000 * KIB, 32 * MIB] {
+        for size in [16, 800, 4096, 8000, 40_000, 80_000, 1_100_000, 3 * MIB]
+            .into_iter()
+            .filter(|&size| size <= limit / 4)
+        {
+            let arena = Arena::builder().limit(limit).build().unwrap();
+            let (mut buffers, mut random) = (fill(&arena, size), Random(size as u64));
+            assert!(
+                (limit * 3 / 4..=limit).contains(&(buffers.len() * size)),
+                "{} of {size} in {limit}",
+                buffers.len()
+            );
+            for _ in 0..50 {
+                buffers.swap_remove(random.below(buffers.len()));
+                buffers.push(arena.alloc(size).unwrap());
+            }
+            let stats = arena.stats();
+            assert!(
+                stats.in_use.peak <= limit && stats.held.peak <= limit.next_multiple_of(2 * MIB),
+                "{stats:?}"
+            );
+        }
+    }
+}
+
+#[test]
+fn memory_cached_by_idle_threads_is_reclaimed_before_a_refusal() {
+    let (arena, barrier) = (Arena::builder().limit(8 * MIB).build().unwrap(), Barrier::new(5));
+    std::thread::scope(|scope| {
+        for size in [100, 3000, 20 * KIB, 200 * KIB] {
+            let (arena, barrier) = (&arena, &barrier);
+            scope.spawn(move || {
+                drop([(); 4].map(|()| arena.alloc(size).unwrap()));
+                barrier.wait();
+                barrier.wait();
+            });
+        }
+        barrier.wait();
+        let whole = arena.alloc(8 * MIB);
+        barrier.wait();
+        whole.unwrap();
+    });
+}
+
+#[test]
+fn threads_within_the_limit_between_them_are_never_refused() {
+    let arena = Arena::builder().limit(MIB).build().unwrap();
+    std::thread::scope(|scope| {
+        for _ in 0..8 {
+            scope.spawn(|| {
+                (0..3000).for_each(|_| drop(Vec::from_iter((0..64).map(|_| arena.alloc(2048).unwrap()))))
+            });
+        }
+    });
+}
+
+#[test]
+fn what_can_never_fit_is_not_called_full() {
+    let arena = Arena::builder().reserve(6 * MIB).limit(10 * MIB).build().unwrap();
+    let error = arena.alloc_timeout(7 * MIB, std::time::Duration::MAX).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::InvalidInput);
+    assert_mentions(&error, &["7 MiB", "at most 6 MiB"]);
+}
+
+#[test]
+fn a_description_that_contradicts_itself_is_refused() {
+    let named = || Arena::builder().name("a\nb");
+    for (builder, words) in [
+        (named().reserve(2 * MIB).limit(MIB), "above its limit"),
+        (named().limit(0), "below the least"),
+        (named().fixed(0, 3 * MIB), "power of two"),
+        (named().fixed(2 * MIB, 4 * MIB), "multiple of its size"),
+    ] {
+        assert_mentions(&builder.build().unwrap_err(), &[r#""a\nb""#, words]);
+    }
+    assert!(named().reserve(usize::MAX).build().is_err() && named().fixed(1 << 63, 1 << 63).build().is_err());
+}
+
+#[test]
+fn the_heaps_limit_binds_local_arenas_and_not_those_apart() {
+    alone().set("INITIAL", "16M").set("LIMIT", "32M").run(|| {
+        let local = Arena::builder().build().unwrap();
+        let buffers = fill(&local, MIB);
+        assert_eq!(buffers.len(), 32);
+        assert_mentions(&local.alloc(MIB).unwrap_err(), &["RDMA_HEAP_LIMIT"]);
+        assert!(Arena::builder().pages(rdma_heap::Pages::Base).build().unwrap().alloc(64 * MIB).is_ok());
+    });
+}

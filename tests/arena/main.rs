@@ -1,0 +1,18 @@
+//! Arenas, in a program whose global allocator is the system's.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod buffers;
+mod exposed;
+mod features;
+mod limit;
+mod memory;
+mod waiting;
+
+use rdma_heap::{Arena, Buffer};
+
+/// Buffers of `size`, until the arena refuses.
+fn fill(arena: &Arena, size: usize) -> Vec<Buffer> {
+    std::iter::from_fn(|| arena.alloc(size).ok()).collect()
+}

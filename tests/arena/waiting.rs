@@ -1,0 +1,170 @@
+use std::pin::{Pin, pin};
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll, Wake, Waker};
+use std::thread::{self, Thread, ThreadId};
+use std::time::{Duration, Instant};
+
+use rdma_heap::testing::TestDevice;
+use rdma_heap::{Access, Arena, Device, ErrorKind, attach};
+
+use crate::fill;
+use crate::support::*;
+
+/// Counts its wake-ups, and unparks the thread that made it.
+struct Task(AtomicUsize, Thread);
+
+impl Wake for Task {
+    fn wake(self: Arc<Self>) {
+        self.0.fetch_add(1, SeqCst);
+        self.1.unpark();
+    }
+}
+
+impl Task {
+    fn new() -> Arc<Self> {
+        Arc::new(Self(AtomicUsize::new(0), thread::current()))
+    }
+
+    fn poll<F: Future>(self: &Arc<Self>, future: Pin<&mut F>) -> Poll<F::Output> {
+        future.poll(&mut Context::from_waker(&Waker::from(self.clone())))
+    }
+
+    fn was_woken(&self) -> bool {
+        self.0.swap(0, SeqCst) != 0
+    }
+}
+
+/// Polls again only when woken, so that a lost wake-up is a failure.
+fn block_on<F: Future>(future: F) -> F::Output {
+    let (task, mut future) = (Task::new(), pin!(future));
+    loop {
+        if let Poll::Ready(output) = task.poll(future.as_mut()) {
+            return output;
+        }
+        let start = Instant::now();
+        while !task.was_woken() {
+            assert!(start.elapsed() < Duration::from_secs(60), "a wake-up was lost");
+            thread::park_timeout(Duration::from_secs(1));
+        }
+    }
+}
+
+#[test]
+fn a_blocked_alloc_times_out_with_the_numbers() {
+    let arena = Arena::builder().limit(MIB).build().unwrap();
+    let (_held, start) = (arena.alloc(MIB).unwrap(), Instant::now());
+    let error = arena.alloc_timeout(100, Duration::from_millis(50)).unwrap_err();
+    assert!(start.elapsed() >= Duration::from_millis(50));
+    assert_eq!((error.kind(), arena.stats().refusals), (ErrorKind::TimedOut, 1));
+    assert_mentions(&error, &["100 bytes", "1 MiB"]);
+}
+
+#[test]
+fn no_wake_up_is_lost_among_threads_and_tasks_of_mixed_sizes() {
+    let arena = Arena::builder().limit(256 * KIB).build().unwrap();
+    thread::scope(|scope| {
+        for seed in 0..8 {
+            let (arena, mut random) = (&arena, Random(seed));
+            scope.spawn(move || {
+                for _ in 0..4000 {
+                    let (size, start) = ([64, 8000, 100 * KIB, 256 * KIB][random.below(4)], Instant::now());
+                    let buffer = match seed % 2 {
+                        0 => arena.alloc_timeout(size, Duration::from_secs(120)),
+                        _ => block_on(arena.alloc_async(size)),
+                    };
+                    assert!(
+                        buffer.is_ok() && start.elapsed() < Duration::from_secs(120),
+                        "a wake-up was lost"
+                    );
+                    if random.below(16) == 0 {
+                        thread::yield_now();
+                    }
+                }
+            });
+        }
+    });
+}
+
+#[test]
+fn a_cancelled_waiter_passes_its_wake_up_on() {
+    let arena = Arena::builder().reserve(MIB).limit(MIB).build().unwrap();
+    let (mut held, tasks) = (fill(&arena, 64 * KIB), [Task::new(), Task::new()]);
+    let (mut first, mut second) =
+        (Box::pin(arena.alloc_async(64 * KIB)), Box::pin(arena.alloc_async(64 * KIB)));
+    assert!(tasks[0].poll(first.as_mut()).is_pending() && tasks[1].poll(second.as_mut()).is_pending());
+    held.pop();
+    assert!(tasks[0].was_woken() && !tasks[1].was_woken());
+    drop(first);
+    assert!(tasks[1].was_woken() && tasks[1].poll(second.as_mut()).is_ready());
+}
+
+#[test]
+fn a_small_waiter_is_not_stuck_behind_a_large_one() {
+    let arena = Arena::builder().reserve(MIB).limit(MIB).build().unwrap();
+    let (mut held, tasks) = (fill(&arena, 64 * KIB), [Task::new(), Task::new()]);
+    let (mut large, mut small) = (pin!(arena.alloc_async(MIB)), pin!(arena.alloc_async(100)));
+    assert!(tasks[0].poll(large.as_mut()).is_pending() && tasks[1].poll(small.as_mut()).is_pending());
+    held.pop();
+    assert!(tasks[1].was_woken() && tasks[1].poll(small).is_ready());
+}
+
+#[test]
+fn a_task_neither_registers_nor_faults_on_its_own_thread() {
+    struct Witness(Arc<Mutex<Vec<ThreadId>>>);
+    impl Device for Witness {
+        type Key = ();
+        type Registration = ();
+        fn name(&self) -> &str {
+            "witness"
+        }
+        unsafe fn register(&self, _: std::ptr::NonNull<[u8]>, _: Access) -> std::io::Result<((), ())> {
+            self.0.lock().unwrap().push(thread::current().id());
+            Ok(((), ()))
+        }
+        unsafe fn deregister(&self, (): ()) -> std::io::Result<()> {
+            Ok(())
+        }
+    }
+    fn faults() -> i64 {
+        // SAFETY: `rusage` is integers, and the kernel writes one.
+        unsafe {
+            let mut usage = std::mem::zeroed();
+            libc::getrusage(libc::RUSAGE_THREAD, &mut usage);
+            usage.ru_minflt
+        }
+    }
+    alone().set("INITIAL", "2M").set("PAGES", "base").run(|| {
+        let threads = Arc::default();
+        let (_nic, arena) =
+            (attach(Witness(Arc::clone(&threads))).unwrap(), Arena::builder().build().unwrap());
+        let before = faults();
+        let buffers = [(); 8].map(|()| block_on(arena.alloc_async(8 * MIB)).unwrap());
+        buffers.into_iter().for_each(|mut buffer| buffer.resize(8 * MIB, 1).unwrap());
+        assert!(faults() - before < 500, "{} faults", faults() - before);
+        let threads = threads.lock().unwrap();
+        assert!(threads.len() > 2 && !threads[1..].contains(&thread::current().id()));
+    });
+}
+
+#[test]
+fn a_task_hears_of_a_failure_to_grow_and_a_later_one_tries_again() {
+    alone().run(|| {
+        let nic = attach(TestDevice::new()).unwrap();
+        let arena = Arena::builder().expose(&nic, Access::REMOTE_READ).build().unwrap();
+        nic.device().fail_registrations(1, libc::EIO);
+        assert_eq!(block_on(arena.alloc_async(100)).unwrap_err().raw_os_error(), Some(libc::EIO));
+        assert_eq!(
+            thread::scope(|scope| scope
+                .spawn({
+                    let future = arena.alloc_async(100);
+                    || block_on(future)
+                })
+                .join())
+            .unwrap()
+            .unwrap()
+            .len(),
+            100
+        );
+    });
+}

@@ -1,0 +1,17 @@
+//! The heap as this program's global allocator, and attachments on the test device.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod attach;
+mod fork;
+mod hostile_device;
+mod layouts;
+mod raw;
+mod release;
+mod settings;
+mod stats;
+mod threads;
+
+#[global_allocator]
+static HEAP: rdma_heap::RdmaHeap = rdma_heap::RdmaHeap::new();

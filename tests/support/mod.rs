@@ -1,0 +1,192 @@
+//! What the test binaries share: a process to oneself, the kernel's counts, and seeded numbers.
+
+#![allow(dead_code, reason = "each test binary uses its own part")]
+
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+pub const KIB: usize = 1 << 10;
+pub const MIB: usize = 1 << 20;
+pub const GIB: usize = 1 << 30;
+
+/// Runs the calling test again in a fresh process, since a process has only one heap.
+pub struct Alone {
+    command: Command,
+    label: String,
+}
+
+pub fn alone() -> Alone {
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    command.args(["--exact", std::thread::current().name().unwrap(), "--nocapture", "--include-ignored"]);
+    for (name, _) in
+        std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"RDMA_HEAP_"))
+    {
+        command.env_remove(name);
+    }
+    // A default first region is then 64 MiB for root and for any other user alike.
+    command.env("RDMA_HEAP_INITIAL", "64M");
+    Alone { command, label: String::new() }
+}
+
+impl Alone {
+    /// Sets `RDMA_HEAP_<name>`.
+    pub fn set(mut self, name: &str, value: impl AsRef<std::ffi::OsStr>) -> Self {
+        self.label += &format!("{name}={:?} ", value.as_ref());
+        self.command.env(format!("RDMA_HEAP_{name}"), value);
+        self
+    }
+
+    /// Tells apart two runs of one test that have the same variables.
+    pub fn case(mut self, case: impl std::fmt::Debug) -> Self {
+        self.label += &format!("{case:?} ");
+        self
+    }
+
+    /// Runs `prepare` in the new process before the heap exists. It may only make system calls.
+    pub fn before(mut self, prepare: impl Fn() + Send + Sync + 'static) -> Self {
+        let prepare = move || {
+            prepare();
+            Ok(())
+        };
+        // SAFETY: the callers make only system calls.
+        unsafe { self.command.pre_exec(prepare) };
+        self
+    }
+
+    /// Returns what the process wrote to standard error. In that process, it runs `body` and exits,
+    /// or returns `None` if this is not the run that the process is for.
+    pub fn run(mut self, body: impl FnOnce()) -> Option<String> {
+        const MARK: &str = "the body ran to its end";
+        if let Ok(wanted) = std::env::var("TEST_RUN") {
+            if wanted == self.label {
+                body();
+                println!("{MARK}");
+                std::process::exit(0);
+            }
+            return None;
+        }
+        let output = self.command.env("TEST_RUN", &self.label).output().unwrap();
+        let (out, errors) =
+            (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
+        assert!(
+            output.status.success() && out.contains(MARK),
+            "{}{}\n{out}{errors}",
+            self.label,
+            output.status
+        );
+        print!("{out}");
+        Some(errors.into())
+    }
+
+    /// Also expects the heap to have said exactly one thing, with all these words in it.
+    pub fn run_saying(self, words: &[&str], body: impl FnOnce()) {
+        if let Some(errors) = self.run(body) {
+            assert_eq!(errors.lines().count(), 1, "{errors}");
+            assert_mentions(&errors, words);
+        }
+    }
+}
+
+#[track_caller]
+pub fn assert_mentions(text: &dyn std::fmt::Display, words: &[&str]) {
+    let text = text.to_string();
+    words.iter().for_each(|word| assert!(text.contains(word), "{word:?} is not in: {text}"));
+}
+
+/// The kernel's count of this process's anonymous memory.
+pub fn resident() -> usize {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let kilobytes =
+        |label| status.lines().find_map(|line| line.strip_prefix(label)?.trim().strip_suffix(" kB"));
+    ["RssAnon:", "HugetlbPages:"]
+        .iter()
+        .filter_map(kilobytes)
+        .map(|text| text.parse::<usize>().unwrap() * KIB)
+        .sum()
+}
+
+pub fn mappings() -> usize {
+    std::fs::read_to_string("/proc/self/maps").unwrap().lines().count()
+}
+
+/// Waits for something that must happen, however loaded the machine is.
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !holds() {
+        assert!(start.elapsed() < Duration::from_secs(30), "never happened: {what}\n{}", rdma_heap::stats());
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+/// Runs `body` in a forked child, and returns its wait status: 0 if `body` returned.
+pub fn in_fork(body: impl FnOnce()) -> i32 {
+    // SAFETY: the child runs `body` and exits, and the parent waits for it.
+    unsafe {
+        let child = libc::fork();
+        assert!(child >= 0);
+        if child == 0 {
+            libc::alarm(60);
+            libc::_exit(std::panic::catch_unwind(std::panic::AssertUnwindSafe(body)).is_err().into());
+        }
+        let mut status = 0;
+        assert_eq!(libc::waitpid(child, &mut status, 0), child);
+        status
+    }
+}
+
+/// Runs `body` in a forked child that the kernel kills at its first system call.
+#[track_caller]
+pub fn assert_no_system_call<T>(prepare: impl FnOnce() -> T, body: impl FnOnce(&T)) {
+    let status = in_fork(|| {
+        let prepared = prepare();
+        seccomp(libc::SYS_exit_group, libc::SECCOMP_RET_ALLOW, libc::SECCOMP_RET_KILL_PROCESS);
+        body(&prepared);
+        std::mem::forget(prepared);
+    });
+    assert_eq!(status, 0, "{} is SIGSYS", libc::SIGSYS);
+}
+
+/// Has the kernel answer one system call of this thread with `matching`, and the rest with `others`.
+pub fn seccomp(call: libc::c_long, matching: u32, others: u32) {
+    use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
+    let line = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+    let mut lines = [
+        line(BPF_LD | BPF_W | BPF_ABS, 0, 0),
+        line(BPF_JMP | BPF_JEQ, 1, call as u32),
+        line(BPF_RET, 0, matching),
+        line(BPF_RET, 0, others),
+    ];
+    let program = libc::sock_fprog { len: lines.len() as u16, filter: lines.as_mut_ptr() };
+    // SAFETY: the kernel copies the program.
+    unsafe {
+        assert_eq!(libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1usize, 0usize, 0usize, 0usize), 0);
+        assert_eq!(
+            libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER as usize, &raw const program),
+            0
+        );
+    }
+}
+
+/// SplitMix64.
+pub struct Random(pub u64);
+
+impl Random {
+    pub fn below(&mut self, bound: usize) -> usize {
+        self.0 = self.0.wrapping_add(0x9E37_79B9_7F4A_7C15);
+        let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xBF58_476D_1CE4_E5B9);
+        let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94D0_49BB_1331_11EB);
+        (mixed ^ mixed >> 31) as usize % bound
+    }
+
+    /// From 1 to `2^bits`, with each power of two as likely as the next.
+    pub fn size(&mut self, bits: usize) -> usize {
+        let bound = 2 << self.below(bits);
+        1 + self.below(bound)
+    }
+
+    pub fn shuffle<T>(&mut self, items: &mut [T]) {
+        (1..items.len()).rev().for_each(|last| items.swap(last, self.below(last + 1)));
+    }
+}
