@@ -12,6 +12,8 @@ pub const FI_SEND: u64 = 1 << 11;
 pub const FI_REMOTE_READ: u64 = 1 << 12;
 pub const FI_REMOTE_WRITE: u64 = 1 << 13;
 
+pub const FI_LOCAL_MR: u64 = 1 << 55;
+
 pub const FI_MR_BASIC: c_int = 1 << 0;
 pub const FI_MR_SCALABLE: c_int = 1 << 1;
 pub const FI_MR_LOCAL: c_int = 1 << 2;
@@ -82,7 +84,9 @@ pub struct FidMr {
 #[repr(C)]
 pub struct Info {
     pub next: *const Info,
-    _caps_to_ep_attr: [u64; 11],
+    pub caps: u64,
+    pub mode: u64,
+    _addr_format_to_ep_attr: [u64; 9],
     pub domain_attr: *const DomainAttr,
     pub fabric_attr: *const FabricAttr,
 }

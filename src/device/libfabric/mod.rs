@@ -102,7 +102,8 @@ impl Domain {
     ///
     /// # Errors
     /// [`Unsupported`](ErrorKind::Unsupported), with the name, for `FI_MR_RAW`, `FI_MR_ENDPOINT`,
-    /// `FI_MR_MMU_NOTIFY`, `FI_THREAD_DOMAIN` and `FI_PROGRESS_CONTROL_UNIFIED`.
+    /// `FI_MR_MMU_NOTIFY`, `FI_THREAD_DOMAIN` and `FI_PROGRESS_CONTROL_UNIFIED`, and for `ofi_rxm` with
+    /// `FI_MR_LOCAL` but not `FI_MR_VIRT_ADDR`.
     ///
     /// # Safety
     /// Each pointer is null or as described. The domain stays open until `owner` is dropped, and is
@@ -123,12 +124,12 @@ impl Domain {
         let described = unsafe {
             info.cast::<ffi::Info>()
                 .as_ref()
-                .and_then(|info| Some((info.domain_attr.as_ref()?, info.names())))
+                .and_then(|info| Some((info.domain_attr.as_ref()?, info.mode, info.names())))
         };
-        let (attributes, [provider, domain]) = described
+        let (attributes, info_mode, [provider, domain]) = described
             .ok_or(invalid("the fi_info or its domain_attr is null; pass the one given to fi_domain"))?;
         let name = format!("libfabric {provider} on {domain}");
-        let mode = Mode::of(attributes)
+        let mode = Mode::of(&provider, attributes, info_mode)
             .map_err(|why| Error::new(ErrorKind::Unsupported, format_args!("{name} {why}")))?;
         let mut this = Self {
             raw,

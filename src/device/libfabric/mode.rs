@@ -35,8 +35,8 @@ pub(super) struct Mode {
 }
 
 impl Mode {
-    /// The error is words that can follow the domain's name.
-    pub(super) fn of(attributes: &DomainAttr) -> Result<Self, String> {
+    /// `info_mode` is the `fi_info`'s own. The error is words that can follow the domain's name.
+    pub(super) fn of(provider: &str, attributes: &DomainAttr, info_mode: u64) -> Result<Self, String> {
         const ANOTHER: &str =
             "Leave it out of the hints' mr_mode, or choose another provider with FI_PROVIDER";
         const ANY_THREAD: &str = "but the heap registers and deregisters on any thread. Ask in the hints for";
@@ -65,13 +65,22 @@ impl Mode {
         }
         // The mode of libfabric 1.4 stands for three of today's bits.
         let has = |bit| bits & (bit | FI_MR_BASIC) != 0;
+        // It also had a bit elsewhere for local buffers, which today's bits override.
+        let is_old = bits & !(FI_MR_BASIC | FI_MR_SCALABLE) == 0;
+        let local = if is_old { info_mode & FI_LOCAL_MR != 0 } else { bits & FI_MR_LOCAL != 0 };
+        if is_rxm(provider) && local && !has(FI_MR_VIRT_ADDR) {
+            return Err(format!(
+                "has FI_MR_LOCAL without FI_MR_VIRT_ADDR. ofi_rxm would then take a large message from the start \
+                 of its registration, wherever the buffer is. {ANOTHER}."
+            ));
+        }
         // A provider that names no size takes at least four bytes.
         let key_bits = 8 * if key_size == 0 { 4 } else { key_size };
         Ok(Self {
             virtual_addresses: has(FI_MR_VIRT_ADDR),
             key_mask: (!has(FI_MR_PROV_KEY)).then_some(u64::MAX >> (64 - key_bits)),
             pins: has(FI_MR_ALLOCATED),
-            local: bits & FI_MR_LOCAL != 0,
+            local,
         })
     }
 }
