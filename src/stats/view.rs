@@ -1,7 +1,103 @@
 //! The statistics as a table.
+//!
+//! It is also printed from an exit hook, so it never panics. Names are users' text, and are escaped:
+//! none can start a line of its own or send the terminal a command.
 
-impl std::fmt::Display for super::Stats {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{self:#?}")
+use std::fmt::{self, Display, Formatter};
+
+use super::Stats;
+use crate::gauge::Usage;
+use crate::settings::Pages;
+use crate::size::Size;
+
+const BAR: usize = 16;
+/// A longer name pushes its own row to the right, and no other.
+const WIDEST_NAME: usize = 32;
+
+/// A table of the heap, with a bar for each arena and the bytes that each device pins. It is for
+/// people, and its layout may change.
+impl Display for Stats {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let names = self.arenas.iter().map(|it| &it.name).chain(self.devices.iter().map(|it| &it.name));
+        let widths = names.map(|name| name.escape_debug().count()).filter(|&width| width <= WIDEST_NAME);
+        let table = Table { names: widths.fold("huge pages".len(), usize::max) };
+
+        headline(self, f)?;
+        table.heading(f, "heap", "now")?;
+        table.row(f, "in use", self.in_use)?;
+        table.row(f, "committed", self.committed)?;
+        self.huge.map_or(Ok(()), |huge| table.row(f, "huge pages", huge))?;
+        table.row(f, "registered", self.registered)?;
+
+        if !self.arenas.is_empty() {
+            table.heading(f, "arena", "in use")?;
+            write!(f, " {:>10} {:>8}  # in use, + peak", "limit", "refused")?;
+        }
+        for arena in &self.arenas {
+            table.row(f, &arena.name, arena.in_use)?;
+            let limit = arena.limit.map_or("none".into(), |limit| Size(limit).to_string());
+            write!(f, " {limit:>10} {:>8}  {}", arena.refusals, bar(arena.in_use, arena.limit))?;
+        }
+
+        if !self.devices.is_empty() {
+            table.heading(f, "device", "pinned")?;
+            write!(f, " {:>14} {:>10}", "registrations", "ever made")?;
+        }
+        for device in &self.devices {
+            table.row(f, &device.name, device.registered)?;
+            write!(f, " {:>14} {:>10}", device.registrations, device.registrations_made)?;
+        }
+
+        if !self.notices.is_empty() {
+            f.write_str("\n")?;
+        }
+        self.notices
+            .iter()
+            .try_for_each(|notice| write!(f, "\nnotice: {}", notice.replace(char::is_control, " ")))
     }
+}
+
+fn headline(stats: &Stats, f: &mut Formatter<'_>) -> fmt::Result {
+    let plural = |count| if count == 1 { "" } else { "s" };
+    write!(f, "rdma-heap: {} region{}", stats.regions, plural(stats.regions as u64))?;
+    let on = if stats.regions == 1 { "on" } else { "the first on" };
+    match stats.pages {
+        None => {}
+        Some(Pages::Transparent) => write!(f, ", {on} transparent huge pages")?,
+        Some(pages) => write!(f, ", {on} {pages} pages")?,
+    }
+    if let Some(limit) = stats.limit {
+        write!(f, "; limit {}", Size(limit))?;
+    }
+    write!(f, "; {} registration{} made", stats.registrations_made, plural(stats.registrations_made))
+}
+
+/// The three columns that every section starts with.
+struct Table {
+    names: usize,
+}
+
+impl Table {
+    fn heading(&self, f: &mut Formatter<'_>, section: &str, current: &str) -> fmt::Result {
+        write!(f, "\n\n{section:0$}   {current:>12} {1:>12}", self.names, "peak")
+    }
+
+    fn row(&self, f: &mut Formatter<'_>, name: &str, usage: Usage) -> fmt::Result {
+        let name = name.escape_debug().to_string();
+        write!(f, "\n  {name:0$} {1:>12} {2:>12}", self.names, Size(usage.current), Size(usage.peak))
+    }
+}
+
+/// A bar as long as the limit. With no limit it is as long as the peak, and its end is left open.
+fn bar(usage: Usage, limit: Option<usize>) -> String {
+    let whole = limit.unwrap_or(usage.peak);
+    // Only nothing looks empty, and only the whole looks full.
+    let cells = |bytes: usize| match bytes {
+        0 => 0,
+        _ if bytes >= whole => BAR,
+        _ => ((bytes as u128 * BAR as u128 / whole as u128) as usize).max(1),
+    };
+    let (now, peak) = (cells(usage.current), cells(usage.peak));
+    let (used, reached, rest) = ("#".repeat(now), "+".repeat(peak.saturating_sub(now)), BAR - peak.max(now));
+    format!("[{used}{reached}{}{}", ".".repeat(rest), if limit.is_some() { ']' } else { '>' })
 }
