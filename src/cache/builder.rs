@@ -70,7 +70,11 @@ impl CacheBuilder {
             bytes: self.max_bytes.unwrap_or((memlock / 4).min(GIB)),
         };
         let wanted = self.watch && caps.entries != 0 && caps.bytes != 0;
-        let monitor = if wanted { Monitor::get() } else { Err(Unwatchable::Disabled) };
+        let monitor = match (wanted, device.keyed) {
+            (false, _) => Err(Unwatchable::Disabled),
+            (_, false) => Err(Unwatchable::UnkeyedDevice),
+            _ => Monitor::get(),
+        };
         let entries = Arc::new(Entries::new(monitor.ok(), caps));
         Ok(RegistrationCache(Arc::new(Shared {
             subscription: monitor.ok().map(|monitor| monitor.subscribe(entries.clone())),

@@ -53,6 +53,23 @@ struct Busy<D: Device> {
     departed: AtomicU64,
 }
 
+/// Counts registrations as departed when it is dropped, even if the device has panicked.
+struct Departure<'a>(u64, &'a AtomicU64);
+
+impl<'a> Departure<'a> {
+    fn of<D: Device>(count: usize, busy: &'a Busy<D>) -> Self {
+        busy.departures.fetch_add(count as u64, Relaxed);
+        Self(count as u64, &busy.departed)
+    }
+}
+
+impl Drop for Departure<'_> {
+    fn drop(&mut self) {
+        // Release: whoever sees the count finds the device with that much more room.
+        self.1.fetch_add(self.0, Release);
+    }
+}
+
 impl<D: Device> Entries<D> {
     pub(super) fn new(monitor: Option<&'static Monitor>, caps: Caps) -> Self {
         let books = Lock::new(Books::new());
@@ -137,14 +154,10 @@ impl<D: Device> Entries<D> {
         let mut books = self.process.is_current().then(|| self.busy.books.lock())?;
         let mut editor = Editor { entries: self, books: &mut books, dismissed: Vec::new() };
         let (result, dismissed) = (change(&mut editor), editor.dismissed);
-        let count = dismissed.len() as u64;
-        self.busy.departures.fetch_add(count, Relaxed);
+        let _departure = Departure::of(dismissed.len(), &self.busy);
         drop(books);
-        let ended =
-            dismissed.into_iter().map(|mut registration| registration.end()).fold(Ok(()), Result::and);
-        // Release: whoever sees the count finds the device with that much more room.
-        self.busy.departed.fetch_add(count, Release);
-        Some((result, ended))
+        let ended = dismissed.into_iter().map(|mut registration| registration.end());
+        Some((result, ended.fold(Ok(()), Result::and)))
     }
 
     pub(super) fn departed(&self) -> u64 {

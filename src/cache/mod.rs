@@ -15,6 +15,7 @@ mod obtain;
 mod slot;
 mod stats;
 mod trial;
+mod watch;
 
 use std::borrow::Cow;
 use std::fmt;

@@ -5,7 +5,6 @@
 //! journal. That thread does nothing else. The *reaper* thread then has each cache deregister what went
 //! stale, which may allocate, free and unmap, and so wait for the monitor in its turn.
 
-use std::ops::Range;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -13,10 +12,11 @@ use std::sync::{Arc, OnceLock};
 use std::thread::Thread;
 
 use super::journal::{EVERYTHING, Journal};
+use super::watch::Recent;
 use super::{Unwatchable, trial};
 use crate::os::fork::{self, Delay, Phase};
 use crate::os::userfaultfd::Userfaultfd;
-use crate::os::{Errno, Lock, back_off, mappings, notice, thread};
+use crate::os::{Lock, back_off, mappings, notice, thread};
 
 /// A cache, whatever its device.
 pub(super) trait Listener: Send + Sync {
@@ -28,8 +28,9 @@ pub(super) trait Listener: Send + Sync {
 type Seat = Arc<Lock<Option<Arc<dyn Listener>>>>;
 
 pub(super) struct Monitor {
-    kernel: Userfaultfd,
+    pub(super) kernel: Userfaultfd,
     pub(super) journal: Journal,
+    pub(super) recent: Lock<Recent>,
     seats: Lock<Vec<Seat>>,
     reaper: OnceLock<Thread>,
     listening: AtomicBool,
@@ -54,6 +55,7 @@ impl Monitor {
         let monitor = Arc::new(Self {
             kernel,
             journal: Journal::new(),
+            recent: Lock::default(),
             seats: Lock::default(),
             reaper: OnceLock::new(),
             listening: false.into(),
@@ -112,40 +114,6 @@ impl Monitor {
                 }
             }
         }
-    }
-
-    /// Has the journal tell of every later loss of these pages, which the caller keeps mapped meanwhile.
-    /// Nothing in `ours` is watched, even where the kernel has merged it with the caller's mapping.
-    pub(super) fn watch(&self, pages: Range<usize>, ours: &Range<usize>) -> Result<(), Unwatchable> {
-        self.check()?;
-        let mut next = pages.start;
-        while next < pages.end {
-            // A second try, because the mapping's other pages may have been replaced under the first.
-            next = self.watch_mapping(next, ours).or_else(|reason| match reason {
-                Unwatchable::Unsupported => self.watch_mapping(next, ours),
-                _ => Err(reason),
-            })?;
-        }
-        Ok(())
-    }
-
-    /// Returns the mapping's end. Watching only a part would split it, and fail its owner's `mremap`.
-    fn watch_mapping(&self, address: usize, ours: &Range<usize>) -> Result<usize, Unwatchable> {
-        let mapping = mappings::at(address).ok_or(Unwatchable::UnknownMapping)?;
-        if mapping.shared {
-            return Err(Unwatchable::SharedMapping);
-        } else if !mapping.anonymous {
-            return Err(Unwatchable::FileMapping);
-        } else if !mapping.readable {
-            return Err(Unwatchable::DeviceMemory);
-        }
-        let Range { start, end } = mapping.range;
-        let whole = if address < ours.start { start..end.min(ours.start) } else { start.max(ours.end)..end };
-        self.kernel.watch(whole).map(|()| end).map_err(|errno| match errno {
-            Errno(libc::EBUSY) => Unwatchable::WatchedByAnother,
-            Errno(libc::ENOMEM) => Unwatchable::NoResources,
-            _ => Unwatchable::Unsupported,
-        })
     }
 
     /// A head of the journal that counts every change so far, or `None` while one is under way.

@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::books::Tenure;
 use super::entries::Claim;
 use super::slot::Request;
-use super::{Shared, Unwatchable, overlap};
+use super::{Shared, overlap};
 use crate::attach::Registration;
 use crate::device::{Access, Device};
 use crate::error::{Error, ErrorKind};
@@ -80,15 +80,18 @@ impl<D: Device> Shared<D> {
         access: Access,
         promise: Promise,
     ) -> Result<(Option<Claim>, D::Key), Error> {
+        #[cfg(feature = "cuda")]
+        crate::device::cuda::refuse_gpu_memory(range.start)?;
+        let limits = self.nic.registrar().limits;
         let worth_watching = promise != Promise::Ownership
             && !overlap(&range, &self.heap)
             && (!access.is_remote() || self.keeps_remote)
             && (range.len() <= self.entries.caps.bytes || self.monitor.is_err());
-        let watch = worth_watching.then(|| self.watch(&range));
+        let watch = worth_watching.then(|| self.monitor?.watch(&range, &self.heap));
         // A whole page is pinned anyway, so its other bytes may as well be hits. Never more than that: the
         // event for a neighbour's `madvise` comes before its pages go, and we could pin them in between.
         let whole = widen(&range, pages::base_size());
-        let fits = whole.len() <= self.nic.registrar().limits.max_len;
+        let fits = whole.len() <= limits.max_len;
         let range = if matches!(watch, Some(Ok(_))) && !access.is_remote() && fits { whole } else { range };
         // SAFETY: the caller's promise, which for local rights extends to the rest of its pages.
         let registration = unsafe { self.register(range, access) }?;
@@ -102,20 +105,14 @@ impl<D: Device> Shared<D> {
             let granted = Request::new(registration.range.clone(), access);
             let tenure = match watch {
                 Some(Ok(since)) if editor.admit(&granted, since) => Tenure::Watched,
-                _ if promise != Promise::Borrow && !access.is_remote() => Tenure::Anchored,
+                _ if promise == Promise::Ownership => Tenure::Anchored,
+                _ if promise == Promise::Contract && !access.is_remote() && limits.keyed => Tenure::Anchored,
                 _ => Tenure::Private,
             };
             editor.insert(registration, access, tenure)
         });
         // There is none only if the device forked, and this is the child.
         self.nic.registrar().check_process().map(|()| (claim, key))
-    }
-
-    /// Gives the event of the journal from which on the range is watched.
-    fn watch(&self, range: &Range<usize>) -> Result<u64, Unwatchable> {
-        let monitor = self.monitor?;
-        let since = monitor.journal.head();
-        monitor.watch(range.clone(), &self.heap).map(|()| since)
     }
 
     /// # Safety

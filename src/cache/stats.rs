@@ -56,6 +56,8 @@ pub enum CacheMode {
 pub enum Unwatchable {
     /// The cache was built with `watch(false)`, or with a cap of zero.
     Disabled,
+    /// The device is not [keyed](crate::Limits::keyed), so an idle entry would catch unrelated transfers.
+    UnkeyedDevice,
     /// The `userfaultfd` system call is forbidden or missing.
     Forbidden,
     /// The kernel's userfaultfd lacks something that the cache relies on.
@@ -95,6 +97,7 @@ impl fmt::Display for Unwatchable {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Disabled => "watching is turned off for this cache",
+            Self::UnkeyedDevice => "this device finds registrations by address, so none may outlive its guard; adopt the buffer",
             Self::Forbidden => {
                 "the userfaultfd system call is forbidden or missing; allow it in the seccomp profile (Docker's \
                  default blocks it), and use a kernel with CONFIG_USERFAULTFD"

@@ -1,0 +1,77 @@
+//! What the cache's tests share.
+
+mod pages;
+mod pins;
+mod process;
+
+use std::time::{Duration, Instant};
+
+pub use pages::{Pages, page};
+pub use pins::Pins;
+pub use process::{Setup, alone, alone_in, fail_on_this_thread};
+use rdma_heap::testing::TestDevice;
+use rdma_heap::{CacheBuilder, CacheMode, RegistrationCache};
+
+pub const MIB: usize = 1 << 20;
+pub const PATIENCE: Duration = Duration::from_secs(120);
+
+/// A watching cache on a pretend device, which has one registration already: the heap's.
+pub fn cache() -> (RegistrationCache<TestDevice>, TestDevice) {
+    let (cache, device) = cache_with(RegistrationCache::builder(), TestDevice::new());
+    assert_eq!(cache.stats().mode, CacheMode::Watching, "these tests need userfaultfd");
+    (cache, device)
+}
+
+pub fn cache_with(builder: CacheBuilder, device: TestDevice) -> (RegistrationCache<TestDevice>, TestDevice) {
+    (builder.build(&rdma_heap::attach(device.clone()).unwrap()).unwrap(), device)
+}
+
+/// Whether registering `data` for reading is a hit. Its key must work either way.
+#[track_caller]
+pub fn is_hit(cache: &RegistrationCache<TestDevice>, data: &[u8]) -> bool {
+    let device = cache.attachment().device();
+    let before = device.registrations();
+    device.check_source(&cache.register(data).unwrap().source()).unwrap();
+    device.registrations() == before
+}
+
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !holds() {
+        assert!(Instant::now() < deadline, "it never came about that {what}");
+        std::thread::sleep(Duration::from_micros(200));
+    }
+}
+
+/// Whether the kernel lists `flag` among the `VmFlags` of the mapping at `address`.
+pub fn has_flag(address: *const u8, flag: &str) -> bool {
+    let smaps = std::fs::read_to_string("/proc/self/smaps").unwrap();
+    let end = |line: &str| usize::from_str_radix(line.split(['-', ' ']).nth(1)?, 16).ok();
+    let mut lines = smaps.lines().skip_while(|line| end(line).is_none_or(|end| end <= address.addr()));
+    lines.find_map(|line| line.strip_prefix("VmFlags:")).unwrap().split(' ').any(|listed| listed == flag)
+}
+
+pub fn is_watched(address: *const u8) -> bool {
+    has_flag(address, "uw")
+}
+
+/// The seeded numbers of SplitMix64.
+pub struct Random(pub u64);
+
+impl Random {
+    pub fn below(&mut self, bound: usize) -> usize {
+        self.0 = self.0.wrapping_add(0x9E37_79B9_7F4A_7C15);
+        let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xBF58_476D_1CE4_E5B9);
+        ((mixed ^ mixed >> 27).wrapping_mul(0x94D0_49BB_1331_11EB) >> 32) as usize % bound
+    }
+}
+
+/// The descriptors of this process that are userfaultfds.
+pub fn userfaultfds() -> Vec<i32> {
+    let links = std::fs::read_dir("/proc/self/fd").unwrap().map(Result::unwrap);
+    let is_one = |link: &std::fs::DirEntry| {
+        link.path().read_link().is_ok_and(|to| to.ends_with("anon_inode:[userfaultfd]"))
+    };
+    links.filter(is_one).map(|link| link.file_name().to_str().unwrap().parse().unwrap()).collect()
+}

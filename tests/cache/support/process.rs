@@ -1,0 +1,124 @@
+//! Running a test in a process of its own, and taking things away from it.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::process::{self, Command};
+use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
+use std::sync::{Mutex, PoisonError};
+use std::{env, thread};
+
+use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W, sock_filter};
+use rdma_heap::RdmaHeap;
+
+/// What the process is like.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Setup {
+    /// Its global allocator is `malloc`, so a `Vec` is foreign.
+    Malloc,
+    /// Its global allocator is the heap.
+    Heap,
+    /// Like `Malloc`, with no privilege, and at most 8 MiB to pin.
+    OrdinaryUser,
+    /// Like `Malloc`, with userfaultfd forbidden, as in Docker.
+    Seccomp,
+}
+
+const SETUP: &str = "CACHE_TEST_SETUP";
+/// Tells a body that ran from a test that was never found.
+const RAN: i32 = 42;
+
+struct Either;
+
+#[global_allocator]
+static ALLOCATOR: Either = Either;
+
+fn chosen() -> &'static dyn GlobalAlloc {
+    static HEAP: RdmaHeap = RdmaHeap::new();
+    static CHOICE: AtomicU8 = AtomicU8::new(0);
+    if CHOICE.load(Relaxed) == 0 {
+        // SAFETY: the name is terminated, and nothing changes the environment.
+        let is_heap = !unsafe { libc::getenv(c"CACHE_TEST_ON_HEAP".as_ptr()) }.is_null();
+        CHOICE.store(1 + u8::from(is_heap), Relaxed);
+    }
+    if CHOICE.load(Relaxed) == 2 { &HEAP } else { &System }
+}
+
+// SAFETY: every call of a process goes to the same allocator.
+unsafe impl GlobalAlloc for Either {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: the caller's promise.
+        unsafe { chosen().alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        // SAFETY: the caller's promise.
+        unsafe { chosen().dealloc(block, layout) }
+    }
+}
+
+pub fn alone(body: impl FnOnce()) {
+    alone_in(&[Setup::Malloc], |_| body());
+}
+
+/// Runs the calling test again for each setup, in a new process that goes on into `body`.
+pub fn alone_in(setups: &[Setup], body: impl FnOnce(Setup)) {
+    if let Ok(index) = env::var(SETUP) {
+        let setup = setups[index.parse::<usize>().unwrap()];
+        enter(setup);
+        body(setup);
+        process::exit(RAN);
+    }
+    // All of a user's rings share one memlock limit.
+    static TURN: Mutex<()> = Mutex::new(());
+    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+    for (index, setup) in setups.iter().enumerate() {
+        let mut again = Command::new(env::current_exe().unwrap());
+        again.args([thread::current().name().unwrap(), "--exact", "--nocapture", "--include-ignored", "-q"]);
+        again.env(SETUP, index.to_string()).env("RDMA_HEAP_INITIAL", "2M");
+        let output =
+            again.envs((*setup == Setup::Heap).then_some(("CACHE_TEST_ON_HEAP", "1"))).output().unwrap();
+        print!("{}", String::from_utf8_lossy(&output.stderr));
+        assert_eq!(output.status.code(), Some(RAN), "under {setup:?}: {}", output.status);
+    }
+}
+
+fn enter(setup: Setup) {
+    const NOBODY: u32 = 65534;
+    let memlock = libc::rlimit { rlim_cur: 8 << 20, rlim_max: 8 << 20 };
+    // SAFETY: plain system calls. The alarm turns a deadlock into a failure.
+    unsafe {
+        libc::alarm(900);
+        if setup == Setup::OrdinaryUser {
+            libc::setrlimit(libc::RLIMIT_MEMLOCK, &memlock);
+            assert!(libc::geteuid() != 0 || libc::setgid(NOBODY) | libc::setuid(NOBODY) == 0);
+            // Changing user has taken `/proc/self` away.
+            libc::prctl(libc::PR_SET_DUMPABLE, 1usize);
+        }
+    }
+    if setup == Setup::Seccomp {
+        fail_on_this_thread(libc::SYS_userfaultfd, None, libc::EPERM);
+    }
+}
+
+/// Has seccomp answer a system call with `errno`, here and in threads started from here. With a
+/// `request`, only the calls whose second argument it is.
+pub fn fail_on_this_thread(call: libc::c_long, request: Option<u32>, errno: i32) {
+    let step = |code: u32, k, jf| sock_filter { code: code as u16, jt: 0, jf, k };
+    let load = |offset: usize| step(BPF_LD | BPF_W | BPF_ABS, offset as u32, 0);
+    let unless_equal_skip = |value, skip| step(BPF_JMP | BPF_JEQ | BPF_K, value, skip);
+    let second_argument =
+        std::mem::offset_of!(libc::seccomp_data, args) + 8 + 4 * usize::from(cfg!(target_endian = "big"));
+    let mut program = [
+        load(0),
+        unless_equal_skip(call as u32, 3),
+        load(second_argument),
+        unless_equal_skip(request.unwrap_or(0), request.is_some().into()),
+        step(BPF_RET | BPF_K, libc::SECCOMP_RET_ERRNO | errno as u32, 0),
+        step(BPF_RET | BPF_K, libc::SECCOMP_RET_ALLOW, 0),
+    ];
+    let filter = libc::sock_fprog { len: program.len() as u16, filter: program.as_mut_ptr() };
+    // SAFETY: the kernel copies the program.
+    unsafe {
+        assert_eq!(libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1usize, 0usize, 0usize, 0usize), 0);
+        assert_eq!(libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER as usize, &filter), 0);
+    }
+}
