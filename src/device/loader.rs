@@ -27,12 +27,11 @@ impl Loader {
         const { assert!(size_of::<F>() == size_of::<*mut c_void>()) };
         // SAFETY: the handle is open, and the name is terminated.
         let address = unsafe { libc::dlsym(self.handle, name.as_ptr()) };
-        // SAFETY: the caller vouches for the type.
         if address.is_null() {
-            Err(self.unusable())
-        } else {
-            Ok(unsafe { std::mem::transmute_copy(&address) })
+            return Err(self.unusable());
         }
+        // SAFETY: the caller vouches for the type.
+        Ok(unsafe { std::mem::transmute_copy(&address) })
     }
 
     /// Explains the loader's last failure on this thread.

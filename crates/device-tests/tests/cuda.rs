@@ -6,7 +6,10 @@ use std::thread;
 
 use memmap2::MmapMut;
 use rdma_heap::cuda::{Gpu, Pinned};
-use rdma_heap::{Access, Arena, Attachment, Device, Error, ErrorKind, RdmaHeap, Settings, attach};
+use rdma_heap::testing::TestDevice;
+use rdma_heap::{
+    Access, Arena, Attachment, Device, Error, ErrorKind, RdmaHeap, RegistrationCache, Settings, attach,
+};
 use rdma_heap_device_tests::stand_in::{State, call};
 use rdma_heap_device_tests::{MIB, assert_refused, turn};
 
@@ -84,6 +87,7 @@ fn no_copy_spans_two_registrations_as_the_heap_grows() {
             gpu.locate(block).unwrap();
             assert!(copies_directly(block));
         }
+        assert_eq!(rdma_heap::stats().devices[0].registered.current, State::PinnedBytes.get());
         assert!((2..20).contains(&(State::Registrations.get() - before)));
     });
 }
@@ -148,6 +152,60 @@ fn read_only_memory_is_pinned_where_the_gpu_can() {
         let _older = State::NoReadOnly.set(1);
         undo(register(gpu, &writable, Access::LOCAL_READ).unwrap());
         assert_refused(register(gpu, &constant, Access::LOCAL_READ), ErrorKind::InvalidInput, &["READ_ONLY"]);
+    });
+}
+
+#[test]
+fn the_cache_pins_exactly_what_is_held_and_no_longer() {
+    with_gpu(|gpu| {
+        make_current(gpu.device());
+        let (cache, mut foreign) = (RegistrationCache::new(gpu).unwrap(), MmapMut::map_anon(MIB).unwrap());
+        let (held, neighbour) = foreign.split_at_mut(5000);
+        let guard = cache.register_mut(held).unwrap();
+        assert_eq!(State::PinnedBytes.get(), FIRST_REGION + 5000);
+        // It shares a page with the held bytes, and a copy that is partly pinned would fail.
+        assert!(!copies_directly(neighbour));
+        drop(guard);
+        assert_eq!(State::PinnedBytes.get(), FIRST_REGION);
+    });
+}
+
+#[test]
+fn a_range_that_overlaps_a_held_one_is_explained() {
+    with_gpu(|gpu| {
+        let (cache, foreign) = (RegistrationCache::new(gpu).unwrap(), MmapMut::map_anon(MIB).unwrap());
+        let _held = cache.register(&foreign[1000..5000]).unwrap();
+        for range in [0..2000, 2000..3000, 4000..6000] {
+            assert_refused(cache.register(&foreign[range]), ErrorKind::InvalidInput, &["pinned already"]);
+        }
+        drop(cache.register(&foreign[5000..]).unwrap());
+    });
+}
+
+#[test]
+fn device_and_managed_memory_are_refused_by_any_devices_cache() {
+    with_gpu(|gpu| {
+        make_current(gpu.device());
+        let nic = attach(TestDevice::new()).unwrap();
+        let caches = (RegistrationCache::new(gpu).unwrap(), RegistrationCache::new(&nic).unwrap());
+        for (function, phrase) in
+            [(c"cuMemAlloc_v2", "CUDA device memory"), (c"cuMemAllocManaged", "CUDA managed memory")]
+        {
+            let inside = std::ptr::with_exposed_provenance(allocate(function, MIB) + 100);
+            // SAFETY: the memory stays allocated, and nothing is posted.
+            unsafe {
+                assert_refused(
+                    caches.0.register_raw(inside, 100, Access::LOCAL_READ),
+                    ErrorKind::InvalidInput,
+                    &[phrase],
+                );
+                assert_refused(
+                    caches.1.register_raw(inside, 100, Access::LOCAL_READ),
+                    ErrorKind::InvalidInput,
+                    &[phrase],
+                );
+            }
+        }
     });
 }
 

@@ -5,7 +5,9 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
 use rdma_heap::libfabric::{Domain, survey::Survey};
-use rdma_heap::{Access, Arena, Attachment, Descriptor, Device, ErrorKind, RdmaHeap, attach};
+use rdma_heap::{
+    Access, Arena, Attachment, Descriptor, Device, ErrorKind, RdmaHeap, RegistrationCache, attach,
+};
 use rdma_heap_device_tests::fabric::{Side, ffi::*};
 use rdma_heap_device_tests::{MIB, assert_refused, turn};
 
@@ -83,10 +85,23 @@ fn a_key_gives_only_its_rights_and_ends_with_its_arena() {
     let mut reads = |from| near.read(here.locate_mut(&mut local).unwrap(), &far, from);
     assert!(reads(remote));
     assert!(!reads(Descriptor { rkey: remote.rkey ^ 1, ..remote }));
-    assert!(!near.write(here.locate(&vec![1u8; 64]).unwrap(), &far, remote));
+    assert!(!near.write(here.locate(&message()[..64]).unwrap(), &far, remote));
     drop((target, arena));
     rdma_heap::trim();
     assert!(!reads(remote));
+}
+
+#[test]
+fn an_offset_into_foreign_memory_counts_from_the_bytes_exposed() {
+    let _turn = turn();
+    let ((near, here), (far, there)) = (attached(tcp()), attached(tcp()));
+    let (cache, mut local) = (RegistrationCache::new(&there).unwrap(), vec![0u8; 7]);
+    let held = cache.expose(&b"not the heap's, and read-only"[8..]).unwrap();
+    let remote = held.source().descriptor().slice(0, 7).unwrap();
+    assert!(near.read(here.locate_mut(&mut local).unwrap(), &far, remote));
+    assert_eq!((remote.address, &local[..]), (0, &b"heap's,"[..]));
+    drop(held);
+    assert!(!near.read(here.locate_mut(&mut local).unwrap(), &far, remote));
 }
 
 #[test]

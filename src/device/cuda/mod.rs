@@ -169,10 +169,9 @@ impl Device for Gpu {
     }
 
     unsafe fn deregister(&self, Pinned(address): Pinned) -> io::Result<()> {
+        let start = ptr::with_exposed_provenance_mut(address);
         // SAFETY: we registered this address.
-        match self
-            .in_context(|| unsafe { (self.driver.unregister)(ptr::with_exposed_provenance_mut(address)) })
-        {
+        match self.in_context(|| unsafe { (self.driver.unregister)(start) }) {
             // The process is exiting, or the program has reset the GPU. Either has unpinned everything.
             CUDA_ERROR_DEINITIALIZED | CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED => Ok(()),
             status => self.driver.check("cuMemHostUnregister", status).map_err(io::Error::other),
