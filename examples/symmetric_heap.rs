@@ -18,8 +18,8 @@ use support::{Peer, Port, is_pattern, or_exit, pattern};
 static HEAP: RdmaHeap = RdmaHeap::new();
 
 const OFFSET: usize = 1 << 30;
-const SIZE: usize = 4 << 20;
-const BLOCK: usize = 256 << 10;
+const SIZE: usize = 2 << 20;
+const BLOCK: usize = 64 << 10;
 const ADDITIONS: u64 = 100;
 
 fn main() -> ExitCode {
@@ -31,7 +31,7 @@ fn main() -> ExitCode {
         let (me, other) = (peer.rank(), 1 - peer.rank());
 
         // The two processes have different pasts.
-        let _earlier: Vec<_> = (0..10 + 90 * me as usize).map(|n| vec![0u8; 1 + n * n * 13]).collect();
+        let _earlier: Vec<_> = (0..3 + 20 * me as usize).map(|n| vec![0u8; 1 + n * 100]).collect();
 
         let rights = Access::REMOTE_READ | Access::REMOTE_WRITE | Access::REMOTE_ATOMIC;
         let arena = Arena::builder().name("symmetric").fixed(OFFSET, SIZE).expose(&nic, rights).build()?;
