@@ -4,11 +4,8 @@
 //! emptied shard is *shut*: it keeps nothing until a slow path opens it again, and no slow path does
 //! while anyone is short of memory.
 
-use std::cell::Cell;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-
 use crate::os::fork::Phase;
-use crate::os::{Errno, Relaxed8, SpinLock, Table, UPKEEP, Zeroable};
+use crate::os::{Errno, Relaxed8, SpinLock, Table, UPKEEP, Zeroable, thread};
 use crate::pool::{CLASSES, Class, ExtentCache, Fit, Pool, Shape};
 use crate::size::KIB;
 
@@ -45,19 +42,6 @@ unsafe impl Zeroable for Stock {}
 // SAFETY: every field is `Zeroable`.
 unsafe impl Zeroable for Shard {}
 
-/// Threads are numbered in the order that they first use any arena.
-#[inline(always)]
-fn thread_number() -> usize {
-    static THREADS: AtomicUsize = AtomicUsize::new(0);
-    thread_local! {
-        static NUMBER: Cell<usize> = const { Cell::new(0) };
-    }
-    if NUMBER.get() == 0 {
-        NUMBER.set(THREADS.fetch_add(1, Relaxed) + 1);
-    }
-    NUMBER.get()
-}
-
 impl Stock {
     /// Returns whether it is open now. `is_pressed` must be read under the lock: then whoever is
     /// short of memory either is seen here, or empties this shard after us.
@@ -77,7 +61,7 @@ impl Shards {
 
     #[inline(always)]
     fn home(&self) -> &Shard {
-        &self.0[thread_number()]
+        &self.0[thread::number()]
     }
 
     #[inline(always)]

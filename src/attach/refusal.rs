@@ -110,8 +110,8 @@ fn memlock(name: &str, len: usize, pinned: usize, limit: Limit, elsewhere: usize
 
 pub(super) fn cannot_deregister(name: &str, len: usize, error: &io::Error) -> Error {
     let text = format_args!(
-        "{name} refused to deregister {}: {error}. That memory stays pinned and is never released. Unbind any \
-         memory window on it first.",
+        "{name} refused to deregister {}: {error}. That memory stays pinned and is never released. End whatever \
+         still uses it, such as a memory window, before freeing it.",
         Size(len)
     );
     Error::new(ErrorKind::Device, text).with_errno(error.raw_os_error())

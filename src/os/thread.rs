@@ -1,7 +1,9 @@
-//! Hearing of a thread's exit, and staying loaded until then.
+//! Threads: starting ours, telling them apart, and hearing of their exit.
 
+use std::cell::Cell;
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::Errno;
 
@@ -24,6 +26,19 @@ impl ExitHook {
         // SAFETY: the key is never deleted.
         unsafe { libc::pthread_setspecific(self.0, argument) == 0 }
     }
+}
+
+/// A small number for this thread: they count up in the order that threads first ask.
+#[inline(always)]
+pub(crate) fn number() -> usize {
+    static THREADS: AtomicUsize = AtomicUsize::new(0);
+    thread_local! {
+        static NUMBER: Cell<usize> = const { Cell::new(0) };
+    }
+    if NUMBER.get() == 0 {
+        NUMBER.set(THREADS.fetch_add(1, Relaxed) + 1);
+    }
+    NUMBER.get()
 }
 
 /// Makes `dlclose` leave this code in place, since exit hooks and our threads will still run it.

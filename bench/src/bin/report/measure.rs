@@ -1,0 +1,109 @@
+//! Starting the workloads' processes, and summing up their samples.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use rdma_heap_bench::Sample;
+
+use crate::chart::Bar;
+
+/// Each peer, with the variable that puts it on huge pages, if it has one.
+pub const PEERS: [(&str, Option<(&str, &str)>); 4] = [
+    ("glibc", Some(("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1"))),
+    ("mimalloc", Some(("MIMALLOC_ALLOW_LARGE_OS_PAGES", "1"))),
+    ("jemalloc", Some(("_RJEM_MALLOC_CONF", "thp:always"))),
+    ("snmalloc", None),
+];
+
+/// One contender's samples, fastest first.
+pub struct Runs(Vec<Sample>);
+
+impl Runs {
+    pub fn new(mut samples: Vec<Sample>) -> Self {
+        samples.sort_by(|a, b| a.nanoseconds.total_cmp(&b.nanoseconds));
+        Self(samples)
+    }
+
+    pub fn median(&self) -> Sample {
+        self.0[self.0.len() / 2]
+    }
+
+    pub fn time(&self) -> f64 {
+        self.median().nanoseconds
+    }
+
+    /// The median in `unit`s of nanoseconds, half the range between the quartiles, and a mark if it
+    /// was mostly on huge pages.
+    pub fn cell(&self, unit: f64) -> String {
+        let quartile = |which: usize| self.0[(self.0.len() - 1) * which / 4].nanoseconds;
+        let (median, spread) = (self.median(), 50.0 * (quartile(3) - quartile(1)) / self.time());
+        let (value, mark) = (self.time() / unit, if median.huge * 2.0 >= median.peak.max(1.0) { " ᴴ" } else { "" });
+        format!("{value:.*} ±{spread:.0}%{mark}", usize::from(value < 100.0) + usize::from(value < 10.0))
+    }
+}
+
+pub struct Runner {
+    pub rounds: usize,
+    pub bars: Vec<Bar>,
+}
+
+/// A workload's runs on this crate, and on each peer under the better of its settings.
+pub struct Race {
+    pub ours: Runs,
+    pub peers: Vec<Runs>,
+}
+
+impl Race {
+    pub fn best(&self) -> &Runs {
+        self.peers.iter().min_by(|a, b| a.time().total_cmp(&b.time())).unwrap()
+    }
+
+    pub fn ratio(&self) -> f64 {
+        self.ours.time() / self.best().time()
+    }
+
+    pub fn mimalloc(&self) -> &Runs {
+        &self.peers[1]
+    }
+}
+
+/// A workload's command. `profile` is the cargo profile that built it.
+pub fn command(profile: &str, program: &str, arguments: &[&str]) -> Command {
+    let target: PathBuf = std::env::current_exe().unwrap().ancestors().nth(2).unwrap().into();
+    let mut command = Command::new(target.join(profile).join(program));
+    command.args(arguments);
+    command
+}
+
+impl Runner {
+    pub fn new(rounds: usize) -> Self {
+        Self { rounds, bars: Vec::new() }
+    }
+
+    /// Runs the commands in turn, round after round, so that a slow spell falls on all alike.
+    pub fn interleave(&self, mut commands: Vec<Command>) -> Vec<Runs> {
+        let mut samples = vec![Vec::new(); commands.len()];
+        for turn in 0..self.rounds * commands.len() {
+            let which = (turn + turn / commands.len()) % commands.len();
+            let output = commands[which].output().unwrap();
+            assert!(output.status.success(), "{:?}: {}", commands[which], String::from_utf8_lossy(&output.stderr));
+            samples[which].push(String::from_utf8_lossy(&output.stdout).parse().unwrap());
+        }
+        samples.into_iter().map(Runs::new).collect()
+    }
+
+    pub fn race(&self, profile: &str, workload: &str) -> Race {
+        let mut commands = vec![command(profile, "rdma-heap", &[workload])];
+        for (peer, huge) in PEERS {
+            commands.push(command(profile, peer, &[workload]));
+            if let Some((name, value)) = huge {
+                commands.push(command(profile, peer, &[workload]));
+                commands.last_mut().unwrap().env(name, value);
+            }
+        }
+        let mut runs = self.interleave(commands).into_iter();
+        let ours = runs.next().unwrap();
+        let better = |(_, huge): (_, Option<_>)| runs.by_ref().take(1 + usize::from(huge.is_some())).min_by(|a, b| a.time().total_cmp(&b.time()));
+        Race { ours, peers: PEERS.into_iter().filter_map(better).collect() }
+    }
+}

@@ -1,0 +1,73 @@
+//! What one run of one workload measures.
+
+use std::time::Instant;
+use std::{fmt, str::FromStr};
+
+/// One run's figures.
+#[derive(Clone, Copy, Default)]
+pub struct Sample {
+    /// For one operation.
+    pub nanoseconds: f64,
+    /// The process's peak resident bytes.
+    pub peak: f64,
+    /// Its bytes on huge pages when the clock stopped.
+    pub huge: f64,
+    /// The most bytes that the workload had live, where it counts them.
+    pub live: f64,
+}
+
+fn proc_bytes(file: &str, label: &str) -> f64 {
+    let text = std::fs::read_to_string(format!("/proc/self/{file}")).unwrap();
+    let line = text.lines().find_map(|line| line.strip_prefix(label)).unwrap();
+    1024.0 * line.trim_end_matches("kB").trim().parse::<f64>().unwrap()
+}
+
+/// Times `work`, which does this many operations.
+pub fn time(operations: usize, work: impl FnOnce()) -> Sample {
+    let start = Instant::now();
+    work();
+    let nanoseconds = start.elapsed().as_nanos() as f64 / operations as f64;
+    Sample { nanoseconds, peak: proc_bytes("status", "VmHWM:"), huge: proc_bytes("smaps_rollup", "AnonHugePages:"), live: 0.0 }
+}
+
+impl fmt::Display for Sample {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:.3} {} {} {}", self.nanoseconds, self.peak, self.huge, self.live)
+    }
+}
+
+impl FromStr for Sample {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.split_whitespace().filter_map(|word| word.parse().ok()).collect::<Vec<_>>()[..] {
+            [nanoseconds, peak, huge, live] => Ok(Self { nanoseconds, peak, huge, live }),
+            _ => Err(format!("not a sample: {text:?}")),
+        }
+    }
+}
+
+/// A linear congruential generator: two instructions, so that it hides little of what is measured.
+pub struct Random(pub u64);
+
+impl Random {
+    /// A number below `bound`, which is below 2^32.
+    #[inline(always)]
+    pub fn below(&mut self, bound: usize) -> usize {
+        self.0 = self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+        (((self.0 >> 32) * bound as u64) >> 32) as usize
+    }
+
+    /// From 8 bytes to 1 KiB, evenly.
+    #[inline(always)]
+    pub fn small(&mut self) -> usize {
+        8 + self.below(1017)
+    }
+
+    /// From `2^low` to `2^high`, with each power of two as likely as the next.
+    #[inline(always)]
+    pub fn between(&mut self, low: usize, high: usize) -> usize {
+        let floor = 1 << (low + self.below(high - low));
+        floor + self.below(floor)
+    }
+}

@@ -1,0 +1,126 @@
+//! The `os` layer's names, on loom.
+
+use std::cell::OnceCell;
+use std::ops::Index;
+
+pub mod sync {
+    pub use loom::cell::UnsafeCell;
+    pub use loom::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
+
+    pub fn back_off(_: &mut u32) {
+        loom::thread::yield_now();
+    }
+}
+
+pub mod thread {
+    loom::thread_local!(static NUMBER: std::cell::Cell<usize> = std::cell::Cell::new(0));
+
+    pub fn number() -> usize {
+        NUMBER.with(|number| number.get())
+    }
+
+    pub fn set_number(number: usize) {
+        NUMBER.with(|cell| cell.set(number));
+    }
+}
+
+pub mod fork {
+    #[derive(Clone, Copy)]
+    pub struct Phase;
+
+    impl Phase {
+        pub fn hold<T>(self, lock: &super::Lock<T>) {
+            drop(lock.lock());
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct Errno;
+
+pub struct Signal;
+pub static UPKEEP: Signal = Signal;
+
+impl Signal {
+    pub fn raise(&self) {}
+}
+
+/// # Safety
+/// All-zero bytes are a valid value.
+pub unsafe trait Zeroable {}
+
+/// Loom's objects cannot be zeroed, so each is made on first use. A test touches them all before it
+/// starts a thread. Loom runs one thread at a time, so the plain cell is safe.
+type Lazy<T> = OnceCell<Box<T>>;
+
+macro_rules! relaxed {
+    ($($name:ident($atomic:ident, $int:ty);)*) => {$(
+        #[derive(Default)]
+        pub struct $name(Lazy<loom::sync::atomic::$atomic>);
+
+        impl $name {
+            pub fn get(&self) -> $int {
+                self.0.get_or_init(Box::default).load(sync::Ordering::Relaxed)
+            }
+
+            pub fn set(&self, value: $int) {
+                self.0.get_or_init(Box::default).store(value, sync::Ordering::Relaxed);
+            }
+        }
+    )*};
+}
+
+relaxed! {
+    Relaxed8(AtomicU8, u8);
+    Relaxed16(AtomicU16, u16);
+}
+
+#[derive(Default)]
+pub struct Lock<T>(Lazy<loom::sync::Mutex<()>>, std::cell::RefCell<T>);
+pub type SpinLock<T> = Lock<T>;
+
+pub struct Guard<'a, T>(std::cell::RefMut<'a, T>, loom::sync::MutexGuard<'a, ()>);
+
+impl<T> Lock<T> {
+    pub fn lock(&self) -> Guard<'_, T> {
+        let held = self.0.get_or_init(Box::default).lock().unwrap();
+        Guard(self.1.borrow_mut(), held)
+    }
+}
+
+impl<T> std::ops::Deref for Guard<'_, T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+impl<T> std::ops::DerefMut for Guard<'_, T> {
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.0
+    }
+}
+
+pub struct Table<T>(Vec<T>);
+
+impl<T: Zeroable> Table<T> {
+    pub fn new(len: usize) -> Result<Self, Errno> {
+        // SAFETY: `T` says so, and an empty cell around a box is a null pointer.
+        Ok(Self((0..len).map(|_| unsafe { std::mem::zeroed() }).collect()))
+    }
+}
+
+impl<T> Table<T> {
+    pub fn as_slice(&self) -> &[T] {
+        &self.0
+    }
+}
+
+impl<T> Index<usize> for Table<T> {
+    type Output = T;
+
+    fn index(&self, index: usize) -> &T {
+        &self.0[index % self.0.len()]
+    }
+}

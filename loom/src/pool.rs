@@ -1,0 +1,77 @@
+//! A pool of one class: a list of free blocks under a lock. It has no extents.
+
+use crate::os::Lock;
+
+pub const CLASSES: usize = 1;
+
+#[derive(Clone, Copy)]
+pub struct Class;
+
+impl Class {
+    pub const fn new(index: usize) -> Option<Self> {
+        if index == 0 { Some(Self) } else { None }
+    }
+
+    pub fn all() -> impl Iterator<Item = Self> {
+        std::iter::once(Self)
+    }
+
+    pub const fn index(self) -> usize {
+        0
+    }
+
+    /// So large that a shard holds four.
+    pub const fn size(self) -> usize {
+        32 << 10
+    }
+}
+
+pub enum Shape {
+    Small(Class),
+    Large(u32),
+}
+
+pub struct Fit;
+
+#[derive(Default)]
+pub struct Pool(pub Lock<Vec<usize>>);
+
+impl Pool {
+    pub fn take_blocks<'a>(&self, _: Class, out: &'a mut [usize]) -> &'a [usize] {
+        let mut free = self.0.lock();
+        let count = out.len().min(free.len());
+        out[..count].fill_with(|| free.pop().unwrap());
+        &out[..count]
+    }
+
+    pub unsafe fn give_blocks(&self, _: Class, blocks: &[usize]) -> usize {
+        self.0.lock().extend(blocks);
+        0
+    }
+
+    pub unsafe fn give_extent(&self, _: usize) {
+        unreachable!("no extent was taken");
+    }
+}
+
+pub struct ExtentCache;
+
+impl ExtentCache {
+    pub fn take(&self, _: Fit) -> Option<usize> {
+        None
+    }
+
+    pub fn put(&self, _: usize, _: usize, _: impl FnMut(usize)) -> bool {
+        false
+    }
+
+    pub fn holds(&self, _: usize, _: usize) -> bool {
+        false
+    }
+
+    pub fn drain(&self, _: impl FnMut(usize)) {}
+
+    pub fn bytes(&self) -> usize {
+        0
+    }
+}
