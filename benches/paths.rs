@@ -17,20 +17,25 @@ fn heap(criterion: &mut Criterion) {
     for size in SIZES {
         let block = move || black_box(Vec::<u8>::with_capacity(size));
         group.bench_function(BenchmarkId::new("pair", size), |bencher| bencher.iter(block));
-        group.bench_function(BenchmarkId::new("batch of 32", size), |bencher| bencher.iter(|| [(); 32].map(|()| block())));
+        group.bench_function(BenchmarkId::new("batch of 32", size), |bencher| {
+            bencher.iter(|| [(); 32].map(|()| block()))
+        });
     }
 }
 
 fn arena(criterion: &mut Criterion) {
     let (mut group, arena) = (criterion.benchmark_group("arena"), Arena::builder().build().unwrap());
     for size in SIZES {
-        group.bench_function(BenchmarkId::new("pair", size), |bencher| bencher.iter(|| arena.alloc(black_box(size)).unwrap()));
+        group.bench_function(BenchmarkId::new("pair", size), |bencher| {
+            bencher.iter(|| arena.alloc(black_box(size)).unwrap())
+        });
     }
 }
 
 fn locate(criterion: &mut Criterion) {
     let (nic, data) = (attach(TestDevice::new()).unwrap(), vec![0u8; 4096]);
-    criterion.bench_function("locate", |bencher| bencher.iter(|| nic.locate(black_box(&data)).unwrap().lkey()));
+    criterion
+        .bench_function("locate", |bencher| bencher.iter(|| nic.locate(black_box(&data)).unwrap().lkey()));
 }
 
 fn cache(criterion: &mut Criterion) {
@@ -39,7 +44,9 @@ fn cache(criterion: &mut Criterion) {
     let (ours, adopted, watched) = (vec![0u8; 4096], cache.adopt(map()).unwrap(), map());
     let mut group = criterion.benchmark_group("cache hit");
     for (name, data) in [("heap", &ours[..]), ("adopted", &adopted[..]), ("watched", &watched[..])] {
-        group.bench_function(name, |bencher| bencher.iter(|| cache.register(black_box(data)).unwrap().source().lkey()));
+        group.bench_function(name, |bencher| {
+            bencher.iter(|| cache.register(black_box(data)).unwrap().source().lkey())
+        });
     }
 }
 

@@ -23,7 +23,8 @@ const MIB: usize = 1 << 20;
 
 fn resident() -> usize {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let anonymous = status.lines().filter(|line| line.starts_with("RssAnon:") || line.starts_with("HugetlbPages:"));
+    let anonymous =
+        status.lines().filter(|line| line.starts_with("RssAnon:") || line.starts_with("HugetlbPages:"));
     anonymous.filter_map(|line| line.split_whitespace().nth(1)?.parse::<usize>().ok()).sum::<usize>() * 1024
 }
 
@@ -61,7 +62,11 @@ fn unlimited(size: usize) -> Outcome {
         waited
     });
     let (ratio, kept) = (peak as f64 / (SENDS * size) as f64, resident().saturating_sub(before));
-    println!("{size:>6} bytes: peak {}, {ratio:.3} of the payload; {} left {waited:.1?} after the last free", megabytes(peak), megabytes(kept));
+    println!(
+        "{size:>6} bytes: peak {}, {ratio:.3} of the payload; {} left {waited:.1?} after the last free",
+        megabytes(peak),
+        megabytes(kept)
+    );
     require(size != 8000 || ratio <= 1.10, "the peak is within 1.10 of the payload")?;
     require(kept <= 8 * MIB, "the memory came back")
 }
@@ -88,7 +93,11 @@ fn limited(size: usize) -> Outcome {
     drop(post);
     completer.join().or(Err("the completing thread panicked"))?;
     let peak = arena.stats().held.peak;
-    println!("{:>13} with a limit of 32 MiB all were sent, holding at most {:.1} MiB", "", peak as f64 / MIB as f64);
+    println!(
+        "{:>13} with a limit of 32 MiB all were sent, holding at most {:.1} MiB",
+        "",
+        peak as f64 / MIB as f64
+    );
     require(peak <= 32 * MIB, "the limit held")
 }
 

@@ -12,7 +12,11 @@ static HEAP: RdmaHeap = RdmaHeap::new();
 const MIB: usize = 1 << 20;
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    println!("1. The heap is {} GiB of addresses at {:p}, aligned to that size.", rdma_heap::size() >> 30, rdma_heap::base());
+    println!(
+        "1. The heap is {} GiB of addresses at {:p}, aligned to that size.",
+        rdma_heap::size() >> 30,
+        rdma_heap::base()
+    );
 
     let nic = rdma_heap::attach(TestDevice::named("test-device"))?;
     let device = nic.device();
@@ -43,10 +47,16 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
 
     let large = vec![1u8; 200 * MIB];
     device.check_source(&nic.locate(&large)?)?;
-    println!("6. A Vec of 200 MiB got a region of its own. Registered: {} MiB.", device.registered_bytes() / MIB);
+    println!(
+        "6. A Vec of 200 MiB got a region of its own. Registered: {} MiB.",
+        device.registered_bytes() / MIB
+    );
     drop(large);
     rdma_heap::trim();
-    println!("   Freed and trimmed, the region is gone. Registered: {} MiB.", device.registered_bytes() / MIB);
+    println!(
+        "   Freed and trimmed, the region is gone. Registered: {} MiB.",
+        device.registered_bytes() / MIB
+    );
 
     println!("\n{}", rdma_heap::measure_stats());
     Ok(())

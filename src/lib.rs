@@ -1,7 +1,11 @@
 //! A size-aligned slab heap on huge pages, registered once with the RDMA NIC.
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
-compile_error!("rdma-heap needs 64-bit Linux");
+compile_error!(
+    "rdma-heap needs 64-bit Linux. To build elsewhere, list it under \
+     [target.'cfg(all(target_os = \"linux\", target_pointer_width = \"64\"))'.dependencies], and put the same \
+     cfg on the code that uses it."
+);
 
 // The layers, from the bottom. Each group uses only those before it.
 mod gauge;

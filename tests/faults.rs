@@ -68,7 +68,11 @@ impl rdma_heap::Device for Flaky {
         "flaky"
     }
 
-    unsafe fn register(&self, memory: std::ptr::NonNull<[u8]>, access: Access) -> std::io::Result<(Self::Key, Self::Registration)> {
+    unsafe fn register(
+        &self,
+        memory: std::ptr::NonNull<[u8]>,
+        access: Access,
+    ) -> std::io::Result<(Self::Key, Self::Registration)> {
         self.0.fail_registrations(fails(Call::Register).into(), libc::ENOMEM);
         // SAFETY: the caller's promise.
         unsafe { self.0.register(memory, access) }
@@ -115,11 +119,14 @@ impl Drop for Block {
 
 /// Goes through every path that makes a call: start, growth, purge, release, attach, arenas, cache.
 fn scenario(device: &TestDevice) -> Result<(), Box<dyn std::error::Error>> {
-    let mut blocks = [100, 3 * MIB, 5 * MIB, 40 * MIB, MIB].map(Block::new).into_iter().collect::<Result<Vec<_>, _>>()?;
+    let mut blocks =
+        [100, 3 * MIB, 5 * MIB, 40 * MIB, MIB].map(Block::new).into_iter().collect::<Result<Vec<_>, _>>()?;
     blocks.remove(3);
     trim();
     let nic = attach(Flaky(device.clone()))?;
-    blocks.iter().try_for_each(|block| nic.locate(block.bytes()).map(|source| device.check_source(&source).unwrap()))?;
+    blocks.iter().try_for_each(|block| {
+        nic.locate(block.bytes()).map(|source| device.check_source(&source).unwrap())
+    })?;
     let local = Arena::builder().reserve(MIB).build()?;
     let exposed = Arena::builder().expose(&nic, Access::REMOTE_WRITE).build()?;
     let buffers = (local.alloc_zeroed(6 * MIB)?, exposed.alloc_zeroed(100)?);
@@ -145,13 +152,24 @@ fn fail_in_turn(call: Call) {
                 return eprintln!("{NOT_REACHED}");
             }
             // An error names its cause.
-            outcome.inspect_err(|error| assert!(["errno", "os error"].iter().any(|word| error.to_string().contains(word)), "{error}")).ok();
+            outcome
+                .inspect_err(|error| {
+                    assert!(
+                        ["errno", "os error"].iter().any(|word| error.to_string().contains(word)),
+                        "{error}"
+                    )
+                })
+                .ok();
             scenario(&device).unwrap();
             eventually("all is released", || {
                 trim();
                 let (stats, stuck) = (stats(), usize::from(call == Call::Deregister));
-                let is_bare = stats.in_use.current == 0 && stats.arenas.is_empty() && stats.devices.is_empty();
-                is_bare && device.live().len() == stuck && stats.registrations == stuck && stats.regions <= 1 + stuck
+                let is_bare =
+                    stats.in_use.current == 0 && stats.arenas.is_empty() && stats.devices.is_empty();
+                is_bare
+                    && device.live().len() == stuck
+                    && stats.registrations == stuck
+                    && stats.regions <= 1 + stuck
             });
         });
         if errors.is_some_and(|errors| errors.contains(NOT_REACHED)) {

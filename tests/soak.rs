@@ -27,7 +27,10 @@ impl Drop for Stamped {
             Self::Block(block) => block,
             Self::Buffer(buffer) => buffer,
         };
-        assert!(bytes[0] == bytes.len() as u8 && bytes[1..] == bytes[..bytes.len() - 1], "a block was overwritten");
+        assert!(
+            bytes[0] == bytes.len() as u8 && bytes[1..] == bytes[..bytes.len() - 1],
+            "a block was overwritten"
+        );
     }
 }
 
@@ -65,12 +68,19 @@ impl World {
                         device.check_source(&self.nic.try_locate(&buffer).unwrap()).unwrap();
                         Stamped::Buffer(buffer)
                     }
-                    Err(error) => return assert!(matches!(error.kind(), ErrorKind::TimedOut | ErrorKind::InvalidInput), "{error}"),
+                    Err(error) => {
+                        return assert!(
+                            matches!(error.kind(), ErrorKind::TimedOut | ErrorKind::InvalidInput),
+                            "{error}"
+                        );
+                    }
                 }
             }
             950..999 => {
                 let foreign = memmap2::MmapMut::map_anon(size).unwrap();
-                return (0..2).for_each(|_| device.check_source(&self.cache.register(&foreign[..]).unwrap().source()).unwrap());
+                return (0..2).for_each(|_| {
+                    device.check_source(&self.cache.register(&foreign[..]).unwrap().source()).unwrap()
+                });
             }
             _ => return self.upheaval(random),
         };
@@ -90,10 +100,15 @@ impl World {
                 nic.reserve(random.size(24)).unwrap();
             }
             5 => self.cache.flush(),
-            6 => self.slots.iter().take(random.below(self.slots.len())).for_each(|slot| drop(slot.lock().unwrap().take())),
+            6 => self
+                .slots
+                .iter()
+                .take(random.below(self.slots.len()))
+                .for_each(|slot| drop(slot.lock().unwrap().take())),
             _ => {
                 let child = || {
-                    let blocks = (0..200).map(|_| random.size(20)).map(|size| Stamped::Block(vec![size as u8; size]));
+                    let blocks =
+                        (0..200).map(|_| random.size(20)).map(|size| Stamped::Block(vec![size as u8; size]));
                     drop(blocks.collect::<Vec<_>>());
                     drop(new_arena(random).alloc_zeroed(MIB).unwrap());
                     trim();
@@ -120,7 +135,12 @@ impl World {
         *self.arena.lock().unwrap() = Arena::builder().build().unwrap();
         self.cache.flush();
         trim();
-        [resident(), mappings(), std::fs::read_dir("/proc/self/fd").unwrap().count(), self.nic.device().live().len()]
+        [
+            resident(),
+            mappings(),
+            std::fs::read_dir("/proc/self/fd").unwrap().count(),
+            self.nic.device().live().len(),
+        ]
     }
 }
 
@@ -130,10 +150,14 @@ fn everything_at_once_levels_off() {
     let (seconds, mut random) = (setting("SOAK_SECONDS", 15), Random(setting("SOAK_SEED", 1)));
     let errors = alone().set("INITIAL", "16M").run(|| {
         let nic = attach(TestDevice::new()).unwrap();
-        let (slots, cache) = ((0..4000).map(|_| Mutex::new(None)).collect(), RegistrationCache::new(&nic).unwrap());
+        let (slots, cache) =
+            ((0..4000).map(|_| Mutex::new(None)).collect(), RegistrationCache::new(&nic).unwrap());
         let world = World { slots, arena: Mutex::new(new_arena(&mut random)), nic, cache };
         let phases = [(); 5].map(|()| world.phase(&mut random, Duration::from_secs(seconds) / 5));
-        println!("[resident, mappings, descriptors, registrations] after each fifth: {phases:?}\n{}", stats());
+        println!(
+            "[resident, mappings, descriptors, registrations] after each fifth: {phases:?}\n{}",
+            stats()
+        );
         // A long-lived allocation of the test's own may keep a region or two.
         let slack = [48 * MIB, 40, 0, 3];
         assert!((0..4).all(|figure| phases[4][figure] <= phases[0][figure] + slack[figure]));

@@ -25,6 +25,8 @@ fn misuse_is_refused_for_the_right_reason() {
         let number = line.strip_prefix("misuse.rs:")?.split(':').next()?.parse::<usize>().ok()?;
         Some((number, line.split_once("error[")?.1[..5].to_owned()))
     };
-    let marked = (1..).zip(source.lines()).filter_map(|(number, line)| Some((number, line.split_once("//~ ")?.1.to_owned())));
+    let marked = (1..)
+        .zip(source.lines())
+        .filter_map(|(number, line)| Some((number, line.split_once("//~ ")?.1.to_owned())));
     assert_eq!(printed.lines().filter_map(error).collect::<BTreeSet<_>>(), marked.collect(), "{printed}");
 }
