@@ -18,7 +18,7 @@ use std::sync::Arc;
 
 pub(crate) use prefault::populate;
 pub(crate) use registrar::{Counters, Registrar, Registration, TOTALS};
-pub(crate) use registry::{Audience, Session, Terms, for_each_device, watch_forks};
+pub(crate) use registry::{Audience, Session, Terms, for_each_device, is_exposed_lazily, watch_forks};
 
 use crate::Verbs;
 use crate::device::{Access, Device, Sink, Source};

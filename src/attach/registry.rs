@@ -187,6 +187,13 @@ impl Drop for Session {
     }
 }
 
+/// Whether the region is an arena's that is exposed, but names no attachment.
+pub(crate) fn is_exposed_lazily(region: &Region) -> bool {
+    LISTS.lock().arena_regions.iter().any(|(listed, audience)| {
+        std::ptr::eq(*listed, region) && matches!(audience, Audience::Named(names) if names.is_empty())
+    })
+}
+
 /// Each attached device's name and counters.
 pub(crate) fn for_each_device(mut each: impl FnMut(&str, &Counters)) {
     LISTS.lock().entries.iter().for_each(|entry| each(&entry.name, &entry.counters));

@@ -107,8 +107,11 @@ impl Global {
                 region => return region,
             }
         }
-        let pinnable = limits::memlock().map_or(usize::MAX, |limit| limit.soft / 4 / GRAIN * GRAIN);
-        self.add_region(request(0, DEFAULT_INITIAL.min(pinnable)), Tenure::Permanent)
+        self.add_region(request(0, Self::default_initial()), Tenure::Permanent)
+    }
+
+    pub(crate) fn default_initial() -> usize {
+        limits::memlock().map_or(usize::MAX, |limit| limit.soft / 4 / GRAIN * GRAIN).min(DEFAULT_INITIAL)
     }
 
     /// Says why an allocation fails, since a null pointer cannot. A run of one cause is told once.

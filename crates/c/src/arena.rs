@@ -1,0 +1,214 @@
+//! Arenas. Their blocks are freed like any other, and keep the arena's memory alive until then.
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::time::Duration;
+
+use rdma_heap::internal::raw;
+use rdma_heap::{Arena, ArenaBuilder, ArenaStats, ExposedArena, Pages};
+
+use crate::blocks::layout;
+use crate::boundary::{self, Failure, output, quietly, read_sized, required, status};
+use crate::nic::{checked_rights, either, rdma_heap_nic};
+
+/// For an arena's `pages`: transparent huge pages, else the 2 MiB hugetlb pool, else base pages.
+pub const RDMA_HEAP_PAGES_AUTO: c_uint = 1;
+/// Transparent huge pages, or failure.
+pub const RDMA_HEAP_PAGES_TRANSPARENT: c_uint = 2;
+/// 2 MiB pages from the hugetlb pool, or failure.
+pub const RDMA_HEAP_PAGES_2M: c_uint = 3;
+/// 1 GiB pages from the hugetlb pool, or failure.
+pub const RDMA_HEAP_PAGES_1G: c_uint = 4;
+/// The kernel's base pages.
+pub const RDMA_HEAP_PAGES_BASE: c_uint = 5;
+
+/// For an arena's `flags`: its `numa_node` is set.
+pub const RDMA_HEAP_ARENA_NUMA_NODE: c_uint = 1;
+
+/// A pool of blocks with a limit, whose memory goes back after a burst.
+pub struct rdma_heap_arena(Store);
+
+enum Store {
+    Local(Arena),
+    Exposed(ExposedArena),
+}
+
+/// Describes an arena. Zero is the default for every field. Later versions may add fields at the end.
+#[derive(Default)]
+#[repr(C)]
+pub struct rdma_heap_arena_options {
+    /// Names it in errors and statistics. It is copied.
+    pub name: *const c_char,
+    /// The bytes to take and register at once, and to keep for its life.
+    pub reserve: usize,
+    /// The most bytes that its blocks may take.
+    pub limit: usize,
+    /// With `fixed_size`, a power of two of 2 MiB or more, makes it one region at this offset from
+    /// `rdma_heap_base`. The same calls then give the same offsets in every process.
+    pub fixed_offset: usize,
+    /// See `fixed_offset`, which is a multiple of this.
+    pub fixed_size: usize,
+    /// The devices whose peers get `access` to it. It is registered on no other.
+    /// An rkey reaches its whole region, and outlives the block that it was given out for.
+    pub expose: *const *mut rdma_heap_nic,
+    /// How many there are in `expose`.
+    pub expose_count: usize,
+    /// The peers' rights: `RDMA_HEAP_REMOTE_` flags.
+    pub access: c_uint,
+    /// One of `RDMA_HEAP_PAGES_`, which gives it regions of its own.
+    pub pages: c_uint,
+    /// Gives it regions of its own on this node, if `flags` has `RDMA_HEAP_ARENA_NUMA_NODE`.
+    pub numa_node: c_uint,
+    /// `RDMA_HEAP_ARENA_` flags.
+    pub flags: c_uint,
+}
+
+impl rdma_heap_arena_options {
+    /// # Safety
+    /// `name` is null or a string.
+    unsafe fn builder(&self) -> Result<ArenaBuilder, Failure> {
+        let mut builder = Arena::builder().reserve(self.reserve);
+        if !self.name.is_null() {
+            // SAFETY: the caller's promise.
+            builder = builder.name(unsafe { CStr::from_ptr(self.name) }.to_string_lossy());
+        }
+        if self.limit != 0 {
+            builder = builder.limit(self.limit);
+        }
+        if (self.fixed_offset, self.fixed_size) != (0, 0) {
+            builder = builder.fixed(self.fixed_offset, self.fixed_size);
+        }
+        builder = match self.pages {
+            0 => builder,
+            RDMA_HEAP_PAGES_AUTO => builder.pages(Pages::Auto),
+            RDMA_HEAP_PAGES_TRANSPARENT => builder.pages(Pages::Transparent),
+            RDMA_HEAP_PAGES_2M => builder.pages(Pages::Huge2M),
+            RDMA_HEAP_PAGES_1G => builder.pages(Pages::Huge1G),
+            RDMA_HEAP_PAGES_BASE => builder.pages(Pages::Base),
+            pages => {
+                return Err(Failure::invalid(format_args!(
+                    "`pages` is {pages}, not one of RDMA_HEAP_PAGES_*."
+                )));
+            }
+        };
+        match (self.flags, self.numa_node) {
+            (0, 0) => Ok(builder),
+            (0, _) => Err(Failure::invalid("`numa_node` needs RDMA_HEAP_ARENA_NUMA_NODE in `flags`.")),
+            (RDMA_HEAP_ARENA_NUMA_NODE, node) => Ok(builder.numa_node(node)),
+            (flags, _) => {
+                Err(Failure::invalid(format_args!("`flags` is {flags:#x}, not made of RDMA_HEAP_ARENA_*.")))
+            }
+        }
+    }
+
+    /// # Safety
+    /// The pointers are null or as described.
+    unsafe fn build(&self) -> Result<Store, Failure> {
+        // SAFETY: the caller's promise.
+        let (builder, access) = (unsafe { self.builder() }?, checked_rights(self.access)?);
+        match (self.expose_count, access.is_remote()) {
+            (0, false) => return Ok(Store::Local(builder.build()?)),
+            (0, true) => return Err(Failure::invalid("remote `access` needs a device in `expose`.")),
+            // SAFETY: the caller's promise.
+            _ => _ = unsafe { required(self.expose, "expose") }?,
+        }
+        // SAFETY: the caller's promise, and each index is below the count.
+        let nic = |index| unsafe { required(self.expose.add(index).read(), "expose[]") };
+        let mut exposed = either!(&nic(0)?.0, nic => builder.expose(&nic.attachment, access));
+        for index in 1..self.expose_count {
+            exposed = either!(&nic(index)?.0, nic => exposed.expose(&nic.attachment, access));
+        }
+        Ok(Store::Exposed(exposed.build()?))
+    }
+}
+
+impl rdma_heap_arena {
+    pub(crate) fn stats(&self) -> ArenaStats {
+        match &self.0 {
+            Store::Local(arena) => arena.stats(),
+            Store::Exposed(arena) => arena.stats(),
+        }
+    }
+}
+
+/// Makes an arena. `size` is `sizeof *options`. NULL options give the defaults.
+///
+/// Fails with `E2BIG` if the options set a field that this version of the library does not have.
+///
+/// # Safety
+/// The devices in `expose` are attached.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rdma_heap_arena_create(
+    options: *const rdma_heap_arena_options,
+    size: usize,
+    arena: *mut *mut rdma_heap_arena,
+) -> c_int {
+    // SAFETY: the caller's promise, and the options are plain numbers and pointers.
+    status(|| unsafe {
+        let arena = output(arena, "arena")?;
+        let options = (!options.is_null()).then(|| read_sized(options, size, "options")).transpose()?;
+        *arena = Box::into_raw(Box::new(rdma_heap_arena(options.unwrap_or_default().build()?)));
+        Ok(())
+    })
+}
+
+/// Like `rdma_heap_alloc`, from an arena. Free the block with `rdma_heap_free`.
+///
+/// At the arena's limit it fails at once with `EAGAIN`, or with `EINVAL` if the block could never fit.
+///
+/// # Safety
+/// `arena` has not been destroyed.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rdma_heap_arena_alloc(
+    arena: *mut rdma_heap_arena,
+    size: usize,
+    align: usize,
+) -> *mut c_void {
+    // SAFETY: the caller's promise.
+    unsafe { alloc(arena, size, align, None) }
+}
+
+/// Like `rdma_heap_arena_alloc`, but at the limit it waits for a block to be freed, and fails with
+/// `ETIMEDOUT` after `milliseconds`.
+///
+/// # Safety
+/// `arena` has not been destroyed.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rdma_heap_arena_alloc_timeout(
+    arena: *mut rdma_heap_arena,
+    size: usize,
+    align: usize,
+    milliseconds: u64,
+) -> *mut c_void {
+    // SAFETY: the caller's promise.
+    unsafe { alloc(arena, size, align, Some(Duration::from_millis(milliseconds))) }
+}
+
+/// # Safety
+/// `arena` is null or alive.
+#[inline]
+unsafe fn alloc(
+    arena: *const rdma_heap_arena,
+    size: usize,
+    align: usize,
+    timeout: Option<Duration>,
+) -> *mut c_void {
+    boundary::block(|| {
+        // SAFETY: the caller's promise.
+        Ok(match &unsafe { required(arena, "arena") }?.0 {
+            Store::Local(arena) => raw::alloc_in(arena, layout(size, align)?, timeout),
+            Store::Exposed(arena) => raw::alloc_in(arena, layout(size, align)?, timeout),
+        }?)
+    })
+}
+
+/// Frees `arena`. Its live blocks stay valid, and its memory goes with the last. NULL is ignored.
+///
+/// # Safety
+/// No other call is using `arena`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rdma_heap_arena_destroy(arena: *mut rdma_heap_arena) {
+    if !arena.is_null() {
+        // SAFETY: the caller's promise.
+        quietly(|| drop(unsafe { Box::from_raw(arena) }));
+    }
+}

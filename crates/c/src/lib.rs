@@ -1,0 +1,26 @@
+//! The C library of [`rdma_heap`]: `librdma_heap.so`, `librdma_heap.a` and `rdma_heap.h`.
+//!
+//! The header is generated from this crate, so the comments on public items are written for C.
+//! No panic leaves it, and a pointer is checked as far as it can be before it is used.
+
+#![allow(non_camel_case_types, reason = "these are C's names")]
+
+mod blocks;
+#[doc(hidden)]
+pub mod boundary;
+
+mod nic;
+
+mod arena;
+mod fabric;
+mod verbs;
+
+mod stats;
+
+pub use arena::*;
+pub use blocks::*;
+pub use boundary::rdma_heap_last_error;
+pub use fabric::*;
+pub use nic::*;
+pub use stats::*;
+pub use verbs::*;

@@ -1,0 +1,184 @@
+//! An attached device of either kind, and the holds that keep its keys valid.
+//!
+//! A device is detached only with no hold left, so that its caller may then destroy the domain.
+
+use std::ffi::{c_int, c_uint, c_void};
+use std::ptr;
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use rdma_heap::internal::views;
+use rdma_heap::libfabric::Domain;
+use rdma_heap::{Access, Attachment, Device, Error, RawGuard, RegistrationCache, Verbs};
+
+use crate::boundary::{Failure, quietly, required, status};
+
+/// The local device may write the memory, as for a receive. It can always read.
+/// These four have the values of the `IBV_ACCESS_` flags of the same names.
+pub const RDMA_HEAP_LOCAL_WRITE: c_uint = 1;
+/// Peers may write the memory. Implies local writes.
+pub const RDMA_HEAP_REMOTE_WRITE: c_uint = 2;
+/// Peers may read the memory.
+pub const RDMA_HEAP_REMOTE_READ: c_uint = 4;
+/// Peers may do atomic operations on the memory. Implies local writes.
+pub const RDMA_HEAP_REMOTE_ATOMIC: c_uint = 8;
+
+/// The rights that these flags name, unless there is another flag among them.
+#[doc(hidden)]
+pub fn rights(flags: c_uint) -> Option<Access> {
+    let all = [
+        (RDMA_HEAP_LOCAL_WRITE, Access::LOCAL_WRITE),
+        (RDMA_HEAP_REMOTE_WRITE, Access::REMOTE_WRITE),
+        (RDMA_HEAP_REMOTE_READ, Access::REMOTE_READ),
+        (RDMA_HEAP_REMOTE_ATOMIC, Access::REMOTE_ATOMIC),
+    ];
+    let named = all.into_iter().filter(|(flag, _)| flags & flag != 0);
+    (flags < 2 * RDMA_HEAP_REMOTE_ATOMIC)
+        .then(|| named.fold(Access::LOCAL_READ, |sum, (_, right)| sum | right))
+}
+
+pub(crate) fn checked_rights(flags: c_uint) -> Result<Access, Failure> {
+    rights(flags).ok_or_else(|| {
+        Failure::invalid(format_args!(
+            "access {flags:#x} has a flag other than local write (1), remote write (2), remote read (4) and \
+             remote atomic (8)."
+        ))
+    })
+}
+
+/// A device with the heap registered on it.
+pub struct rdma_heap_nic(pub(crate) Kind);
+
+pub(crate) enum Kind {
+    Verbs(Nic<Verbs>),
+    Fabric(Nic<Domain>),
+}
+
+impl rdma_heap_nic {
+    pub(crate) fn boxed(kind: Kind) -> *mut Self {
+        Box::into_raw(Box::new(Self(kind)))
+    }
+}
+
+/// Runs the same code on a device of either kind.
+macro_rules! either {
+    ($kind:expr, $nic:ident => $body:expr) => {
+        match $kind {
+            $crate::nic::Kind::Verbs($nic) => $body,
+            $crate::nic::Kind::Fabric($nic) => $body,
+        }
+    };
+}
+pub(crate) use either;
+
+pub(crate) struct Nic<D: Device> {
+    /// Made when it is first needed: a program that sends only heap memory has no use for its thread.
+    cache: OnceLock<RegistrationCache<D>>,
+    pub(crate) attachment: Attachment<D>,
+    holds: AtomicUsize,
+}
+
+/// What the `hold` of some keys points to.
+struct Hold<D: Device> {
+    guard: RawGuard<'static, D>,
+    nic: &'static Nic<D>,
+}
+
+impl<D: Device> Nic<D> {
+    pub(crate) fn attach(device: D) -> Result<Self, Error> {
+        Ok(Self {
+            cache: OnceLock::new(),
+            attachment: rdma_heap::attach(device)?,
+            holds: AtomicUsize::new(0),
+        })
+    }
+
+    pub(crate) fn cache(&self) -> Result<&RegistrationCache<D>, Error> {
+        match self.cache.get() {
+            Some(cache) => Ok(cache),
+            None => RegistrationCache::new(&self.attachment).map(|cache| self.cache.get_or_init(|| cache)),
+        }
+    }
+
+    /// The key for a range, and the hold to give to [`Self::release`]. The heap's own keys need none.
+    ///
+    /// # Safety
+    /// As for [`RegistrationCache::register_raw`].
+    pub(crate) unsafe fn register(
+        &'static self,
+        start: *const c_void,
+        len: usize,
+        flags: c_uint,
+    ) -> Result<(D::Key, *mut c_void), Failure> {
+        let access = checked_rights(flags)?;
+        // SAFETY: the caller keeps the block, if it is one.
+        let known = || unsafe { views::known_key(&self.attachment, start.addr(), len) };
+        if let Some(key) = (!access.is_remote()).then(known).flatten() {
+            return Ok((key, ptr::null_mut()));
+        }
+        // SAFETY: the caller's promise.
+        let guard = unsafe { self.cache()?.register_raw(start.cast(), len, access) }?;
+        self.holds.fetch_add(1, Relaxed);
+        Ok((guard.key(), Box::into_raw(Box::new(Hold { guard, nic: self })).cast()))
+    }
+
+    /// # Safety
+    /// `hold` is null, or came from [`Self::register`] and is not used again.
+    pub(crate) unsafe fn release(hold: *mut c_void) {
+        if !hold.is_null() {
+            // SAFETY: the caller's promise.
+            let Hold { guard, nic } = *unsafe { Box::from_raw(hold.cast::<Hold<D>>()) };
+            quietly(|| drop(guard));
+            // Release: the guard has gone before a detach can see no hold.
+            nic.holds.fetch_sub(1, Release);
+        }
+    }
+
+    fn detach(self) -> Result<(), Error> {
+        drop(self.cache);
+        self.attachment.detach()
+    }
+}
+
+/// Deregisters everything and frees `nic`. Its domain may be destroyed afterwards.
+///
+/// Fails with `EBUSY`, and changes nothing, while keys with a `hold` have not been released.
+/// After any other failure `nic` is freed all the same.
+///
+/// # Safety
+/// No other call is using `nic`, and no transfer is using its keys.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rdma_heap_detach(nic: *mut rdma_heap_nic) -> c_int {
+    status(|| {
+        // SAFETY: the caller's promise.
+        let holds = either!(&unsafe { required(nic, "nic") }?.0, nic => nic.holds.load(Acquire));
+        if holds != 0 {
+            let message = format_args!("{holds} of this device's keys are still held. Release them first.");
+            return Err(Failure::new(libc::EBUSY, message));
+        }
+        // SAFETY: it came from `boxed`, and nothing borrows it.
+        Ok(either!(unsafe { Box::from_raw(nic) }.0, nic => nic.detach())?)
+    })
+}
+
+/// Makes `nic` forget its cached registrations of foreign memory that touch these bytes.
+///
+/// `free`, `munmap` and the like are seen without this. It is for the few operations that the kernel
+/// does not report, such as `shmat` with `SHM_REMAP`.
+///
+/// # Safety
+/// `nic` is attached.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rdma_heap_invalidate(
+    nic: *mut rdma_heap_nic,
+    addr: *const c_void,
+    len: usize,
+) -> c_int {
+    status(|| {
+        // SAFETY: the caller's promise.
+        let nic = unsafe { required(nic, "nic") }?;
+        either!(&nic.0, nic => nic.cache.get().map_or((), |cache| cache.invalidate(addr.cast(), len)));
+        Ok(())
+    })
+}

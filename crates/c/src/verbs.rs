@@ -1,0 +1,79 @@
+//! Attaching a protection domain, and getting its keys.
+
+use std::ffi::{c_int, c_uint, c_void};
+
+use rdma_heap::{Keys, Verbs};
+
+use crate::boundary::{Failure, output, required, status};
+use crate::nic::{Kind, Nic, rdma_heap_nic};
+
+/// From `<infiniband/verbs.h>`.
+pub enum ibv_pd {}
+
+/// The keys of some memory on a protection domain.
+#[derive(Default)]
+#[repr(C)]
+pub struct rdma_heap_keys {
+    /// For an `ibv_sge`.
+    pub lkey: u32,
+    /// For peers, who use it with the memory's own address.
+    pub rkey: u32,
+    /// For `rdma_heap_release`.
+    pub hold: *mut c_void,
+}
+
+/// Registers the heap in `pd`, for local access. Several domains may be attached at once.
+///
+/// Fails with `ENOMEM` if the limit on pinned memory is too low. Allocation still works then.
+///
+/// # Safety
+/// `pd` is from the shared libibverbs, and lives until `rdma_heap_detach`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rdma_heap_attach(pd: *mut ibv_pd, nic: *mut *mut rdma_heap_nic) -> c_int {
+    status(|| {
+        // SAFETY: the caller's promise.
+        let (nic, device) = unsafe { (output(nic, "nic")?, Verbs::from_raw_pd(pd.cast(), ())?) };
+        *nic = rdma_heap_nic::boxed(Kind::Verbs(Nic::attach(device)?));
+        Ok(())
+    })
+}
+
+/// Gets the keys for `len` bytes of any memory. `ibv_access` is 0 to send, `IBV_ACCESS_LOCAL_WRITE`
+/// to receive, and has `IBV_ACCESS_REMOTE_` flags to let peers in.
+///
+/// Local access to the heap is a table look-up, and to other memory goes through a cache. Remote
+/// rights cost a registration of exactly these bytes, and end with `rdma_heap_release`.
+/// For a block of an exposed arena ask for local access only: its `rkey` has the arena's rights.
+///
+/// # Safety
+/// The memory is not freed or unmapped before `rdma_heap_release`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rdma_heap_register(
+    nic: *mut rdma_heap_nic,
+    addr: *const c_void,
+    len: usize,
+    ibv_access: c_uint,
+    keys: *mut rdma_heap_keys,
+) -> c_int {
+    status(|| {
+        // SAFETY: the caller's promise.
+        let (keys, nic) = unsafe { (output(keys, "keys")?, required(nic, "nic")?) };
+        let Kind::Verbs(nic) = &nic.0 else {
+            return Err(Failure::invalid("this is a libfabric domain. Call `rdma_heap_fabric_register`."));
+        };
+        // SAFETY: the caller's promise.
+        let (Keys { lkey, rkey }, hold) = unsafe { nic.register(addr, len, ibv_access) }?;
+        *keys = rdma_heap_keys { lkey, rkey, hold };
+        Ok(())
+    })
+}
+
+/// Gives keys up and clears them, so that a second call does nothing. NULL is ignored.
+///
+/// # Safety
+/// No transfer is using the keys, and no copy of them is released too.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rdma_heap_release(keys: *mut rdma_heap_keys) {
+    // SAFETY: the caller's promise.
+    unsafe { Nic::<Verbs>::release(keys.as_mut().map(std::mem::take).unwrap_or_default().hold) }
+}

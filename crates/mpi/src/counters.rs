@@ -1,0 +1,42 @@
+//! What this library has done, for the report.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+pub(crate) struct Counter(AtomicU64);
+
+impl Counter {
+    const fn new() -> Self {
+        Self(AtomicU64::new(0))
+    }
+
+    pub(crate) fn count(&self) {
+        self.0.fetch_add(1, Relaxed);
+    }
+
+    pub(crate) fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+}
+
+/// Calls of `MPI_Alloc_mem` that got a block of ours.
+pub(crate) static SERVED: Counter = Counter::new();
+/// Those that we left to MPI.
+pub(crate) static LEFT_TO_MPI: Counter = Counter::new();
+/// Calls of `ibv_reg_mr` whose view took a registration of its region.
+pub(crate) static MADE: Counter = Counter::new();
+/// Those whose view took none.
+pub(crate) static SAVED: Counter = Counter::new();
+/// Those that passed through.
+pub(crate) static PASSED: Counter = Counter::new();
+/// The bytes of those that passed through and are still registered, and the most that they have been.
+pub(crate) static PASSED_BYTES: Counter = Counter::new();
+pub(crate) static PASSED_PEAK: Counter = Counter::new();
+
+pub(crate) fn add_passed_bytes(bytes: usize) {
+    let bytes = bytes as u64;
+    PASSED_PEAK.0.fetch_max(PASSED_BYTES.0.fetch_add(bytes, Relaxed).wrapping_add(bytes), Relaxed);
+}
+
+pub(crate) fn sub_passed_bytes(bytes: usize) {
+    PASSED_BYTES.0.fetch_sub(bytes as u64, Relaxed);
+}

@@ -1,0 +1,70 @@
+//! The MPI functions that we stand in front of.
+//!
+//! Each has both its names, since Fortran bindings call either. What is not ours goes to the next
+//! function of the same name, so a profiler that is loaded after us still sees it.
+
+#![allow(non_snake_case, reason = "these are MPI's names")]
+
+use std::ffi::{c_char, c_int, c_void};
+
+use rdma_heap_c::boundary::guarded;
+
+use crate::loader::next;
+use crate::mpi::Handle;
+use crate::{memory, report};
+
+/// Not zero, and so an error in every ABI.
+const FAILED: c_int = 1;
+
+/// Defines a function under two names. In its body, `$real()` makes the same call to the real MPI.
+macro_rules! entry {
+    ([$($name:ident $text:literal),+] $parameters:tt, $real:ident => $body:expr) => {
+        $(entry!(@one $name $text $parameters $real $body);)+
+    };
+    (@one $name:ident $text:literal ($($parameter:ident: $type:ty),*) $real:ident $body:expr) => {
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $name($($parameter: $type),*) -> c_int {
+            let $real = || match next!($text, unsafe extern "C" fn($($type),*) -> c_int) {
+                // SAFETY: the program made this very call.
+                Some(real) => unsafe { real($($parameter),*) },
+                None => {
+                    say_once!("{} was called, but no shared library has it. Link MPI dynamically.", stringify!($name));
+                    FAILED
+                }
+            };
+            guarded(|| Ok($body)).unwrap_or(FAILED)
+        }
+    };
+}
+
+entry!(
+    [MPI_Alloc_mem c"MPI_Alloc_mem", PMPI_Alloc_mem c"PMPI_Alloc_mem"]
+    (size: isize, info: Handle, base: *mut *mut c_void),
+    // SAFETY: these are the program's arguments.
+    real => unsafe { memory::alloc(size, info, base) }.unwrap_or_else(real)
+);
+
+entry!(
+    [MPI_Free_mem c"MPI_Free_mem", PMPI_Free_mem c"PMPI_Free_mem"] (base: *mut c_void),
+    // SAFETY: this is the program's argument.
+    real => unsafe { memory::free(base) }.unwrap_or_else(real)
+);
+
+entry!(
+    [MPI_Init c"MPI_Init", PMPI_Init c"PMPI_Init"] (argc: *mut c_int, argv: *mut *mut *mut c_char),
+    real => report::after_init(real())
+);
+
+entry!(
+    [MPI_Init_thread c"MPI_Init_thread", PMPI_Init_thread c"PMPI_Init_thread"]
+    (argc: *mut c_int, argv: *mut *mut *mut c_char, required: c_int, provided: *mut c_int),
+    real => report::after_init(real())
+);
+
+entry!(
+    [MPI_Finalize c"MPI_Finalize", PMPI_Finalize c"PMPI_Finalize"] (),
+    real => {
+        report::before_finalize();
+        real()
+    }
+);

@@ -1,0 +1,161 @@
+//! Asking the dynamic loader what we stand in front of, and who is calling.
+//!
+//! `RTLD_NEXT` would not do. It misses a library that was opened with `RTLD_LOCAL`, which is how
+//! Python opens MPI and how UCX opens libibverbs.
+
+use std::ffi::{CStr, CString, c_int, c_void};
+use std::ptr::NonNull;
+
+/// Calls `each` with every loaded object, in the order of loading, until it returns `Some`.
+fn find_object<T>(mut each: impl FnMut(&CStr, &libc::dl_phdr_info) -> Option<T>) -> Option<T> {
+    type Visit<'a> = &'a mut dyn FnMut(&libc::dl_phdr_info) -> bool;
+    unsafe extern "C" fn trampoline(info: *mut libc::dl_phdr_info, _: usize, visit: *mut c_void) -> c_int {
+        // SAFETY: the loader passes an object's description, and the pointer that we gave it.
+        unsafe { (*visit.cast::<Visit<'_>>())(&*info).into() }
+    }
+    let mut found = None;
+    let mut visit: Visit<'_> = &mut |info| {
+        // SAFETY: the name is a string, which is empty for the program.
+        found = each(unsafe { CStr::from_ptr(info.dlpi_name) }, info);
+        found.is_some()
+    };
+    // SAFETY: `visit` outlives the call.
+    unsafe { libc::dl_iterate_phdr(Some(trampoline), (&raw mut visit).cast()) };
+    found
+}
+
+fn contains(object: &libc::dl_phdr_info, address: usize) -> bool {
+    // SAFETY: the loader gives this many headers.
+    let headers = unsafe { std::slice::from_raw_parts(object.dlpi_phdr, object.dlpi_phnum.into()) };
+    let offset = (address as u64).wrapping_sub(object.dlpi_addr);
+    headers.iter().any(|it| it.p_type == libc::PT_LOAD && offset.wrapping_sub(it.p_vaddr) < it.p_memsz)
+}
+
+/// Tells the object that holds `address` from every other.
+fn object_at(address: usize) -> Option<usize> {
+    find_object(|_, object| contains(object, address).then_some(object.dlpi_phdr.addr()))
+}
+
+fn our_address() -> usize {
+    (our_address as *const ()).addr()
+}
+
+/// # Safety
+/// `handle` is open, or `RTLD_DEFAULT`.
+unsafe fn symbol(handle: *mut c_void, name: &CStr) -> Option<NonNull<c_void>> {
+    // SAFETY: the caller's promise, and the name is terminated.
+    let found = NonNull::new(unsafe { libc::dlsym(handle, name.as_ptr()) });
+    if found.is_none() {
+        // SAFETY: takes nothing. This keeps our failure from the program's next `dlerror`.
+        unsafe { libc::dlerror() };
+    }
+    found
+}
+
+/// The definition that libraries bind to, if one is in the global scope.
+pub(crate) fn global(name: &CStr) -> Option<NonNull<c_void>> {
+    // SAFETY: `RTLD_DEFAULT` is always valid.
+    unsafe { symbol(libc::RTLD_DEFAULT, name) }
+}
+
+/// Whether libraries bind to our definition of `name`.
+pub(crate) fn binds_to_us(name: &CStr) -> bool {
+    global(name).is_some_and(|found| object_at(found.addr().get()) == object_at(our_address()))
+}
+
+/// A shared library that now stays loaded for good.
+#[derive(Clone, Copy)]
+pub(crate) struct Library {
+    handle: NonNull<c_void>,
+    object: usize,
+}
+
+// SAFETY: the loader is thread-safe, and the handle is never closed.
+unsafe impl Send for Library {}
+// SAFETY: as above.
+unsafe impl Sync for Library {}
+
+impl Library {
+    /// The first library after us that defines `name` itself, or else the first before us.
+    pub(crate) fn next_with(name: &CStr) -> Option<Self> {
+        let (mut before, mut after, mut past_us) = (Vec::new(), Vec::new(), false);
+        find_object::<()>(|path, object| {
+            let list = if past_us { &mut after } else { &mut before };
+            if contains(object, our_address()) {
+                past_us = true;
+            } else if !path.is_empty() {
+                list.push((CString::from(path), object.dlpi_phdr.addr()));
+            }
+            None
+        });
+        after.into_iter().chain(before).find_map(|(path, object)| {
+            // SAFETY: the path is terminated, and `RTLD_NOLOAD` loads nothing.
+            let handle =
+                NonNull::new(unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) })?;
+            let found = Some(Self { handle, object }).filter(|library| library.symbol(name).is_some());
+            if found.is_none() {
+                // SAFETY: this undoes our own `dlopen`.
+                unsafe { libc::dlclose(handle.as_ptr()) };
+            }
+            found
+        })
+    }
+
+    /// Its own definition of `name`, never that of a library which it depends on.
+    pub(crate) fn symbol(self, name: &CStr) -> Option<NonNull<c_void>> {
+        // SAFETY: the handle is open.
+        let found = unsafe { symbol(self.handle.as_ptr(), name) }?;
+        (object_at(found.addr().get()) == Some(self.object)).then_some(found)
+    }
+
+    /// # Safety
+    /// `F` is the pointer type of the function called `name`.
+    pub(crate) unsafe fn function<F: Copy>(self, name: &CStr) -> Option<F> {
+        const { assert!(size_of::<F>() == size_of::<*mut c_void>()) };
+        // SAFETY: the caller vouches for the type.
+        self.symbol(name).map(|address| unsafe { std::mem::transmute_copy(&address) })
+    }
+}
+
+/// The function of this name and type that we stand in front of, if one is loaded.
+macro_rules! next {
+    ($name:expr, $type:ty) => {{
+        static FOUND: std::sync::OnceLock<$type> = std::sync::OnceLock::new();
+        FOUND.get().copied().or_else(|| {
+            // SAFETY: each use gives the type that the function has in its header.
+            let found = unsafe { $crate::loader::Library::next_with($name)?.function($name) }?;
+            Some(*FOUND.get_or_init(|| found))
+        })
+    }};
+}
+pub(crate) use next;
+
+/// Whether the code that called into us is in a file whose name begins with `prefix`.
+pub(crate) fn caller_is(prefix: &str) -> bool {
+    // The unwinder that `std` links. Stable Rust has no other way to a return address.
+    unsafe extern "C" {
+        fn _Unwind_Backtrace(
+            each: unsafe extern "C" fn(*mut c_void, *mut c_void) -> c_int,
+            _: *mut c_void,
+        ) -> c_int;
+        fn _Unwind_GetIP(frame: *mut c_void) -> usize;
+    }
+    unsafe extern "C" fn first_outside(frame: *mut c_void, caller: *mut c_void) -> c_int {
+        // SAFETY: the unwinder passes a frame.
+        let address = unsafe { _Unwind_GetIP(frame) };
+        // SAFETY: and the pointer that we gave it.
+        unsafe { caller.cast::<usize>().write(address) };
+        // Anything but zero ends the walk.
+        (object_at(address) != object_at(our_address())).into()
+    }
+    let mut caller = 0usize;
+    // SAFETY: `caller` outlives the call.
+    unsafe { _Unwind_Backtrace(first_outside, (&raw mut caller).cast()) };
+    let has_prefix = |path: &CStr| {
+        path.to_bytes()
+            .rsplit(|&byte| byte == b'/')
+            .next()
+            .is_some_and(|file| file.starts_with(prefix.as_bytes()))
+    };
+    find_object(|path, object| contains(object, caller).then(|| has_prefix(path))).unwrap_or(false)
+}

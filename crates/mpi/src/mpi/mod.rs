@@ -1,0 +1,201 @@
+//! The process's MPI library, whichever it is, and the few calls that we make to it.
+//!
+//! Every call is to a `PMPI_` function of the library itself, so that a profiler sees none of them.
+
+mod abi;
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::sync::OnceLock;
+
+use crate::loader::{self, Library};
+use abi::{Abi, Constant};
+
+/// A handle of any kind and any ABI, as it is passed in a register. An `int` has junk above it.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub(crate) struct Handle(usize);
+
+/// `MPI_SUCCESS`
+pub(crate) const SUCCESS: c_int = 0;
+
+/// The errors that we raise.
+#[derive(Clone, Copy)]
+pub(crate) enum Class {
+    Base,
+    InfoValue,
+    NoMem,
+}
+
+type Query = unsafe extern "C" fn(*mut c_int) -> c_int;
+type VersionQuery = unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int;
+type CommQuery = unsafe extern "C" fn(Handle, *mut c_int) -> c_int;
+type Gather =
+    unsafe extern "C" fn(*const c_void, c_int, Handle, *mut c_void, c_int, Handle, c_int, Handle) -> c_int;
+
+pub(crate) struct Mpi {
+    abi: &'static Abi,
+    comm_world: Handle,
+    comm_self: Handle,
+    info_null: Handle,
+    byte: Handle,
+    errors_are_fatal: Handle,
+    /// MPI 4 moved the errors that belong to no object from `MPI_COMM_WORLD` to `MPI_COMM_SELF`.
+    raises_on_self: bool,
+    initialized: Query,
+    finalized: Query,
+    comm_rank: CommQuery,
+    comm_size: CommQuery,
+    gather: Gather,
+    info_get: unsafe extern "C" fn(Handle, *const c_char, c_int, *mut c_char, *mut c_int) -> c_int,
+    get_errhandler: unsafe extern "C" fn(Handle, *mut c_void) -> c_int,
+    free_errhandler: unsafe extern "C" fn(*mut c_void) -> c_int,
+    call_errhandler: unsafe extern "C" fn(Handle, c_int) -> c_int,
+}
+
+impl Mpi {
+    /// `None` for an MPI that we do not know, which is said once.
+    #[inline]
+    pub(crate) fn get() -> Option<&'static Self> {
+        static MPI: OnceLock<Option<Mpi>> = OnceLock::new();
+        let recognise = || {
+            let mpi = Library::next_with(c"PMPI_Comm_call_errhandler").and_then(Self::load);
+            if mpi.is_none() {
+                say_once!(
+                    "this MPI has none of the ABIs of MPICH, Open MPI and MPI 5, so every call passes through \
+                     and the heap is not used."
+                );
+            }
+            mpi
+        };
+        MPI.get_or_init(recognise).as_ref()
+    }
+
+    fn load(library: Library) -> Option<Self> {
+        let major = |name| {
+            let (mut major, mut minor) = (0, 0);
+            // SAFETY: both version queries have this type, and may be called at any time.
+            (unsafe { library.function::<VersionQuery>(name)?(&mut major, &mut minor) } == SUCCESS)
+                .then_some(major)
+        };
+        let abi = Abi::recognise(major(c"PMPI_Abi_get_version"), |name| library.symbol(name).is_some())?;
+        let handle = |constant| match constant {
+            Constant::Number(number) => Some(Handle(number)),
+            // The program may have its own copy of the variable, which the library then uses too.
+            Constant::Address(name) => loader::global(name)
+                .or_else(|| library.symbol(name))
+                .map(|it| Handle(it.expose_provenance().get())),
+        };
+        // Open MPI 5 has the new rule, and a switch for the old one, but calls itself MPI 3.1.
+        let raises_on_self =
+            major(c"PMPI_Get_version")? >= 4 || library.symbol(c"ompi_mpi_compat_mpi3").is_some();
+        // SAFETY: each field has the type that the standard gives the function of that name.
+        unsafe {
+            Some(Self {
+                abi,
+                comm_world: handle(abi.comm_world)?,
+                comm_self: handle(abi.comm_self)?,
+                info_null: handle(abi.info_null)?,
+                byte: handle(abi.byte)?,
+                errors_are_fatal: handle(abi.errors_are_fatal)?,
+                raises_on_self,
+                initialized: library.function(c"PMPI_Initialized")?,
+                finalized: library.function(c"PMPI_Finalized")?,
+                comm_rank: library.function(c"PMPI_Comm_rank")?,
+                comm_size: library.function(c"PMPI_Comm_size")?,
+                gather: library.function(c"PMPI_Gather")?,
+                info_get: library.function(c"PMPI_Info_get")?,
+                get_errhandler: library.function(c"PMPI_Comm_get_errhandler")?,
+                free_errhandler: library.function(c"PMPI_Errhandler_free")?,
+                call_errhandler: library.function(c"PMPI_Comm_call_errhandler")?,
+            })
+        }
+    }
+
+    fn same(&self, one: Handle, other: Handle) -> bool {
+        (one.0 ^ other.0) & self.abi.handle_mask == 0
+    }
+
+    /// Whether the predefined communicators exist. In a program that uses only sessions they never do.
+    pub(crate) fn has_world(&self) -> bool {
+        let (mut initialized, mut finalized) = (0, 0);
+        // SAFETY: both may be called at any time.
+        unsafe { ((self.initialized)(&mut initialized), (self.finalized)(&mut finalized)) };
+        initialized != 0 && finalized == 0
+    }
+
+    /// The value of a key, cut to 255 bytes. An error has been raised already.
+    ///
+    /// # Safety
+    /// `info` is what the program passed as an `MPI_Info`.
+    pub(crate) unsafe fn info_value(&self, info: Handle, key: &CStr) -> Result<Option<String>, c_int> {
+        if self.same(info, self.info_null) {
+            return Ok(None);
+        }
+        let (mut value, mut found) = ([0u8; 256], 0);
+        // SAFETY: the caller's promise, and there is room for the terminator.
+        match unsafe { (self.info_get)(info, key.as_ptr(), 255, value.as_mut_ptr().cast(), &mut found) } {
+            SUCCESS if found == 0 => Ok(None),
+            SUCCESS => {
+                Ok(Some(CStr::from_bytes_until_nul(&value).unwrap_or_default().to_string_lossy().into()))
+            }
+            code => Err(code),
+        }
+    }
+
+    /// Calls the error handler for an error that belongs to no object, and returns the error's code.
+    #[cold]
+    pub(crate) fn raise(&self, class: Class) -> c_int {
+        let code = match class {
+            Class::Base => self.abi.err_base,
+            Class::InfoValue => self.abi.err_info_value,
+            Class::NoMem => self.abi.err_no_mem,
+        };
+        if self.has_world() {
+            // As MPICH does, honour a program that was written for MPI 3 and has set only the old one.
+            let on_self = self.raises_on_self && !self.self_has_default_handler();
+            // SAFETY: the communicator exists.
+            unsafe { (self.call_errhandler)(if on_self { self.comm_self } else { self.comm_world }, code) };
+        }
+        code
+    }
+
+    fn self_has_default_handler(&self) -> bool {
+        let (mut wide, mut narrow) = (0usize, 0u32);
+        let is_wide = self.abi.handle_mask == usize::MAX;
+        let place: *mut c_void = if is_wide { (&raw mut wide).cast() } else { (&raw mut narrow).cast() };
+        // SAFETY: the communicator exists, `place` has a handle's size, and the handle is ours to free.
+        unsafe {
+            if (self.get_errhandler)(self.comm_self, place) != SUCCESS {
+                return true;
+            }
+            let handler = Handle(if is_wide {
+                place.cast::<usize>().read()
+            } else {
+                place.cast::<u32>().read() as usize
+            });
+            (self.free_errhandler)(place);
+            self.same(handler, self.errors_are_fatal)
+        }
+    }
+
+    fn ask_world(&self, query: CommQuery) -> Option<usize> {
+        let mut answer = 0;
+        // SAFETY: the communicator exists.
+        (self.has_world() && unsafe { query(self.comm_world, &mut answer) } == SUCCESS)
+            .then_some(answer as usize)
+    }
+
+    pub(crate) fn rank(&self) -> Option<usize> {
+        self.ask_world(self.comm_rank)
+    }
+
+    /// Every rank's numbers, on rank 0 alone. Every rank must call it.
+    pub(crate) fn gather<const N: usize>(&self, ours: [u64; N]) -> Option<Vec<[u64; N]>> {
+        let is_root = self.rank()? == 0;
+        let mut all = vec![[0; N]; if is_root { self.ask_world(self.comm_size)? } else { 0 }];
+        let (from, to, len) = (ours.as_ptr().cast(), all.as_mut_ptr().cast(), size_of_val(&ours) as c_int);
+        // SAFETY: the root has room for every rank's bytes, and the others' `to` is not used.
+        let code = unsafe { (self.gather)(from, len, self.byte, to, len, self.byte, 0, self.comm_world) };
+        (is_root && code == SUCCESS).then_some(all)
+    }
+}

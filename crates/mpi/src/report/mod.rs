@@ -1,0 +1,65 @@
+//! `RDMA_HEAP_REPORT`: what the library did between `MPI_Init` and `MPI_Finalize`.
+
+mod figures;
+mod ports;
+
+use std::ffi::c_int;
+use std::io::Write;
+use std::sync::{Mutex, OnceLock};
+
+use rdma_heap::internal::{self, Report, views};
+
+use crate::counters::{LEFT_TO_MPI, MADE, PASSED, PASSED_BYTES, PASSED_PEAK, SAVED, SERVED};
+use crate::mpi::{Mpi, SUCCESS};
+use figures::{Figure, Figures};
+
+/// What is to be printed, until it has been. A profiler between the two names brings us here twice.
+static DUE: OnceLock<Mutex<Option<Due>>> = OnceLock::new();
+
+struct Due {
+    report: Report,
+    packets_at_start: Option<u64>,
+}
+
+/// Takes the result of `MPI_Init`, and hands it back.
+pub(crate) fn after_init(code: c_int) -> c_int {
+    // Asking for the settings starts the heap, which a program that never allocates should be spared.
+    if code == SUCCESS && std::env::var_os("RDMA_HEAP_REPORT").is_some() && Mpi::get().is_some() {
+        let due = || Due { report: internal::take_over_report(), packets_at_start: ports::packets() };
+        DUE.get_or_init(|| Mutex::new(Some(due())));
+    }
+    code
+}
+
+pub(crate) fn before_finalize() {
+    let text = DUE.get().and_then(|due| {
+        let (due, mpi) = (due.lock().ok()?.take()?, Mpi::get()?);
+        match due.report {
+            Report::Off => None,
+            Report::Process => Some(measure(&due).line(mpi.rank()?)),
+            Report::Job => mpi.gather(measure(&due).0).map(|all| figures::table(&all)),
+        }
+    });
+    // One write keeps the lines of several ranks apart.
+    _ = std::io::stderr().write_all(text.unwrap_or_default().as_bytes());
+}
+
+fn measure(due: &Due) -> Figures {
+    let stats = rdma_heap::measure_stats();
+    Figures::new(|figure| match figure {
+        Figure::Served => Some(SERVED.get()),
+        Figure::LeftToMpi => Some(LEFT_TO_MPI.get()),
+        Figure::InUse => Some(stats.in_use.current as u64),
+        Figure::PeakInUse => Some(stats.in_use.peak as u64),
+        Figure::HugeShare => {
+            let share = (100 * stats.huge?.current).checked_div(views::resident_bytes()?)?;
+            Some(share.min(100) as u64)
+        }
+        Figure::Made => Some(MADE.get()),
+        Figure::Saved => Some(SAVED.get()),
+        Figure::Passed => Some(PASSED.get()),
+        Figure::PassedBytes => Some(PASSED_BYTES.get()),
+        Figure::PeakPassedBytes => Some(PASSED_PEAK.get()),
+        Figure::Packets => Some(ports::packets()?.saturating_sub(due.packets_at_start?)),
+    })
+}

@@ -1,0 +1,64 @@
+//! A set of addresses that takes no lock and never allocates, so that a `madvise` hook or a forked
+//! child may use it.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+const PLACES: usize = 1 << 18;
+
+/// An address is in one of this many places after its home. All are searched, so an emptied place
+/// needs no mark.
+const REACH: usize = 32;
+
+/// Relaxed throughout: whoever asks about an address was handed it by the thread that inserted it.
+pub(super) struct Roll([AtomicUsize; PLACES + REACH]);
+
+impl Roll {
+    pub(super) const fn new() -> Self {
+        Self([const { AtomicUsize::new(0) }; _])
+    }
+
+    fn places(&self, address: usize) -> &[AtomicUsize] {
+        let home = address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (usize::BITS - PLACES.ilog2());
+        &self.0[home..home + REACH]
+    }
+
+    fn replace(&self, address: usize, old: usize, new: usize) -> bool {
+        let swap = |place: &AtomicUsize| {
+            place.load(Relaxed) == old && place.compare_exchange(old, new, Relaxed, Relaxed).is_ok()
+        };
+        address != 0 && self.places(address).iter().any(swap)
+    }
+
+    /// Returns `false` if there is no room.
+    pub(super) fn insert(&self, address: usize) -> bool {
+        self.replace(address, 0, address)
+    }
+
+    /// Returns whether it was there.
+    pub(super) fn remove(&self, address: usize) -> bool {
+        self.replace(address, address, 0)
+    }
+
+    pub(super) fn contains(&self, address: usize) -> bool {
+        self.replace(address, address, address)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_roll_refuses_and_loses_nothing() {
+        static ROLL: Roll = Roll::new();
+        let addresses = (1..=2 * PLACES).map(|number| 0x5555_0000_0000 + number * 272);
+        let (kept, refused): (Vec<_>, Vec<_>) = addresses.partition(|&address| ROLL.insert(address));
+        assert!(kept.len() > PLACES / 2 && refused.len() >= PLACES - REACH);
+        assert!(!refused.iter().any(|&address| ROLL.contains(address) || ROLL.remove(address)));
+        assert!(
+            kept.iter()
+                .all(|&address| ROLL.contains(address) && ROLL.remove(address) && !ROLL.contains(address))
+        );
+        assert!(!ROLL.insert(0) && !ROLL.contains(0) && !ROLL.remove(0));
+    }
+}

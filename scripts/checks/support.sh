@@ -1,0 +1,42 @@
+# shellcheck shell=bash
+# What the checks of the C and MPI libraries share.
+
+failures=0
+
+# expect [!]PATTERN... -- COMMAND...: the command succeeds, and its output has a line for each pattern, and
+# none for one that begins with `!`. With FAILS=1 it must fail, though not by running out of time.
+expect() {
+    local patterns=() pattern output status=0 wrong=
+    while [[ $1 != -- ]]; do patterns+=("$1"); shift; done
+    shift
+    output=$(timeout -k 5 300 "$@" 2>&1 </dev/null) || status=$?
+    (((status != 0) == ${FAILS:-0} && status != 124)) || wrong="exit status $status"
+    for pattern in "${patterns[@]}"; do
+        case $pattern in
+            '!'*) ! grep -qE -- "${pattern#!}" <<<"$output" ;;
+            *) grep -qE -- "$pattern" <<<"$output" ;;
+        esac || wrong+=" /$pattern/"
+    done
+    if [[ $wrong ]]; then
+        printf 'FAILED (%s): %s\n%s\n' "$wrong" "$*" "$output"
+        failures=$((failures + 1))
+    else
+        echo "ok: ${*//$PWD\//}"
+        [[ -z ${SHOW:-} ]] || echo "$output"
+    fi
+}
+
+# In the guest: has the kernel count registrations, in a file that any user may read.
+count_registrations() {
+    local tracing=/sys/kernel/tracing
+    echo 'p:reg rxe_reg_user_mr' >$tracing/kprobe_events
+    echo 1 >$tracing/events/kprobes/reg/enable
+    chmod a+rX $tracing $tracing/kprobe_profile
+}
+
+# Installs the libraries into an empty folder, and has pkg-config look there.
+install_into() {
+    rm -rf "$1"
+    scripts/install --prefix "$1" --profile dev --only libs
+    export PKG_CONFIG_PATH=$1/lib/pkgconfig
+}
