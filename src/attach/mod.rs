@@ -5,7 +5,7 @@
 
 mod handle;
 mod ledger;
-mod prefault;
+pub(crate) mod prefault;
 mod refusal;
 mod registrar;
 mod registry;

@@ -17,7 +17,7 @@ const MOST_THREADS: usize = 16;
 /// one page size for a registration, so a single small page would slow all of it.
 ///
 /// Failures are left for the device to meet, and for the count of huge bytes to show.
-pub(super) fn prepare(region: &Region) {
+pub(crate) fn prepare(region: &Region) {
     if region.is_purgeable() {
         populate(region.range());
     }

@@ -5,7 +5,7 @@
 use std::ffi::CStr;
 use std::fmt::{self, Write};
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 /// Text formatted on the stack, and cut short if need be.
 pub(crate) struct Line {
@@ -51,14 +51,18 @@ pub(crate) enum Topic {
 
 static KEPT: [OnceLock<(Topic, Line)>; 32] = [const { OnceLock::new() }; _];
 static POSTED: AtomicUsize = AtomicUsize::new(0);
+/// Raised by a program that shows the kept notices itself.
+pub(crate) static HUSHED: AtomicBool = AtomicBool::new(false);
 
 #[cold]
 pub(crate) fn post(topic: Topic, text: fmt::Arguments<'_>) {
     let line = Line::new(text);
     let parts = ["rdma-heap: ", line.as_str(), "\n"]
         .map(|part| libc::iovec { iov_base: part.as_ptr().cast_mut().cast(), iov_len: part.len() });
-    // SAFETY: the kernel only reads the parts. One call keeps the lines of several ranks apart.
-    unsafe { libc::writev(libc::STDERR_FILENO, parts.as_ptr(), parts.len() as i32) };
+    if !HUSHED.load(Relaxed) {
+        // SAFETY: the kernel only reads the parts. One call keeps the lines of several ranks apart.
+        unsafe { libc::writev(libc::STDERR_FILENO, parts.as_ptr(), parts.len() as i32) };
+    }
     if let Some(slot) = KEPT.get(POSTED.fetch_add(1, Relaxed)) {
         _ = slot.set((topic, line));
     }

@@ -1,0 +1,168 @@
+//! The socket between the two ends: one [`Message`] to a line, as JSON.
+//!
+//! Nothing that the peer sends or withholds can make a call here outlast the timeout, but for its
+//! saying that it is still at work; nor can it make us hold more than one short line.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use crate::Result;
+use crate::protocol::{Message, Text};
+
+const LONGEST_LINE: usize = 16 << 10;
+/// How often a busy end says so. Well within the shortest timeout that the other can have.
+const HEARTBEAT: Duration = Duration::from_millis(250);
+
+/// Waits for the one message that may come next, and gives what its pattern binds.
+macro_rules! wait_for {
+    ($channel:expr, $pattern:pat => $value:expr) => {
+        match $channel.receive()? {
+            $pattern => $value,
+            other => return Err($channel.out_of_turn(&other)),
+        }
+    };
+}
+pub(crate) use wait_for;
+
+pub(crate) struct Channel {
+    socket: File,
+    /// Such as "the server at 192.0.2.1:18517".
+    pub(crate) peer: String,
+    pub(crate) timeout: Duration,
+    unread: Vec<u8>,
+    /// A message that came while we were only checking on the peer.
+    early: Option<Message>,
+    last_sent: Instant,
+}
+
+impl Channel {
+    pub(crate) fn new(socket: OwnedFd, peer: String, timeout: Duration) -> Self {
+        Self {
+            socket: socket.into(),
+            peer,
+            timeout,
+            unread: Vec::new(),
+            early: None,
+            last_sent: Instant::now(),
+        }
+    }
+
+    /// Runs one end's whole part. If that fails, the peer is told why.
+    pub(crate) fn converse<T>(mut self, part: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        part(&mut self).inspect_err(|error| {
+            self.timeout = Duration::ZERO;
+            _ = self.send(&Message::Abort(error.to_string().lines().map(Text::from).collect()));
+        })
+    }
+
+    pub(crate) fn send(&mut self, message: &Message) -> Result {
+        let mut line = serde_json::to_vec(message)?;
+        line.push(b'\n');
+        if !self.is_ready(libc::POLLOUT, self.timeout)? {
+            return Err(self.silent());
+        }
+        if let Err(error) = self.socket.write_all(&line) {
+            // It may have said why before it went.
+            self.early = None;
+            self.check()?;
+            return Err(self.gone(error));
+        }
+        self.last_sent = Instant::now();
+        Ok(())
+    }
+
+    /// Tells the peer that we are at work, if it is time to, and says whether it was.
+    #[inline]
+    pub(crate) fn beat(&mut self, now: Instant) -> Result<bool> {
+        let is_due = now.duration_since(self.last_sent) >= HEARTBEAT;
+        if is_due { self.send(&Message::Busy).map(|()| true) } else { Ok(false) }
+    }
+
+    /// The next message. The timeout starts again each time that the peer says that it is busy.
+    pub(crate) fn receive(&mut self) -> Result<Message> {
+        loop {
+            match self.early.take().map_or_else(|| self.next(self.timeout), |early| Ok(Some(early)))? {
+                Some(Message::Busy) => {}
+                Some(message) => return Ok(message),
+                None => return Err(self.silent()),
+            }
+        }
+    }
+
+    /// Fails if the peer has gone or given up. Does not wait.
+    pub(crate) fn check(&mut self) -> Result {
+        // The bound keeps a flood from holding us here.
+        for _ in 0..64 {
+            match self.next(Duration::ZERO)? {
+                None => break,
+                Some(Message::Busy) => {}
+                Some(message) if self.early.is_some() => return Err(self.out_of_turn(&message)),
+                message => self.early = message,
+            }
+        }
+        Ok(())
+    }
+
+    fn next(&mut self, patience: Duration) -> Result<Option<Message>> {
+        let deadline = Instant::now() + patience;
+        let end = loop {
+            match self.unread.iter().position(|&byte| byte == b'\n') {
+                Some(end) => break end,
+                // Another program's greeting need not end in a newline.
+                None if self.unread.len() > LONGEST_LINE
+                    || self.unread.first().is_some_and(|it| !b"{\"".contains(it)) =>
+                {
+                    return Err(self.nonsense(&self.unread));
+                }
+                None => {}
+            }
+            if !self.is_ready(libc::POLLIN, deadline.saturating_duration_since(Instant::now()))? {
+                return Ok(None);
+            }
+            let mut chunk = [0; 4096];
+            match self.socket.read(&mut chunk) {
+                Ok(0) => return Err(self.gone("it closed the connection")),
+                Ok(len) => self.unread.extend(&chunk[..len]),
+                Err(error) => return Err(self.gone(error)),
+            }
+        };
+        let line: Vec<u8> = self.unread.drain(..=end).collect();
+        match serde_json::from_slice(&line).map_err(|_| self.nonsense(&line))? {
+            Message::Abort(lines) => {
+                let lines: Vec<_> = lines.iter().map(Text::to_string).collect();
+                Err(format!("{} gave up: {}", self.peer, lines.join("\n")).into())
+            }
+            message => Ok(Some(message)),
+        }
+    }
+
+    fn is_ready(&self, events: i16, patience: Duration) -> io::Result<bool> {
+        let mut watched = libc::pollfd { fd: self.socket.as_raw_fd(), events, revents: 0 };
+        // SAFETY: it is given one entry. We handle no signal, so nothing interrupts it.
+        match unsafe { libc::poll(&mut watched, 1, patience.as_millis() as i32) } {
+            -1 => Err(io::Error::last_os_error()),
+            ready => Ok(ready != 0),
+        }
+    }
+
+    fn silent(&self) -> Box<dyn std::error::Error> {
+        let (peer, seconds) = (&self.peer, self.timeout.as_secs());
+        format!("{peer} has been silent for {seconds} s. If it is only slow, raise --timeout").into()
+    }
+
+    fn gone(&self, how: impl std::fmt::Display) -> Box<dyn std::error::Error> {
+        format!("{} has gone: {how}", self.peer).into()
+    }
+
+    fn nonsense(&self, bytes: &[u8]) -> Box<dyn std::error::Error> {
+        let start = bytes[..bytes.len().min(40)].trim_ascii_end().escape_ascii();
+        let fix = "Check the address and port, and that both ends are the same release of rdma-heap bw";
+        format!("{} sent nonsense, starting \"{start}\". {fix}", self.peer).into()
+    }
+
+    pub(crate) fn out_of_turn(&self, message: &Message) -> Box<dyn std::error::Error> {
+        self.nonsense(&serde_json::to_vec(message).unwrap_or_default())
+    }
+}

@@ -1,0 +1,140 @@
+//! Each state that keeps RDMA from working is brought about for real, and gets its own diagnosis.
+
+use rdma_heap_guest_tests::kernel::{self, Change};
+use rdma_heap_guest_tests::{MIB, eventually};
+use serde_json::{Value, json};
+
+use crate::{AS_USER, assert_has, finish, start};
+
+/// `before` is shell text that ends where a command may follow.
+fn doctor(before: &str, flags: &str) -> Value {
+    // libfabric's other providers take seconds to start on an emulated CPU.
+    finish(start(&format!("export FI_PROVIDER=verbs; {before} ./rdma-heap doctor --json {flags}")))
+}
+
+fn findings<'a>(report: &'a Value, key: &str, value: &str) -> Vec<&'a Value> {
+    report["checks"].as_array().unwrap().iter().filter(|finding| finding[key] == value).collect()
+}
+
+fn check<'a>(report: &'a Value, name: &str) -> &'a Value {
+    findings(report, "check", name)[0]
+}
+
+/// Every problem must say all these things.
+#[track_caller]
+fn assert_problem(report: &Value, phrases: &[&str]) {
+    assert_eq!(report["ok"], false, "{report:#}");
+    for problem in findings(report, "status", "problem") {
+        assert_has(problem, phrases);
+        assert_ne!(problem["fixes"], json!([]), "{problem:#}");
+    }
+}
+
+/// Runs a command with an empty folder in place of `path`.
+fn hiding(path: &str) -> String {
+    format!("unshare --mount sh -ec 'mount -t tmpfs none {path}; exec \"$@\"' -")
+}
+
+#[test]
+fn a_healthy_machine_really_registers_the_heap() {
+    let before = kernel::registrations();
+    let report = doctor("FI_PROVIDER=tcp", "--size 8M");
+    assert_eq!(kernel::registrations() - before, 1);
+    assert_eq!(report["ok"], true, "{report:#}");
+    assert_eq!(report["routes"], json!([{ "device": "rxe0", "port": 1, "gid_index": 1, "numa_node": null }]));
+    assert_has(check(&report, "register"), &["counts 8 MiB as pinned"]);
+    assert_has(check(&report, "heap"), &["counts 8 MiB as huge"]);
+    assert_has(check(&report, "libfabric"), &["\"warning\"", "uses sockets", "FI_PROVIDER=verbs"]);
+    assert_eq!(doctor("FI_PROVIDER=tcp", "--strict")["ok"], false);
+    assert_eq!(doctor("", "--strict")["ok"], true);
+}
+
+#[test]
+fn a_low_memlock_limit_gets_the_numbers_and_every_fix() {
+    let user = format!("unset RDMA_HEAP_INITIAL; {AS_USER}");
+    let phrases =
+        ["Memlock", "cannot pin 64 MiB", "limit is 8 MiB", "systemd", "Docker", "Slurm", "[\"no root"];
+    assert_problem(&doctor(&user, "--size 64M"), &phrases);
+    let small = doctor(&user, "");
+    assert_eq!((&small["ok"], &check(&small, "memlock")["status"]), (&json!(true), &json!("warning")));
+    let raisable = doctor(&format!("prlimit --memlock={}:unlimited {AS_USER}", 8 * MIB), "--size 16M");
+    assert_problem(&raisable, &["[\"shell:    ulimit -l hard"]);
+}
+
+#[test]
+fn a_second_device_counts_the_memory_again() {
+    let report = doctor(&format!("prlimit --memlock={} {AS_USER}", 100 * MIB), "--size 64M -d rxe0 -d rxe1");
+    assert_problem(&report, &["rxe1 cannot pin 64 MiB", "Each device counts the same memory again"]);
+    assert_has(check(&report, "register"), &["rxe0 registered 64 MiB"]);
+}
+
+#[test]
+fn huge_pages_that_are_denied_or_run_out_are_told_apart() {
+    let _never = Change::write("/sys/kernel/mm/transparent_hugepage/enabled", "never");
+    let _group = Change::shell(
+        "cd /sys/fs/cgroup; echo +hugetlb +memory >cgroup.subtree_control; mkdir job
+         echo 0 >job/hugetlb.2MB.max; echo 128M >job/memory.max",
+        "rmdir /sys/fs/cgroup/job",
+    );
+    let inside = "echo $$ >/sys/fs/cgroup/job/cgroup.procs;";
+    assert_problem(&doctor(inside, "--pages 2M"), &["denied", "hugetlb.2MB.max", "[\"RDMA_HEAP_PAGES=auto"]);
+    assert_problem(&doctor("", "--pages 2M --size 1G"), &["free pages of 2 MiB, and 512 are needed"]);
+    assert_problem(
+        &doctor(inside, "--pages base --size 256M"),
+        &["128 MiB that /sys/fs/cgroup/job/memory.max"],
+    );
+
+    let auto = doctor(inside, "");
+    assert_eq!((&auto["ok"], &auto["stats"]["huge"]["current"]), (&json!(true), &json!(0)));
+    assert_has(check(&auto, "heap"), &["\"warning\"", "on base pages", "set to never"]);
+    assert_has(check(&auto, "cgroup"), &["job/hugetlb.2MB.max: 0 bytes"]);
+}
+
+#[test]
+fn the_routable_gid_is_found_past_holes_and_a_bad_index_lists_the_good_ones() {
+    let _device = Change::shell(
+        "ip link add eth2 up type veth peer name eth3; ip link set eth3 up; rdma link add rxe2 type rxe netdev eth2",
+        "rdma link delete rxe2; ip link delete eth2",
+    );
+    let gid = |index| {
+        std::fs::read_to_string(format!("/sys/class/infiniband/rxe2/ports/1/gid_attrs/types/{index}"))
+    };
+    eventually("the port has a GID", || gid(0).is_ok());
+    assert_has(&doctor("", "-d rxe2"), &["reaches no peer beyond a router"]);
+
+    let _four = Change::shell(
+        "for n in 1 2 3 4; do ip address add 2001:db8::$n/64 dev eth2 nodad; sleep 0.3; done",
+        "",
+    );
+    eventually("it has five", || gid(4).is_ok());
+    let _holes = Change::shell(
+        "cd /sys/class/infiniband/rxe2/ports/1/gids; for n in 1 2 3; do ip address delete $(cat $n)/64 dev eth2; done",
+        "",
+    );
+    eventually("three have gone", || (1..4).all(|index| gid(index).is_err()));
+    assert_eq!(doctor("", "-d rxe2")["routes"][0]["gid_index"], 4);
+    assert_problem(&doctor("", "-d rxe2 --gid-index 2"), &["no GID at index 2", "4 (RoCE v2, 2001:db8::"]);
+    let mismatch = finish(start("exec ./rdma-heap bw --json -d rxe2 --peer-device rxe0"));
+    assert_has(&mismatch, &["GID 4 (RoCE v2, 2001:db8::", "cannot reach"]);
+}
+
+#[test]
+fn six_ways_to_have_no_device_get_six_diagnoses() {
+    let no_library = "mkdir -p /run/broken; : >/run/broken/libibverbs.so.1; LD_LIBRARY_PATH=/run/broken";
+    assert_problem(&doctor(no_library, ""), &["NoLibrary", "apt install libibverbs1"]);
+    assert_has(&finish(start(&format!("{no_library} ./rdma-heap bw --json"))), &["apt install libibverbs1"]);
+    assert_problem(&doctor(&hiding("/etc/libibverbs.d"), ""), &["NoProvider", "ibverbs-providers"]);
+    assert_problem(&doctor(&hiding("/dev/infiniband"), ""), &["NoDevice", "--device /dev/infiniband"]);
+    assert_problem(&doctor("", "-d rxe9"), &["NoDevice", "this machine has rxe0, rxe1"]);
+
+    let private = Change::shell("chmod 600 /dev/infiniband/uverbs*", "chmod 666 /dev/infiniband/uverbs*");
+    assert_problem(&doctor(AS_USER, ""), &["PermissionDenied", "/dev/infiniband/uverbs"]);
+    drop(private);
+
+    let _down = Change::shell(
+        "ip link add eth2 type veth peer name eth3; rdma link add a0 type rxe netdev eth2",
+        "rdma link delete a0; ip link delete eth2",
+    );
+    assert_problem(&doctor("", "-d a0"), &["PortDown", "Use rxe0, which is up"]);
+    assert_eq!(doctor("", "")["routes"][0]["device"], "rxe0", "a spare port that is down is no problem");
+}

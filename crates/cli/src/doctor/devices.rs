@@ -1,0 +1,125 @@
+//! libibverbs, each device, and the address that a program would use on it.
+
+use rdma_heap::internal::Size;
+use rdma_heap::internal::survey::{self, Gid, Nic, Route};
+use rdma_heap::{Error, ErrorKind};
+use rdma_heap_cli::is_software;
+use serde::Serialize;
+
+use super::Options;
+use super::finding::{Finding, Status};
+
+const OWN_COPY: &str =
+    "With no root: `conda install -c conda-forge rdma-core`, and add its lib folder to LD_LIBRARY_PATH";
+
+/// A device that is to be used, as a job script would pass it on.
+#[derive(Serialize)]
+pub(super) struct Chosen {
+    pub(super) device: String,
+    port: u8,
+    gid_index: u32,
+    pub(super) numa_node: Option<u32>,
+}
+
+pub(super) fn check(options: &Options) -> (Vec<Finding>, Vec<Chosen>) {
+    let mut findings = match survey::library() {
+        Ok(library) => vec![Finding::new("libibverbs", Status::Ok, library.path.unwrap_or("loaded".into()))],
+        Err(error) => return (vec![Finding::from_error("libibverbs", &error).first_fix(OWN_COPY)], vec![]),
+    };
+    let present = match survey::names() {
+        Ok(names) => names,
+        Err(error) => {
+            let elsewhere = "With no root: run this on a node that has a NIC. A login node often has none";
+            findings.push(Finding::from_error("device", &error).first_fix(elsewhere));
+            return (findings, vec![]);
+        }
+    };
+    let first_up = present
+        .iter()
+        .find(|name| survey::nic(name).is_ok_and(|nic| nic.ports.iter().any(|port| port.active)));
+    // If none is up, the trouble with each of them is a problem.
+    let wanted = match first_up {
+        _ if !options.device.is_empty() => options.device.clone(),
+        Some(name) => vec![name.clone()],
+        None => present.clone(),
+    };
+    let unknown = wanted.iter().filter(|name| !present.contains(name));
+    let mut chosen = Vec::new();
+    for name in present.iter().chain(unknown) {
+        let is_wanted = wanted.contains(name);
+        findings.push(match survey::route(Some(name), options.gid_index.filter(|_| is_wanted)) {
+            Ok(route) if is_wanted => {
+                let finding = usable(&route, options.gid_index.is_some());
+                let Route { nic, port, gid } = route;
+                chosen.push(Chosen {
+                    device: nic.name,
+                    port: port.number,
+                    gid_index: gid.index,
+                    numa_node: nic.numa_node,
+                });
+                finding
+            }
+            Ok(route) => Finding::new("device", Status::Ok, format_args!("{route}; not tried")),
+            Err(error) if is_wanted => unusable(&error, first_up.filter(|other| *other != name)),
+            Err(error) => Finding::from_message("device", Status::Note, &error.to_string()),
+        });
+    }
+    (findings, chosen)
+}
+
+fn usable(route: &Route, gid_was_named: bool) -> Finding {
+    let Route { nic, port, gid } = route;
+    let mut finding = Finding::new("device", Status::Ok, route);
+    if is_software(&nic.name) {
+        finding = finding.detail("a software device: real verbs, at the speed of the CPU");
+    }
+    if port.gids.len() > 1 {
+        let gids: Vec<_> = port.gids.iter().map(Gid::to_string).collect();
+        finding = finding.detail(format_args!("GIDs: {}", gids.join(", ")));
+    }
+    for other in nic.ports.iter().filter(|other| other.number != port.number) {
+        finding =
+            finding.detail(format_args!("port {} ({}) is {}", other.number, other.link_layer, other.state));
+    }
+    finding = finding.detail(abilities(nic));
+
+    let best = Gid::pick(&port.gids, None).unwrap_or(*gid);
+    let stays_on_link =
+        |gid: &Gid| gid.kind == survey::GidKind::RoceV1 || gid.address.is_unicast_link_local();
+    if port.link_layer != "Ethernet" || nic.iwarp || !stays_on_link(gid) {
+        return finding;
+    }
+    finding.at_least(Status::Warning).detail("this GID reaches no peer beyond a router").fix(
+        if gid_was_named && !stays_on_link(&best) {
+            format!("Use GID {best}")
+        } else {
+            "For a RoCE v2 GID that does, give the interface an address: `ip address add ADDRESS dev NAME`"
+                .into()
+        },
+    )
+}
+
+fn abilities(nic: &Nic) -> String {
+    let node = nic.numa_node.map_or("no NUMA node".into(), |node| format!("NUMA node {node}"));
+    let len =
+        if nic.limits.max_len >= 1 << 48 { "any size".into() } else { Size(nic.limits.max_len).to_string() };
+    let count = match nic.limits.max_registrations {
+        usize::MAX => "any number of".into(),
+        most => format!("up to {most}"),
+    };
+    let paging = if nic.on_demand_paging { "" } else { "no " };
+    format!(
+        "{node}; {count} registrations of {len}; {paging}on-demand paging{}",
+        if nic.iwarp { "; iWARP" } else { "" }
+    )
+}
+
+fn unusable(error: &Error, working: Option<&String>) -> Finding {
+    let finding = Finding::from_error("device", error);
+    match (error.kind(), working) {
+        (ErrorKind::InvalidInput, _) => finding.fix("Choose one of those, or leave out --gid-index"),
+        (_, Some(other)) => finding.first_fix(format_args!("Use {other}, which is up")),
+        (ErrorKind::NoProvider, _) => finding.first_fix(OWN_COPY),
+        _ => finding,
+    }
+}

@@ -1,0 +1,146 @@
+//! The trial: mapping the heap's first region, and registering it with every chosen device at once.
+
+use std::path::Path;
+
+use rdma_heap::internal::{self, Size, VARIABLES, system};
+use rdma_heap::{Pages, Stats, Verbs};
+
+use super::cgroup::Groups;
+use super::devices::Chosen;
+use super::finding::{Finding, Status};
+use super::{Options, settings};
+
+const LESS: &str = "Ask for a smaller heap";
+
+pub(super) struct Trial {
+    pub(super) findings: Vec<Finding>,
+    /// While the devices were attached.
+    pub(super) stats: Stats,
+}
+
+impl Trial {
+    pub(super) fn run(options: &Options, devices: &[Chosen]) -> Self {
+        // The findings say all that the table would.
+        internal::take_over_report();
+        let (size, pages) = match map() {
+            Ok(region) => region,
+            Err(finding) => return Self { findings: vec![*finding], stats: rdma_heap::stats() },
+        };
+        let (mut registrations, mut attached) = (Vec::new(), Vec::new());
+        for Chosen { device, numa_node, .. } in devices {
+            registrations.push(match Verbs::open(device).and_then(rdma_heap::attach) {
+                Ok(nic) => {
+                    attached.push(nic);
+                    placement(registered(device, size), *numa_node)
+                }
+                Err(error) => Finding::from_error("register", &error),
+            });
+        }
+        let stats = rdma_heap::measure_stats();
+        let mut findings = vec![mapped(size, pages, &stats, options)];
+        findings.extend(registrations);
+        findings.extend(
+            attached
+                .into_iter()
+                .filter_map(|nic| nic.detach().err())
+                .map(|it| Finding::from_error("register", &it)),
+        );
+        Self { findings, stats }
+    }
+}
+
+/// Makes the first region and faults it in.
+fn map() -> Result<(usize, Pages), Box<Finding>> {
+    let (size, pages) =
+        system::first_region().map_err(|error| with_other_pages(Finding::from_error("heap", &error)))?;
+    if let Some(why) = system::setting_notices().into_iter().find_map(settings::why_initial_failed) {
+        return Err(with_other_pages(Finding::from_message("heap", Status::Problem, why))
+            .first_fix(LESS)
+            .into());
+    }
+    // Touching more than there is would bring the kernel's OOM killer, perhaps onto another process.
+    if !is_hugetlb(pages) {
+        let machine = system::memory_available().map(|bytes| (bytes, "this machine has free".into()));
+        let group =
+            Groups::own().limit("memory").map(|it| (it.bytes, format!("{} allows", it.file.display())));
+        if let Some((room, whose)) = machine.into_iter().chain(group).min().filter(|(room, _)| size >= *room)
+        {
+            let summary = format!(
+                "{} do not fit in the {} that {whose}, so they were not tried",
+                Size(size),
+                Size(room)
+            );
+            return Err(Finding::new("heap", Status::Problem, summary)
+                .fix(LESS)
+                .fix("Give the job more memory")
+                .into());
+        }
+    }
+    system::fault_in_first_region().map_err(|error| Finding::from_error("heap", &error))?;
+    Ok((size, pages))
+}
+
+fn is_hugetlb(pages: Pages) -> bool {
+    matches!(pages, Pages::Huge2M | Pages::Huge1G)
+}
+
+/// A setting as its variable would spell it.
+fn setting(name: &str) -> Option<String> {
+    (VARIABLES.iter().find(|variable| variable.name == name)?.show)(&internal::settings().ok()?)
+}
+
+fn with_other_pages(finding: Finding) -> Finding {
+    match setting("RDMA_HEAP_PAGES").as_deref() {
+        Some("2M" | "1G") => finding.first_fix("RDMA_HEAP_PAGES=auto takes the best pages that there are"),
+        _ => finding,
+    }
+}
+
+fn mapped(size: usize, pages: Pages, stats: &Stats, options: &Options) -> Finding {
+    let huge = stats.huge.map(|huge| huge.current);
+    let kind = if pages == Pages::Transparent { "transparent huge".into() } else { pages.to_string() };
+    let counted = huge.map_or(String::new(), |huge| format!("; the kernel counts {} as huge", Size(huge)));
+    let mut finding =
+        Finding::new("heap", Status::Ok, format_args!("mapped {} on {kind} pages{counted}", Size(size)));
+    if options.size.is_none() {
+        finding = finding.detail("that is its first region; --size tries as much as your program needs");
+    }
+    let settings = system::setting_notices();
+    // A warning about `fork` is the business of that check.
+    let fallbacks =
+        stats.notices.iter().filter(|it| !settings.contains(&it.as_str()) && !it.contains("on fork"));
+    finding = fallbacks.fold(finding, |finding, notice| finding.at_least(Status::Warning).detail(notice));
+    if is_hugetlb(pages) {
+        finding = finding.detail("on hugetlb pages, fork fails unless the pool can hold a second copy");
+    }
+    if pages == Pages::Transparent && huge.is_some_and(|huge| huge < size) {
+        finding = finding
+            .at_least(Status::Warning)
+            .detail(
+                "the rest is on base pages, which are slower to pin and to reach: free memory is fragmented",
+            )
+            .fix("RDMA_HEAP_PAGES=2M, if the hugetlb pool has room")
+            .fix("As root: `echo 1 > /proc/sys/vm/compact_memory`");
+    }
+    finding
+}
+
+fn registered(device: &str, size: usize) -> Finding {
+    let pinned = system::pinned()
+        .map_or(String::new(), |bytes| format!("; the kernel counts {} as pinned", Size(bytes)));
+    Finding::new("register", Status::Ok, format_args!("{device} registered {}{pinned}", Size(size)))
+}
+
+fn placement(finding: Finding, node: Option<u32>) -> Finding {
+    let Some(node) = node.filter(|_| Path::new("/sys/devices/system/node/node1").exists()) else {
+        return finding;
+    };
+    let fix = format!("RDMA_HEAP_NUMA_NODE={node} puts the heap beside the device");
+    match setting("RDMA_HEAP_NUMA_NODE") {
+        None => finding.detail(fix),
+        Some(ours) if ours == node.to_string() => finding,
+        Some(ours) => {
+            finding.at_least(Status::Warning).detail(format_args!("the heap is on NUMA node {ours}")).fix(fix)
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! How much memory may be pinned, and which huge pages are to be had.
+
+use std::fs;
+
+use rdma_heap::internal::{Size, system};
+
+use super::finding::{Finding, Status};
+
+/// Below this, a limit is a distribution's default and not somebody's choice.
+const ROOMY: usize = 1 << 30;
+
+pub(super) fn memlock(devices: usize) -> Finding {
+    let Some((soft, hard)) = system::memlock() else {
+        return Finding::new("memlock", Status::Ok, "this process may pin any amount");
+    };
+    let hard_text = if hard == usize::MAX { "unlimited".into() } else { Size(hard).to_string() };
+    let summary = format!("this process may pin {} (hard limit: {hard_text})", Size(soft));
+    let mut finding =
+        Finding::new("memlock", if soft < ROOMY { Status::Warning } else { Status::Ok }, summary);
+    if devices > 1 {
+        let each = Size(soft / devices);
+        finding = finding.detail(format_args!(
+            "each device counts the same memory again, which leaves {each} for {devices}"
+        ));
+    }
+    if soft >= ROOMY {
+        return finding;
+    }
+    finding = finding.detail("past that, allocation still works but registration fails");
+    if hard > soft {
+        finding = finding.fix("`ulimit -l hard` needs no root");
+    }
+    if hard < ROOMY {
+        finding = finding.fix(
+            "As root: `* - memlock unlimited` in /etc/security/limits.conf, and log in again. \
+             `rdma-heap doctor --size 1G` gives the fix for systemd, Docker and Slurm",
+        );
+    }
+    finding
+}
+
+/// Only describes. Whether the heap really gets them is for its trial to find.
+pub(super) fn huge_pages() -> Finding {
+    let finding = match system::transparent_page_size() {
+        Ok(size) => Finding::new("huge-pages", Status::Ok, format_args!("transparent, of {}", Size(size))),
+        Err(why) => Finding::new("huge-pages", Status::Note, format_args!("no transparent ones: {why}")),
+    };
+    let folders = fs::read_dir("/sys/kernel/mm/hugepages").into_iter().flatten().flatten();
+    let mut sizes: Vec<usize> = folders
+        .filter_map(|it| {
+            it.file_name().to_str()?.strip_prefix("hugepages-")?.strip_suffix("kB")?.parse().ok()
+        })
+        .collect();
+    sizes.sort_unstable();
+    let pool = |page| Some(format!("{} of {}", system::hugetlb_available(page)?, Size(page)));
+    match sizes.into_iter().filter_map(|kibibytes| pool(kibibytes << 10)).collect::<Vec<_>>() {
+        pools if pools.is_empty() => finding.detail("this kernel has no hugetlb pool"),
+        pools => finding.detail(format_args!("free in the hugetlb pools: {}", pools.join(", "))),
+    }
+}

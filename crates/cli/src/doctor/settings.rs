@@ -1,0 +1,92 @@
+//! The `RDMA_HEAP_*` variables: those in force, those refused, and those that nothing reads.
+
+use std::env;
+
+use rdma_heap::internal::{self, VARIABLES, switch, system};
+
+use super::Options;
+use super::finding::{Finding, Status};
+
+const PREFIX: &str = "RDMA_HEAP_";
+/// The switches that only the MPI library reads.
+const MPI_SWITCHES: [&str; 1] = ["RDMA_HEAP_VIEWS"];
+
+/// How the library says that it made a smaller first region. The heap's check reports that.
+pub(super) fn why_initial_failed(notice: &str) -> Option<&str> {
+    Some(notice.strip_prefix("RDMA_HEAP_INITIAL=")?.split_once(" is ignored: ")?.1)
+        .filter(|_| !notice.contains('"'))
+}
+
+/// The heap reads its settings from the environment, so that is where flags go.
+///
+/// # Safety
+/// There is no other thread.
+pub(super) unsafe fn apply_flags(options: &Options) {
+    let size = options.size.map(|bytes| ("RDMA_HEAP_INITIAL", bytes.to_string()));
+    let pages = options.pages.clone().map(|pages| ("RDMA_HEAP_PAGES", pages));
+    // SAFETY: the caller's promise.
+    size.into_iter().chain(pages).for_each(|(name, value)| unsafe { env::set_var(name, value) });
+}
+
+/// Call this once the first region has been made, since placing it is part of honouring them.
+pub(super) fn check(options: &Options) -> Vec<Finding> {
+    let mut findings = vec![in_force(options)];
+    let refused = system::setting_notices().into_iter().filter(|notice| why_initial_failed(notice).is_none());
+    findings.extend(refused.map(|notice| Finding::new("settings", Status::Problem, notice)));
+
+    for (name, value) in env::vars_os() {
+        let (name, value) = (name.to_string_lossy(), value.to_string_lossy());
+        if MPI_SWITCHES.contains(&&*name) && !value.trim().is_empty() && switch(value.trim()).is_none() {
+            findings.push(Finding::new(
+                "settings",
+                Status::Problem,
+                format_args!("{name}={value:?} is not 0 or 1"),
+            ));
+        }
+        findings.extend(misspelt(&name));
+    }
+    findings
+}
+
+fn in_force(options: &Options) -> Finding {
+    let settings = internal::settings().unwrap_or_default();
+    let is_set = |name| env::var_os(name).is_some_and(|value| !value.is_empty());
+    let mut lines = Vec::new();
+    for variable in VARIABLES.iter().filter(|variable| is_set(variable.name)) {
+        let source = match variable.name {
+            "RDMA_HEAP_INITIAL" if options.size.is_some() => ", from --size",
+            "RDMA_HEAP_PAGES" if options.pages.is_some() => ", from --pages",
+            _ => "",
+        };
+        lines.push(format!(
+            "{} is {}{source}",
+            variable.name,
+            (variable.show)(&settings).unwrap_or("not set".into())
+        ));
+    }
+    for name in MPI_SWITCHES {
+        let on = env::var(name).ok().and_then(|value| switch(value.trim()));
+        lines.extend(on.map(|on| format!("{name} is {}", u8::from(on))));
+    }
+    let summary = if lines.is_empty() { "the defaults" } else { "the defaults, and as understood:" };
+    lines.into_iter().fold(Finding::new("settings", Status::Ok, summary), Finding::detail)
+}
+
+/// The slip may be in the prefix too, as in `RDMAHEAP_LIMIT`.
+fn misspelt(name: &str) -> Option<Finding> {
+    let known = || VARIABLES.iter().map(|variable| variable.name).chain(MPI_SWITCHES);
+    let upper = name.to_ascii_uppercase();
+    let (distance, nearest) = known().map(|known| (strsim::osa_distance(&upper, known), known)).min()?;
+    if name == nearest || distance > 2 && !upper.starts_with(PREFIX) {
+        return None;
+    }
+    let finding =
+        Finding::new("settings", Status::Warning, format_args!("nothing reads {}", name.escape_debug()));
+    Some(match distance {
+        0..=2 => finding.fix(format_args!("Did you mean {nearest}?")),
+        _ => {
+            let endings: Vec<_> = known().map(|known| &known[PREFIX.len()..]).collect();
+            finding.fix(format_args!("After {PREFIX} comes one of {}", endings.join(", ")))
+        }
+    })
+}

@@ -1,0 +1,125 @@
+//! `rdma-heap run`: becoming a program, with the MPI library preloaded.
+//!
+//! The program takes this process's place, so its rank, signals and exit status are its own.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode};
+use std::{env, io};
+
+use clap::ValueHint;
+use rdma_heap_cli::complain;
+use rdma_heap_cli::flags::setting;
+
+use crate::installed;
+
+const EXAMPLES: &str = "\
+Examples:
+  mpiexec -n 64 rdma-heap run ./solver input.dat
+  srun rdma-heap run --limit 4G --pages 2M --report ./solver
+
+Each flag sets the RDMA_HEAP_ variable of the same name. All that follows PROGRAM is the program's.
+
+Exit status: the program's; or 2 for a bad flag, 125 if the library cannot be preloaded,
+126 if the program cannot be run, 127 if it is not found.";
+
+/// Run an MPI program, unchanged, with MPI_Alloc_mem served from the registered heap
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub(crate) struct Options {
+    /// Memory to take at the start
+    #[arg(long, value_name = "SIZE", allow_hyphen_values = true, value_parser = setting("RDMA_HEAP_INITIAL"))]
+    initial: Option<String>,
+
+    /// The most memory that each rank may take
+    #[arg(long, value_name = "SIZE", allow_hyphen_values = true, value_parser = setting("RDMA_HEAP_LIMIT"))]
+    limit: Option<String>,
+
+    /// The pages: auto, transparent, 2M, 1G or base
+    #[arg(long, value_name = "KIND", value_parser = setting("RDMA_HEAP_PAGES"))]
+    pages: Option<String>,
+
+    /// Report at the end: for each rank, or with --report=job for the whole job
+    #[arg(long, value_name = "job", num_args = 0..=1, require_equals = true, default_missing_value = "1")]
+    #[arg(value_parser = setting("RDMA_HEAP_REPORT"))]
+    report: Option<String>,
+
+    /// The library to preload [default: librdma_heap_mpi.so, beside this command or in ../lib]
+    #[arg(long, value_name = "FILE")]
+    library: Option<PathBuf>,
+
+    /// The program, and its arguments
+    #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
+    command: Vec<OsString>,
+}
+
+pub(crate) fn run(options: &Options) -> ExitCode {
+    let program = &options.command[0];
+    let mut command = Command::new(program);
+    command.args(&options.command[1..]);
+    for (name, value) in [
+        ("RDMA_HEAP_INITIAL", &options.initial),
+        ("RDMA_HEAP_LIMIT", &options.limit),
+        ("RDMA_HEAP_PAGES", &options.pages),
+        ("RDMA_HEAP_REPORT", &options.report),
+    ] {
+        command.envs(value.as_ref().map(|value| (name, value)));
+    }
+    if let Err(error) = library(options).and_then(|library| preload(&mut command, &library)) {
+        complain(error);
+        return 125.into();
+    }
+    let error = command.exec();
+    let is_here = !program.as_bytes().contains(&b'/') && Path::new(program).is_file();
+    let missing = error.kind() == io::ErrorKind::NotFound;
+    let hint = if missing && is_here { ". It is in this folder: put ./ before its name" } else { "" };
+    complain(format_args!("cannot run {program:?}: {error}{hint}"));
+    if missing { 127 } else { 126 }.into()
+}
+
+/// The whole path, since the program may change its folder and start others. The file is checked
+/// here because the loader would pass over a bad one and run the program without it.
+fn library(options: &Options) -> Result<PathBuf, String> {
+    let path = options.library.clone().map_or_else(installed::mpi_library, Ok)?;
+    let mut magic = [0; 4];
+    std::fs::File::open(&path)
+        .and_then(|mut file| io::Read::read(&mut file, &mut magic))
+        .and_then(
+            |_| if magic == *b"\x7fELF" { Ok(()) } else { Err(io::Error::other("it is not a library")) },
+        )
+        .and_then(|()| std::path::absolute(&path))
+        .map_err(|error| format!("cannot preload {path:?}: {error}"))
+}
+
+/// The loader splits `LD_PRELOAD` at spaces and colons and `LD_LIBRARY_PATH` at colons and semicolons,
+/// expands `$LIB` and the like in both, and has no way to quote.
+fn preload(command: &mut Command, library: &Path) -> Result<(), String> {
+    let lacks = |text: &OsStr, bytes: &[u8]| !text.as_bytes().iter().any(|byte| bytes.contains(byte));
+    match (library.parent(), library.file_name()) {
+        _ if lacks(library.as_ref(), b" :$") => append(command, "LD_PRELOAD", library.as_ref()),
+        (Some(folder), Some(name)) if lacks(folder.as_ref(), b":;$") && lacks(name, b" :$") => {
+            append(command, "LD_LIBRARY_PATH", folder.as_ref());
+            append(command, "LD_PRELOAD", name);
+        }
+        _ => {
+            return Err(format!(
+                "the loader cannot take the path {library:?}. Move the library to a plainer one"
+            ));
+        }
+    }
+    Ok(())
+}
+
+/// Ours goes last, since a sanitizer's library must be first.
+fn append(command: &mut Command, variable: &str, entry: &OsStr) {
+    let mut list = env::var_os(variable).unwrap_or_default();
+    if !env::split_paths(&list).any(|present| present == entry) {
+        if !list.is_empty() {
+            list.push(":");
+        }
+        list.push(entry);
+        command.env(variable, list);
+    }
+}
