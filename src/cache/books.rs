@@ -8,8 +8,8 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use super::directory::level;
-use super::entries::{Claim, Entries};
-use super::slot::Request;
+use super::entries::Entries;
+use super::slot::{Claim, Request};
 use super::{CacheStats, overlap};
 use crate::attach::Registration;
 use crate::device::{Access, Device};
@@ -97,7 +97,12 @@ impl<D: Device> Editor<'_, D> {
     }
 
     /// Makes an entry, and gives the caller the first hold on it.
-    pub(super) fn insert(&mut self, registration: Registration<D>, access: Access, tenure: Tenure) -> Claim {
+    pub(super) fn insert(
+        &mut self,
+        registration: Registration<D>,
+        access: Access,
+        tenure: Tenure,
+    ) -> Claim<D::Key> {
         let (entries, books) = (self.entries, &mut *self.books);
         let number = books.vacant.pop().unwrap_or_else(|| {
             books.records.push(None);
@@ -117,14 +122,15 @@ impl<D: Device> Editor<'_, D> {
         if tenure == Tenure::Private {
             slot.close();
         } else {
-            entries.directory.insert(&range, number);
+            entries.directory.insert(&range, slot.into());
             books.by_address.insert((level(range.len()), range.start, number));
         }
         if watched {
             books.by_use.insert((now, number));
             books.watched_bytes += range.len();
         }
-        Claim { number, anchor: tenure == Tenure::Anchored }
+        // SAFETY: opening took the hold, and a guard keeps the cache.
+        unsafe { Claim::new(slot.into(), tenure == Tenure::Anchored) }
     }
 
     /// Has an entry serve no more hits. It is dismissed now if it is idle, or else by its last holder.
@@ -141,7 +147,7 @@ impl<D: Device> Editor<'_, D> {
     fn unlist(&mut self, number: u32) {
         let slot = self.entries.slots.get(number);
         let range = slot.range();
-        self.entries.directory.remove(&range, number);
+        self.entries.directory.remove(&range, slot.into());
         self.books.by_address.remove(&(level(range.len()), range.start, number));
         if slot.is_watched() {
             let queued = self.books.record(number).queued;

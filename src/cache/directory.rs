@@ -6,24 +6,43 @@
 //! a wrong one, so callers check what they are offered, and ask again under the lock before giving up.
 
 use std::ops::Range;
+use std::ptr::NonNull;
 use std::sync::OnceLock;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicPtr, AtomicUsize};
 
 use crate::os::{Relaxed32, Relaxed64, RelaxedUsize};
 
 const FIRST_ORDER: usize = 6;
 
-/// One thread at a time may change it.
-pub(super) struct Directory {
-    /// Table `n` has `2^n` cells. Outgrown ones stay for late readers; together they are smaller than the
-    /// newest. A cell is zero, or a granule's hash above an entry's number.
-    tables: [OnceLock<Box<[Relaxed64]>>; 40],
+/// It hands back the pointers that it was given, and never follows one. One thread at a time may change it.
+pub(super) struct Directory<T> {
+    /// Table `n` has `2^n` cells, and is at most half full. Outgrown ones stay for late readers; together
+    /// they are smaller than the newest.
+    tables: [OnceLock<Box<[Cell<T>]>>; 64],
     order: AtomicUsize,
     filled: RelaxedUsize,
     /// A bit for each level whose population is not zero.
     levels: Relaxed64,
     populations: [Relaxed32; 64],
+}
+
+struct Cell<T> {
+    /// Of a granule, or zero in an empty cell. It belongs at this index, wrapped, or soon after.
+    hash: RelaxedUsize,
+    entry: AtomicPtr<T>,
+}
+
+impl<T> Cell<T> {
+    fn get(&self) -> (usize, *mut T) {
+        (self.hash.get(), self.entry.load(Acquire))
+    }
+
+    fn set(&self, (hash, entry): (usize, *mut T)) {
+        // Release: a reader may follow the pointer.
+        self.entry.store(entry, Release);
+        self.hash.set(hash);
+    }
 }
 
 /// For a length from 1 to `isize::MAX`.
@@ -32,33 +51,36 @@ pub(super) fn level(len: usize) -> u32 {
     usize::BITS - (len - 1).leading_zeros()
 }
 
-/// The upper half of a cell. Never zero.
+/// Never zero.
 #[inline(always)]
-fn hash(address: usize, level: u32) -> u64 {
-    const ODD: u64 = 0x9E37_79B9_7F4A_7C15;
-    let mixed = ((address >> level << 6) as u64 | u64::from(level)).wrapping_mul(ODD);
-    ((mixed ^ mixed >> 32).wrapping_mul(ODD) >> 32 | 1) << 32
+fn hash(address: usize, level: u32) -> usize {
+    const ODD: usize = 0x9E37_79B9_7F4A_7C15;
+    let mixed = ((address >> level << 6) | level as usize).wrapping_mul(ODD);
+    ((mixed ^ mixed >> 32).wrapping_mul(ODD) | 1).rotate_left(32)
 }
 
-/// Every index of `table`, from where a cell belongs.
-#[inline(always)]
-fn from_home(table: &[Relaxed64], cell: u64) -> impl Iterator<Item = usize> {
-    let home = ((u128::from(cell >> 32 << 32) * table.len() as u128) >> 64) as usize;
-    (home..home + table.len()).map(|index| index & (table.len() - 1))
-}
-
-fn cells(range: &Range<usize>, number: u32) -> impl Iterator<Item = u64> {
+fn hashes(range: &Range<usize>) -> impl Iterator<Item = usize> {
     let level = level(range.len());
-    (range.start >> level..=(range.end - 1) >> level)
-        .map(move |granule| hash(granule << level, level) | u64::from(number))
+    (range.start >> level..=(range.end - 1) >> level).map(move |granule| hash(granule << level, level))
 }
 
-fn place(table: &[Relaxed64], cell: u64) {
-    let empty = from_home(table, cell).find(|&index| table[index].get() == 0);
-    table[empty.expect("a table is at most half full")].set(cell);
+#[inline(always)]
+fn at<T>(table: &[Cell<T>], index: usize) -> &Cell<T> {
+    &table[index & (table.len() - 1)]
 }
 
-impl Directory {
+/// The indexes, not yet wrapped, of the cells that are in use from `index` on.
+#[inline(always)]
+fn run<T>(table: &[Cell<T>], index: usize) -> impl Iterator<Item = usize> {
+    let indexes = std::iter::successors(Some(index), |index| Some(index.wrapping_add(1)));
+    indexes.take_while(|&index| at(table, index).hash.get() != 0)
+}
+
+fn place<T>(table: &[Cell<T>], (hash, entry): (usize, *mut T)) {
+    at(table, hash.wrapping_add(run(table, hash).count())).set((hash, entry));
+}
+
+impl<T> Directory<T> {
     pub(super) fn new() -> Self {
         Self {
             tables: [const { OnceLock::new() }; _],
@@ -70,28 +92,27 @@ impl Directory {
     }
 
     #[inline(always)]
-    fn table(&self) -> &[Relaxed64] {
+    fn table(&self) -> &[Cell<T>] {
         // Acquire: pairs with `grow`, so the table has been filled.
-        self.tables[self.order.load(Acquire)].get().map_or(&[], |table| table)
+        self.tables[self.order.load(Acquire) % 64].get().map_or(&[], |table| table)
     }
 
-    /// Offers `accept` the number of every entry that contains `range`, and some others, until it does.
+    /// Offers `accept` every entry that contains `range`, and some others, until it takes one.
     #[inline(always)]
-    pub(super) fn find<T>(
+    pub(super) fn find(
         &self,
         range: &Range<usize>,
-        mut accept: impl FnMut(u32) -> Option<T>,
-    ) -> Option<T> {
-        let table = self.table();
+        mut accept: impl FnMut(NonNull<T>) -> bool,
+    ) -> Option<NonNull<T>> {
+        let table = Some(self.table()).filter(|table| !table.is_empty())?;
         for level in self.levels_from(level(range.end - range.start)) {
             let hash = hash(range.start, level);
-            for cell in from_home(table, hash).map(|index| table[index].get()) {
-                if cell == 0 {
-                    break;
-                } else if cell >> 32 == hash >> 32
-                    && let Some(found) = accept(cell as u32)
+            for cell in run(table, hash).map(|index| at(table, index)) {
+                if cell.hash.get() == hash
+                    && let Some(entry) = NonNull::new(cell.entry.load(Acquire))
+                    && accept(entry)
                 {
-                    return Some(found);
+                    return Some(entry);
                 }
             }
         }
@@ -100,7 +121,7 @@ impl Directory {
 
     /// The levels in use, from `least` up.
     #[inline(always)]
-    pub(super) fn levels_from(&self, least: u32) -> impl Iterator<Item = u32> + use<> {
+    pub(super) fn levels_from(&self, least: u32) -> impl Iterator<Item = u32> + use<T> {
         let mut left = self.levels.get() >> least << least;
         std::iter::from_fn(move || {
             let level = (left != 0).then(|| left.trailing_zeros())?;
@@ -109,41 +130,39 @@ impl Directory {
         })
     }
 
-    pub(super) fn insert(&self, range: &Range<usize>, number: u32) {
-        for cell in cells(range, number) {
+    pub(super) fn insert(&self, range: &Range<usize>, entry: NonNull<T>) {
+        for hash in hashes(range) {
             self.filled.set(self.filled.get() + 1);
             if 2 * self.filled.get() > self.table().len() {
                 self.grow();
             }
-            place(self.table(), cell);
+            place(self.table(), (hash, entry.as_ptr()));
         }
         self.populate(range, 1);
     }
 
     fn grow(&self) {
         let order = self.order.load(Acquire) + 1;
-        let table =
-            self.tables[order].get_or_init(|| (0..1usize << order).map(|_| Default::default()).collect());
-        self.table().iter().map(Relaxed64::get).filter(|&cell| cell != 0).for_each(|cell| place(table, cell));
+        let empty = |_| Cell { hash: Default::default(), entry: Default::default() };
+        let table = self.tables[order].get_or_init(|| (0..1usize << order).map(empty).collect());
+        self.table().iter().map(Cell::get).filter(|cell| cell.0 != 0).for_each(|cell| place(table, cell));
         self.order.store(order, Release);
     }
 
-    pub(super) fn remove(&self, range: &Range<usize>, number: u32) {
+    pub(super) fn remove(&self, range: &Range<usize>, entry: NonNull<T>) {
         let table = self.table();
-        for cell in cells(range, number) {
-            // Linear probing allows no gap in a run, so each later cell that may move into this one does.
-            let run = from_home(table, cell).skip_while(|&index| table[index].get() != cell);
-            let mask = table.len() - 1;
-            let mut gap = None;
-            for index in run.take_while(|&index| table[index].get() != 0) {
-                let next = table[index].get();
-                let home = from_home(table, next).next().unwrap_or(index);
-                let behind = |other: usize| index.wrapping_sub(other) & mask;
-                if gap.is_none_or(|gap| behind(gap) <= behind(home)) {
-                    gap.replace(index).inspect(|&gap| table[gap].set(next));
+        for hash in hashes(range) {
+            let mut run = run(table, hash);
+            let mut gap =
+                run.find(|&index| at(table, index).get() == (hash, entry.as_ptr())).expect("inserted");
+            // A run may have no gap, so each later cell that belongs at or before this one moves into it.
+            for index in run {
+                let later = at(table, index).get();
+                if index.wrapping_sub(gap) <= index.wrapping_sub(later.0) % table.len() {
+                    at(table, std::mem::replace(&mut gap, index)).set(later);
                 }
             }
-            table[gap.expect("it was inserted")].set(0);
+            at(table, gap).hash.set(0);
             self.filled.set(self.filled.get() - 1);
         }
         self.populate(range, -1);
@@ -164,13 +183,8 @@ mod tests {
 
     use super::*;
 
-    fn offered(directory: &Directory, range: &Range<usize>) -> Vec<u32> {
-        let mut numbers = Vec::new();
-        directory.find(range, |number| {
-            numbers.push(number);
-            None::<()>
-        });
-        numbers
+    fn entry(number: usize) -> NonNull<u8> {
+        NonNull::without_provenance((number + 1).try_into().unwrap())
     }
 
     proptest! {
@@ -181,14 +195,13 @@ mod tests {
             entries in prop::collection::vec((0..1usize << 16, 0..16u32, any::<usize>(), any::<bool>()), 0..300)
         ) {
             let range = |&(start, level, len, _): &(usize, u32, usize, bool)| start..start + 1 + len % (1 << level);
-            let directory = Directory::new();
-            (0..).zip(&entries).for_each(|(number, entry)| directory.insert(&range(entry), number));
-            let removed = (0..).zip(&entries).filter(|(_, entry)| !entry.3);
-            removed.for_each(|(number, entry)| directory.remove(&range(entry), number));
-            for (number, entry) in (0..).zip(&entries) {
-                let Range { start, end } = range(entry);
+            let (directory, all) = (Directory::new(), || (0..).map(entry).zip(&entries));
+            all().for_each(|(entry, plan)| directory.insert(&range(plan), entry));
+            all().filter(|(_, plan)| !plan.3).for_each(|(entry, plan)| directory.remove(&range(plan), entry));
+            for (entry, plan) in all() {
+                let Range { start, end } = range(plan);
                 for part in [start..end, start..start + 1, end - 1..end] {
-                    prop_assert_eq!(offered(&directory, &part).contains(&number), entry.3);
+                    prop_assert_eq!(directory.find(&part, |offered| offered == entry).is_some(), plan.3);
                 }
             }
         }
@@ -199,12 +212,9 @@ mod tests {
         for stride in [64, 4096, 4112, 1 << 21, 1 << 30] {
             let directory = Directory::new();
             let ranges = (0..100_000).map(|number| number * stride + 16..(number + 1) * stride);
-            (0..).zip(ranges.clone()).for_each(|(number, range)| directory.insert(&range, number));
-            let table = directory.table();
-            let steps = ranges.map(|range| {
-                let hash = hash(range.start, level(range.len()));
-                from_home(table, hash).take_while(|&index| table[index].get() != 0).count()
-            });
+            (0..).zip(ranges.clone()).for_each(|(number, range)| directory.insert(&range, entry(number)));
+            let steps =
+                ranges.map(|range| run(directory.table(), hash(range.start, level(range.len()))).count());
             assert!(steps.sum::<usize>() < 5 * 100_000, "long runs at a stride of {stride}");
         }
     }

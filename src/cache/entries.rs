@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use super::books::{Books, Editor};
 use super::directory::Directory;
 use super::monitor::{Listener, Monitor};
-use super::slot::{Request, Slot, Slots};
+use super::slot::{Claim, Request, Slot, Slots};
 use crate::device::Device;
 use crate::error::Error;
 use crate::os::fork::Process;
@@ -24,20 +24,12 @@ pub(super) struct Caps {
     pub(super) bytes: usize,
 }
 
-/// A hold on an entry.
-#[derive(Clone, Copy)]
-pub(super) struct Claim {
-    pub(super) number: u32,
-    /// The entry is known to be fresh only because of this hold, so it serves no hit afterwards.
-    pub(super) anchor: bool,
-}
-
 pub(super) struct Entries<D: Device> {
     pub(super) process: Process,
     pub(super) monitor: Option<&'static Monitor>,
     pub(super) caps: Caps,
     pub(super) slots: Slots<D::Key>,
-    pub(super) directory: Directory,
+    pub(super) directory: Directory<Slot<D::Key>>,
     /// The journal's events before this one have been applied.
     pub(super) applied: AtomicU64,
     busy: Busy<D>,
@@ -86,16 +78,16 @@ impl<D: Device> Entries<D> {
 
     /// Takes a hold on an entry that serves `request` and needs no proof.
     #[inline(always)]
-    pub(super) fn find_anchored(&self, request: &Request) -> Option<(Claim, D::Key)> {
+    pub(super) fn find_anchored(&self, request: &Request) -> Option<Claim<D::Key>> {
         self.find(request, |slot| !slot.is_watched())
     }
 
     /// Takes a hold on any entry that serves `request`. A watched one must be proved fresh first, and
     /// `fresh` keeps that verdict, so that a call probes at most once.
-    pub(super) fn find_any(&self, request: &Request, fresh: &mut Option<bool>) -> Option<(Claim, D::Key)> {
+    pub(super) fn find_any(&self, request: &Request, fresh: &mut Option<bool>) -> Option<Claim<D::Key>> {
         let mut proved = || *fresh.get_or_insert_with(|| self.is_fresh(&request.range));
-        let found = self.find(request, |slot| !slot.is_watched() || proved());
-        found.inspect(|(claim, _)| self.slots.get(claim.number).used.set(self.tick()))
+        self.find(request, |slot| !slot.is_watched() || proved())
+            .inspect(|claim| claim.slot().used.set(self.tick()))
     }
 
     #[inline(always)]
@@ -103,11 +95,13 @@ impl<D: Device> Entries<D> {
         &self,
         request: &Request,
         mut usable: impl FnMut(&Slot<D::Key>) -> bool,
-    ) -> Option<(Claim, D::Key)> {
-        self.directory.find(&request.range, |number| {
-            let key = self.slots.get(number).take_if(|slot| slot.grant().covers(request) && usable(slot))?;
-            Some((Claim { number, anchor: false }, key))
-        })
+    ) -> Option<Claim<D::Key>> {
+        let taken = self.directory.find(&request.range, |slot| {
+            // SAFETY: the directory has only our slots, which last as long as we do.
+            unsafe { slot.as_ref() }.take_if(|slot| slot.grant().covers(request) && usable(slot))
+        });
+        // SAFETY: we took a hold, and a guard keeps the cache.
+        taken.map(|slot| unsafe { Claim::new(slot, false) })
     }
 
     /// Whether a watched entry that is still open after this call has the pages that are now in `range`.
@@ -124,18 +118,36 @@ impl<D: Device> Entries<D> {
     }
 
     /// Ends a hold, and with the last one on a closed entry, its registration.
-    #[inline(always)]
-    pub(super) fn release(&self, claim: Claim) -> Result<(), Error> {
-        if claim.anchor || self.slots.get(claim.number).give_back() { self.settle(claim) } else { Ok(()) }
+    pub(super) fn release(&self, claim: Claim<D::Key>) -> Result<(), Error> {
+        if Self::needs_settling(&claim) { self.settle(claim) } else { Ok(()) }
     }
 
-    #[cold]
-    fn settle(&self, Claim { number, anchor }: Claim) -> Result<(), Error> {
+    /// Like [`release`](Self::release), for a caller who cannot be given an error.
+    #[inline(always)]
+    pub(super) fn release_or_report(&self, claim: Claim<D::Key>) {
+        #[cold]
+        #[inline(never)]
+        fn finish<D: Device>(entries: &Entries<D>, claim: Claim<D::Key>) {
+            entries.settle(claim).unwrap_or_else(report);
+        }
+        if Self::needs_settling(&claim) {
+            finish(self, claim);
+        }
+    }
+
+    /// Returns the hold, unless it is an anchor.
+    #[inline(always)]
+    fn needs_settling(claim: &Claim<D::Key>) -> bool {
+        claim.is_anchor() || claim.slot().give_back()
+    }
+
+    fn settle(&self, claim: Claim<D::Key>) -> Result<(), Error> {
+        let (number, anchor) = (claim.slot().number, claim.is_anchor());
         let settled = self.try_edit(|editor| {
             if anchor {
                 editor.close(number);
             }
-            if !anchor || self.slots.get(number).give_back() {
+            if !anchor || claim.slot().give_back() {
                 editor.dismiss(number);
             }
         });
@@ -146,7 +158,7 @@ impl<D: Device> Entries<D> {
     /// child, where the lock may belong to a thread that is gone.
     pub(super) fn edit<T>(&self, change: impl FnOnce(&mut Editor<'_, D>) -> T) -> Option<T> {
         let (result, ended) = self.try_edit(change)?;
-        ended.unwrap_or_else(|error| report(&error));
+        ended.unwrap_or_else(report);
         Some(result)
     }
 
@@ -188,7 +200,6 @@ impl<D: Device> Listener for Entries<D> {
 }
 
 /// For a failure to deregister that has no caller to go to.
-#[cold]
-pub(super) fn report(error: &Error) {
+fn report(error: Error) {
     notice::once!(Other, "{error}");
 }

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::fmt;
 
 use super::RegistrationCache;
-use super::entries::{Claim, report};
+use super::slot::Claim;
 use crate::Verbs;
 use crate::device::{Device, Sink, Source};
 use crate::error::Error;
@@ -13,8 +13,7 @@ use crate::error::Error;
 #[must_use = "the key is valid only while the guard lives"]
 pub struct RawGuard<'a, D: Device = Verbs> {
     pub(super) cache: Cow<'a, RegistrationCache<D>>,
-    /// There is none for the heap's own keys, and for no bytes.
-    pub(super) claim: Option<Claim>,
+    pub(super) claim: Option<Claim<D::Key>>,
     pub(super) address: usize,
     pub(super) len: usize,
     pub(super) key: D::Key,
@@ -51,11 +50,6 @@ impl<D: Device> RawGuard<'_, D> {
     /// # Errors
     /// If the registration was to end now and the device refused. Peers then keep any remote rights.
     pub fn release(mut self) -> Result<(), Error> {
-        self.end()
-    }
-
-    #[inline(always)]
-    fn end(&mut self) -> Result<(), Error> {
         self.claim.take().map_or(Ok(()), |claim| self.cache.0.entries.release(claim))
     }
 }
@@ -63,8 +57,8 @@ impl<D: Device> RawGuard<'_, D> {
 impl<D: Device> Drop for RawGuard<'_, D> {
     #[inline(always)]
     fn drop(&mut self) {
-        if let Err(error) = self.end() {
-            report(&error);
+        if let Some(claim) = self.claim.take() {
+            self.cache.0.entries.release_or_report(claim);
         }
     }
 }

@@ -28,9 +28,9 @@ use crate::Verbs;
 use crate::attach::Attachment;
 use crate::device::{Access, Device};
 use crate::error::{Error, ErrorKind};
-use entries::{Claim, Entries};
+use entries::Entries;
 use monitor::{Monitor, Subscription};
-use obtain::Promise;
+use obtain::{Found, Promise};
 use public::*;
 use slot::Request;
 
@@ -120,6 +120,7 @@ impl<D: Device> RegistrationCache<D> {
 
     /// Lets peers read exactly `data`, until the guard is dropped. Give them its source's
     /// [`descriptor`](crate::Source::descriptor). Each call costs a registration, even for the heap.
+    /// If the guard is forgotten, they can read those pages for as long as the cache lives.
     ///
     /// # Errors
     /// As for [`register`](Self::register).
@@ -199,21 +200,21 @@ impl<D: Device> RegistrationCache<D> {
             // SAFETY: the caller keeps the block, if it is one.
             && let Some(key) = unsafe { shared.nic.known_key(address, len) }
         {
-            return Ok(self.guard(address, len, (None, key)));
+            return Ok(self.guard(address, len, (key, None)));
         }
         let request = Request::new(address..address + len, access);
         if len != 0
             && shared.entries.process.is_current()
-            && let Some((claim, key)) = shared.entries.find_anchored(&request)
+            && let Some(claim) = shared.entries.find_anchored(&request)
         {
-            return Ok(self.guard(address, len, (Some(claim), key)));
+            return Ok(self.guard(address, len, (claim.key(), Some(claim))));
         }
         // SAFETY: the caller's promise.
         Ok(self.guard(address, len, unsafe { shared.find_or_make(request.range, access, promise) }?))
     }
 
     #[inline(always)]
-    fn guard(&self, address: usize, len: usize, (claim, key): (Option<Claim>, D::Key)) -> RawGuard<'_, D> {
+    fn guard(&self, address: usize, len: usize, (key, claim): Found<D::Key>) -> RawGuard<'_, D> {
         RawGuard { cache: Cow::Borrowed(self), claim, address, len, key }
     }
 

@@ -45,9 +45,9 @@ impl Monitor {
         fork::watch(fork::Layer::Cache, around_fork);
         let _no_fork = Delay::new();
         let mut running = RUNNING.lock();
-        let monitor = running.map_or_else(Self::start, Ok)?;
+        let monitor = running.and_then(|monitor| monitor.check().ok()).map_or_else(Self::start, Ok)?;
         *running = Some(monitor);
-        monitor.check()
+        Ok(monitor)
     }
 
     fn start() -> Result<&'static Self, Unwatchable> {
@@ -158,7 +158,8 @@ pub(crate) fn check_watching() -> Result<(), Unwatchable> {
 /// A child has no watches and no threads. It starts a monitor of its own if it makes a cache.
 fn around_fork(phase: Phase) {
     phase.hold_and(&RUNNING, |running| {
-        if let Some(parents) = running.take_if(|parents| phase.is_child() && parents.check().is_ok()) {
+        if let Some(parents) = running.take_if(|_| phase.is_child()).filter(|parents| parents.check().is_ok())
+        {
             // SAFETY: the monitor is never dropped, and its caches refuse every call in a child.
             unsafe { parents.kernel.close_inherited() };
         }

@@ -4,8 +4,7 @@
 use std::ops::Range;
 
 use super::books::Tenure;
-use super::entries::Claim;
-use super::slot::Request;
+use super::slot::{Claim, Request};
 use super::{Shared, overlap};
 use crate::attach::Registration;
 use crate::device::{Access, Device};
@@ -25,6 +24,9 @@ pub(super) enum Promise {
     Ownership,
 }
 
+/// A key, and the hold that keeps it valid, unless it is the heap's own or for no bytes.
+pub(super) type Found<K> = (K, Option<Claim<K>>);
+
 fn widen(range: &Range<usize>, page: usize) -> Range<usize> {
     range.start / page * page..range.end.next_multiple_of(page)
 }
@@ -38,28 +40,28 @@ impl<D: Device> Shared<D> {
         range: Range<usize>,
         access: Access,
         promise: Promise,
-    ) -> Result<(Option<Claim>, D::Key), Error> {
+    ) -> Result<Found<D::Key>, Error> {
         self.nic.registrar().check_process()?;
         if range.is_empty() {
-            return Ok((None, D::Key::default()));
+            return Ok((D::Key::default(), None));
         }
         if overlap(&range, &self.heap) && !access.is_remote() {
             // SAFETY: the caller keeps the block.
             match unsafe { self.nic.key(range.start, range.len(), true) } {
-                Ok(key) => return Ok((None, key)),
+                Ok(key) => return Ok((key, None)),
                 Err(error) if error.kind() == ErrorKind::NotInHeap => return Err(error),
                 // The whole region cannot be registered here, but the caller's pages may.
                 Err(_) => {}
             }
         }
         match (promise != Promise::Ownership).then(|| self.find(&Request::new(range.clone(), access))) {
-            Some(Some((claim, key))) => Ok((Some(claim), key)),
+            Some(Some(claim)) => Ok((claim.key(), Some(claim))),
             // SAFETY: the caller's promise.
             _ => unsafe { self.make(range, access, promise) },
         }
     }
 
-    fn find(&self, request: &Request) -> Option<(Claim, D::Key)> {
+    fn find(&self, request: &Request) -> Option<Claim<D::Key>> {
         let mut fresh = None;
         self.entries.find_any(request, &mut fresh).or_else(|| {
             // Without the lock, a look-up can overlook an entry that is being moved.
@@ -79,7 +81,7 @@ impl<D: Device> Shared<D> {
         range: Range<usize>,
         access: Access,
         promise: Promise,
-    ) -> Result<(Option<Claim>, D::Key), Error> {
+    ) -> Result<Found<D::Key>, Error> {
         #[cfg(feature = "cuda")]
         crate::device::cuda::refuse_gpu_memory(range.start)?;
         let limits = self.nic.registrar().limits;
@@ -112,7 +114,7 @@ impl<D: Device> Shared<D> {
             editor.insert(registration, access, tenure)
         });
         // There is none only if the device forked, and this is the child.
-        self.nic.registrar().check_process().map(|()| (claim, key))
+        self.nic.registrar().check_process().map(|()| (key, claim))
     }
 
     /// # Safety
@@ -122,16 +124,37 @@ impl<D: Device> Shared<D> {
         let registered = unsafe { self.register_evicting(range.clone(), access) };
         let registration = registered.or_else(|error| match error.raw_os_error() {
             Some(libc::EFAULT) => Err(explain_fault(&range, access, error)),
-            Some(libc::EINVAL) => {
-                // SAFETY: the caller's promise, which for local rights extends to the rest of its pages.
-                unsafe { self.register_evicting(whole_hugetlb_pages(&range, access, error)?, access) }
-            }
+            // SAFETY: the caller's promise.
+            Some(libc::EINVAL) => unsafe { self.register_part_of_huge_page(range, access, error) },
             _ => Err(error),
         })?;
         // After `ibv_fork_init`, libibverbs hides what it registers from children, who would then fault
         // on their own stack or on `malloc`'s books.
         _ = memory::advise(widen(&registration.range, pages::base_size()), Advice::KeepInChild);
         Ok(registration)
+    }
+
+    /// After `ibv_fork_init`, libibverbs gives `EINVAL` for part of a hugetlb page, which the kernel cannot
+    /// hide from children. If that may be what `error` is, tries again with the whole page hidden already.
+    ///
+    /// # Safety
+    /// As for [`Device::register`].
+    unsafe fn register_part_of_huge_page(
+        &self,
+        range: Range<usize>,
+        access: Access,
+        error: Error,
+    ) -> Result<Registration<D>, Error> {
+        let page = mappings::page_size(range.start).filter(|&page| page > pages::base_size());
+        let whole = page.map(|page| widen(&range, page)).filter(|whole| *whole != range).ok_or(error)?;
+        // SAFETY: the caller's promise.
+        let attempt = || {
+            mappings::hidden_from_children(whole.clone(), || unsafe {
+                self.register_evicting(range.clone(), access)
+            })
+        };
+        // Another thread, done with the same page, may show it again too soon for us.
+        (0..8).fold(attempt(), |result, _| result.or_else(|_| attempt()))
     }
 
     /// # Safety
@@ -172,22 +195,4 @@ fn explain_fault(range: &Range<usize>, access: Access, error: Error) -> Error {
         range.start
     );
     Error::new(ErrorKind::InvalidInput, text).with_errno(error.raw_os_error())
-}
-
-/// After `ibv_fork_init`, libibverbs gives `EINVAL` for part of a hugetlb page. If that may be what
-/// `error` is, gives the range to try instead.
-fn whole_hugetlb_pages(range: &Range<usize>, access: Access, error: Error) -> Result<Range<usize>, Error> {
-    let page = mappings::page_size(range.start).filter(|&page| page > pages::base_size());
-    match page.filter(|&page| widen(range, page) != *range) {
-        None => Err(error),
-        Some(page) if !access.is_remote() => Ok(widen(range, page)),
-        Some(page) => {
-            let text = format_args!(
-                "{error} It is part of a hugetlb page of {}, which libibverbs refuses after ibv_fork_init. Set \
-                 RDMAV_HUGEPAGES_SAFE=1, or expose whole pages.",
-                Size(page)
-            );
-            Err(Error::new(error.kind(), text).with_errno(error.raw_os_error()))
-        }
-    }
 }

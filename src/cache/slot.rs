@@ -5,6 +5,7 @@
 //! that were forgotten. Closing subtracts it from `returned`, which reaches zero as the last hold ends.
 
 use std::ops::Range;
+use std::ptr::NonNull;
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
@@ -54,6 +55,7 @@ pub(super) struct Slot<K> {
     end: RelaxedUsize,
     /// When it was last asked for, by its cache's clock.
     pub(super) used: Relaxed64,
+    pub(super) number: u32,
     rights: Relaxed8,
     watched: Relaxed8,
     key: UnsafeCell<K>,
@@ -94,14 +96,12 @@ impl<K: Copy> Slot<K> {
         Request { range: self.start.get()..self.end.get(), rights: self.rights.get() }
     }
 
-    /// Takes a hold and gives the key, if the slot is open and `suits`.
+    /// Takes a hold, if the slot is open and `suits`.
     #[inline(always)]
-    pub(super) fn take_if(&self, mut suits: impl FnMut(&Self) -> bool) -> Option<K> {
+    pub(super) fn take_if(&self, mut suits: impl FnMut(&Self) -> bool) -> bool {
         // The exchange fails if the slot was used again since the load, so `suits` judged what we get.
         let held = |taken| (taken & OPEN != 0 && suits(self)).then_some(taken + HOLD);
-        self.taken.fetch_update(AcqRel, Acquire, held).ok()?;
-        // SAFETY: we have a hold.
-        Some(self.key.with(|key| unsafe { key.read() }))
+        self.taken.fetch_update(AcqRel, Acquire, held).is_ok()
     }
 
     /// Returns a hold. True if it was the last one on a closed slot.
@@ -137,6 +137,43 @@ impl<K: Copy> Slot<K> {
     }
 }
 
+/// A hold on a slot, in one word. It is made only with the hold, and kept only beside the slot's cache.
+pub(super) struct Claim<K>(NonNull<Slot<K>>);
+
+/// In a claim's address: the entry is known to be fresh only because of this hold, and closes with it.
+const ANCHOR: usize = 1;
+
+// SAFETY: it is a shared reference to a slot.
+unsafe impl<K: Send + Sync> Send for Claim<K> {}
+// SAFETY: as above.
+unsafe impl<K: Send + Sync> Sync for Claim<K> {}
+
+impl<K: Copy> Claim<K> {
+    /// # Safety
+    /// The caller hands over a hold on the slot, and uses the claim only while the slot exists.
+    #[inline(always)]
+    pub(super) unsafe fn new(slot: NonNull<Slot<K>>, anchor: bool) -> Self {
+        Self(slot.map_addr(|address| address | if anchor { ANCHOR } else { 0 }))
+    }
+
+    #[inline(always)]
+    pub(super) fn is_anchor(&self) -> bool {
+        self.0.addr().get() & ANCHOR != 0
+    }
+
+    #[inline(always)]
+    pub(super) fn slot(&self) -> &Slot<K> {
+        // SAFETY: the promise to `new`.
+        unsafe { &*self.0.as_ptr().map_addr(|address| address & !ANCHOR) }
+    }
+
+    #[inline(always)]
+    pub(super) fn key(&self) -> K {
+        // SAFETY: we have a hold.
+        self.slot().key.with(|key| unsafe { key.read() })
+    }
+}
+
 /// Slots by number, in chunks that double and never move.
 pub(super) struct Slots<K>([OnceLock<Box<[Slot<K>]>>; 33]);
 
@@ -146,12 +183,11 @@ impl<K: Default> Slots<K> {
     }
 
     /// Makes the slot if it is new.
-    #[inline(always)]
     pub(super) fn get(&self, number: u32) -> &Slot<K> {
-        let place = number as usize + 1;
-        let chunk = place.ilog2();
-        let slots =
-            self.0[chunk as usize].get_or_init(|| (0..1usize << chunk).map(|_| Slot::default()).collect());
-        &slots[place - (1 << chunk)]
+        let chunk = (u64::from(number) + 1).ilog2();
+        let first = (1u64 << chunk) - 1;
+        let slot = |number| Slot { number: number as u32, ..Slot::default() };
+        let slots = self.0[chunk as usize].get_or_init(|| (first..=2 * first).map(slot).collect());
+        &slots[number as usize - first as usize]
     }
 }

@@ -107,7 +107,7 @@ impl fmt::Display for Unwatchable {
                  5.15 (6.10 on arm64)"
             }
             Self::NoResources => "there was no descriptor, thread or memory to spare; see `ulimit -n` and `ulimit -u`",
-            Self::Closed => "the program closed the cache's userfaultfd; close descriptors before making a cache",
+            Self::Closed => "the program closed the cache's userfaultfd; make a new cache",
             Self::Forked => "the cache belongs to the parent of this forked process; attach again and make a new one",
             Self::UnknownMapping => "/proc/self/maps is unreadable or has nothing at that address; is /proc mounted?",
             Self::SharedMapping => "a shared mapping can lose its pages with no event; adopt it or hold a guard",

@@ -60,6 +60,7 @@ impl Monitor {
         self.kernel.watch(whole.clone()).map(|()| whole).map_err(|errno| match errno {
             Errno(libc::EBUSY) => Unwatchable::WatchedByAnother,
             Errno(libc::ENOMEM) => Unwatchable::NoResources,
+            Errno(libc::EBADF | libc::ENOTTY) => Unwatchable::Closed,
             _ => Unwatchable::Unsupported,
         })
     }
@@ -79,5 +80,19 @@ fn watchable_at(address: usize, heap: &Range<usize>) -> Result<Range<usize>, Unw
         Ok(start..end.min(heap.start))
     } else {
         Ok(start.max(heap.end)..end)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mapping_that_has_merged_with_the_heap_is_watched_only_up_to_it() {
+        let merged = memmap2::MmapMut::map_anon(3 << 20).unwrap();
+        let start = merged.as_ptr().addr();
+        let heap = start + (1 << 20)..start + (2 << 20);
+        assert_eq!(watchable_at(start, &heap).unwrap().end, heap.start);
+        assert_eq!(watchable_at(heap.end, &heap).unwrap().start, heap.end);
     }
 }

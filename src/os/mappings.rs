@@ -4,6 +4,8 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 
+use super::fork::Delay;
+use super::memory::{self, Advice};
 use super::{Errno, file};
 
 /// The file that the kernel puts behind anonymous hugetlb pages. No path leads to it.
@@ -98,6 +100,16 @@ pub(crate) fn page_size(address: usize) -> Option<usize> {
         inside = parse(line).map_or(inside, |mapping| mapping.range.contains(&address));
         file::kilobytes(line, "KernelPageSize:").filter(|_| inside)
     })
+}
+
+/// Runs `work` with these pages marked `MADV_DONTFORK`, and with no fork meanwhile.
+pub(crate) fn hidden_from_children<T>(pages: Range<usize>, work: impl FnOnce() -> T) -> T {
+    let _no_fork = Delay::new();
+    // SAFETY: it changes no byte, and no child is made while it holds.
+    unsafe { libc::madvise(memory::pointer(pages.start).cast(), pages.len(), libc::MADV_DONTFORK) };
+    let result = work();
+    _ = memory::advise(pages, Advice::KeepInChild);
+    result
 }
 
 #[cfg(test)]

@@ -16,7 +16,7 @@ fn fork(body: impl FnOnce(), meanwhile: impl FnOnce()) {
     unsafe {
         let child = libc::fork();
         if child == 0 {
-            libc::alarm(PATIENCE.as_secs() as u32);
+            extend_deadline();
             libc::_exit(catch_unwind(AssertUnwindSafe(body)).is_err().into());
         }
         meanwhile();

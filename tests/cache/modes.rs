@@ -134,6 +134,8 @@ fn a_program_that_closes_the_descriptor_neither_hangs_nor_hits() {
         pages.unmap_and_map(0..1);
         assert!(!is_hit(&cache, &pages));
         eventually("it was noticed", || cache.stats().mode == CacheMode::Unwatched(Unwatchable::Closed));
+        let (new, _) = crate::support::cache();
+        assert!(!is_hit(&new, &pages) && is_hit(&new, &pages) && !is_hit(&cache, &pages));
     });
 }
 

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::thread;
 
 use rdma_heap::RegistrationCache;
+use rdma_heap::io_uring::Ring;
 
 use crate::support::*;
 
@@ -18,11 +19,7 @@ struct Counts {
 
 /// Each round caches a page, has another thread unmap it, maps it again as soon as the kernel allows, and
 /// reads the new page through the key.
-fn race(
-    cache: &RegistrationCache<rdma_heap::io_uring::Ring>,
-    pins: &mut Pins,
-    done: impl Fn(&Counts) -> bool,
-) -> Counts {
+fn race(cache: &RegistrationCache<Ring>, pins: &mut Pins, done: impl Fn(&Counts) -> bool) -> Counts {
     let (mut pages, mut random, mut counts) = (Pages::new(1), Random(7), Counts::default());
     let (address, unmapped) = (pages.at(0).expose_provenance(), &AtomicU64::new(0));
     thread::scope(|scope| {
@@ -42,6 +39,9 @@ fn race(
                 thread::yield_now();
             }
             counts.rounds += 1;
+            if counts.rounds % 1024 == 0 {
+                extend_deadline();
+            }
             drop(cache.register(&pages).unwrap());
             order.send(counts.rounds).unwrap();
             while pages.fill_hole(0..1).is_err() {

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 pub use pages::{Pages, page};
 pub use pins::Pins;
-pub use process::{Setup, alone, alone_in, fail_on_this_thread};
+pub use process::{Setup, alone, alone_in, extend_deadline, fail_on_this_thread};
 use rdma_heap::testing::TestDevice;
 use rdma_heap::{CacheBuilder, CacheMode, RegistrationCache};
 

@@ -81,12 +81,18 @@ pub fn alone_in(setups: &[Setup], body: impl FnOnce(Setup)) {
     }
 }
 
+/// Turns a deadlock into a failure.
+pub fn extend_deadline() {
+    // SAFETY: takes no pointer.
+    unsafe { libc::alarm(600) };
+}
+
 fn enter(setup: Setup) {
     const NOBODY: u32 = 65534;
     let memlock = libc::rlimit { rlim_cur: 8 << 20, rlim_max: 8 << 20 };
-    // SAFETY: plain system calls. The alarm turns a deadlock into a failure.
+    extend_deadline();
+    // SAFETY: plain system calls.
     unsafe {
-        libc::alarm(900);
         if setup == Setup::OrdinaryUser {
             libc::setrlimit(libc::RLIMIT_MEMLOCK, &memlock);
             assert!(libc::geteuid() != 0 || libc::setgid(NOBODY) | libc::setuid(NOBODY) == 0);
