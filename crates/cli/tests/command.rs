@@ -7,7 +7,6 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 
 use serde_json::Value;
-use tempfile::TempDir;
 
 const BUILT: &str = env!("CARGO_BIN_EXE_rdma-heap");
 
@@ -51,26 +50,32 @@ fn found(report: &Value, check: &str, status: &str) -> String {
 
 /// The command under a prefix. In place of the MPI library is one that any program can preload.
 struct Prefix {
-    _folder: TempDir,
+    folder: PathBuf,
     program: PathBuf,
     library: PathBuf,
 }
 
 impl Prefix {
     fn named(name: &str) -> Self {
-        let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-        let root = folder.path().canonicalize().unwrap().join(name);
+        let unique = format!("{}-{:?}-{name}", std::process::id(), std::thread::current().id());
+        let root = Path::new(env!("CARGO_TARGET_TMPDIR")).canonicalize().unwrap().join(unique);
         let (program, library) = (root.join("bin/rdma-heap"), root.join("lib/librdma_heap_mpi.so"));
         ["bin", "lib"].iter().for_each(|name| fs::create_dir_all(root.join(name)).unwrap());
         // A copy could still be open for writing in another test's child, and so refuse to run.
         fs::hard_link(BUILT, &program).unwrap();
         let maps = fs::read_to_string("/proc/self/maps").unwrap();
         fs::copy(maps.split_whitespace().find(|word| word.contains("/libgcc_s")).unwrap(), &library).unwrap();
-        Self { _folder: folder, program, library }
+        Self { folder: root, program, library }
     }
 
     fn run(&self, arguments: &[&str]) -> Command {
         command(&self.program, &[&["run"], arguments].concat())
+    }
+}
+
+impl Drop for Prefix {
+    fn drop(&mut self) {
+        _ = fs::remove_dir_all(&self.folder);
     }
 }
 
@@ -133,7 +138,7 @@ fn a_heap_larger_than_the_machine_is_a_problem_and_is_never_touched() {
 
 #[test]
 fn a_libibverbs_that_will_not_load_is_diagnosed() {
-    let folder = tempfile::tempdir().unwrap();
+    let folder = temp_dir::TempDir::new().unwrap();
     fs::write(folder.path().join("libibverbs.so.1"), "").unwrap();
     let report = report(doctor(&["--size=2M"]).env("LD_LIBRARY_PATH", folder.path()));
     assert!(found(&report, "libibverbs", "problem").contains("NoLibrary"));

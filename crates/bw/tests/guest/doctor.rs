@@ -119,7 +119,7 @@ fn the_routable_gid_is_found_past_holes_and_a_bad_index_lists_the_good_ones() {
 }
 
 #[test]
-fn six_ways_to_have_no_device_get_six_diagnoses() {
+fn each_way_to_have_no_device_gets_its_own_diagnosis() {
     let no_library = "mkdir -p /run/broken; : >/run/broken/libibverbs.so.1; LD_LIBRARY_PATH=/run/broken";
     assert_problem(&doctor(no_library, ""), &["NoLibrary", "apt install libibverbs1"]);
     assert_has(&finish(start(&format!("{no_library} ./rdma-heap bw --json"))), &["apt install libibverbs1"]);
@@ -130,6 +130,13 @@ fn six_ways_to_have_no_device_get_six_diagnoses() {
     let private = Change::shell("chmod 600 /dev/infiniband/uverbs*", "chmod 666 /dev/infiniband/uverbs*");
     assert_problem(&doctor(AS_USER, ""), &["PermissionDenied", "/dev/infiniband/uverbs"]);
     drop(private);
+
+    let removed = Change::shell(
+        "rdma link delete rxe0; rdma link delete rxe1",
+        "for n in 0 1; do rdma link add rxe$n type rxe netdev eth$n; done; chmod 666 /dev/infiniband/*",
+    );
+    assert_problem(&doctor("", ""), &["NoDevice", "this machine has no RDMA device"]);
+    drop(removed);
 
     let _down = Change::shell(
         "ip link add eth2 type veth peer name eth3; rdma link add a0 type rxe netdev eth2",

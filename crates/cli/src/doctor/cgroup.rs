@@ -83,7 +83,7 @@ mod tests {
     use super::*;
 
     fn memory_limit(membership: &str, files: &[(&str, &str)]) -> Option<usize> {
-        let root = tempfile::tempdir().unwrap();
+        let root = temp_dir::TempDir::new().unwrap();
         for (file, text) in files {
             fs::create_dir_all(root.path().join(file).parent().unwrap()).unwrap();
             fs::write(root.path().join(file), text).unwrap();

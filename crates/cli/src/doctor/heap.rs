@@ -110,6 +110,11 @@ fn mapped(size: usize, pages: Pages, stats: &Stats, options: &Options) -> Findin
     let fallbacks =
         stats.notices.iter().filter(|it| !settings.contains(&it.as_str()) && !it.contains("on fork"));
     finding = fallbacks.fold(finding, |finding, notice| finding.at_least(Status::Warning).detail(notice));
+    if pages != Pages::Transparent && setting("RDMA_HEAP_PAGES").is_some_and(|asked| asked == "auto") {
+        finding = finding
+            .fix(format_args!("RDMA_HEAP_PAGES={pages} accepts these pages"))
+            .fix("Turn transparent huge pages on, as the huge-pages check says");
+    }
     if is_hugetlb(pages) {
         finding = finding.detail("on hugetlb pages, fork fails unless the pool can hold a second copy");
     }

@@ -29,6 +29,8 @@ pub(super) fn memlock(devices: usize) -> Finding {
     finding = finding.detail("past that, allocation still works but registration fails");
     if hard > soft {
         finding = finding.fix("`ulimit -l hard` needs no root");
+    } else {
+        finding = finding.fix("With no root: keep the heap under it, which RDMA_HEAP_LIMIT enforces");
     }
     if hard < ROOMY {
         finding = finding.fix(

@@ -32,7 +32,7 @@ pub(super) fn userfaultfd() -> Finding {
             Status::Ok,
             "works, so registrations of foreign buffers can be cached",
         ),
-        Err(why) => Finding::from_message("userfaultfd", Status::Note, &why)
+        Err(why) => Finding::from_message("userfaultfd", Status::Note, &why.replacen("; ", "\n", 1))
             .detail("a foreign buffer is then registered anew for each use; the heap is not affected")
             .first_fix("Allocate buffers from the heap, or have the cache adopt them"),
     }
