@@ -1,7 +1,7 @@
 //! The socket between the two ends: one [`Message`] to a line, as JSON.
 //!
-//! Nothing that the peer sends or withholds can make a call here outlast the timeout, but for its
-//! saying that it is still at work; nor can it make us hold more than one short line.
+//! Nothing that the peer sends or withholds can make us hold more than one short line, or make any call
+//! here but [`Channel::outwait`] outlast the timeout.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -32,7 +32,7 @@ pub(crate) struct Channel {
     pub(crate) peer: String,
     pub(crate) timeout: Duration,
     unread: Vec<u8>,
-    /// A message that came while we were only checking on the peer.
+    /// A message that has come, and has not been asked for yet.
     early: Option<Message>,
     last_sent: Instant,
 }
@@ -80,15 +80,30 @@ impl Channel {
         if is_due { self.send(&Message::Busy).map(|()| true) } else { Ok(false) }
     }
 
-    /// The next message. The timeout starts again each time that the peer says that it is busy.
+    /// The next message, which must come within the timeout however busy the peer says that it is.
     pub(crate) fn receive(&mut self) -> Result<Message> {
+        let deadline = Instant::now() + self.timeout;
         loop {
-            match self.early.take().map_or_else(|| self.next(self.timeout), |early| Ok(Some(early)))? {
-                Some(Message::Busy) => {}
-                Some(message) => return Ok(message),
-                None => return Err(self.silent()),
+            if let Some(message) = self.early.take() {
+                return Ok(message);
             }
+            let left = deadline.checked_duration_since(Instant::now()).ok_or_else(|| self.silent())?;
+            self.listen(left)?;
         }
+    }
+
+    /// Waits until there is a message to receive, for as long as the peer keeps saying that it is busy.
+    pub(crate) fn outwait(&mut self) -> Result {
+        while self.early.is_none() {
+            self.listen(self.timeout)?;
+        }
+        Ok(())
+    }
+
+    fn listen(&mut self, patience: Duration) -> Result {
+        let message = self.next(patience)?.ok_or_else(|| self.silent())?;
+        self.early = Some(message).filter(|message| !matches!(message, Message::Busy));
+        Ok(())
     }
 
     /// Fails if the peer has gone or given up. Does not wait.

@@ -175,13 +175,15 @@ fn each_kind_of_wrong_peer_gets_its_own_message() {
 }
 
 #[test]
-fn a_peer_that_trickles_bytes_does_not_put_off_the_timeout() {
-    let (channel, mut peer) = connected(Duration::from_millis(200));
-    let trickle = thread::spawn(move || {
-        while peer.write_all(b"{").is_ok() {
-            thread::sleep(Duration::from_millis(20));
-        }
-    });
-    assert!(channel.converse(as_server).unwrap_err().to_string().contains("has been silent"));
-    trickle.join().unwrap();
+fn a_peer_that_trickles_bytes_or_is_always_busy_does_not_put_off_the_timeout() {
+    for drop in ["{", "\"Busy\"\n"] {
+        let (channel, mut peer) = connected(Duration::from_millis(200));
+        let trickle = thread::spawn(move || {
+            while peer.write_all(drop.as_bytes()).is_ok() {
+                thread::sleep(Duration::from_millis(20));
+            }
+        });
+        assert!(channel.converse(as_server).unwrap_err().to_string().contains("has been silent"));
+        trickle.join().unwrap();
+    }
 }

@@ -106,7 +106,9 @@ impl Report {
             return print(json!({ "ok": true, "client": client, "server": server, "results": self.rows }));
         }
         print_counters("client", client, &ours);
-        print_counters("server", server, &theirs);
+        if server != client {
+            print_counters("server", server, &theirs);
+        }
         let messages: u64 = self.rows.iter().map(|row| row.messages).sum();
         let at_start = ours.registrations - self.rows.iter().map(|row| row.registrations).sum::<u64>();
         print(format_args!(

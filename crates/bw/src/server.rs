@@ -57,6 +57,7 @@ impl Server<'_> {
         } else {
             self.channel.send(&Message::Ready)?;
         }
+        self.channel.outwait()?;
         wait_for!(self.channel, Message::Sent => ());
         if !is_source {
             self.buffer.copy_out(0, copy)?;

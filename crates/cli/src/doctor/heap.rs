@@ -118,7 +118,9 @@ fn mapped(size: usize, pages: Pages, stats: &Stats, options: &Options) -> Findin
     if is_hugetlb(pages) {
         finding = finding.detail("on hugetlb pages, fork fails unless the pool can hold a second copy");
     }
-    if pages == Pages::Transparent && huge.is_some_and(|huge| huge < size) {
+    // A region is not rounded up to huge pages that are larger than 2 MiB.
+    let possible = system::transparent_page_size().map_or(0, |page| size / page * page);
+    if pages == Pages::Transparent && huge.is_some_and(|huge| huge < possible) {
         finding = finding
             .at_least(Status::Warning)
             .detail(

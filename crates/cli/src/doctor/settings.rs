@@ -61,7 +61,7 @@ fn in_force(options: &Options) -> Finding {
         lines.push(format!(
             "{} is {}{source}",
             variable.name,
-            (variable.show)(&settings).unwrap_or("not set".into())
+            (variable.show)(&settings).unwrap_or("not in force".into())
         ));
     }
     for name in MPI_SWITCHES {
