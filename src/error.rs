@@ -94,6 +94,11 @@ impl Error {
         Self { errno, ..self }
     }
 
+    /// Whether releasing idle memory might let the same call succeed.
+    pub(crate) fn is_shortage(&self) -> bool {
+        matches!(self.kind, ErrorKind::OutOfMemory | ErrorKind::Memlock) || self.errno == Some(libc::ENOMEM)
+    }
+
     /// The class of this error.
     pub fn kind(&self) -> ErrorKind {
         self.kind

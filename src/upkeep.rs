@@ -1,6 +1,6 @@
 //! Releases idle memory, from `trim` or from a thread. Lower layers only raise a flag to wake it.
 
-use std::panic::catch_unwind;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 use crate::arena;
@@ -28,15 +28,11 @@ pub(crate) fn start(global: &'static Global) {
 }
 
 fn run(global: &'static Global) {
+    // A device that panics has printed why, and costs the one region that it was releasing.
+    let round = |patience| catch_unwind(AssertUnwindSafe(|| round(global, patience))).unwrap_or(true);
     loop {
         UPKEEP.wait();
-        let mut again = true;
-        while again {
-            std::thread::sleep(ROUND);
-            // A device that panics has printed why, and costs the one region that it was releasing.
-            again =
-                catch_unwind(std::panic::AssertUnwindSafe(|| round(global, Patience::Stale))).unwrap_or(true);
-        }
+        while UPKEEP.pause(ROUND, || _ = round(Patience::None)) || round(Patience::Stale) {}
     }
 }
 

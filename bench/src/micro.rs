@@ -62,7 +62,7 @@ pub(crate) fn replace_small(count: usize) -> Sample {
 }
 
 pub(crate) fn replace_large(count: usize, high: usize) -> Sample {
-    replace(count, 100_000, |random| random.between(16, high), block)
+    replace(count, 300_000, |random| random.between(16, high), block)
 }
 
 /// The `large` workload, for an allocator that cannot be the global one.

@@ -46,7 +46,7 @@ impl Arena {
     }
 
     fn free(&self, block: usize) {
-        if !self.shards.push(Class, block) {
+        if !self.shards.home().push(Class, block) {
             // SAFETY: blocks are only numbers here.
             unsafe { self.shards.give(&self.pool, block, Shape::Small(Class), || self.waiters.is_pressed()) };
             self.waiters.wake();

@@ -10,7 +10,6 @@ use loom::thread::spawn;
 use crate::pins::Pins;
 use crate::slot::Slot;
 
-const END: usize = 4096;
 
 struct Region {
     pins: Pins,
@@ -23,7 +22,7 @@ struct Region {
 
 impl Region {
     fn new(blocks: usize) -> Arc<Self> {
-        let slot = Slot { end: <_>::default(), key: UnsafeCell::new(MaybeUninit::uninit()) };
+        let slot = Slot { grains: <_>::default(), key: UnsafeCell::new(MaybeUninit::uninit()) };
         let region = Self { pins: Pins::default(), slot, pages: UnsafeCell::new(1), blocks: Mutex::new(Some(blocks)) };
         region.pins.open();
         Arc::new(region)
@@ -42,13 +41,13 @@ impl Region {
     fn register(&self) {
         assert!(self.pins.pin());
         // SAFETY: each test has one thread that registers.
-        unsafe { self.slot.publish(self.pages(), END) };
+        unsafe { self.slot.publish(self.pages(), 4..6) };
     }
 
     /// Asserts that any key that it finds is fresh.
     fn locate(&self) -> Option<u32> {
         // SAFETY: each caller has a block in the region.
-        unsafe { self.slot.get(END) }.inspect(|&key| assert_eq!(key, self.pages()))
+        unsafe { self.slot.get(4, 5) }.inspect(|&key| assert_eq!(key, self.pages()))
     }
 
     fn deregister(&self) {
@@ -122,4 +121,18 @@ fn a_region_is_either_pinned_or_closed() {
         let pinner = spawn(move || theirs.pins.pin());
         assert_ne!(region.pins.close(), pinner.join().unwrap());
     });
+}
+
+#[test]
+fn a_reader_whose_block_was_split_off_never_takes_the_next_key_in_the_old_slot() {
+    for reused_at in [0..4, 6..9] {
+        loom::model(move || {
+            let region = Region::new(0);
+            let theirs = region.clone();
+            let reader = spawn(move || assert_eq!(theirs.locate(), None));
+            // SAFETY: the slot is clear.
+            unsafe { region.slot.publish(9, reused_at.clone()) };
+            reader.join().unwrap();
+        });
+    }
 }

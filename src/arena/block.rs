@@ -84,7 +84,7 @@ impl Drop for Block {
     #[inline]
     fn drop(&mut self) {
         let address = self.start.addr().get();
-        if !matches!(self.shape, Shape::Small(class) if self.store().shards.push(class, address)) {
+        if !matches!(self.shape, Shape::Small(class) if self.store().shards.home().push(class, address)) {
             // SAFETY: the block is still out, so the store is alive; and it is ours to give.
             unsafe { Store::free(self.store, address, self.shape) };
         }

@@ -54,7 +54,7 @@ impl<B> ArenaBuilder<B> {
     /// The most memory that its buffers may take. The default is no limit.
     ///
     /// Buffers of up to 32 KiB are counted by the slab, 64 or 256 KiB for each size in use, and
-    /// larger ones by the 4 KiB. So leave an arena of mixed sizes a few MiB.
+    /// larger ones rounded up by at most an eighth. So leave an arena of mixed sizes a few MiB.
     pub fn limit(mut self, bytes: usize) -> Self {
         self.plan.limit = bytes;
         self

@@ -4,9 +4,11 @@ use std::alloc::Layout;
 use std::sync::Arc;
 
 use super::block::Block;
+use super::roster;
 use super::store::Store;
 use crate::attach::{self, Audience, Session};
 use crate::error::Error;
+use crate::os::UPKEEP;
 use crate::pool::{Fit, LARGE_SLAB, Memory, Patience, Tenure, UNIT};
 use crate::settings::Pages;
 use crate::space::{GRAIN, Purpose, Request};
@@ -48,21 +50,26 @@ impl Plan {
             && self.fixed.is_none()
     }
 
-    /// No block straddles the reserve and what the arena grows by.
-    pub(super) fn largest_block(&self) -> usize {
-        self.reserve.next_multiple_of(UNIT).max(self.limit.saturating_sub(self.reserve)).min(self.limit)
-            / UNIT
-            * UNIT
+    /// What it grows in multiples of. A small arena takes small steps, since a block that is
+    /// large beside its limit must fit in what is left.
+    fn quantum(&self) -> usize {
+        1 << (self.limit / 8).clamp(LARGE_SLAB / 4, GRAIN).ilog2()
     }
 }
 
-/// A sixteenth of what is held, stretched by grains until blocks of `block` bytes waste little of it.
-fn step(held: usize, block: usize, largest: usize) -> usize {
-    let least = (held / 16).min(largest).max(block).next_multiple_of(GRAIN);
-    (least..=largest).step_by(GRAIN).find(|step| step % block <= step / 16).unwrap_or(least)
+/// A sixteenth of what is held, stretched until blocks of `block` bytes waste little of it.
+fn step(held: usize, block: usize, quantum: usize, largest: usize) -> usize {
+    let least = (held / 16).min(largest).max(block).next_multiple_of(quantum);
+    (least..=largest).step_by(quantum).find(|step| step % block <= step / 16).unwrap_or(least)
 }
 
 impl Store {
+    /// No block straddles the reserve and what the arena grows by.
+    pub(super) fn largest_block(&self) -> usize {
+        let (reserved, limit) = (self.reserved.get(), self.plan.limit);
+        reserved.max(limit.saturating_sub(reserved)).min(limit) / UNIT * UNIT
+    }
+
     /// Whether the limit lets the arena grow by `fit`, once it has released `releasable` bytes.
     pub(super) fn has_room(&self, fit: Fit, releasable: usize) -> bool {
         let within = |bytes: usize| fit.bytes() <= self.plan.limit.saturating_sub(bytes);
@@ -79,7 +86,8 @@ impl Store {
                 return Ok(Some(block));
             }
             if !self.grow(&session, Fit::block(layout), false)? {
-                return Ok(None);
+                let _no_purge = self.pool.reshaping.lock();
+                return Ok(self.take(layout));
             }
         }
     }
@@ -89,15 +97,21 @@ impl Store {
     pub(super) fn grow(self: &Arc<Self>, session: &Session, fit: Fit, fault_in: bool) -> Result<bool, Error> {
         let attempt = || {
             let (held, largest) = (self.pool.held(), self.global.settings.largest_region);
-            let wanted = step(held, fit.bytes().min(self.global.space().size()), largest)
+            let wanted = step(held, fit.bytes().min(self.global.space().size()), self.plan.quantum(), largest)
                 .min(self.plan.limit.saturating_sub(held));
             self.has_room(fit, 0)
                 .then(|| self.add(session, fit, wanted, Tenure::Transient, fault_in))
                 .transpose()
         };
         let mut added = attempt();
-        if !matches!(added, Ok(Some(()))) && self.pool.releasable() != 0 {
+        if matches!(added, Ok(None)) && self.pool.releasable() != 0 {
             session.release_empty(self.global, &self.pool, Patience::None);
+            added = attempt();
+        }
+        // Any pool's idle memory may be what has the heap, the memlock limit or the device full.
+        if added.as_ref().is_err_and(Error::is_shortage) {
+            roster::tend_all(Patience::None);
+            session.release_empty(self.global, &self.global.pool, Patience::None);
             added = attempt();
         }
         added.map(|added| added.is_some())
@@ -105,11 +119,11 @@ impl Store {
 
     pub(super) fn take_reserve(self: &Arc<Self>) -> Result<(), Error> {
         let fit = Fit { units: self.plan.reserve.div_ceil(UNIT), align: 1 };
-        if fit.units == 0 {
-            Ok(())
-        } else {
-            self.add(&Session::enter()?, fit, fit.bytes(), Tenure::Reserved, false)
+        if fit.units != 0 {
+            self.add(&Session::enter()?, fit, fit.bytes(), Tenure::Reserved, false)?;
+            self.reserved.set(self.pool.held());
         }
+        Ok(())
     }
 
     fn add(
@@ -120,9 +134,10 @@ impl Store {
         tenure: Tenure,
         fault_in: bool,
     ) -> Result<(), Error> {
-        let memory = match self.borrow(fit, wanted) {
+        // Scraps of the first region would make many small spans, so they are the last resort.
+        let memory = match self.borrow(fit, wanted, wanted / 4) {
             Some(loan) => loan,
-            None => self.open_region(session, fit, wanted)?,
+            None => self.open_region(session, fit, wanted).or_else(|error| self.borrow(fit, wanted / 8, 0).ok_or(error))?,
         };
         if fault_in {
             attach::populate(memory.range());
@@ -132,21 +147,23 @@ impl Store {
         // SAFETY: the pool did not take it.
         added.inspect_err(|_| unsafe { session.release(self.global, memory) })?;
         self.held.set(self.pool.held());
+        // Whoever asked for it may no longer want it.
+        UPKEEP.raise();
         Ok(())
     }
 
-    /// Shares the first region, and so its registration, while that has room.
-    fn borrow(&self, fit: Fit, wanted: usize) -> Option<Memory> {
+    /// Shares the first region, and so its registration: `most` bytes, or else half, down to `least`.
+    fn borrow(&self, fit: Fit, most: usize, least: usize) -> Option<Memory> {
         self.plan.is_local().then(|| self.global.first_region().ok())??;
         let _no_purge = self.global.pool.reshaping.lock();
-        let halves = std::iter::successors(Some(wanted), |bytes| Some(bytes / 2));
-        let for_slabs = halves
-            .take_while(|&bytes| bytes >= fit.bytes().max(LARGE_SLAB / 4))
-            .map(|bytes| (bytes, LARGE_SLAB));
-        let mut offers = for_slabs.chain([(fit.bytes(), 0)]);
-        offers
-            .find_map(|(bytes, align)| self.global.pool.lend(bytes, align.max(fit.align_bytes())))
-            .map(Memory::Loan)
+        let least = least.max(fit.bytes());
+        let halves = std::iter::successors(Some(most), |bytes| Some(bytes / 2)).take_while(|&bytes| bytes > least);
+        let lend = |bytes: usize| {
+            // Aligned for slabs if it can be.
+            let aligns = [LARGE_SLAB.min(1 << bytes.ilog2()), 0].map(|align| align.max(fit.align_bytes()));
+            aligns.into_iter().find_map(|align| self.global.pool.lend(bytes, align))
+        };
+        halves.chain([least]).find_map(lend).map(Memory::Loan)
     }
 
     fn open_region(&self, session: &Session, fit: Fit, wanted: usize) -> Result<Memory, Error> {
@@ -182,10 +199,10 @@ mod tests {
 
     #[test]
     fn a_step_is_a_sixteenth_and_suits_the_block() {
-        assert_eq!(step(0, UNIT, GIB), GRAIN);
-        assert_eq!(step(320 * MIB, UNIT, GIB), 20 * MIB);
-        assert_eq!(step(0, 3 * MIB, GIB), 6 * MIB);
-        assert_eq!(step(64 * GIB, UNIT, GIB), GIB);
-        assert_eq!(step(0, 3 * GIB, GIB), 3 * GIB);
+        assert_eq!(step(0, UNIT, GRAIN, GIB), GRAIN);
+        assert_eq!(step(320 * MIB, UNIT, GRAIN, GIB), 20 * MIB);
+        assert_eq!(step(0, 3 * MIB, GRAIN, GIB), 6 * MIB);
+        assert_eq!(step(64 * GIB, UNIT, GRAIN, GIB), GIB);
+        assert_eq!(step(0, 3 * GIB, GRAIN, GIB), 3 * GIB);
     }
 }

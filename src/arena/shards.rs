@@ -25,7 +25,7 @@ pub(super) struct Shards(Table<Shard>);
 
 /// Everything is written under the lock. The counts are outside it for the statistics.
 #[repr(C, align(128))]
-struct Shard {
+pub(super) struct Shard {
     counts: [Relaxed8; CLASSES],
     stock: SpinLock<Stock>,
     extents: ExtentCache,
@@ -54,13 +54,28 @@ impl Stock {
     }
 }
 
+impl Shard {
+    /// Once this returns `true`, the arena may be gone. The unlock is the last touch of it, and
+    /// a shard is cells throughout, so `&self` claims nothing of it after that.
+    #[inline(always)]
+    pub(super) fn push(&self, class: Class, block: usize) -> bool {
+        let (mut stock, count) = (self.stock.lock(), &self.counts[class.index()]);
+        let has_room = stock.is_open && count.get() < DEPTHS[class.index()];
+        if has_room {
+            stock.blocks[class.index()][usize::from(count.get()) % DEEPEST] = block;
+            count.set(count.get() + 1);
+        }
+        has_room
+    }
+}
+
 impl Shards {
     pub(super) fn new(shards: usize) -> Result<Self, Errno> {
         Table::new(shards).map(Self)
     }
 
     #[inline(always)]
-    fn home(&self) -> &Shard {
+    pub(super) fn home(&self) -> &Shard {
         &self.0[thread::number()]
     }
 
@@ -71,19 +86,6 @@ impl Shards {
         let top = count.get().checked_sub(1)?;
         count.set(top);
         Some(stock.blocks[class.index()][usize::from(top) % DEEPEST])
-    }
-
-    /// Once this returns `true`, the arena may be gone: the unlock is the last touch of it.
-    #[inline(always)]
-    pub(super) fn push(&self, class: Class, block: usize) -> bool {
-        let shard = self.home();
-        let (mut stock, count) = (shard.stock.lock(), &shard.counts[class.index()]);
-        let has_room = stock.is_open && count.get() < DEPTHS[class.index()];
-        if has_room {
-            stock.blocks[class.index()][usize::from(count.get()) % DEEPEST] = block;
-            count.set(count.get() + 1);
-        }
-        has_room
     }
 
     /// Takes a block from the pool, and more for later if the shard may keep them. All of it happens

@@ -19,7 +19,7 @@ use crate::error::{Error, ErrorKind};
 use crate::gauge::Gauge;
 use crate::global::Global;
 use crate::os::fork::Phase;
-use crate::os::{Lock, limits};
+use crate::os::{Lock, Mapped, RelaxedUsize, limits};
 use crate::pool::{Class, Fit, Patience, Pool, Shape, UNIT};
 use crate::size::Size;
 use crate::space::Failure;
@@ -31,7 +31,10 @@ pub(crate) struct Store {
     pub(super) waiters: Waiters,
     pub(super) plan: Plan,
     pub(super) global: &'static Global,
-    pub(super) pool: Pool,
+    /// Outside the heap, like all that the allocator relies on.
+    pub(super) pool: Mapped<Pool>,
+    /// The reserve, as it was rounded.
+    pub(super) reserved: RelaxedUsize,
     pub(super) background: Lock<Background>,
     pub(super) held: Gauge,
     pub(super) refusals: AtomicU64,
@@ -46,7 +49,8 @@ impl Handle {
         let store = Arc::new(Store {
             shards: Shards::new((4 * limits::cpus()).min(MOST_SHARDS)).map_err(Failure::SideTables)?,
             waiters: Waiters::default(),
-            pool: Pool::new(global.pool.tables, plan.limit),
+            pool: Mapped::new(Pool::new(global.pool.tables, plan.limit)).map_err(Failure::SideTables)?,
+reserved: RelaxedUsize::default(),
             plan,
             global,
             background: Lock::default(),
@@ -185,7 +189,7 @@ impl Store {
     /// Refuses what no amount of freeing would make room for.
     pub(super) fn check_possible(&self, layout: Layout) -> Result<(), Error> {
         let (fit, plan) = (Fit::block(layout), &self.plan);
-        let largest = plan.largest_block();
+        let largest = self.largest_block();
         if fit.bytes() <= largest && plan.fixed.is_none_or(|fixed| fit.align_bytes() <= fixed.size) {
             return Ok(());
         }
@@ -240,7 +244,10 @@ impl Store {
         self.drain();
         Session::join().release_empty(self.global, &self.pool, patience);
         self.held.set(self.pool.held());
-        self.pool.purge(patience)
+        let again = self.pool.purge(patience);
+        // The last handle or buffer may have gone while the purge had extents out.
+        self.finish_if_unused();
+        again
     }
 
     pub(super) fn in_use(&self) -> usize {

@@ -9,7 +9,7 @@ use super::registry::{Entry, Member, Session, Terms};
 use crate::device::Device;
 use crate::error::Error;
 use crate::global::Global;
-use crate::os::{UPKEEP, notice};
+use crate::os::notice;
 
 /// Only users hold this, so the last of them deregisters then and there. The registry holds the ledger.
 pub(super) struct Handle<D: Device> {
@@ -57,10 +57,7 @@ impl<D: Device> Handle<D> {
     pub(super) fn close(&self) -> Result<(), Error> {
         let session = Session::join();
         session.strike(self.serial);
-        let closed = self.ledger.withdraw_all(&session);
-        // The pages that this device had pinned may be idle now.
-        UPKEEP.raise();
-        closed
+        self.ledger.withdraw_all(&session)
     }
 }
 

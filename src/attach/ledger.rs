@@ -12,7 +12,7 @@ use crate::error::Error;
 use crate::os::{Lock, Table, Zeroable};
 use crate::space::{Failure, Pin, REGIONS};
 
-// SAFETY: a zero end, and a key that need not be valid.
+// SAFETY: an empty range, and a key that need not be valid.
 unsafe impl<K> Zeroable for Slot<K> {}
 
 pub(super) struct Ledger<D: Device> {
@@ -55,7 +55,7 @@ impl<D: Device> Member for Ledger<D> {
         let key = registration.key;
         self.registrations.lock().insert(region.number(), registration);
         // SAFETY: the slot was clear, and only one thread at a time has a session.
-        unsafe { slot.publish(key, range.end) };
+        unsafe { slot.publish(key, self.registrar.space.map().grains(range)) };
         Ok(())
     }
 

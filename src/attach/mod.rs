@@ -138,8 +138,9 @@ impl<D: Device> Attachment<D> {
         if len == 0 {
             return None;
         }
+        let (first, last) = (self.map.grain(address), self.map.grain(address + len - 1));
         // SAFETY: there is a slot for every region number, and the caller keeps a block in the region.
-        unsafe { self.slots.add(self.map.number_at(address)).as_ref().get(address + len) }
+        unsafe { self.slots.add(self.map.number_at(address)).as_ref().get(first, last) }
     }
 
     #[cold]
@@ -164,9 +165,7 @@ impl<D: Device> Attachment<D> {
         if !terms.lazy && session.is_exposed(region) {
             return Err(Error::fixed(ErrorKind::NotRegistered, UNNAMED));
         }
-        if !region.pins.was_ever_pinned() {
-            global.pool.isolate(address);
-        }
+        global.pool.isolate(address);
         ledger.admit(&session, global.space().pin(&range).ok_or_else(outside)?, terms.access)?;
         // SAFETY: the caller's promise.
         unsafe { self.known_key(address, len) }.ok_or_else(outside)

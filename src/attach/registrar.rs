@@ -33,7 +33,7 @@ pub(crate) struct Registrar<D: Device> {
     pub(crate) name: Arc<str>,
     pub(crate) limits: Limits,
     pub(crate) counters: Arc<Counters>,
-    space: &'static Space,
+    pub(super) space: &'static Space,
     process: Process,
 }
 

@@ -133,8 +133,9 @@ impl Session {
     /// Registers an arena's new region on its audience, present and future. After an error the
     /// caller releases it.
     pub(crate) fn admit(&self, region: &'static Region, audience: &Audience) -> Result<(), Error> {
+        self.entries().iter().try_for_each(|entry| self.offer(entry, region, audience))?;
         LISTS.lock().arena_regions.push((region, audience.clone()));
-        self.entries().iter().try_for_each(|entry| self.offer(entry, region, audience))
+        Ok(())
     }
 
     pub(super) fn is_exposed(&self, region: &Region) -> bool {

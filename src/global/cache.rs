@@ -16,6 +16,10 @@ use crate::size::MIB;
 /// Shedding ends after this many frees in a row that empty no slab.
 const SHEDDING_PATIENCE: u8 = 64;
 
+/// A new thread begins by shedding this many frees. They are of blocks that its parent made, and
+/// using those again would have the two threads writing to the same cache lines.
+const FIRST_FREES: u8 = 8;
+
 /// In a heap no larger than this, scattered blocks cannot hold enough to be worth shedding for.
 const SMALL_HEAP: usize = 64 * MIB;
 
@@ -42,6 +46,7 @@ impl Cache {
     /// Readies a new cache, which follows `older` in the list of all.
     pub(super) fn begin(&self, older_address: usize, older: Option<&Self>) {
         Class::all().for_each(|class| self.stacks.reset(class));
+        self.shedding.set(FIRST_FREES);
         self.older.set(older_address);
         self.home.set(older.map_or(0, |older| older.home.get() + 1));
     }
@@ -213,7 +218,7 @@ impl ThreadCache {
     /// Empties the cache for its next thread.
     pub(super) fn retire(self) -> &'static Cache {
         self.flush();
-        self.cache.shedding.set(0);
+        self.cache.shedding.set(FIRST_FREES);
         self.global.pool.settle(true);
         self.cache
     }

@@ -1,10 +1,12 @@
 //! Finding the global pool more memory.
 
 use std::mem::discriminant;
+use std::time::Duration;
 
 use super::{Global, OWNER, Threads};
-use crate::os::{limits, notice};
-use crate::pool::{Fit, Memory, Tenure};
+use crate::os::fork::Delay;
+use crate::os::{UPKEEP, limits, notice};
+use crate::pool::{Fit, Memory, Patience, Tenure};
 use crate::size::{MIB, Size};
 use crate::space::{Failure, GRAIN, Purpose, Region, Request};
 
@@ -14,22 +16,26 @@ impl Global {
     /// Calls `take` until it succeeds, making room for `fit` in between.
     #[cold]
     pub(super) fn grow_for<T>(&'static self, fit: Fit, take: impl Fn() -> Option<T>) -> Result<T, Failure> {
-        let _reshaping = self.pool.reshaping.lock();
-        self.first_region_locked()?;
-        let mut reclaimed = false;
-        loop {
-            if let Some(taken) = take() {
-                return Ok(taken);
-            }
-            match self.grow(fit) {
-                Ok(()) => {}
-                Err(failure) if reclaimed => return Err(failure),
-                Err(_) => {
-                    self.reclaim();
-                    reclaimed = true;
+        let attempt = || {
+            let _reshaping = self.pool.reshaping.lock();
+            self.first_region_locked()?;
+            loop {
+                match take() {
+                    Some(taken) => return Ok(taken),
+                    None => self.grow(fit)?,
                 }
             }
-        }
+        };
+        attempt().or_else(|_| (self.reclaim(), attempt()).1).or_else(|failure| {
+            // Empty regions that are registered, and arenas' idle memory, count against the limit, and
+            // only upkeep may call a device. It cannot while this thread is inside a device's call.
+            let may_help = matches!(failure, Failure::Limit { wanted, limit, .. } if wanted <= limit);
+            if !may_help || Delay::is_held() {
+                return Err(failure);
+            }
+            UPKEEP.urge(Duration::from_secs(1));
+            attempt()
+        })
     }
 
     fn grow(&self, fit: Fit) -> Result<(), Failure> {
@@ -43,7 +49,8 @@ impl Global {
     /// Gathers what can be had without a device call, before allocation fails.
     fn reclaim(&'static self) {
         self.flush_caches();
-        while self.pool.release_one_unpinned() {}
+        let _reshaping = self.pool.reshaping.lock();
+        while self.pool.release_one_unpinned(Patience::None) {}
     }
 
     /// Empties the depot and this thread's cache. Other threads empty theirs on their next slow path.

@@ -1,11 +1,12 @@
 //! The fast path: one stack of free blocks' addresses for each class.
 //!
-//! Under each stack lies a zero, which is how `pop` sees that it is empty. The class comes from the
-//! layout on both sides, so neither `pop` nor `push` reads anything of the block or its slab.
+//! The newest block is kept beside the stack's top, so that allocation is one load from its answer.
+//! Under the oldest lies a zero, which is how `pop` sees that a stack is empty. The class comes from
+//! the layout on both sides, so neither `pop` nor `push` reads anything of the block or its slab.
 
 use std::cell::UnsafeCell;
 use std::num::NonZero;
-use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
+use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering::Relaxed};
 
 use crate::os::Zeroable;
 use crate::pool::{CLASSES, Class};
@@ -30,43 +31,49 @@ pub(super) const FIRST_SLOT: [usize; CLASSES + 1] = {
 /// All that the fast path touches, bar the slots. Atomic only so that statistics may read it.
 #[repr(C)]
 pub(super) struct Tops {
+    newest: [AtomicUsize; CLASSES],
+    /// The slot that `newest` will move to on a push.
     top: [AtomicPtr<usize>; CLASSES],
     ceiling: [AtomicPtr<usize>; CLASSES],
 }
 
 impl Tops {
-    /// Stacks that are both empty and full, so that every call takes the slow path.
+    /// Zeroed stacks are both empty and full, so that every call takes the slow path.
     pub(super) const fn sentinel() -> Self {
-        const NOTHING: *mut usize = std::ptr::from_ref(&0).cast_mut();
-        Self { top: [const { AtomicPtr::new(NOTHING) }; _], ceiling: [const { AtomicPtr::new(NOTHING) }; _] }
+        // SAFETY: zeros and null pointers.
+        unsafe { std::mem::zeroed() }
     }
 
-    /// Two loads, a test and a store.
+    /// Three loads, a test and two stores.
     ///
     /// # Safety
     /// These are the calling thread's stacks, or a sentinel.
     #[inline(always)]
     pub(super) unsafe fn pop(&self, class: Class) -> Option<NonZero<usize>> {
-        let top = self.top[class.index()].load(Relaxed);
-        // SAFETY: the top is a slot of this stack or the zero under it, and no other thread writes those.
-        let block = NonZero::new(unsafe { top.read() })?;
-        self.top[class.index()].store(top.wrapping_sub(1), Relaxed);
+        let (newest, top) = (&self.newest[class.index()], &self.top[class.index()]);
+        let block = NonZero::new(newest.load(Relaxed))?;
+        let below = top.load(Relaxed).wrapping_sub(1);
+        top.store(below, Relaxed);
+        // SAFETY: a stack with a block has a slot below its top, which no other thread writes.
+        newest.store(unsafe { below.read() }, Relaxed);
         Some(block)
     }
 
-    /// Two loads, a comparison and two stores.
+    /// Three loads, a comparison and three stores.
     ///
     /// # Safety
     /// As for `pop`.
     #[inline(always)]
     pub(super) unsafe fn push(&self, class: Class, block: usize) -> bool {
-        let top = self.top[class.index()].load(Relaxed);
-        if top == self.ceiling[class.index()].load(Relaxed) {
+        let (newest, top) = (&self.newest[class.index()], &self.top[class.index()]);
+        let slot = top.load(Relaxed);
+        if slot == self.ceiling[class.index()].load(Relaxed) {
             return false;
         }
-        // SAFETY: below the ceiling, the next slot is this stack's too.
-        unsafe { top.add(1).write(block) };
-        self.top[class.index()].store(top.wrapping_add(1), Relaxed);
+        top.store(slot.wrapping_add(1), Relaxed);
+        // SAFETY: below the ceiling, the slot is this stack's.
+        unsafe { slot.write(newest.load(Relaxed)) };
+        newest.store(block, Relaxed);
         true
     }
 }
@@ -102,7 +109,7 @@ impl Stacks {
         self.height(class, &self.tops.ceiling)
     }
 
-    /// Forgets the stack's blocks, and makes it hold none.
+    /// Makes an empty stack hold nothing.
     pub(super) fn reset(&self, class: Class) {
         self.tops.top[class.index()].store(self.floor(class), Relaxed);
         self.tops.ceiling[class.index()].store(self.floor(class), Relaxed);
@@ -120,10 +127,12 @@ impl Stacks {
     /// # Safety
     /// These are the calling thread's stacks, and `change` does not allocate or free.
     pub(super) unsafe fn edit(&self, class: Class, change: impl FnOnce(&mut [usize], usize) -> usize) {
-        let depth = self.depth(class);
-        // SAFETY: the slots above the floor, up to the depth, are this class's, and the caller's alone.
-        let slots = unsafe { std::slice::from_raw_parts_mut(self.floor(class).add(1), depth) };
-        let len = change(slots, self.len(class)).min(depth);
+        let (depth, len, newest) = (self.depth(class), self.len(class), &self.tops.newest[class.index()]);
+        // SAFETY: the floor and the slots above it, up to the depth, are this class's, and the caller's alone.
+        let slots = unsafe { std::slice::from_raw_parts_mut(self.floor(class), 1 + depth) };
+        slots[len.min(depth)] = newest.load(Relaxed);
+        let len = change(&mut slots[1..], len).min(depth);
+        newest.store(slots[len], Relaxed);
         self.tops.top[class.index()].store(self.floor(class).wrapping_add(len), Relaxed);
     }
 }

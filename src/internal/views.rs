@@ -51,8 +51,10 @@ impl Hold {
     /// If the range begins in a region, that has a live block until this returns.
     pub unsafe fn new(range: Range<usize>) -> Option<Self> {
         let space = Global::get()?.space();
-        let region = space.region_at(range.start).filter(|region| range.end <= region.range().end)?;
-        space.hold(region);
+        // The pin keeps the region from being split until it is held.
+let pin = space.pin(&range)?;
+let region = pin.region();
+space.hold(region);
         Some(Self { space, region })
     }
 

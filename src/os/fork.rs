@@ -107,6 +107,11 @@ thread_local! {
 pub(crate) struct Delay(PhantomData<*const ()>);
 
 impl Delay {
+    /// Whether this thread holds one, as it does throughout every device call.
+    pub(crate) fn is_held() -> bool {
+        DEPTH.get() != 0
+    }
+
     pub(crate) fn new() -> Self {
         if DEPTH.replace(DEPTH.get() + 1) == 0 {
             when_not_forking(|delays| delays + 1);

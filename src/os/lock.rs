@@ -52,7 +52,7 @@ impl Sleeping {
             std::hint::spin_loop();
         }
         while self.0.swap(CONTENDED, Acquire) != UNLOCKED {
-            futex::wait(&self.0, CONTENDED);
+            futex::wait(&self.0, CONTENDED, None);
         }
     }
 }
@@ -78,7 +78,7 @@ unsafe impl RawMutex for Sleeping {
     #[inline]
     unsafe fn unlock(&self) {
         if self.0.swap(UNLOCKED, Release) == CONTENDED {
-            futex::wake_one(&self.0);
+            futex::wake(&self.0, 1);
         }
     }
 }

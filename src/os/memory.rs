@@ -5,6 +5,7 @@
 
 use std::ffi::c_void;
 use std::ops::Range;
+use std::ptr::NonNull;
 
 use libc::{MAP_ANONYMOUS, MAP_FIXED, MAP_FIXED_NOREPLACE, MAP_PRIVATE, PROT_NONE, PROT_READ, PROT_WRITE};
 
@@ -32,7 +33,13 @@ unsafe fn mmap(address: usize, len: usize, protection: i32, flags: i32) -> Resul
     if mapped == libc::MAP_FAILED { Err(Errno::last()) } else { Ok(mapped.expose_provenance()) }
 }
 
-pub(super) fn map(len: usize, protection: i32) -> Result<usize, Errno> {
+/// Maps zeroed room for `count` values.
+pub(super) fn map_for<T>(count: usize, protection: i32) -> Result<NonNull<T>, Errno> {
+    const { assert!(align_of::<T>() <= 4096, "a mapping is aligned to a page, and no further") };
+    NonNull::new(pointer(map(count * size_of::<T>(), protection)?).cast()).ok_or(Errno(libc::ENOMEM))
+}
+
+fn map(len: usize, protection: i32) -> Result<usize, Errno> {
     // SAFETY: not `MAP_FIXED`.
     unsafe { mmap(0, len, protection, 0) }
 }

@@ -2,7 +2,9 @@
 //!
 //! The allocator runs on top of this layer, so nothing here panics, and only `thread::spawn` allocates.
 
+pub(crate) mod clock;
 mod errno;
+mod mapped;
 pub(crate) mod file;
 pub(crate) mod fork;
 mod futex;
@@ -21,6 +23,7 @@ pub(crate) mod userfaultfd;
 
 pub(crate) use errno::Errno;
 pub(crate) use lock::{Guard, Lock, SpinLock, back_off};
+pub(crate) use mapped::Mapped;
 pub(crate) use relaxed::{Relaxed8, Relaxed16, Relaxed32, Relaxed64, RelaxedUsize};
 pub(crate) use signal::UPKEEP;
 pub(crate) use table::{Table, Zeroable};

@@ -37,9 +37,7 @@ impl<T: Zeroable> Table<T> {
 
     fn map(len: usize, protection: i32) -> Result<Self, Errno> {
         let len = len.next_power_of_two();
-        let address = memory::map(len * size_of::<T>(), protection)?;
-        let entries = NonNull::new(memory::pointer(address).cast()).ok_or(Errno(libc::ENOMEM))?;
-        Ok(Self { entries, mask: len - 1 })
+        Ok(Self { entries: memory::map_for(len, protection)?, mask: len - 1 })
     }
 
     pub(crate) fn commit(&self, entries: Range<usize>) -> Result<(), Errno> {

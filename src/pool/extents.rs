@@ -5,6 +5,7 @@
 
 use std::ops::Range;
 
+use super::allowance::Allowance;
 use super::bins::bin_of;
 use super::class::{Fit, UNIT};
 use super::grains::{self, Dirty};
@@ -30,6 +31,7 @@ pub(super) struct Extents {
     pub(super) idle_grains: usize,
     /// The fewest idle grains since upkeep last came by: that many were not needed.
     pub(super) least_idle: usize,
+    pub(super) allowance: Allowance,
     /// Set when a span falls empty or a grain idle.
     pub(super) loosened: Loosened,
 }
@@ -53,6 +55,7 @@ impl Extents {
             limit: limit / UNIT,
             idle_grains: 0,
             least_idle: 0,
+            allowance: Allowance::default(),
             loosened: Loosened::Nothing,
         }
     }
@@ -122,7 +125,8 @@ impl Extents {
 
     /// Looks among the oldest `spans`. Returns the span, the free extent, and the aligned start in it.
     pub(super) fn find(&self, fit: Fit, spans: usize) -> Option<(&'static Span, Range<usize>, usize)> {
-        if fit.units > self.held || fit.align > u32::MAX as usize {
+        // Alignment is reckoned on offsets, which holds for addresses only up to the heap's own.
+if fit.units > self.held || fit.align_bytes() > self.tables.space.size() {
             return None;
         }
         let (bin, spans) = (bin_of(fit.units) as u8, spans.min(self.count));
@@ -212,7 +216,9 @@ impl Extents {
         span.taken.set(span.taken.get() + part.len() as u32);
         self.taken += part.len();
         if span.region.get() != 0 {
-            self.note_woken(span, grains::occupy(&self.tables.grains, part, dirty));
+            let (woken, fresh) = grains::occupy(&self.tables.grains, part, dirty);
+self.note_woken(span, woken);
+self.allowance.note_fresh(fresh);
         } else if let Some(dirty) = dirty {
             // The grains of a loan are in its lender's accounts.
             dirty.note(part);

@@ -66,39 +66,44 @@ impl Dirty {
     }
 }
 
-/// Each grain that `units` touches, with its first unit and the part of `units` in it.
-fn overlaps(
-    grains: &Table<Grain>,
-    units: Range<usize>,
-) -> impl Iterator<Item = (&Grain, usize, Range<usize>)> {
-    (units.start / UNITS_PER_GRAIN..units.end.div_ceil(UNITS_PER_GRAIN)).map(move |grain| {
-        let first = grain * UNITS_PER_GRAIN;
-        (&grains[grain], first, units.start.max(first)..units.end.min(first + UNITS_PER_GRAIN))
-    })
+/// Calls `each` with every grain that `units` touches, its first unit, and the part of `units` in it.
+#[inline(always)]
+fn for_each(grains: &Table<Grain>, units: Range<usize>, mut each: impl FnMut(&Grain, usize, Range<usize>)) {
+    let mut start = units.start;
+    while start < units.end {
+        let first = start / UNITS_PER_GRAIN * UNITS_PER_GRAIN;
+        let end = units.end.min(first + UNITS_PER_GRAIN);
+        each(&grains[start / UNITS_PER_GRAIN], first, start..end);
+        start = end;
+    }
 }
 
-/// Notes that `units` are taken, and returns how many grains ceased to be idle.
-#[inline]
-pub(super) fn occupy(grains: &Table<Grain>, units: Range<usize>, mut dirty: Option<&mut Dirty>) -> usize {
-    let mut woken = 0;
-    for (grain, first, part) in overlaps(grains, units) {
-        woken += usize::from(grain.is_idle());
-        if let Some(dirty) = &mut dirty {
+/// Notes that `units` are taken. Returns how many of their grains were idle, and how many had no pages.
+#[inline(always)]
+pub(super) fn occupy(grains: &Table<Grain>, units: Range<usize>, dirty: Option<&mut Dirty>) -> (usize, usize) {
+    if let Some(dirty) = dirty {
+        for_each(grains, units.clone(), |grain, first, part| {
             dirty.note(part.start..part.end.min(first + usize::from(grain.fresh_from.get())));
-        }
-        grain.taken.set(grain.taken.get() + part.len() as u16);
-        grain.fresh_from.set(grain.fresh_from.get().max((part.end - first) as u16));
+        });
     }
-    woken
+    let (mut empty, mut fresh) = (0, 0);
+    for_each(grains, units, |grain, first, part| {
+        let (taken, fresh_from) = (grain.taken.get(), grain.fresh_from.get());
+        empty += usize::from(taken == 0);
+        fresh += usize::from(fresh_from == 0);
+        grain.taken.set(taken + (part.end - part.start) as u16);
+        grain.fresh_from.set(fresh_from.max((part.end - first) as u16));
+    });
+    (empty - fresh, fresh)
 }
 
 /// Notes that `units` are free, and returns how many grains fell idle.
-#[inline]
+#[inline(always)]
 pub(super) fn vacate(grains: &Table<Grain>, units: Range<usize>) -> usize {
     let mut idled = 0;
-    for (grain, _, part) in overlaps(grains, units) {
-        grain.taken.set(grain.taken.get() - part.len() as u16);
+    for_each(grains, units, |grain, _, part| {
+        grain.taken.set(grain.taken.get() - (part.end - part.start) as u16);
         idled += usize::from(grain.is_idle());
-    }
+    });
     idled
 }

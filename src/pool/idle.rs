@@ -8,11 +8,7 @@ use super::grains::UNITS_PER_GRAIN;
 use super::span::{Span, State, Tenure};
 use super::{Memory, Pool};
 use crate::os::{Relaxed8, RelaxedUsize, UPKEEP, memory, notice};
-use crate::size::MIB;
-use crate::space::{GRAIN, Region};
-
-/// A pool may keep this many idle grains, or a quarter of what it has handed out if that is more.
-const LEAST_CAP: usize = 64 * MIB / GRAIN;
+use crate::space::Region;
 
 /// The rounds of upkeep that an empty span sits through before it goes.
 const ROUNDS_EMPTY: u8 = 3;
@@ -40,8 +36,13 @@ pub(super) struct Watch {
     reported: Relaxed8,
 }
 
-fn cap(extents: &Extents) -> usize {
-    LEAST_CAP.max(extents.taken / UNITS_PER_GRAIN / 4)
+fn cap(extents: &mut Extents) -> usize {
+    extents.allowance.grains(extents.taken / UNITS_PER_GRAIN, extents.idle_grains)
+}
+
+/// What a purge should take, to leave the pool well under its cap.
+fn excess(extents: &mut Extents) -> usize {
+    extents.idle_grains.saturating_sub(cap(extents) / 2)
 }
 
 impl Watch {
@@ -75,23 +76,22 @@ impl Pool {
     fn shed_excess(&self, release_regions: bool) -> bool {
         // Whoever holds the lock may be this thread, inside another library's `madvise` hook.
         let Some(_reshaping) = self.reshaping.try_lock() else { return false };
-        let excess = || self.with_extents(|extents| extents.idle_grains.saturating_sub(cap(extents) / 2));
         if !UPKEEP.is_heard() {
-            while release_regions && excess() > 0 && self.release_one_unpinned() {}
-            self.purge_locked(excess());
+            let before = self.extents.lock().idle_grains;
+            while release_regions && self.with_extents(excess) > 0 && self.release_one_unpinned(Patience::Stale) {}
+            self.purge_locked(self.with_extents(excess));
+            self.with_extents(|extents| extents.allowance.note_purged(before.saturating_sub(extents.idle_grains)));
         }
-        self.with_extents(|extents| {
-            self.idle.excused.set(extents.idle_grains.saturating_sub(cap(extents) / 2))
-        });
+        self.with_extents(|extents| self.idle.excused.set(excess(extents)));
         self.overfull.store(false, Relaxed);
         true
     }
 
     /// Releases an empty region that needs no device call. The caller holds `reshaping`.
-    pub(crate) fn release_one_unpinned(&self) -> bool {
+    pub(crate) fn release_one_unpinned(&self, patience: Patience) -> bool {
         let closes = |span: &Span| {
-            span.tenure() == Tenure::Transient
-                && self.region_of(span).is_some_and(|region| region.pins.close())
+            let may_go = span.tenure() == Tenure::Transient || span.tenure() == Tenure::Awaited && patience == Patience::None;
+may_go && self.region_of(span).is_some_and(|region| region.pins.close())
         };
         let Some(Memory::Region(region)) = self.remove(closes) else { return false };
         // SAFETY: it was empty, and is out of the pool and closed.

@@ -5,6 +5,7 @@
 //!
 //! Locks nest in this order: `reshaping`, a class's slabs, `extents`.
 
+mod allowance;
 mod bins;
 mod class;
 mod extent_cache;

@@ -164,7 +164,7 @@ impl Model {
         for (&address, (layout, _)) in &self.live {
             assert!(TABLES.space.region_holding(&(address..address + layout.size())).is_some());
         }
-        while self.pool.release_one_unpinned() {}
+        while self.pool.release_one_unpinned(Patience::None) {}
     }
 
     fn overwrite_free_bytes(&self, noise: u8) {
@@ -209,7 +209,7 @@ impl Model {
         }
         self.pool.purge(Patience::None);
         assert_eq!(self.pool.extents.lock().idle_grains, 0);
-        while self.pool.release_one_unpinned() {}
+        while self.pool.release_one_unpinned(Patience::None) {}
         assert_eq!(self.pool.held(), 0);
     }
 }

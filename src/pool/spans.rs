@@ -98,7 +98,7 @@ impl Pool {
         self.with_extents(|extents| extents.vacate(extents.span(0), self.tables.units(loan)));
     }
 
-    /// Grows the newest region in place until `fit` could be taken from it, if it was never pinned
+    /// Grows the newest region in place until `fit` could be taken from it, if it is not pinned
     /// and stays within `largest`. The caller holds `reshaping`.
     pub(crate) fn extend_for(&self, fit: Fit, request: Request, largest: usize) -> bool {
         self.extend(request, |extents| {

@@ -1,4 +1,4 @@
-//! Cutting a region that is mostly holes, just before it is first pinned.
+//! Cutting a region that is mostly holes, just before it is pinned.
 //!
 //! A region that grew in place through a burst may be left with a few blocks in a gigabyte. Pinning
 //! it whole would make all of that resident again, for as long as any of them lives.
@@ -15,7 +15,7 @@ const LEAST_SLACK: usize = 16 * MIB / UNIT;
 
 impl Pool {
     /// Gives the block at `address` a region without the large holes on either side of it, if its
-    /// region was never pinned. Failing to is harmless.
+    /// region is not pinned. Failing to is harmless.
     pub(crate) fn isolate(&self, address: usize) {
         let _reshaping = self.reshaping.lock();
         let unit = self.tables.unit(address);
@@ -43,6 +43,7 @@ impl Pool {
         let span = extents
             .spans()
             .find(|span| span.units().contains(&unit) && span.tenure() == Tenure::Transient)?;
+self.region_of(span).filter(|region| !region.pins.is_pinned())?;
         // A region that growth has just added has less than this free, and is left whole.
         let slack = LEAST_SLACK.max(extents.taken / 4);
         let holes = span

@@ -52,14 +52,24 @@ pub(crate) struct RegionMap {
 }
 
 impl RegionMap {
+    /// Counts from the heap's base, and is past its last grain for any address outside it.
+    #[inline(always)]
+    pub(crate) fn grain(&self, address: usize) -> usize {
+        address.wrapping_sub(self.base) / GRAIN
+    }
+
+    pub(crate) fn grains(&self, range: Range<usize>) -> Range<usize> {
+        self.grain(range.start)..self.grain(range.end)
+    }
+
     /// Below [`REGIONS`], and 0 for an address in no region.
     #[inline(always)]
     pub(crate) fn number_at(&self, address: usize) -> usize {
-        self.numbers.get(address.wrapping_sub(self.base) / GRAIN).map_or(0, |number| number.get().into())
+        self.numbers.get(self.grain(address)).map_or(0, |number| number.get().into())
     }
 
     fn fill(&self, range: Range<usize>, number: usize) {
-        let grains = (range.start - self.base) / GRAIN..(range.end - self.base) / GRAIN;
+        let grains = self.grains(range);
         self.numbers.get(grains).into_iter().flatten().for_each(|entry| entry.set(number as u16));
     }
 }
@@ -151,6 +161,9 @@ impl Space {
 
     /// Makes a region as near to `wanted` as the limit and the kernel allow.
     pub(crate) fn create(&self, request: Request) -> Result<&'static Region, Failure> {
+        if request.align > self.size() {
+            return Err(Failure::Addresses { wanted: request.least, heap: self.size() });
+        }
         let step = request.pages.hugetlb_size().unwrap_or(GRAIN);
         self.with_fallback_sizes(request.least, request.wanted, step, request.purpose, |len| {
             let align = request.align.max(step).max(self.backer.alignment(len));
@@ -250,7 +263,7 @@ impl Space {
         upper_half.and_then(first_fit).or_else(|| first_fit(self.base()))
     }
 
-    /// Adds pages to the end of a region that was never pinned, and returns their range. `prepare`
+    /// Adds pages to the end of a region that is not pinned, and returns their range. `prepare`
     /// sees the range first, and may refuse it.
     pub(crate) fn extend(
         &self,
@@ -282,13 +295,14 @@ impl Space {
         self.with_fallback_sizes(least, wanted, GRAIN, region.purpose(), attempt).ok()
     }
 
-    /// Makes a new region of what a region that was never pinned has from the grain boundary `at` on.
+    /// Makes a new region of what a region that is not pinned has from the grain boundary `at` on.
     pub(crate) fn split(&self, region: &Region, at: usize) -> Option<&'static Region> {
         let _alone = region.exclude_if_malleable()?;
         let (claims, Range { start, end }) = (self.claims.lock(), region.range());
         let (number, upper) = self.vacancy(&claims)?;
         upper.claim(number, at..end, region.purpose());
-        upper.open(region.pages());
+        upper.prefaulted.set(region.prefaulted.get());
+upper.open(region.pages());
         self.map.fill(at..end, number);
         region.set_range(start..at);
         Some(upper)

@@ -7,8 +7,7 @@ use crate::os::sync::{AtomicU32, back_off};
 const OPEN: u32 = 1 << 31;
 /// Its pages are being dropped or added to.
 const EXCLUDED: u32 = 1 << 30;
-const EVER_PINNED: u32 = 1 << 29;
-const COUNT: u32 = EVER_PINNED - 1;
+const COUNT: u32 = EXCLUDED - 1;
 
 /// Closed when zeroed.
 #[derive(Default)]
@@ -28,15 +27,11 @@ impl Pins {
         self.0.load(Relaxed) & COUNT != 0
     }
 
-    pub(crate) fn was_ever_pinned(&self) -> bool {
-        self.0.load(Relaxed) & EVER_PINNED != 0
-    }
-
     /// Waits out any purge. Fails if the region is closed, or has all the pins that it can count.
     pub(crate) fn pin(&self) -> bool {
         let mut attempt = 0;
         let pinned =
-            |now| (now & (OPEN | EXCLUDED) == OPEN && now & COUNT != COUNT).then(|| (now + 1) | EVER_PINNED);
+            |now| (now & (OPEN | EXCLUDED) == OPEN && now & COUNT != COUNT).then(|| now + 1);
         loop {
             // Acquire: the purge that came before is over.
             match self.0.fetch_update(Acquire, Relaxed, pinned) {
@@ -47,9 +42,10 @@ impl Pins {
         }
     }
 
-    pub(crate) fn unpin(&self) {
+    /// Returns whether it was the last.
+    pub(crate) fn unpin(&self) -> bool {
         // Release: the deregistration comes before any purge.
-        self.0.fetch_sub(1, Release);
+        self.0.fetch_sub(1, Release) & COUNT == 1
     }
 
     /// Keeps pins off for a while, if there are none now.
@@ -63,7 +59,7 @@ impl Pins {
     }
 
     fn if_free(&self, change: impl Fn(u32) -> u32) -> bool {
-        self.0.fetch_update(Acquire, Relaxed, |now| (now & !EVER_PINNED == OPEN).then(|| change(now))).is_ok()
+        self.0.fetch_update(Acquire, Relaxed, |now| (now == OPEN).then(|| change(now))).is_ok()
     }
 
     /// In a forked child, whose pages are copies that no device has pinned.

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::pins::{Exclusion, Pins};
 use crate::os::fork::Process;
-use crate::os::{Relaxed8, Relaxed16, RelaxedUsize, Zeroable};
+use crate::os::{Relaxed8, Relaxed16, RelaxedUsize, UPKEEP, Zeroable};
 use crate::settings::Pages;
 
 /// Whose a region is.
@@ -70,7 +70,7 @@ impl Region {
         self.number.get().into()
     }
 
-    /// Fixed from its first pin on.
+    /// Fixed while it is pinned.
     pub(crate) fn range(&self) -> Range<usize> {
         self.start.get()..self.end.get()
     }
@@ -93,9 +93,9 @@ impl Region {
         self.range().contains(&range.start) && range.end <= self.range().end
     }
 
-    /// Keeps pins off while its range changes, which it may only if it never had one.
+    /// Keeps pins off while its range changes, which it may only if nothing pins or holds it.
     pub(super) fn exclude_if_malleable(&self) -> Option<Exclusion<'_>> {
-        self.pins.exclude().filter(|_| !self.pins.was_ever_pinned() && self.is_purgeable())
+        self.pins.exclude().filter(|_| self.holds.get() == 1 && self.is_purgeable())
     }
 
     /// Keeps the region's pages where they are. Every registration of heap memory holds one.
@@ -117,8 +117,9 @@ impl Pin {
 
 impl Drop for Pin {
     fn drop(&mut self) {
-        if self.process.is_current() {
-            self.region.pins.unpin();
+        if self.process.is_current() && self.region.pins.unpin() {
+// Its idle pages may go now.
+UPKEEP.raise();
         }
     }
 }

@@ -108,3 +108,32 @@ fn the_heaps_limit_binds_local_arenas_and_not_those_apart() {
         assert!(Arena::builder().pages(rdma_heap::Pages::Base).build().unwrap().alloc(64 * MIB).is_ok());
     });
 }
+
+#[test]
+fn an_empty_arena_serves_any_size_or_says_that_it_never_will() {
+    for (reserve, limit) in [(3 * MIB, 8 * MIB), (KIB, 2 * MIB), (5 * MIB, 5 * MIB), (0, 3 * MIB)] {
+        for builder in [Arena::builder(), Arena::builder().pages(rdma_heap::Pages::Base)] {
+            let arena = builder.reserve(reserve).limit(limit).build().unwrap();
+            for size in (1..=limit / (256 * KIB)).map(|n| n * 256 * KIB) {
+                assert_ne!(arena.alloc(size).err().map(|error| error.kind()), Some(ErrorKind::ArenaFull), "{size} of {limit}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_small_buffer_leaves_most_of_a_small_arena_in_one_piece() {
+    let arena = Arena::builder().limit(4 * MIB).build().unwrap();
+    let _small = arena.alloc(16).unwrap();
+    arena.alloc(3 * MIB).unwrap();
+}
+
+#[test]
+fn an_alignment_above_the_heaps_own_is_refused() {
+    // A small heap starts at offset 0, which as an offset is aligned to anything.
+    alone().before(with_512_mib_of_addresses).run(|| {
+        let arena = Arena::builder().build().unwrap();
+        assert!(arena.alloc_aligned(1, 2 * rdma_heap::size()).is_err());
+        assert!(arena.alloc_aligned(1, rdma_heap::size()).unwrap().as_ptr() == rdma_heap::base());
+    });
+}

@@ -110,3 +110,28 @@ fn a_device_near_its_limit_gets_a_smaller_region_and_then_an_error() {
         assert_eq!(nic.device().registered_bytes(), 200 * MIB);
     });
 }
+
+#[test]
+fn scraps_of_a_fragmented_first_region_are_not_borrowed_one_by_one() {
+    use std::alloc::Layout;
+
+    use rdma_heap::internal::raw;
+    alone().run(|| {
+        let blocks = [(); 2000].map(|()| raw::alloc(Layout::new::<[u8; 40 * KIB]>(), false).unwrap());
+        // SAFETY: the blocks are ours.
+        blocks.iter().step_by(2).for_each(|block| unsafe { raw::free(block.as_ptr()) }.unwrap());
+        let arena = Arena::builder().build().unwrap();
+        let _buffers = burst(&arena, 10_000, 64);
+        assert!(arena.stats().held.current <= 2 * MIB, "{:?}", arena.stats());
+    });
+}
+
+#[test]
+fn growth_for_a_task_that_was_cancelled_goes_back() {
+    alone().set("INITIAL", "2M").run(|| {
+        let arena = Arena::builder().build().unwrap();
+        let mut context = std::task::Context::from_waker(std::task::Waker::noop());
+        _ = std::pin::pin!(arena.alloc_async(32 * MIB)).poll(&mut context);
+        eventually("it grows, and shrinks", || arena.stats().held.peak != 0 && arena.stats().held.current == 0);
+    });
+}

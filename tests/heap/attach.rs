@@ -228,3 +228,31 @@ fn remote_rights_over_the_heap_are_given_only_when_asked_for() {
         assert!(peer(&open, Access::REMOTE_READ).is_ok() && peer(&open, Access::REMOTE_WRITE).is_err());
     });
 }
+
+#[test]
+fn freeing_memory_after_a_refused_registration_lets_the_next_succeed() {
+    alone().set("INITIAL", "4M").run(|| {
+        let nic = attach(TestDevice::new().with_max_bytes(40 * MIB)).unwrap();
+        let mut blocks = vec![vec![0u8; 3 * MIB]; 50];
+        assert!(nic.locate(&blocks[2]).is_err());
+        blocks.drain(3..49);
+        nic.device().check_source(&nic.locate(&blocks[2]).unwrap()).unwrap();
+    });
+}
+
+#[test]
+fn pages_freed_under_a_passing_pin_go_back_when_it_ends() {
+    alone().run(|| {
+        let cache = rdma_heap::RegistrationCache::new(&attach(TestDevice::new()).unwrap()).unwrap();
+        let (before, mut blocks) = (resident(), vec![vec![1u8; 3 * MIB]; 60]);
+        let kept = blocks.swap_remove(40);
+        let guard = cache.expose(&kept).unwrap();
+        drop(blocks);
+        trim();
+        assert!(resident() > before + 80 * MIB, "pinned pages were dropped");
+        // Long enough for upkeep to find nothing that it may do, and go to sleep.
+        std::thread::sleep(std::time::Duration::from_secs(1));
+        drop(guard);
+        eventually("the pages go", || resident() <= before + 16 * MIB);
+    });
+}

@@ -57,3 +57,44 @@ fn trim_gives_back_all_but_the_live_pages() {
         assert_eq!(rdma_heap::stats().regions, 1);
     });
 }
+
+#[test]
+fn use_that_swings_up_and_down_soon_stops_faulting() {
+    alone().run(|| {
+        let _steady = black_box(Vec::<u8>::with_capacity(200 * MIB));
+        let swing = || {
+            let before = resident();
+            let block = black_box(vec![1u8; 150 * MIB]);
+            let faulted = resident().saturating_sub(before);
+            drop(block);
+            faulted
+        };
+        let faulted = [(); 12].map(|()| swing());
+        assert!(faulted[1] > 50 * MIB && faulted[4..].iter().filter(|&&bytes| bytes > 8 * MIB).count() <= 2, "{faulted:?}");
+    });
+}
+
+/// Whatever holds idle memory, it is released before an allocation is refused for the limit.
+#[test]
+fn idle_memory_never_fails_an_allocation_at_the_limit() {
+    use rdma_heap::{Arena, attach, testing::TestDevice};
+    for idler in ["arena", "registered region", "failed reserve"] {
+        for wanter in ["vec", "arena"] {
+            alone().set("INITIAL", "4M").set("LIMIT", "40M").case((idler, wanter)).run(|| {
+                let (nic, idle) = (attach(TestDevice::new()).unwrap(), Arena::builder().build().unwrap());
+                match idler {
+                    "arena" => drop(Vec::from_iter((0..2500).map(|_| idle.alloc(8000).unwrap()))),
+                    "registered region" => drop(nic.locate(&vec![0u8; 20 * MIB]).map(drop)),
+                    _ => {
+                        nic.device().fail_registrations(1, libc::EIO);
+                        nic.reserve(20 * MIB).unwrap_err();
+                    }
+                }
+                match wanter {
+                    "vec" => Vec::<u8>::new().try_reserve_exact(24 * MIB).unwrap(),
+                    _ => drop(Arena::builder().build().unwrap().alloc(24 * MIB).unwrap()),
+                }
+            });
+        }
+    }
+}

@@ -115,10 +115,7 @@ fn an_initial_size_that_cannot_be_had_does_not_abort() {
 
 #[test]
 fn a_small_address_space_limit_still_runs() {
-    let limit = libc::rlimit { rlim_cur: 512 << 20, rlim_max: 512 << 20 };
-    // SAFETY: reads one `rlimit`.
-    let lower = move || assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_AS, &limit) }, 0);
-    alone().before(lower).run_saying(&["ulimit -v"], || {
+    alone().before(with_512_mib_of_addresses).run_saying(&["ulimit -v"], || {
         assert!(rdma_heap::base().addr().is_multiple_of(rdma_heap::size()));
         assert!(Vec::<u8>::new().try_reserve(GIB).is_err());
         let threads = [1u8, 2, 3, 4].map(|n| std::thread::spawn(move || vec![vec![n; 25 * KIB]; 1024]));

@@ -190,3 +190,10 @@ impl Random {
         (1..items.len()).rev().for_each(|last| items.swap(last, self.below(last + 1)));
     }
 }
+
+/// For [`Alone::before`]: as under `ulimit -v`.
+pub fn with_512_mib_of_addresses() {
+    let limit = libc::rlimit { rlim_cur: 512 << 20, rlim_max: 512 << 20 };
+    // SAFETY: reads one `rlimit`.
+    assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_AS, &limit) }, 0);
+}
