@@ -97,8 +97,9 @@ impl Store {
     pub(super) fn grow(self: &Arc<Self>, session: &Session, fit: Fit, fault_in: bool) -> Result<bool, Error> {
         let attempt = || {
             let (held, largest) = (self.pool.held(), self.global.settings.largest_region);
-            let wanted = step(held, fit.bytes().min(self.global.space().size()), self.plan.quantum(), largest)
-                .min(self.plan.limit.saturating_sub(held));
+            let wanted =
+                step(held, fit.bytes().min(self.global.space().size()), self.plan.quantum(), largest)
+                    .min(self.plan.limit.saturating_sub(held));
             self.has_room(fit, 0)
                 .then(|| self.add(session, fit, wanted, Tenure::Transient, fault_in))
                 .transpose()
@@ -137,7 +138,9 @@ impl Store {
         // Scraps of the first region would make many small spans, so they are the last resort.
         let memory = match self.borrow(fit, wanted, wanted / 4) {
             Some(loan) => loan,
-            None => self.open_region(session, fit, wanted).or_else(|error| self.borrow(fit, wanted / 8, 0).ok_or(error))?,
+            None => self
+                .open_region(session, fit, wanted)
+                .or_else(|error| self.borrow(fit, wanted / 8, 0).ok_or(error))?,
         };
         if fault_in {
             attach::populate(memory.range());
@@ -157,7 +160,8 @@ impl Store {
         self.plan.is_local().then(|| self.global.first_region().ok())??;
         let _no_purge = self.global.pool.reshaping.lock();
         let least = least.max(fit.bytes());
-        let halves = std::iter::successors(Some(most), |bytes| Some(bytes / 2)).take_while(|&bytes| bytes > least);
+        let halves =
+            std::iter::successors(Some(most), |bytes| Some(bytes / 2)).take_while(|&bytes| bytes > least);
         let lend = |bytes: usize| {
             // Aligned for slabs if it can be.
             let aligns = [LARGE_SLAB.min(1 << bytes.ilog2()), 0].map(|align| align.max(fit.align_bytes()));

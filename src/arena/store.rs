@@ -50,7 +50,7 @@ impl Handle {
             shards: Shards::new((4 * limits::cpus()).min(MOST_SHARDS)).map_err(Failure::SideTables)?,
             waiters: Waiters::default(),
             pool: Mapped::new(Pool::new(global.pool.tables, plan.limit)).map_err(Failure::SideTables)?,
-reserved: RelaxedUsize::default(),
+            reserved: RelaxedUsize::default(),
             plan,
             global,
             background: Lock::default(),

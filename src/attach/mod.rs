@@ -211,11 +211,6 @@ impl<D: Device> Attachment<D> {
         &self.handle.ledger.registrar
     }
 
-    /// The rights that the heap's own regions have here.
-    pub(crate) fn heap_access(&self) -> Access {
-        self.handle.terms.access
-    }
-
     /// Tells this attachment from every other, past and future.
     pub(crate) fn serial(&self) -> u64 {
         self.handle.serial

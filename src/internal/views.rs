@@ -52,9 +52,9 @@ impl Hold {
     pub unsafe fn new(range: Range<usize>) -> Option<Self> {
         let space = Global::get()?.space();
         // The pin keeps the region from being split until it is held.
-let pin = space.pin(&range)?;
-let region = pin.region();
-space.hold(region);
+        let pin = space.pin(&range)?;
+        let region = pin.region();
+        space.hold(region);
         Some(Self { space, region })
     }
 

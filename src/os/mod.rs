@@ -4,12 +4,12 @@
 
 pub(crate) mod clock;
 mod errno;
-mod mapped;
 pub(crate) mod file;
 pub(crate) mod fork;
 mod futex;
 pub(crate) mod limits;
 mod lock;
+mod mapped;
 pub(crate) mod mappings;
 pub(crate) mod memory;
 pub(crate) mod notice;

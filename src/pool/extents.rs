@@ -126,7 +126,7 @@ impl Extents {
     /// Looks among the oldest `spans`. Returns the span, the free extent, and the aligned start in it.
     pub(super) fn find(&self, fit: Fit, spans: usize) -> Option<(&'static Span, Range<usize>, usize)> {
         // Alignment is reckoned on offsets, which holds for addresses only up to the heap's own.
-if fit.units > self.held || fit.align_bytes() > self.tables.space.size() {
+        if fit.units > self.held || fit.align_bytes() > self.tables.space.size() {
             return None;
         }
         let (bin, spans) = (bin_of(fit.units) as u8, spans.min(self.count));
@@ -217,8 +217,8 @@ if fit.units > self.held || fit.align_bytes() > self.tables.space.size() {
         self.taken += part.len();
         if span.region.get() != 0 {
             let (woken, fresh) = grains::occupy(&self.tables.grains, part, dirty);
-self.note_woken(span, woken);
-self.allowance.note_fresh(fresh);
+            self.note_woken(span, woken);
+            self.allowance.note_fresh(fresh);
         } else if let Some(dirty) = dirty {
             // The grains of a loan are in its lender's accounts.
             dirty.note(part);

@@ -80,7 +80,11 @@ fn for_each(grains: &Table<Grain>, units: Range<usize>, mut each: impl FnMut(&Gr
 
 /// Notes that `units` are taken. Returns how many of their grains were idle, and how many had no pages.
 #[inline(always)]
-pub(super) fn occupy(grains: &Table<Grain>, units: Range<usize>, dirty: Option<&mut Dirty>) -> (usize, usize) {
+pub(super) fn occupy(
+    grains: &Table<Grain>,
+    units: Range<usize>,
+    dirty: Option<&mut Dirty>,
+) -> (usize, usize) {
     if let Some(dirty) = dirty {
         for_each(grains, units.clone(), |grain, first, part| {
             dirty.note(part.start..part.end.min(first + usize::from(grain.fresh_from.get())));

@@ -78,9 +78,14 @@ impl Pool {
         let Some(_reshaping) = self.reshaping.try_lock() else { return false };
         if !UPKEEP.is_heard() {
             let before = self.extents.lock().idle_grains;
-            while release_regions && self.with_extents(excess) > 0 && self.release_one_unpinned(Patience::Stale) {}
+            while release_regions
+                && self.with_extents(excess) > 0
+                && self.release_one_unpinned(Patience::Stale)
+            {}
             self.purge_locked(self.with_extents(excess));
-            self.with_extents(|extents| extents.allowance.note_purged(before.saturating_sub(extents.idle_grains)));
+            self.with_extents(|extents| {
+                extents.allowance.note_purged(before.saturating_sub(extents.idle_grains))
+            });
         }
         self.with_extents(|extents| self.idle.excused.set(excess(extents)));
         self.overfull.store(false, Relaxed);
@@ -90,8 +95,9 @@ impl Pool {
     /// Releases an empty region that needs no device call. The caller holds `reshaping`.
     pub(crate) fn release_one_unpinned(&self, patience: Patience) -> bool {
         let closes = |span: &Span| {
-            let may_go = span.tenure() == Tenure::Transient || span.tenure() == Tenure::Awaited && patience == Patience::None;
-may_go && self.region_of(span).is_some_and(|region| region.pins.close())
+            let may_go = span.tenure() == Tenure::Transient
+                || span.tenure() == Tenure::Awaited && patience == Patience::None;
+            may_go && self.region_of(span).is_some_and(|region| region.pins.close())
         };
         let Some(Memory::Region(region)) = self.remove(closes) else { return false };
         // SAFETY: it was empty, and is out of the pool and closed.

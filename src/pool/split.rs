@@ -43,7 +43,7 @@ impl Pool {
         let span = extents
             .spans()
             .find(|span| span.units().contains(&unit) && span.tenure() == Tenure::Transient)?;
-self.region_of(span).filter(|region| !region.pins.is_pinned())?;
+        self.region_of(span).filter(|region| !region.pins.is_pinned())?;
         // A region that growth has just added has less than this free, and is left whole.
         let slack = LEAST_SLACK.max(extents.taken / 4);
         let holes = span

@@ -302,7 +302,7 @@ impl Space {
         let (number, upper) = self.vacancy(&claims)?;
         upper.claim(number, at..end, region.purpose());
         upper.prefaulted.set(region.prefaulted.get());
-upper.open(region.pages());
+        upper.open(region.pages());
         self.map.fill(at..end, number);
         region.set_range(start..at);
         Some(upper)

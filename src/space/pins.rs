@@ -30,8 +30,7 @@ impl Pins {
     /// Waits out any purge. Fails if the region is closed, or has all the pins that it can count.
     pub(crate) fn pin(&self) -> bool {
         let mut attempt = 0;
-        let pinned =
-            |now| (now & (OPEN | EXCLUDED) == OPEN && now & COUNT != COUNT).then(|| now + 1);
+        let pinned = |now| (now & (OPEN | EXCLUDED) == OPEN && now & COUNT != COUNT).then(|| now + 1);
         loop {
             // Acquire: the purge that came before is over.
             match self.0.fetch_update(Acquire, Relaxed, pinned) {

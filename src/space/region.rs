@@ -118,8 +118,8 @@ impl Pin {
 impl Drop for Pin {
     fn drop(&mut self) {
         if self.process.is_current() && self.region.pins.unpin() {
-// Its idle pages may go now.
-UPKEEP.raise();
+            // Its idle pages may go now.
+            UPKEEP.raise();
         }
     }
 }

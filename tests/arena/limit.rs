@@ -115,7 +115,11 @@ fn an_empty_arena_serves_any_size_or_says_that_it_never_will() {
         for builder in [Arena::builder(), Arena::builder().pages(rdma_heap::Pages::Base)] {
             let arena = builder.reserve(reserve).limit(limit).build().unwrap();
             for size in (1..=limit / (256 * KIB)).map(|n| n * 256 * KIB) {
-                assert_ne!(arena.alloc(size).err().map(|error| error.kind()), Some(ErrorKind::ArenaFull), "{size} of {limit}");
+                assert_ne!(
+                    arena.alloc(size).err().map(|error| error.kind()),
+                    Some(ErrorKind::ArenaFull),
+                    "{size} of {limit}"
+                );
             }
         }
     }

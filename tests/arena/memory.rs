@@ -132,6 +132,8 @@ fn growth_for_a_task_that_was_cancelled_goes_back() {
         let arena = Arena::builder().build().unwrap();
         let mut context = std::task::Context::from_waker(std::task::Waker::noop());
         _ = std::pin::pin!(arena.alloc_async(32 * MIB)).poll(&mut context);
-        eventually("it grows, and shrinks", || arena.stats().held.peak != 0 && arena.stats().held.current == 0);
+        eventually("it grows, and shrinks", || {
+            arena.stats().held.peak != 0 && arena.stats().held.current == 0
+        });
     });
 }

@@ -70,7 +70,10 @@ fn use_that_swings_up_and_down_soon_stops_faulting() {
             faulted
         };
         let faulted = [(); 12].map(|()| swing());
-        assert!(faulted[1] > 50 * MIB && faulted[4..].iter().filter(|&&bytes| bytes > 8 * MIB).count() <= 2, "{faulted:?}");
+        assert!(
+            faulted[1] > 50 * MIB && faulted[4..].iter().filter(|&&bytes| bytes > 8 * MIB).count() <= 2,
+            "{faulted:?}"
+        );
     });
 }
 
