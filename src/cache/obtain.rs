@@ -148,11 +148,8 @@ impl<D: Device> Shared<D> {
         let page = mappings::page_size(range.start).filter(|&page| page > pages::base_size());
         let whole = page.map(|page| widen(&range, page)).filter(|whole| *whole != range).ok_or(error)?;
         // SAFETY: the caller's promise.
-        let attempt = || {
-            mappings::hidden_from_children(whole.clone(), || unsafe {
-                self.register_evicting(range.clone(), access)
-            })
-        };
+        let register = || unsafe { self.register_evicting(range.clone(), access) };
+        let attempt = || mappings::hidden_from_children(whole.clone(), register);
         // Another thread, done with the same page, may show it again too soon for us.
         (0..8).fold(attempt(), |result, _| result.or_else(|_| attempt()))
     }

@@ -27,10 +27,8 @@ fn race(cache: &RegistrationCache<Ring>, pins: &mut Pins, done: impl Fn(&Counts)
         scope.spawn(move || {
             for round in orders {
                 // SAFETY: the other thread leaves the page alone until it has mapped it again.
-                assert_eq!(
-                    unsafe { libc::munmap(std::ptr::with_exposed_provenance_mut(address), page()) },
-                    0
-                );
+                let status = unsafe { libc::munmap(std::ptr::with_exposed_provenance_mut(address), page()) };
+                assert_eq!(status, 0);
                 unmapped.store(round, SeqCst);
             }
         });
