@@ -4,8 +4,8 @@ use std::alloc::{GlobalAlloc, Layout};
 use std::ptr::{self, NonNull};
 
 use crate::global::{self, Global};
-use crate::os::notice;
-use crate::pool::Class;
+use crate::os::{memory, notice};
+use crate::pool::{Class, Fit};
 use crate::settings::Settings;
 use crate::start;
 
@@ -52,6 +52,23 @@ impl RdmaHeap {
             .and_then(|global| global.alloc_or_report(layout, zeroed))
             .map_or(ptr::null_mut(), NonNull::as_ptr)
     }
+
+    /// Where a block that is to be large should be: where it is, if it can be resized there.
+    ///
+    /// # Safety
+    /// As for `realloc`.
+    #[inline(never)]
+    unsafe fn place_large(&self, block: *mut u8, old: Layout, new: Layout) -> *mut u8 {
+        let Some(global) = Global::get() else { return ptr::null_mut() };
+        let was_large = Class::of(old.size(), old.align()).is_none();
+        // SAFETY: the block is an extent, and the caller has no more use for what is cut off.
+        if was_large && unsafe { global.resize_large(block.addr(), old.size(), new.size()) } {
+            return block;
+        }
+        // What has grown once is likely to again.
+        let roomy = global.pool.take_roomy_extent(Fit::block(new));
+        roomy.map_or_else(|| Self::alloc_slow(new.size(), new.align(), false, self), memory::pointer)
+    }
 }
 
 // SAFETY: a block is aligned and as large as its layout, and is no one else's until it is freed.
@@ -85,18 +102,16 @@ unsafe impl GlobalAlloc for RdmaHeap {
 
     #[inline]
     unsafe fn realloc(&self, block: *mut u8, old: Layout, size: usize) -> *mut u8 {
-        let stays = match (Class::of(old.size(), old.align()), Class::of(size, old.align())) {
-            // SAFETY: the block is an extent, and the caller has no more use for what is cut off.
-            (None, None) => Global::get()
-                .is_some_and(|global| unsafe { global.resize_large(block.addr(), old.size(), size) }),
-            (from, to) => from == to,
-        };
-        if stays {
-            return block;
-        }
         // SAFETY: the caller promises that this is a layout, and its size not zero.
-        let moved = unsafe { self.alloc(Layout::from_size_align_unchecked(size, old.align())) };
-        if !moved.is_null() {
+        let new = unsafe { Layout::from_size_align_unchecked(size, old.align()) };
+        let moved = match (Class::of(old.size(), old.align()), Class::of(size, old.align())) {
+            (from, to @ Some(_)) if from == to => block,
+            // SAFETY: as above.
+            (_, Some(_)) => unsafe { self.alloc(new) },
+            // SAFETY: the caller's promise.
+            (_, None) => unsafe { self.place_large(block, old, new) },
+        };
+        if !moved.is_null() && moved != block {
             // SAFETY: both blocks are live and this long, and the caller gives up the old one.
             unsafe {
                 ptr::copy_nonoverlapping(block, moved, old.size().min(size));

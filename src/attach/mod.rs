@@ -21,7 +21,7 @@ pub(crate) use registrar::{Counters, Registrar, Registration, TOTALS};
 pub(crate) use registry::{Audience, Session, Terms, for_each_device, is_exposed_lazily, watch_forks};
 
 use crate::Verbs;
-use crate::device::{Access, Device, Sink, Source};
+use crate::device::{Device, Sink, Source};
 use crate::error::{Error, ErrorKind};
 use crate::global::Global;
 use crate::pool::Fit;

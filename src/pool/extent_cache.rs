@@ -1,18 +1,23 @@
 //! A few recently freed extents of up to 1 MiB, which spare their next user the pool's lock.
 
-use super::bins::{bin_of, round_up};
+use super::bins::{bin_of, least_in};
 use super::class::{CACHEABLE_UNITS, Fit, UNIT};
-use crate::os::{Relaxed8, RelaxedUsize, Zeroable};
+use crate::os::{Relaxed8, Relaxed64, RelaxedUsize, Zeroable};
 use crate::size::MIB;
 
-const SIZES: usize = bin_of(CACHEABLE_UNITS) + 1;
+/// A size is the bin that it begins.
+const SIZES: usize = 64;
 const DEPTH: usize = 4;
 const CAP: usize = 2 * MIB;
+
+const _: () = assert!(bin_of(CACHEABLE_UNITS) < SIZES);
 
 /// One thread at a time changes it. Empty when zeroed.
 pub(crate) struct ExtentCache {
     bytes: RelaxedUsize,
-    /// The size that makes room next.
+    /// A bit for each size that has an extent.
+    stocked: Relaxed64,
+    /// The size that made room last.
     victim: Relaxed8,
     counts: [Relaxed8; SIZES],
     addresses: [[RelaxedUsize; DEPTH]; SIZES],
@@ -28,56 +33,52 @@ impl ExtentCache {
 
     #[inline]
     pub(crate) fn take(&self, fit: Fit) -> Option<usize> {
-        if fit.units > CACHEABLE_UNITS || fit.align > 1 {
-            return None;
-        }
-        let size = bin_of(fit.units);
-        let top = usize::from(self.counts.get(size)?.get()).checked_sub(1)?;
-        self.counts[size].set(top as u8);
-        self.bytes.set(self.bytes.get() - fit.bytes());
-        Some(self.addresses[size][top % DEPTH].get())
+        (fit.units <= CACHEABLE_UNITS && fit.align == 1).then(|| self.pop(bin_of(fit.units) % SIZES))?
+    }
+
+    #[inline]
+    fn pop(&self, size: usize) -> Option<usize> {
+        let top = self.counts[size].get().checked_sub(1)?;
+        self.counts[size].set(top);
+        self.stocked.set(self.stocked.get() & !(u64::from(top == 0) << size));
+        self.bytes.set(self.bytes.get() - least_in(size) * UNIT);
+        Some(self.addresses[size][usize::from(top) % DEPTH].get())
     }
 
     /// Keeps an extent, if it is of a size that is kept. `evict` gets any that make room for it.
     #[inline]
     pub(crate) fn put(&self, address: usize, units: usize, mut evict: impl FnMut(usize)) -> bool {
-        let size = bin_of(units);
+        let size = bin_of(units) % SIZES;
         if units > CACHEABLE_UNITS || usize::from(self.counts[size].get()) == DEPTH {
             return false;
         }
-        while self.bytes.get() + units * UNIT > CAP {
-            self.evict_one(&mut evict);
+        while self.bytes.get() + units * UNIT > CAP
+            && let Some(victim) = self.pop_any()
+        {
+            evict(victim);
         }
         let count = self.counts[size].get();
         self.addresses[size][usize::from(count) % DEPTH].set(address);
         self.counts[size].set(count + 1);
+        self.stocked.set(self.stocked.get() | 1 << size);
         self.bytes.set(self.bytes.get() + units * UNIT);
         true
     }
 
     pub(crate) fn holds(&self, address: usize, units: usize) -> bool {
-        let size = bin_of(units);
-        let held = |count: &Relaxed8| {
-            self.addresses[size].iter().take(count.get().into()).any(|held| held.get() == address)
-        };
-        self.counts.get(size).is_some_and(held)
+        let size = bin_of(units) % SIZES;
+        self.addresses[size].iter().take(self.counts[size].get().into()).any(|held| held.get() == address)
     }
 
-    pub(crate) fn drain(&self, mut evict: impl FnMut(usize)) {
-        while self.bytes.get() != 0 {
-            self.evict_one(&mut evict);
-        }
+    pub(crate) fn drain(&self, evict: impl FnMut(usize)) {
+        std::iter::from_fn(|| self.pop_any()).for_each(evict);
     }
 
     /// Takes the sizes in turn, so that none that is no longer used stays for long.
-    fn evict_one(&self, evict: &mut impl FnMut(usize)) {
-        let mut units = usize::from(self.victim.get());
-        loop {
-            units = round_up(units % CACHEABLE_UNITS + 1);
-            if let Some(address) = self.take(Fit { units, align: 1 }) {
-                self.victim.set(units as u8);
-                return evict(address);
-            }
-        }
+    fn pop_any(&self) -> Option<usize> {
+        let from = u32::from(self.victim.get()) + 1;
+        let size = (from + self.stocked.get().rotate_right(from).trailing_zeros()) as usize % SIZES;
+        self.victim.set(size as u8);
+        self.pop(size)
     }
 }

@@ -18,6 +18,14 @@ const MOST_SPANS: usize = REGIONS / 4;
 /// How many extents of one bin are tried before the next. All are, before the pool is called full.
 const PATIENCE: usize = 4;
 
+/// A bin in seven bits. Those of a gigabyte and more look alike, which costs only a closer look.
+fn packed(bin: usize) -> u8 {
+    bin.min(127) as u8
+}
+
+/// A span, a free extent in it, and the aligned start in that.
+type Place = (&'static Span, Range<usize>, usize);
+
 pub(super) struct Extents {
     pub(super) tables: &'static Tables,
     numbers: [u16; MOST_SPANS],
@@ -119,41 +127,62 @@ impl Extents {
         self.largest[self.count % MOST_SPANS] = 0;
     }
 
+    #[inline(always)]
     pub(super) fn index(&mut self, span: &Span) {
-        self.largest[usize::from(span.rank.get()) % MOST_SPANS] = span.largest_bin() as u8;
+        self.largest[usize::from(span.rank.get()) % MOST_SPANS] = packed(span.largest_bin());
     }
 
-    /// Looks among the oldest `spans`. Returns the span, the free extent, and the aligned start in it.
-    pub(super) fn find(&self, fit: Fit, spans: usize) -> Option<(&'static Span, Range<usize>, usize)> {
+    /// Looks among the oldest `spans`.
+    #[inline(always)]
+    pub(super) fn find(&self, fit: Fit, spans: usize) -> Option<Place> {
         // Alignment is reckoned on offsets, which holds for addresses only up to the heap's own.
         if fit.units > self.held || fit.align_bytes() > self.tables.space.size() {
             return None;
         }
-        let (bin, spans) = (bin_of(fit.units) as u8, spans.min(self.count));
-        let search = |patience| {
-            let mut from = 0;
-            while let Some(rank) = self.next_with(bin, from).filter(|&rank| rank < spans) {
-                if let Some((free, start)) = self.span(rank).find(&self.tables.tags, fit, patience) {
-                    return Some((self.span(rank), free, start));
-                }
-                from = rank + 1;
+        let (bin, spans) = (packed(bin_of(fit.units)), spans.min(self.count));
+        self.search(fit, bin, spans, PATIENCE).or_else(|| self.search_all(fit, bin, spans))
+    }
+
+    #[cold]
+    fn search_all(&self, fit: Fit, bin: u8, spans: usize) -> Option<Place> {
+        self.search(fit, bin, spans, usize::MAX)
+    }
+
+    #[inline(always)]
+    fn search(&self, fit: Fit, bin: u8, spans: usize, patience: usize) -> Option<Place> {
+        let mut from = 0;
+        loop {
+            let rank = self.next_with(bin, from).filter(|&rank| rank < spans)?;
+            if let Some((free, start)) = self.span(rank).find(&self.tables.tags, fit, patience) {
+                return Some((self.span(rank), free, start));
             }
-            None
-        };
-        search(PATIENCE).or_else(|| search(usize::MAX))
+            from = rank + 1;
+        }
     }
 
     /// The first span from rank `from` on that has an extent in `bin` or above.
+    #[inline(always)]
     fn next_with(&self, bin: u8, from: usize) -> Option<usize> {
-        const GLANCE: usize = 16;
+        const GLANCE: usize = 8;
+        const ONES: u64 = u64::from_le_bytes([1; GLANCE]);
         let groups = self.largest.as_chunks::<GLANCE>().0;
-        (from / GLANCE..self.count.div_ceil(GLANCE)).find_map(|group| {
-            // Without a branch, so that it compiles to vector instructions.
+        let (mut group, mut wanted) = (from / GLANCE, ONES << (from % GLANCE * 8 + 7));
+        while group * GLANCE < self.count {
+            // Eight comparisons in one subtraction: a byte keeps its top bit if it is `bin` or more.
             let enough =
-                u128::from_le_bytes(groups.get(group)?.map(|largest| if largest >= bin { 0xFF } else { 0 }));
-            let enough = enough & u128::MAX << (8 * from.saturating_sub(group * GLANCE));
-            (enough != 0).then(|| group * GLANCE + enough.trailing_zeros() as usize / 8)
-        })
+                ((u64::from_le_bytes(*groups.get(group)?) | ONES << 7) - ONES * u64::from(bin)) & wanted;
+            if enough != 0 {
+                return Some(group * GLANCE + enough.trailing_zeros() as usize / 8);
+            }
+            (group, wanted) = (group + 1, ONES << 7);
+        }
+        None
+    }
+
+    /// As `take` for a block, but only from a free extent with room for it to grow `factor` times.
+    pub(super) fn take_with_room(&mut self, fit: Fit, factor: usize) -> Option<usize> {
+        let place = self.find(Fit { units: fit.units.saturating_mul(factor), ..fit }, usize::MAX)?;
+        self.take_from(place, fit.units, State::Block, None)
     }
 
     /// Returns the extent's first unit.
@@ -164,12 +193,22 @@ impl Extents {
         state: State,
         dirty: Option<&mut Dirty>,
     ) -> Option<usize> {
-        if fit.units > self.limit.saturating_sub(self.taken) {
+        self.take_from(self.find(fit, spans)?, fit.units, state, dirty)
+    }
+
+    #[inline(always)]
+    fn take_from(
+        &mut self,
+        (span, free, start): Place,
+        units: usize,
+        state: State,
+        dirty: Option<&mut Dirty>,
+    ) -> Option<usize> {
+        if units > self.limit.saturating_sub(self.taken) {
             return None;
         }
-        let (span, free, start) = self.find(fit, spans)?;
-        self.occupy(span, free, start..start + fit.units, dirty);
-        span.tag(&self.tables.tags[start], state, fit.units);
+        self.occupy(span, free, start..start + units, dirty);
+        span.tag(&self.tables.tags[start], state, units);
         span.age.set(0);
         if span.tenure() == Tenure::Awaited {
             span.set_tenure(Tenure::Transient);
@@ -204,6 +243,7 @@ impl Extents {
     }
 
     /// Takes `part` out of the free extent `free`.
+    #[inline(always)]
     pub(super) fn occupy(
         &mut self,
         span: &Span,

@@ -157,6 +157,11 @@ impl Pool {
             .map(|unit| self.tables.address(unit))
     }
 
+    /// As `take_extent`, but only where the block could double twice without moving.
+    pub(crate) fn take_roomy_extent(&self, fit: Fit) -> Option<usize> {
+        self.counted(|extents| extents.take_with_room(fit, 4)).map(|unit| self.tables.address(unit))
+    }
+
     /// As `take_extent`, with the first `len` bytes zero. Pages that are still fresh are not touched,
     /// so this is only for memory that nothing writes while it is free.
     pub(crate) fn take_zeroed_extent(&self, fit: Fit, len: usize) -> Option<usize> {

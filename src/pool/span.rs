@@ -139,8 +139,8 @@ impl Span {
         let (mut bin, mut next, mut left) = (bin_of(least), NONE, 0);
         std::iter::from_fn(move || {
             if next == NONE || left == 0 {
-                let found = self.bins.next_in_use(bin)?;
-                (bin, next, left) = (found + 1, self.bins.head(found)?, patience);
+                let (found, head) = self.bins.next_in_use(bin)?;
+                (bin, next, left) = (found + 1, head, patience);
             }
             let start = next as usize;
             (next, left) = (tags[start].next.get(), left - 1);
@@ -149,6 +149,7 @@ impl Span {
     }
 
     /// The free extent that fits best, and where in it the aligned part begins.
+    #[inline(always)]
     pub(super) fn find(&self, tags: &Table<Tag>, fit: Fit, patience: usize) -> Option<(Range<usize>, usize)> {
         self.free_extents(tags, fit.units, patience).find_map(|free| {
             let start = (free.start + fit.align - 1) & !(fit.align - 1);
@@ -157,6 +158,7 @@ impl Span {
     }
 
     /// Takes `part` out of the free extent `free`. The caller tags it.
+    #[inline(always)]
     pub(super) fn carve(&self, tags: &Table<Tag>, free: Range<usize>, part: Range<usize>) {
         self.unlink(tags, free.clone());
         self.link(tags, free.start..part.start);
@@ -164,6 +166,7 @@ impl Span {
     }
 
     /// Makes `units` free, as one extent with any free neighbours.
+    #[inline(always)]
     pub(super) fn merge(&self, tags: &Table<Tag>, units: Range<usize>) {
         tags[units.start].blank();
         let start = units.start - self.free_at(tags, units.start.wrapping_sub(1)).min(units.start);
@@ -190,6 +193,7 @@ impl Span {
         }
     }
 
+    #[inline(always)]
     pub(super) fn link(&self, tags: &Table<Tag>, units: Range<usize>) {
         if units.is_empty() {
             return;
@@ -206,6 +210,7 @@ impl Span {
         self.bins.set_head(bin, Some(units.start as u32));
     }
 
+    #[inline(always)]
     pub(super) fn unlink(&self, tags: &Table<Tag>, units: Range<usize>) {
         if units.is_empty() {
             return;
