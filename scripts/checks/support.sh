@@ -6,7 +6,7 @@ failures=0
 # expect [!]PATTERN... -- COMMAND...: the command succeeds, and its output has a line for each pattern, and
 # none for one that begins with `!`. With FAILS=1 it must fail, though not by running out of time.
 expect() {
-    local patterns=() pattern output status=0 wrong=
+    local patterns=() pattern output status=0 start=$SECONDS wrong=
     while [[ $1 != -- ]]; do patterns+=("$1"); shift; done
     shift
     output=$(timeout -k 5 300 "$@" 2>&1 </dev/null) || status=$?
@@ -21,7 +21,7 @@ expect() {
         printf 'FAILED (%s): %s\n%s\n' "$wrong" "$*" "$output"
         failures=$((failures + 1))
     else
-        echo "ok: ${*//$PWD\//}"
+        echo "ok in $((SECONDS - start)) s: ${*//$PWD\//}"
         [[ -z ${SHOW:-} ]] || echo "$output"
     fi
 }

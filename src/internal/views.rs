@@ -8,12 +8,13 @@ use crate::attach::{self, Attachment, Terms};
 use crate::device::{Access, Device};
 use crate::error::Error;
 use crate::global::Global;
+use crate::os::fork::Process;
 use crate::os::notice::{self, Topic};
 use crate::os::pages;
 use crate::space::{Purpose, Region, Space};
 use crate::start;
 
-/// Attaches a device that registers nothing up front, and then each region that [`Hold::key`] asks
+/// Attaches a device that registers nothing up front, and then each region that [`key_and_hold`] asks
 /// about, with exactly `access`.
 ///
 /// # Errors
@@ -36,6 +37,46 @@ pub unsafe fn known_key<D: Device>(nic: &Attachment<D>, address: usize, len: usi
     address.checked_add(len).and_then(|_| unsafe { nic.known_key(address, len) })
 }
 
+/// Whose a region is.
+pub enum Owner {
+    /// The global pool's, or a local arena's.
+    Local,
+    /// That of an arena which was [exposed lazily](super::raw::exposed_lazily).
+    LazyArena,
+    /// Any other arena's.
+    OtherArena,
+}
+
+/// Whose region has all of `range`, if one has. Never starts the heap.
+pub fn owner(range: &Range<usize>) -> Option<Owner> {
+    let region = Global::get()?.space().region_holding(range)?;
+    Some(match region.purpose() {
+        Purpose::Global | Purpose::LocalArena => Owner::Local,
+        Purpose::ApartArena if attach::is_exposed_lazily(region) => Owner::LazyArena,
+        Purpose::ApartArena => Owner::OtherArena,
+    })
+}
+
+/// The key for a range that is not empty, after registering its region if need be, and a hold on that region.
+///
+/// # Errors
+/// Whatever stopped the registration.
+///
+/// # Safety
+/// The range does not wrap around. If it begins in the heap, it does so in a region that keeps a live block.
+pub unsafe fn key_and_hold<D: Device>(
+    nic: &Attachment<D>,
+    range: Range<usize>,
+) -> Result<(D::Key, Hold), Error> {
+    // SAFETY: the caller's promise.
+    let key = unsafe { nic.key(range.start, range.len(), true) }?;
+    // Only now is it settled which region that is: one may be split just before it is first registered.
+    let space = start::heap()?.space();
+    let region = space.region_holding(&range).ok_or(Error::not_in_heap(range.start, range.len(), true))?;
+    space.hold(region);
+    Ok((key, Hold { space, region }))
+}
+
 /// Keeps a region's addresses out of use, even once its pages have gone. It does not keep the pages.
 ///
 /// Dropping it waits for no session and no system call, so a `madvise` hook may do that.
@@ -44,51 +85,16 @@ pub struct Hold {
     region: &'static Region,
 }
 
-impl Hold {
-    /// Holds the region that has all of `range`, if one has. Never starts the heap.
-    ///
-    /// # Safety
-    /// If the range begins in a region, that has a live block until this returns.
-    pub unsafe fn new(range: Range<usize>) -> Option<Self> {
-        let space = Global::get()?.space();
-        // The pin keeps the region from being split until it is held.
-        let pin = space.pin(&range)?;
-        let region = pin.region();
-        space.hold(region);
-        Some(Self { space, region })
-    }
-
-    /// Whether the region is the global pool's or a local arena's.
-    pub fn is_local(&self) -> bool {
-        self.region.purpose() != Purpose::ApartArena
-    }
-
-    /// Whether the region is of an arena that was [exposed lazily](super::raw::exposed_lazily).
-    pub fn is_exposed_lazily(&self) -> bool {
-        attach::is_exposed_lazily(self.region)
-    }
-
-    /// The region's key, and whether that took a registration.
-    ///
-    /// # Errors
-    /// Whatever stopped the registration.
-    ///
-    /// # Safety
-    /// The region has a live block until this returns.
-    pub unsafe fn key<D: Device>(&self, nic: &Attachment<D>) -> Result<(D::Key, bool), Error> {
-        let start = self.region.range().start;
-        // SAFETY: the caller's promise.
-        unsafe {
-            nic.known_key(start, 1)
-                .map_or_else(|| Ok((nic.key(start, 1, true)?, true)), |key| Ok((key, false)))
-        }
-    }
-}
-
 impl Drop for Hold {
     fn drop(&mut self) {
         self.space.drop_hold(self.region);
     }
+}
+
+/// Installs the heap's fork handlers, which do nothing until there is a heap. Handlers that are installed
+/// later run before them, and so with none of the heap's locks held.
+pub fn install_fork_handlers() {
+    Process::current();
 }
 
 /// The size that the settings give a first region, and their limit if they have one.

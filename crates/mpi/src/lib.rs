@@ -4,8 +4,8 @@
 //! too, so that the process has one heap. A Rust program links it instead, and may then call
 //! [`expose_heap`] to send plain `Vec`s with no registration.
 //!
-//! It is built with no MPI and no libibverbs, and has no constructor: until one of the functions
-//! that it stands in front of is called, it does nothing.
+//! It is built with no MPI and no libibverbs. Until a program asks it for memory or a report, it has no
+//! heap and no thread.
 
 /// Prints a line on standard error the first time that this line of code is reached.
 macro_rules! say_once {

@@ -10,7 +10,7 @@ use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
-use rdma_heap::internal::views::{self, Hold};
+use rdma_heap::internal::views::{self, Hold, Owner};
 use rdma_heap::{Access, Attachment, Error, Keys, Verbs};
 use rdma_heap_c::RDMA_HEAP_LOCAL_WRITE;
 
@@ -30,6 +30,17 @@ struct View {
 }
 
 static VIEWS: Roll = Roll::new();
+
+/// UCX's fork handler takes its cache's lock and ends every view, which would deadlock under the heap's
+/// locks. So ours must be the older, whichever call starts UCX.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static BEFORE_UCX: extern "C" fn() = {
+    extern "C" fn install() {
+        views::install_fork_handlers();
+    }
+    install
+};
 
 /// Whether the global pool and the local arenas get views too.
 pub(super) static LOCAL_REGIONS: AtomicBool = AtomicBool::new(false);
@@ -80,16 +91,23 @@ pub(super) unsafe fn make(request: Request) -> Option<*mut Mr> {
     if length == 0 || iova != range.start as u64 {
         return None;
     }
-    // SAFETY: memory that is being registered is alive.
-    let hold = unsafe { Hold::new(range) }?;
-    let is_ours = if hold.is_local() { LOCAL_REGIONS.load(Relaxed) } else { hold.is_exposed_lazily() };
+    let is_ours = match views::owner(&range)? {
+        Owner::Local => LOCAL_REGIONS.load(Relaxed),
+        Owner::LazyArena => true,
+        Owner::OtherArena => false,
+    };
     // Only UCX is known to read nothing but the keys, the address and the length. Others index by key.
     if !(is_ours && are_on() && loader::caller_is("libuct_ib")) {
         return None;
     }
-    // SAFETY: the caller's promise.
-    let keyed = unsafe { attachment(pd, flags, access).and_then(|nic| hold.key(&nic)) };
-    let (Keys { lkey, rkey }, is_new) =
+    // SAFETY: the caller's promise, and memory that is being registered is alive.
+    let keyed = unsafe {
+        attachment(pd, flags, access).and_then(|nic| {
+            let is_new = views::known_key(&nic, range.start, length).is_none();
+            Ok((views::key_and_hold(&nic, range)?, is_new))
+        })
+    };
+    let ((Keys { lkey, rkey }, hold), is_new) =
         keyed.inspect_err(|error| say_once!("MPI registers its buffers one by one, since {error}")).ok()?;
     // SAFETY: the domain is alive.
     let context = unsafe { pd.as_ref() }.context;

@@ -1,17 +1,18 @@
-/* After a burst of sent buffers is freed, only the first region stays pinned, and later messages are right. */
+/* After a burst of sent buffers is freed, only the first region stays pinned, and later messages are right.
+ * The argument is the burst's size in MiB. */
 #include <mpi.h>
 #include <unistd.h>
 
 #include "check.h"
 
 /* The slack is for what MPI pins for itself as the traffic grows. */
-enum { BURST = 300, SLACK = 4 << 20 };
+enum { LARGEST = 300, SLACK = 4 << 20 };
 
 static int rank, sent;
 
 /* Sends `count` buffers of 1 MiB that are all alive at once, and returns the bytes that were pinned. */
 static size_t burst(int count) {
-    char *live[BURST];
+    char *live[LARGEST];
     for (int i = 0; i < count; i++) {
         int byte = 1 + sent++ % 251;
         MPI_Alloc_mem(MIB, MPI_INFO_NULL, &live[i]);
@@ -33,8 +34,10 @@ static size_t settle(size_t floor) {
 int main(int argc, char **argv) {
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-    size_t first = burst(2), peak = burst(BURST), after = settle(first);
-    CHECK(peak >= BURST * MIB);
+    int size = atoi(argv[1]);
+    CHECK(size <= LARGEST);
+    size_t first = burst(2), peak = burst(size), after = settle(first);
+    CHECK(peak >= first + (size - 4) * MIB);
     printf("pinned: %zu MiB at first, %zu MiB in the burst, %zu MiB after\n", first / MIB, peak / MIB, after / MIB);
     /* The second of these gets addresses for which MPI once had keys. */
     for (int i = 0; i < 2; i++) CHECK(burst(16) > first + SLACK && settle(first));

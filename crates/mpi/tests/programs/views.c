@@ -78,7 +78,8 @@ static void a_view_keeps_addresses_out_of_use_but_not_pages(void) {
 }
 
 int main(int argc, char **argv) {
-    MPI_Init(&argc, &argv);
+    int ranks;
+    CHECK(!MPI_Init(&argc, &argv) && !MPI_Comm_size(MPI_COMM_WORLD, &ranks) && ranks == 1);
     size_t before = pinned();
     pd = ibv_alloc_pd(ibv_open_device(*ibv_get_device_list(NULL)));
     views_share_one_registration_for_each_set_of_flags();

@@ -1,5 +1,7 @@
-/* Two ranks put and get through MPI_Alloc_mem memory, in a created and in a dynamic window. */
+/* Two ranks put and get through MPI_Alloc_mem memory, in a created and in a dynamic window, across a fork. */
 #include <mpi.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include "check.h"
 
@@ -24,6 +26,14 @@ static void exchange(MPI_Win window, char *ours, MPI_Aint base, int round) {
     MPI_Free_mem(got);
 }
 
+/* UCX gives up its cached registrations from a fork handler, which must not meet the heap's locks. */
+static void fork_and_read(const char *ours) {
+    int status, first = *ours;
+    pid_t child = fork();
+    if (child == 0) _exit(!is_filled(ours, first, SIZE));
+    CHECK(waitpid(child, &status, 0) == child && status == 0);
+}
+
 int main(int argc, char **argv) {
     MPI_Win window;
     MPI_Aint address, peers;
@@ -35,6 +45,7 @@ int main(int argc, char **argv) {
     MPI_Win_create(ours, 2 * SIZE, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &window);
     exchange(window, ours, 0, 10);
     MPI_Win_free(&window);
+    fork_and_read(ours);
 
     MPI_Win_create_dynamic(MPI_INFO_NULL, MPI_COMM_WORLD, &window);
     MPI_Win_attach(window, ours, 2 * SIZE);
