@@ -4,7 +4,8 @@ fn main() {
     println!("cargo::rerun-if-changed=c/ucx_hit.c");
     cc::Build::new().file("c/ucx_hit.c").cargo_metadata(false).compile("ucx_hit");
     // Only this executable links UCX, whose hooks would otherwise slow every allocator's `mmap`.
-    for argument in [&format!("{}/libucx_hit.a", std::env::var("OUT_DIR").unwrap()), "-lucs", "-lucm", "-lc"] {
+    for argument in [&format!("{}/libucx_hit.a", std::env::var("OUT_DIR").unwrap()), "-lucs", "-lucm", "-lc"]
+    {
         println!("cargo::rustc-link-arg-bin=ucx={argument}");
     }
 }

@@ -80,7 +80,7 @@ struct fi_info;
 
 /**
  * For `rdma_heap_fabric_attach`: accepts the remote rights that some providers add unasked. A peer
- * that has a key can then reach a whole region of the heap.
+ * that has a key can then reach a whole region of the heap, or the pages of a cached foreign buffer.
  */
 #define RDMA_HEAP_IMPLIED_RIGHTS 1
 

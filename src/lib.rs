@@ -1,4 +1,37 @@
-//! A size-aligned slab heap on huge pages, registered once with the RDMA NIC.
+//! A size-aligned slab heap on huge pages, registered once with the RDMA NIC, so that any `Vec` can go
+//! on the wire with no copy and no registration of its own.
+//!
+//! ```no_run
+//! use rdma_heap::{Arena, RdmaHeap, RegistrationCache, Verbs};
+//!
+//! #[global_allocator]
+//! static HEAP: RdmaHeap = RdmaHeap::new();
+//!
+//! fn main() -> Result<(), rdma_heap::Error> {
+//!     let nic = rdma_heap::attach(Verbs::open_default()?)?;
+//!     let data = vec![7u8; 1 << 20];
+//!     let source = nic.locate(&data[100..])?; // address, length, keys: a table look-up
+//!
+//!     let arena = Arena::builder().limit(256 << 20).build()?;
+//!     let mut buffer = arena.alloc(4096)?; // empty, capacity 4096; owned, Send, 'static
+//!     let sink = nic.locate_mut(buffer.spare_capacity_mut())?;
+//!
+//!     let cache = RegistrationCache::new(&nic)?;
+//!     let held = cache.register(b"any memory, ours or not")?; // valid while held
+//!     Ok(())
+//! }
+//! ```
+//!
+//! | To | Use |
+//! |---|---|
+//! | Make every `Vec`, `Box` and `String` registrable | [`RdmaHeap`], [`Settings`] |
+//! | Get keys | [`attach()`], [`Attachment::locate`], [`Verbs`] or another [`Device`] |
+//! | Hold message buffers under a limit, or give peers access | [`Arena`], [`Buffer`], [`ExposedBuffer`] |
+//! | Send memory that is not the heap's | [`RegistrationCache`] |
+//! | See where memory went, and give it back | [`stats()`], [`trim`] |
+//!
+//! The manual is in the `docs` folder of the source. The crate has run on Soft-RoCE, and not yet on a
+//! hardware NIC.
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!(
@@ -43,7 +76,11 @@ pub use arena::{
     Arena, ArenaBuilder, ArenaStats, Buffer, BufferKind, ExposedArena, ExposedBuffer, SharedBuffer,
 };
 pub use attach::Attachment;
-pub use cache::public::*;
+pub use cache::{
+    AdoptError, Adoptable, Adopted, CacheBuilder, CacheMode, CacheStats, RawGuard, RegistrationCache,
+    SinkGuard, SourceGuard, Unwatchable,
+};
+pub use device::verbs::Verbs;
 pub use device::{Access, Descriptor, Device, Keys, Limits, RemoteKey, Sink, Source};
 pub use error::{Error, ErrorKind};
 pub use gauge::Usage;
@@ -61,7 +98,6 @@ pub use device::io_uring;
 pub use device::libfabric;
 #[cfg(feature = "testing")]
 pub use device::testing;
-pub use device::verbs::public::*;
 
 #[doc(hidden)]
 pub mod internal;

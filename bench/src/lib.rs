@@ -18,7 +18,7 @@ pub fn main() {
         "once" => return drop(std::hint::black_box(Box::new(1u8))),
         "once-measured" => time(1, || drop(std::hint::black_box(Box::new(1u8)))),
         "pair" => micro::pair(),
-        "batch" => micro::batch(4000),
+        "batch" => micro::batch(3000),
         "random" => micro::replace_small(100_000),
         "random-x10" => micro::replace_small(1_000_000),
         "large" => micro::replace_large(256, 24),

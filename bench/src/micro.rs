@@ -17,7 +17,7 @@ pub(crate) fn block(size: usize) -> Block {
 }
 
 pub(crate) fn pair() -> Sample {
-    const PAIRS: usize = 30_000_000;
+    const PAIRS: usize = 15_000_000;
     time(PAIRS, || (0..PAIRS).for_each(|_| _ = black_box(block(64).as_ptr())))
 }
 
@@ -32,14 +32,20 @@ pub(crate) fn batch(rounds: usize) -> Sample {
     let mut random = Random(1);
     // More sizes than a branch predictor can learn.
     let (sizes, mut blocks) = (Vec::from_iter((0..32_000).map(|_| random.small())), Vec::with_capacity(1000));
-    let mut run = |rounds| sizes.chunks(1000).cycle().take(rounds).for_each(|sizes| batch_of(sizes, &mut blocks));
+    let mut run =
+        |rounds| sizes.chunks(1000).cycle().take(rounds).for_each(|sizes| batch_of(sizes, &mut blocks));
     run(64);
     time(rounds * 1000, || run(rounds))
 }
 
 /// Replaces random ones of `count` live blocks, and times that once the heap has settled.
 #[inline(always)]
-fn replace<B>(count: usize, steps: usize, size: impl Fn(&mut Random) -> usize, make: impl Fn(usize) -> B) -> Sample {
+fn replace<B>(
+    count: usize,
+    steps: usize,
+    size: impl Fn(&mut Random) -> usize,
+    make: impl Fn(usize) -> B,
+) -> Sample {
     let mut random = Random(2);
     let mut blocks: Vec<(usize, Option<B>)> = (0..count).map(|_| (0, None)).collect();
     let (mut live, mut most) = (0, 0);
@@ -58,11 +64,11 @@ fn replace<B>(count: usize, steps: usize, size: impl Fn(&mut Random) -> usize, m
 }
 
 pub(crate) fn replace_small(count: usize) -> Sample {
-    replace(count, 2_000_000, Random::small, block)
+    replace(count, 1_000_000, Random::small, block)
 }
 
 pub(crate) fn replace_large(count: usize, high: usize) -> Sample {
-    replace(count, 300_000, |random| random.between(16, high), block)
+    replace(count, 150_000, |random| random.between(16, high), block)
 }
 
 /// The `large` workload, for an allocator that cannot be the global one.

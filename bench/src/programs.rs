@@ -10,17 +10,21 @@ fn word(random: &mut Random) -> String {
     (0..random.between(2, 6)).map(|_| char::from(b'a' + random.below(26) as u8)).collect()
 }
 
-/// Parses 10 MB of records into `serde_json::Value`s and prints them again, five times.
+/// Parses 10 MB of records into `serde_json::Value`s and prints them again, three times.
 pub(crate) fn json() -> Sample {
     let (mut random, mut text) = (Random(5), String::from("[null"));
     while text.len() < 10_000_000 {
         let tags: Vec<_> = (0..random.below(8)).map(|_| word(&mut random)).collect();
         let (name, city, id) = (word(&mut random), word(&mut random), random.below(1 << 30));
-        write!(text, r#",{{"id":{id},"name":"{name}","tags":{tags:?},"at":{{"city":"{city}","xy":[1.5,{id}]}}}}"#).unwrap();
+        write!(
+            text,
+            r#",{{"id":{id},"name":"{name}","tags":{tags:?},"at":{{"city":"{city}","xy":[1.5,{id}]}}}}"#
+        )
+        .unwrap();
     }
     text.push(']');
     time(1, || {
-        for _ in 0..5 {
+        for _ in 0..3 {
             black_box(serde_json::from_str::<serde_json::Value>(&text).unwrap().to_string());
         }
     })
@@ -28,9 +32,12 @@ pub(crate) fn json() -> Sample {
 
 /// Parses this crate's source with `syn`, keeping every tree until the end, three times.
 pub(crate) fn syn() -> Sample {
-    let (mut folders, mut sources) = (vec![concat!(env!("CARGO_MANIFEST_DIR"), "/../src").into()], Vec::new());
+    let (mut folders, mut sources) =
+        (vec![concat!(env!("CARGO_MANIFEST_DIR"), "/../src").into()], Vec::new());
     while let Some(folder) = folders.pop() {
-        for path in std::fs::read_dir::<std::path::PathBuf>(folder).unwrap().map(|entry| entry.unwrap().path()) {
+        for path in
+            std::fs::read_dir::<std::path::PathBuf>(folder).unwrap().map(|entry| entry.unwrap().path())
+        {
             match path.extension() {
                 Some(extension) if extension == "rs" => sources.push(std::fs::read_to_string(path).unwrap()),
                 Some(_) => {}

@@ -27,7 +27,12 @@ pub fn time(operations: usize, work: impl FnOnce()) -> Sample {
     let start = Instant::now();
     work();
     let nanoseconds = start.elapsed().as_nanos() as f64 / operations as f64;
-    Sample { nanoseconds, peak: proc_bytes("status", "VmHWM:"), huge: proc_bytes("smaps_rollup", "AnonHugePages:"), live: 0.0 }
+    Sample {
+        nanoseconds,
+        peak: proc_bytes("status", "VmHWM:"),
+        huge: proc_bytes("smaps_rollup", "AnonHugePages:"),
+        live: 0.0,
+    }
 }
 
 impl fmt::Display for Sample {

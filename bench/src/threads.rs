@@ -11,7 +11,7 @@ use crate::{Random, Sample, time};
 /// One thread allocates and another frees. They pass blocks 1,000 at a time, so that the channel is
 /// a small part of the cost.
 pub(crate) fn cross() -> Sample {
-    const BATCHES: usize = 3000;
+    const BATCHES: usize = 1500;
     let ((full, are_full), (empty, are_empty)) = (sync_channel::<Vec<Block>>(8), sync_channel(8));
     (0..8).for_each(|_| empty.send(Vec::with_capacity(1000)).unwrap());
     // Polling keeps both threads on their cores, and the scheduler out of the figure.
@@ -42,7 +42,7 @@ pub(crate) fn cross() -> Sample {
 
 /// An operation is one thread, which allocates 500 blocks and leaves 50 to its parent.
 pub(crate) fn churn() -> Sample {
-    const THREADS: usize = 1500;
+    const THREADS: usize = 1000;
     let work = |seed| {
         let mut random = Random(seed);
         let mut blocks: Vec<_> = (0..500).map(|_| block(random.between(3, 13))).collect();
@@ -55,7 +55,7 @@ pub(crate) fn churn() -> Sample {
 /// Two threads each free a block that was allocated next to the other's, and then allocate and write
 /// small blocks. It is slow if they end up sharing a cache line. An operation is one write.
 pub(crate) fn false_sharing() -> Sample {
-    const ROUNDS: usize = 50_000;
+    const ROUNDS: usize = 20_000;
     const WRITES: usize = 1000;
     let (neighbours, barrier) = ([block(8), block(8)], &Barrier::new(2));
     time(ROUNDS * WRITES, || {
@@ -83,7 +83,11 @@ pub(crate) fn many(threads: usize) -> Sample {
                 scope.spawn(move || {
                     let size = |n| if n % 100 == 0 { random.between(13, 18) } else { random.between(3, 11) };
                     let (sizes, mut blocks) = (Vec::from_iter((0..4000).map(size)), Vec::with_capacity(200));
-                    sizes.chunks(200).cycle().take(BATCHES / threads).for_each(|sizes| batch_of(sizes, &mut blocks));
+                    sizes
+                        .chunks(200)
+                        .cycle()
+                        .take(BATCHES / threads)
+                        .for_each(|sizes| batch_of(sizes, &mut blocks));
                 });
             }
         });

@@ -32,7 +32,8 @@ struct Arena {
 impl Arena {
     /// An arena with one block, and that block, taken through shard 0, which is now open.
     fn full() -> (Rc<Self>, usize) {
-        let arena = Self { shards: Shards::new(2).unwrap(), waiters: Waiters::default(), pool: Pool::default() };
+        let arena =
+            Self { shards: Shards::new(2).unwrap(), waiters: Waiters::default(), pool: Pool::default() };
         arena.shards.around_fork(Phase);
         arena.waiters.around_fork(Phase);
         assert_eq!(arena.shards.bytes(), 0);

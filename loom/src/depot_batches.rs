@@ -16,7 +16,9 @@ fn no_block_is_lost_or_handed_out_twice() {
         assert_eq!(depot.take(0, Class, &mut [0]), 0);
         let [putting, taking] = [depot.clone(), depot.clone()];
         // Only one of the two batches fits at a time.
-        let refused = |depot: &Depot, batch: [usize; 2]| if depot.put(0, Class, &batch) { vec![] } else { batch.to_vec() };
+        let refused = |depot: &Depot, batch: [usize; 2]| {
+            if depot.put(0, Class, &batch) { vec![] } else { batch.to_vec() }
+        };
         let putter = spawn(move || refused(&putting, [1, 2]));
         let taker = spawn(move || {
             let mut out = [0; 3];

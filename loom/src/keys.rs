@@ -10,7 +10,6 @@ use loom::thread::spawn;
 use crate::pins::Pins;
 use crate::slot::Slot;
 
-
 struct Region {
     pins: Pins,
     slot: Slot<u32>,
@@ -23,7 +22,8 @@ struct Region {
 impl Region {
     fn new(blocks: usize) -> Arc<Self> {
         let slot = Slot { grains: <_>::default(), key: UnsafeCell::new(MaybeUninit::uninit()) };
-        let region = Self { pins: Pins::default(), slot, pages: UnsafeCell::new(1), blocks: Mutex::new(Some(blocks)) };
+        let region =
+            Self { pins: Pins::default(), slot, pages: UnsafeCell::new(1), blocks: Mutex::new(Some(blocks)) };
         region.pins.open();
         Arc::new(region)
     }
@@ -107,7 +107,8 @@ fn locate_never_meets_a_detach_or_the_purge_that_follows_it() {
         let region = Region::new(1);
         region.register();
         let handle = Arc::new(Handle(region.clone()));
-        let users = [handle.clone(), handle].map(|handle| spawn(move || assert_eq!(handle.0.locate(), Some(1))));
+        let users =
+            [handle.clone(), handle].map(|handle| spawn(move || assert_eq!(handle.0.locate(), Some(1))));
         drop(region.pins.exclude().inspect(|_| region.drop_pages()));
         users.into_iter().for_each(|user| user.join().unwrap());
     });

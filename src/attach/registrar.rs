@@ -12,7 +12,7 @@ use crate::error::{Error, ErrorKind};
 use crate::gauge::Gauge;
 use crate::os::fork::{Delay, Process};
 use crate::os::memory::{self, Advice};
-use crate::os::{notice, pages};
+use crate::os::{mappings, notice, pages};
 use crate::space::{Pin, Space};
 
 /// Counts of registrations, of heap and foreign memory alike.
@@ -92,15 +92,13 @@ impl<D: Device> Registrar<D> {
         let registered =
             unsafe { self.device.register(NonNull::slice_from_raw_parts(start, range.len()), access) };
         let (key, raw) = registered.map_err(|error| refusal::explain(self, range.len(), &error))?;
-        if pin.is_some() {
-            // After `ibv_fork_init`, libibverbs hides what it registers from children, and with it
-            // every `Box` that they would read.
-            let page = pages::base_size();
-            _ = memory::advise(
-                range.start / page * page..range.end.next_multiple_of(page),
-                Advice::KeepInChild,
-            );
-        }
+        // After `ibv_fork_init`, libibverbs hides what it registers from children, who would then fault
+        // on a `Box`, their stack or `malloc`'s books. It may have hidden the whole of a hugetlb page.
+        let show = |page| {
+            memory::advise(range.start / page * page..range.end.next_multiple_of(page), Advice::KeepInChild)
+        };
+        _ = show(pages::base_size())
+            .or_else(|errno| mappings::page_size(range.start).map_or(Err(errno), show));
         for counters in [&*self.counters, &TOTALS] {
             counters.bytes.add(range.len());
             counters.live.fetch_add(1, Relaxed);

@@ -22,7 +22,11 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
+pub use adopt::{AdoptError, Adoptable, Adopted};
+pub use builder::CacheBuilder;
+pub use guard::{RawGuard, SinkGuard, SourceGuard};
 pub(crate) use monitor::check_watching;
+pub use stats::{CacheMode, CacheStats, Unwatchable};
 
 use crate::Verbs;
 use crate::attach::Attachment;
@@ -31,16 +35,7 @@ use crate::error::{Error, ErrorKind};
 use entries::Entries;
 use monitor::{Monitor, Subscription};
 use obtain::{Found, Promise};
-use public::*;
 use slot::Request;
-
-pub(crate) mod public {
-    pub use super::RegistrationCache;
-    pub use super::adopt::{AdoptError, Adoptable, Adopted};
-    pub use super::builder::CacheBuilder;
-    pub use super::guard::{RawGuard, SinkGuard, SourceGuard};
-    pub use super::stats::{CacheMode, CacheStats, Unwatchable};
-}
 
 /// Keys for any memory, the heap's or not, that are never stale.
 ///
@@ -224,9 +219,12 @@ impl<D: Device> RegistrationCache<D> {
     /// The cache sees unmapping for itself. This is for the few operations that no monitor can see, which
     /// `docs/cache.md` lists. The memory is not touched, and need not be mapped.
     pub fn invalidate(&self, start: *const u8, len: usize) {
-        self.0
-            .entries
-            .edit(|editor| editor.invalidate(&(start.addr()..start.addr().saturating_add(len)), true));
+        let range = start.addr()..start.addr().saturating_add(len);
+        self.0.entries.edit(|editor| {
+            // What replaced the pages may have ended their watch too.
+            _ = self.0.monitor.inspect(|monitor| monitor.forget(&range));
+            editor.invalidate(&range, true)
+        });
     }
 
     /// Deregisters every idle entry.

@@ -9,7 +9,6 @@ use super::{Shared, overlap};
 use crate::attach::Registration;
 use crate::device::{Access, Device};
 use crate::error::{Error, ErrorKind};
-use crate::os::memory::{self, Advice};
 use crate::os::{mappings, pages};
 use crate::size::Size;
 
@@ -99,20 +98,25 @@ impl<D: Device> Shared<D> {
         let registration = unsafe { self.register(range, access) }?;
 
         let key = registration.key;
-        let claim = self.entries.edit(|editor| {
+        let watched = self.entries.edit(|editor| {
             if let Some(Err(reason)) = watch {
                 editor.books.stats.unwatchable += 1;
                 editor.books.stats.last_unwatchable = Some(reason);
             }
-            let granted = Request::new(registration.range.clone(), access);
-            let tenure = match watch {
-                Some(Ok(since)) if editor.admit(&granted, since) => Tenure::Watched,
-                _ if promise == Promise::Ownership => Tenure::Anchored,
-                _ if promise == Promise::Contract && !access.is_remote() && limits.keyed => Tenure::Anchored,
-                _ => Tenure::Private,
-            };
-            editor.insert(registration, access, tenure)
+            match watch {
+                Some(Ok(since)) if editor.admit(&Request::new(registration.range.clone(), access), since) => {
+                    Ok(editor.insert(registration, access, Tenure::Watched))
+                }
+                _ => Err(registration),
+            }
         });
+        let is_shareable = promise == Promise::Contract && !access.is_remote() && limits.keyed;
+        let tenure =
+            if promise == Promise::Ownership || is_shareable { Tenure::Anchored } else { Tenure::Private };
+        // In an edit of its own, which deregisters nothing: if a device panicked in this one, the entry
+        // would be left anchored to a guard that was never made.
+        let insert = |registration| self.entries.edit(|editor| editor.insert(registration, access, tenure));
+        let claim = watched.and_then(|watched| watched.map_or_else(insert, Some));
         // There is none only if the device forked, and this is the child.
         self.nic.registrar().check_process().map(|()| (key, claim))
     }
@@ -122,16 +126,12 @@ impl<D: Device> Shared<D> {
     unsafe fn register(&self, range: Range<usize>, access: Access) -> Result<Registration<D>, Error> {
         // SAFETY: the caller's promise.
         let registered = unsafe { self.register_evicting(range.clone(), access) };
-        let registration = registered.or_else(|error| match error.raw_os_error() {
+        registered.or_else(|error| match error.raw_os_error() {
             Some(libc::EFAULT) => Err(explain_fault(&range, access, error)),
             // SAFETY: the caller's promise.
             Some(libc::EINVAL) => unsafe { self.register_part_of_huge_page(range, access, error) },
             _ => Err(error),
-        })?;
-        // After `ibv_fork_init`, libibverbs hides what it registers from children, who would then fault
-        // on their own stack or on `malloc`'s books.
-        _ = memory::advise(widen(&registration.range, pages::base_size()), Advice::KeepInChild);
-        Ok(registration)
+        })
     }
 
     /// After `ibv_fork_init`, libibverbs gives `EINVAL` for part of a hugetlb page, which the kernel cannot

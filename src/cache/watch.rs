@@ -48,6 +48,11 @@ impl Monitor {
         Ok(since)
     }
 
+    /// Has the next `watch` of these addresses ask the kernel again.
+    pub(super) fn forget(&self, range: &Range<usize>) {
+        self.recent.lock().retain(|(mapping, _)| !super::overlap(mapping, range));
+    }
+
     fn remembers(&self, range: &Range<usize>, head: u64) -> bool {
         let contains =
             |(mapping, _): &&(Range<usize>, u64)| mapping.start <= range.start && range.end <= mapping.end;

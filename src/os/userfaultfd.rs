@@ -46,9 +46,19 @@ impl Userfaultfd {
         Errno::check(descriptor)?;
         // SAFETY: just opened, and ours alone.
         let opened = Self(unsafe { OwnedFd::from_raw_fd(descriptor as RawFd) });
+        let opened = opened.moved_high();
         // SAFETY: `struct uffdio_api` is three words.
         unsafe { opened.call(Request::Api, [API, FEATURE_REMAP | FEATURE_REMOVE | FEATURE_UNMAP, 0]) }?;
         Ok(opened)
+    }
+
+    /// A daemon that closes every descriptor soon opens others. If one of them got our number, the
+    /// monitor would wait on the wrong file, and `munmap` on the monitor. So take an unlikely number.
+    fn moved_high(self) -> Self {
+        // SAFETY: takes no pointer.
+        let high = unsafe { libc::fcntl(self.0.as_raw_fd(), libc::F_DUPFD_CLOEXEC, 768) };
+        // SAFETY: just made, and ours alone.
+        if high < 0 { self } else { Self(unsafe { OwnedFd::from_raw_fd(high) }) }
     }
 
     /// Watches these pages until they are unmapped. `EBUSY` means that another userfaultfd does.

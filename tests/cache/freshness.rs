@@ -176,3 +176,25 @@ fn watching_does_not_get_in_the_owners_way() {
         unsafe { mapping.remap(64 * page(), memmap2::RemapOptions::new().may_move(true)) }.unwrap();
     });
 }
+
+#[test]
+fn invalidating_after_a_change_that_no_monitor_sees_has_the_addresses_watched_anew() {
+    alone(|| {
+        let mut pins = Pins::new();
+        let (cache, mut pages) = (RegistrationCache::new(&pins.nic).unwrap(), Pages::new(16));
+        assert_fresh(&cache, &mut pins, &mut pages[..page()], 1);
+        let (start, len) = (pages.as_mut_ptr().cast::<libc::c_void>(), pages.len());
+        // SAFETY: the range is ours, and ends as private anonymous memory again.
+        unsafe {
+            let segment = libc::shmget(libc::IPC_PRIVATE, len, 0o600);
+            assert_eq!(libc::shmat(segment, start, libc::SHM_REMAP), start);
+            libc::shmctl(segment, libc::IPC_RMID, std::ptr::null_mut());
+            let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED;
+            assert_eq!(libc::mmap(start, len, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0), start);
+        }
+        cache.invalidate(start.cast(), len);
+        assert_fresh(&cache, &mut pins, &mut pages[..page()], 2);
+        pages.unmap_and_map(0..1);
+        assert_fresh(&cache, &mut pins, &mut pages[..page()], 3);
+    });
+}

@@ -131,6 +131,7 @@ fn a_program_that_closes_the_descriptor_neither_hangs_nor_hits() {
         assert!(!is_hit(&cache, &pages));
         // SAFETY: it is not safe, but daemons do it.
         unsafe { libc::close(userfaultfds()[0]) };
+        let _opened_since = [(); 16].map(|()| std::io::pipe().unwrap());
         pages.unmap_and_map(0..1);
         assert!(!is_hit(&cache, &pages));
         eventually("it was noticed", || cache.stats().mode == CacheMode::Unwatched(Unwatchable::Closed));

@@ -31,10 +31,13 @@ fn each_of(buffers: &[&[u8]], passes: usize, visit: impl Fn(&[u8]) -> u32) -> Sa
 
 fn locate(regions: usize) -> Sample {
     let nic = nic();
-    let own_region = |_| Arena::builder().pages(rdma_heap::Pages::Base).build().unwrap().alloc_zeroed(4096).unwrap();
+    let own_region =
+        |_| Arena::builder().pages(rdma_heap::Pages::Base).build().unwrap().alloc_zeroed(4096).unwrap();
     let buffers: Vec<_> = (0..regions).map(own_region).collect();
     // The handle is opaque on each call, so that nothing is hoisted out of the loop.
-    each_of(&Vec::from_iter(buffers.iter().map(|buffer| &buffer[..])), 200, |buffer| black_box(&nic).locate(buffer).unwrap().lkey())
+    each_of(&Vec::from_iter(buffers.iter().map(|buffer| &buffer[..])), 200, |buffer| {
+        black_box(&nic).locate(buffer).unwrap().lkey()
+    })
 }
 
 fn cache_hit(entries: usize, adopt: bool) -> Sample {
@@ -43,8 +46,11 @@ fn cache_hit(entries: usize, adopt: bool) -> Sample {
     if adopt {
         adopted.extend(maps.drain(..).map(|map| cache.adopt(map).unwrap()));
     }
-    let buffers: Vec<_> = maps.iter().map(|map| &map[..4096]).chain(adopted.iter().map(|map| &map[..4096])).collect();
-    let sample = each_of(&buffers, if adopt { 20 } else { 2 }, |buffer| cache.register(buffer).unwrap().source().lkey());
+    let buffers: Vec<_> =
+        maps.iter().map(|map| &map[..4096]).chain(adopted.iter().map(|map| &map[..4096])).collect();
+    let sample = each_of(&buffers, if adopt { 20 } else { 2 }, |buffer| {
+        cache.register(buffer).unwrap().source().lkey()
+    });
     assert!(cache.stats().misses <= entries as u64, "these were not hits: {:?}", cache.stats());
     sample
 }
@@ -67,7 +73,11 @@ fn ring() -> Ring {
 fn pinned_from_heap() -> Sample {
     const BUFFERS: usize = 2_000_000;
     let disk = attach(ring()).unwrap();
-    time(BUFFERS, || (0..BUFFERS).for_each(|_| _ = black_box(disk.locate_mut(&mut Box::<[u8]>::new_uninit_slice(MIB)).unwrap().key())))
+    time(BUFFERS, || {
+        (0..BUFFERS).for_each(|_| {
+            _ = black_box(disk.locate_mut(&mut Box::<[u8]>::new_uninit_slice(MIB)).unwrap().key())
+        })
+    })
 }
 
 fn pinned_per_message() -> Sample {
@@ -76,7 +86,10 @@ fn pinned_per_message() -> Sample {
     // SAFETY: the block is live from before its registration until after it.
     let cycle = |_| unsafe {
         let block = NonNull::new(libc::malloc(MIB).cast::<u8>()).unwrap();
-        ring.deregister(ring.register(NonNull::slice_from_raw_parts(block, MIB), Access::LOCAL_WRITE).unwrap().1).unwrap();
+        ring.deregister(
+            ring.register(NonNull::slice_from_raw_parts(block, MIB), Access::LOCAL_WRITE).unwrap().1,
+        )
+        .unwrap();
         libc::free(block.as_ptr().cast());
     };
     time(BUFFERS, || (0..BUFFERS).for_each(cycle))

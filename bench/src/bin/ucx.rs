@@ -13,6 +13,7 @@ fn main() {
     // SAFETY: each address has 4 KiB mapped.
     let run = || unsafe { ucx_hit(addresses.as_ptr(), addresses.len()) };
     run();
-    let sample = time(20 * addresses.len(), || (0..20).for_each(|_| assert_eq!(run(), entries as std::ffi::c_long)));
+    let sample =
+        time(20 * addresses.len(), || (0..20).for_each(|_| assert_eq!(run(), entries as std::ffi::c_long)));
     println!("{sample}");
 }

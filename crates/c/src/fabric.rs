@@ -15,7 +15,7 @@ pub enum fid_domain {}
 pub enum fi_info {}
 
 /// For `rdma_heap_fabric_attach`: accepts the remote rights that some providers add unasked. A peer
-/// that has a key can then reach a whole region of the heap.
+/// that has a key can then reach a whole region of the heap, or the pages of a cached foreign buffer.
 pub const RDMA_HEAP_IMPLIED_RIGHTS: c_uint = 1;
 
 /// The keys of some memory on a libfabric domain.

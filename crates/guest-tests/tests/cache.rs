@@ -204,7 +204,17 @@ fn a_peer_reaches_exactly_the_exposed_bytes_and_only_while_the_guard_lives() {
 
 #[test]
 fn after_ibv_fork_init_parts_of_huge_pages_work_and_children_keep_their_memory() {
-    small_heap().env("RDMAV_FORK_SAFE", "1").run(|| {
+    parts_of_huge_pages_after_fork_init(false);
+}
+
+#[test]
+fn children_keep_a_huge_page_that_libibverbs_hid_whole() {
+    parts_of_huge_pages_after_fork_init(true);
+}
+
+fn parts_of_huge_pages_after_fork_init(knows_huge_pages: bool) {
+    let variable = if knows_huge_pages { "RDMAV_HUGEPAGES_SAFE" } else { "RDMAV_FORK_SAFE" };
+    small_heap().env("RDMAV_FORK_SAFE", "1").env(variable, "1").run(|| {
         let (mut rig, layout) = (Rig::new(), Layout::from_size_align(2 * MIB, 1).unwrap());
         // SAFETY: a new mapping is zeroed, and this one is never freed.
         let huge = unsafe {

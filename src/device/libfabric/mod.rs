@@ -154,7 +154,8 @@ impl Domain {
     ///
     /// # Safety
     /// As for [`attach_exposed`](crate::attach_exposed): a peer that learns or guesses a key reaches a
-    /// whole region, and must touch only what the program has set aside for it.
+    /// whole region, and must touch only what the program has set aside for it. The same goes for the whole
+    /// pages of any foreign buffer given to a cache, even after its guard, unless the cache has `watch(false)`.
     #[must_use]
     pub unsafe fn with_implied_rights(mut self) -> Self {
         self.implied.clear();

@@ -65,6 +65,11 @@ impl Domain {
         memory: NonNull<[u8]>,
         flags: c_uint,
     ) -> io::Result<(Keys, MemoryRegion)> {
+        // The kernel would keep the child's region, pinned, in the parent's domain.
+        if !self.process.is_current() {
+            const FORKED: &str = "this device belongs to the parent of this forked process. Open it again.";
+            return Err(io::Error::other(crate::Error::fixed(crate::ErrorKind::Forked, FORKED)));
+        }
         let (library, start) = (self.context.library, memory.as_ptr().cast::<std::ffi::c_void>());
         // SAFETY: the domain is alive, and the caller vouches for the memory.
         let region = made(unsafe {

@@ -21,10 +21,6 @@ use list::List;
 use crate::os::notice;
 use crate::{Access, Device, Error, ErrorKind, Keys, Limits};
 
-pub(crate) mod public {
-    pub use super::Verbs;
-}
-
 /// A protection domain on an RDMA NIC.
 ///
 /// `libibverbs.so.1` is loaded by the first call that needs it, so a program builds without the headers

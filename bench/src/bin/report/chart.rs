@@ -20,8 +20,16 @@ pub fn draw(bars: &[Bar]) -> String {
         _ = writeln!(body, r#"<text x="12" y="{}" font-weight="bold">{}</text>"#, y + 13.0, group[0].group);
         for Bar { name, ratio, .. } in group {
             let (width, colour) = (ratio * scale, if *ratio <= 1.0 { "#2b7bba" } else { "#d9730d" });
-            _ = writeln!(body, r#"<text x="{}" y="{}" text-anchor="end">{name}</text>"#, LEFT - 8.0, y + 13.0);
-            _ = writeln!(body, r#"<rect x="{LEFT}" y="{y}" width="{width:.1}" height="17" fill="{colour}"/>"#);
+            _ = writeln!(
+                body,
+                r#"<text x="{}" y="{}" text-anchor="end">{name}</text>"#,
+                LEFT - 8.0,
+                y + 13.0
+            );
+            _ = writeln!(
+                body,
+                r#"<rect x="{LEFT}" y="{y}" width="{width:.1}" height="17" fill="{colour}"/>"#
+            );
             _ = writeln!(body, r#"<text x="{}" y="{}">{ratio:.2}</text>"#, LEFT + WIDTH + 12.0, y + 13.0);
             y += ROW;
         }

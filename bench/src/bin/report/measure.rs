@@ -37,7 +37,8 @@ impl Runs {
     pub fn cell(&self, unit: f64) -> String {
         let quartile = |which: usize| self.0[(self.0.len() - 1) * which / 4].nanoseconds;
         let (median, spread) = (self.median(), 50.0 * (quartile(3) - quartile(1)) / self.time());
-        let (value, mark) = (self.time() / unit, if median.huge * 2.0 >= median.peak.max(1.0) { " ᴴ" } else { "" });
+        let (value, mark) =
+            (self.time() / unit, if median.huge * 2.0 >= median.peak.max(1.0) { " ᴴ" } else { "" });
         format!("{value:.*} ±{spread:.0}%{mark}", usize::from(value < 100.0) + usize::from(value < 10.0))
     }
 }
@@ -86,7 +87,12 @@ impl Runner {
         for turn in 0..self.rounds * commands.len() {
             let which = (turn + turn / commands.len()) % commands.len();
             let output = commands[which].output().unwrap();
-            assert!(output.status.success(), "{:?}: {}", commands[which], String::from_utf8_lossy(&output.stderr));
+            assert!(
+                output.status.success(),
+                "{:?}: {}",
+                commands[which],
+                String::from_utf8_lossy(&output.stderr)
+            );
             samples[which].push(String::from_utf8_lossy(&output.stdout).parse().unwrap());
         }
         samples.into_iter().map(Runs::new).collect()
@@ -103,7 +109,9 @@ impl Runner {
         }
         let mut runs = self.interleave(commands).into_iter();
         let ours = runs.next().unwrap();
-        let better = |(_, huge): (_, Option<_>)| runs.by_ref().take(1 + usize::from(huge.is_some())).min_by(|a, b| a.time().total_cmp(&b.time()));
+        let better = |(_, huge): (_, Option<_>)| {
+            runs.by_ref().take(1 + usize::from(huge.is_some())).min_by(|a, b| a.time().total_cmp(&b.time()))
+        };
         Race { ours, peers: PEERS.into_iter().filter_map(better).collect() }
     }
 }

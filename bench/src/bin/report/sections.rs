@@ -27,23 +27,38 @@ fn table(title: &str, columns: &[&str], rows: impl IntoIterator<Item = Vec<Strin
 }
 
 fn race_table(title: &str, races: &[(&str, f64, Race)]) -> String {
-    let columns = [&["", "rdma-heap"][..], &PEERS.map(|peer| peer.0), &["ours / best", "peak MiB, ours / mimalloc"]].concat();
+    let columns =
+        [&["", "rdma-heap"][..], &PEERS.map(|peer| peer.0), &["ours / best", "peak MiB, ours / mimalloc"]]
+            .concat();
     table(
         title,
         &columns,
         races.iter().map(|(name, unit, race)| {
             let times = std::iter::once(&race.ours).chain(&race.peers).map(|runs| runs.cell(*unit));
-            let peaks = format!("{:.0} / {:.0}", race.ours.median().peak / MIB, race.mimalloc().median().peak / MIB);
-            std::iter::once(name.to_string()).chain(times).chain([format!("**{:.2}**", race.ratio()), peaks]).collect()
+            let peaks =
+                format!("{:.0} / {:.0}", race.ours.median().peak / MIB, race.mimalloc().median().peak / MIB);
+            std::iter::once(name.to_string())
+                .chain(times)
+                .chain([format!("**{:.2}**", race.ratio()), peaks])
+                .collect()
         }),
     )
 }
 
 fn verdict(value: f64, target: f64) -> String {
-    format!("{value:.*} (target {target:.2}: {})", if value.abs() < 0.02 { 4 } else { 2 }, if value <= target { "met" } else { "**missed**" })
+    format!(
+        "{value:.*} (target {target:.2}: {})",
+        if value.abs() < 0.02 { 4 } else { 2 },
+        if value <= target { "met" } else { "**missed**" }
+    )
 }
 
-fn five(runner: &mut Runner, profile: &str, title: &'static str, (mean_target, worst_target): (f64, f64)) -> String {
+fn five(
+    runner: &mut Runner,
+    profile: &str,
+    title: &'static str,
+    (mean_target, worst_target): (f64, f64),
+) -> String {
     let workloads = [
         ("64 B pair", "pair"),
         ("Batch of 1,000", "batch"),
@@ -73,21 +88,37 @@ fn more(runner: &mut Runner) -> String {
         ("A write under false sharing, ns", 1.0, "sharing"),
         ("Mixed batches on 64 threads, ns", 1.0, "threads-64"),
     ];
-    let text = race_table("Other patterns, without LTO", &workloads.map(|(name, unit, workload)| (name, unit, runner.race("release", workload))));
-    let pool = std::fs::read_to_string("/sys/kernel/mm/hugepages/hugepages-2048kB/free_hugepages").unwrap_or_default();
+    let text = race_table(
+        "Other patterns, without LTO",
+        &workloads.map(|(name, unit, workload)| (name, unit, runner.race("release", workload))),
+    );
+    let pool = std::fs::read_to_string("/sys/kernel/mm/hugepages/hugepages-2048kB/free_hugepages")
+        .unwrap_or_default();
     if pool.trim().parse().unwrap_or(0) < 768 {
         return text + "\n`hugepage-rs` was not measured: it needs 768 free pages in the hugetlb pool.\n";
     }
     let mut ours = command("release", "rdma-heap", &["large"]);
     ours.env("RDMA_HEAP_PAGES", "2M");
     let runs = runner.interleave(vec![ours, command("release", "registered", &["hugepage-rs"])]);
-    text + &format!("\nLarge blocks on the hugetlb pool: {} ns, and {} ns with `hugepage-rs`.\n", runs[0].cell(1.0), runs[1].cell(1.0))
+    text + &format!(
+        "\nLarge blocks on the hugetlb pool: {} ns, and {} ns with `hugepage-rs`.\n",
+        runs[0].cell(1.0),
+        runs[1].cell(1.0)
+    )
 }
 
 fn programs(runner: &mut Runner) -> String {
-    let workloads = [("JSON, parsed and printed", "json"), ("Rust source, with syn", "syn"), ("Ordered map of strings", "maps")];
+    let workloads = [
+        ("JSON, parsed and printed", "json"),
+        ("Rust source, with syn", "syn"),
+        ("Ordered map of strings", "maps"),
+    ];
     let races = workloads.map(|(name, workload)| (name, 1e6, runner.race("release", workload)));
-    runner.bars.extend(races.iter().map(|(name, _, race)| Bar { group: "Programs", name, ratio: race.ratio() }));
+    runner.bars.extend(races.iter().map(|(name, _, race)| Bar {
+        group: "Programs",
+        name,
+        ratio: race.ratio(),
+    }));
     let worst = |figure: fn(&Race) -> f64| races.iter().map(|(.., race)| figure(race)).fold(0.0, f64::max);
     format!(
         "{}\nWorst time {}. Worst peak, less 8 MiB, over mimalloc's: {}.\n",
@@ -103,19 +134,45 @@ fn registered(runner: &mut Runner) -> String {
     let contests = [
         ("`locate`", "a hit in UCX's cache", vec![ours(&["locate"]), ucx("1")], Some(0.10)),
         ("Adopted hit, 1 entry", "the same in UCX", vec![ours(&["adopted"]), ucx("1")], Some(0.75)),
-        ("Adopted hit, 10,000 entries", "the same in UCX", vec![ours(&["adopted", "10000"]), ucx("10000")], Some(0.75)),
-        ("Watched hit: one system call", "UCX, which trusts its hooks", vec![ours(&["watched"]), ucx("1")], None),
-        ("Arena alloc, `locate`, drop", "mimalloc and a UCX hit", vec![ours(&["arena"]), command("release", "mimalloc", &["pair"]), ucx("1")], Some(0.50)),
-        ("A pinned 1 MiB buffer", "malloc, pin, unpin, free", vec![ours(&["pinned"]), ours(&["pinned-per-message"])], Some(0.01)),
+        (
+            "Adopted hit, 10,000 entries",
+            "the same in UCX",
+            vec![ours(&["adopted", "10000"]), ucx("10000")],
+            Some(0.75),
+        ),
+        (
+            "Watched hit: one system call",
+            "UCX, which trusts its hooks",
+            vec![ours(&["watched"]), ucx("1")],
+            None,
+        ),
+        (
+            "Arena alloc, `locate`, drop",
+            "mimalloc and a UCX hit",
+            vec![ours(&["arena"]), command("release", "mimalloc", &["pair"]), ucx("1")],
+            Some(0.50),
+        ),
+        (
+            "A pinned 1 MiB buffer",
+            "malloc, pin, unpin, free",
+            vec![ours(&["pinned"]), ours(&["pinned-per-message"])],
+            Some(0.01),
+        ),
     ];
     let rows = contests.map(|(name, peer, commands, target)| {
         let runs = runner.interleave(commands);
         let theirs: f64 = runs[1..].iter().map(Runs::time).sum();
-        let ratio = target.map_or(format!("{:.1}", runs[0].time() / theirs), |target| verdict(runs[0].time() / theirs, target));
+        let ratio = target.map_or(format!("{:.1}", runs[0].time() / theirs), |target| {
+            verdict(runs[0].time() / theirs, target)
+        });
         let cells = runs.iter().map(|runs| runs.cell(1.0).replace(" ᴴ", "")).collect::<Vec<_>>();
         vec![name.into(), cells[0].clone(), peer.into(), cells[1..].join(" + "), ratio]
     });
-    table("Keys and pinned memory, without LTO: ns", &["", "rdma-heap", "beside", "which takes", "ratio"], rows)
+    table(
+        "Keys and pinned memory, without LTO: ns",
+        &["", "rdma-heap", "beside", "which takes", "ratio"],
+        rows,
+    )
 }
 
 fn scale(runner: &mut Runner) -> String {
@@ -132,7 +189,10 @@ fn scale(runner: &mut Runner) -> String {
             (_, "adopted") => Some(("ucx", 1)),
             _ => None,
         };
-        let commands = [(program, 0)].into_iter().chain(peer).flat_map(|(program, skip)| sizes.map(|it| command("release", program, &it[skip..])));
+        let commands = [(program, 0)]
+            .into_iter()
+            .chain(peer)
+            .flat_map(|(program, skip)| sizes.map(|it| command("release", program, &it[skip..])));
         let runs = runner.interleave(commands.collect());
         let growth = |at: usize| runs[at + 1].time() / runs[at].time();
         let theirs = peer.map_or(String::new(), |peer| format!("{:.2} ({})", growth(2), peer.0));
@@ -144,16 +204,30 @@ fn scale(runner: &mut Runner) -> String {
 fn start(runner: &mut Runner) -> String {
     let mut samples = [Vec::new(), Vec::new()];
     for turn in 0..runner.rounds * 80 {
-        let (mut once, start) = (command("release", ["rdma-heap", "mimalloc"][turn % 2], &["once"]), Instant::now());
+        let (mut once, start) =
+            (command("release", ["rdma-heap", "mimalloc"][turn % 2], &["once"]), Instant::now());
         assert!(once.status().unwrap().success());
-        samples[turn % 2].push(Sample { nanoseconds: start.elapsed().as_nanos() as f64, ..Sample::default() });
+        samples[turn % 2]
+            .push(Sample { nanoseconds: start.elapsed().as_nanos() as f64, ..Sample::default() });
     }
     let times = samples.map(Runs::new);
-    let peaks = runner.interleave(["rdma-heap", "mimalloc"].map(|program| command("release", program, &["once-measured"])).into());
+    let peaks = runner.interleave(
+        ["rdma-heap", "mimalloc"].map(|program| command("release", program, &["once-measured"])).into(),
+    );
     let peaks = [0, 1].map(|at| peaks[at].median().peak / MIB);
     let rows = [
-        vec!["Time, ms".into(), times[0].cell(1e6), times[1].cell(1e6), verdict((times[0].time() - times[1].time()) / 1e6, 1.0)],
-        vec!["Peak, MiB".into(), format!("{:.1}", peaks[0]), format!("{:.1}", peaks[1]), verdict(peaks[0] - peaks[1], 4.0)],
+        vec![
+            "Time, ms".into(),
+            times[0].cell(1e6),
+            times[1].cell(1e6),
+            verdict((times[0].time() - times[1].time()) / 1e6, 1.0),
+        ],
+        vec![
+            "Peak, MiB".into(),
+            format!("{:.1}", peaks[0]),
+            format!("{:.1}", peaks[1]),
+            verdict(peaks[0] - peaks[1], 4.0),
+        ],
     ];
     table("A program that allocates once and exits", &["", "rdma-heap", "mimalloc", "difference"], rows)
 }

@@ -83,6 +83,8 @@ fn a_child_may_drop_the_attachment_and_make_its_own() {
         let mut nic = Some(nic);
         in_child(|| {
             let before = kernel::deregistrations();
+            let inherited = nic.as_ref().unwrap().device().clone();
+            assert_eq!(rdma_heap::attach(inherited).unwrap_err().kind(), rdma_heap::ErrorKind::Forked);
             nic = None;
             assert_eq!(kernel::deregistrations(), before);
             Rig::new("rxe0").carry(1, 5000);
