@@ -76,8 +76,11 @@ unsafe fn read_info(mpi: &Mpi, info: Handle) -> Result<Option<usize>, c_int> {
 /// The arguments are those of `MPI_Alloc_mem`.
 pub(crate) unsafe fn alloc(size: isize, info: Handle, base: *mut *mut c_void) -> Option<c_int> {
     let mpi = Mpi::get()?;
-    // MPI has its own words for a negative size or a null pointer.
-    let (size, base) = (usize::try_from(size).ok()?, NonNull::new(base)?);
+    // Not left to MPI, which may have been built without its checks.
+    let (Ok(size), Some(base)) = (usize::try_from(size), NonNull::new(base)) else {
+        say_once!("MPI_Alloc_mem: the size ({size}) is negative, or baseptr ({base:p}) is null.");
+        return Some(mpi.raise(Class::Arg));
+    };
     // SAFETY: the caller's promise.
     let align = match unsafe { read_info(mpi, info) } {
         Ok(Some(align)) => align,

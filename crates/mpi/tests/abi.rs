@@ -27,6 +27,7 @@ fn our_constants_are_the_headers() {
     ];
     let mut facts = vec![
         "MPI_SUCCESS == 0 && sizeof(MPI_Aint) == 8".to_owned(),
+        format!("MPI_ERR_ARG == {}", abi.err_arg),
         format!("MPI_ERR_BASE == {}", abi.err_base),
         format!("MPI_ERR_INFO_VALUE == {}", abi.err_info_value),
         format!("MPI_ERR_NO_MEM == {}", abi.err_no_mem),

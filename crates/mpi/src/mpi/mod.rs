@@ -21,6 +21,7 @@ pub(crate) const SUCCESS: c_int = 0;
 /// The errors that we raise.
 #[derive(Clone, Copy)]
 pub(crate) enum Class {
+    Arg,
     Base,
     InfoValue,
     NoMem,
@@ -146,6 +147,7 @@ impl Mpi {
     #[cold]
     pub(crate) fn raise(&self, class: Class) -> c_int {
         let code = match class {
+            Class::Arg => self.abi.err_arg,
             Class::Base => self.abi.err_base,
             Class::InfoValue => self.abi.err_info_value,
             Class::NoMem => self.abi.err_no_mem,

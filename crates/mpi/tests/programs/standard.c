@@ -74,6 +74,8 @@ static void record(MPI_Comm *comm, int *code, ...) {
 
 static void each_error_is_raised_on(MPI_Comm comm) {
     void *block;
+    RAISES(MPI_Alloc_mem(-1, MPI_INFO_NULL, &block), MPI_ERR_ARG, comm);
+    RAISES(MPI_Alloc_mem(1, MPI_INFO_NULL, NULL), MPI_ERR_ARG, comm);
     RAISES(MPI_Alloc_mem((MPI_Aint)1 << 60, MPI_INFO_NULL, &block), MPI_ERR_NO_MEM, comm);
     RAISES(MPI_Alloc_mem(INT64_MAX, MPI_INFO_NULL, &block), MPI_ERR_NO_MEM, comm);
     RAISES(alloc_with("mpi_minimum_memory_alignment", "24", &block), MPI_ERR_INFO_VALUE, comm);
@@ -86,7 +88,6 @@ static void each_error_is_raised_on(MPI_Comm comm) {
 
 static void errors_reach_the_right_handler(void) {
     MPI_Errhandler handler;
-    void *block;
     MPI_Comm_create_errhandler(record, &handler);
     MPI_Comm_set_errhandler(MPI_COMM_WORLD, handler);
     each_error_is_raised_on(MPI_COMM_WORLD);
@@ -96,10 +97,11 @@ static void errors_reach_the_right_handler(void) {
 #else
     each_error_is_raised_on(MPI_COMM_WORLD);
 #endif
-    /* These are MPI's own to raise, on the communicator of its choice. */
-    RAISES(MPI_Alloc_mem(-1, MPI_INFO_NULL, &block), MPI_ERR_ARG, raised_on);
-    RAISES(MPI_Alloc_mem(1, MPI_INFO_NULL, NULL), MPI_ERR_ARG, raised_on);
+#if MPI_VERSION < 5
+    /* A bad handle is MPI's own to raise, which conda-forge's MPICH 5 is built not to do. */
+    void *block;
     RAISES(MPI_Alloc_mem(1, (MPI_Info)0, &block), raised_class, raised_on);
+#endif
     MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_ARE_FATAL);
     MPI_Comm_set_errhandler(MPI_COMM_SELF, MPI_ERRORS_ARE_FATAL);
     MPI_Errhandler_free(&handler);
