@@ -17,7 +17,8 @@ impl Loader {
     /// Errors call the library `name`, and give the sentence `install` as the fix.
     pub(super) fn open(file: &CStr, name: &'static str, install: &'static str) -> Result<Self, Error> {
         // SAFETY: the name is terminated, and these libraries' constructors ask nothing of us.
-        let this = Self { handle: unsafe { libc::dlopen(file.as_ptr(), libc::RTLD_NOW) }, name, install };
+        let handle = unsafe { libc::dlopen(file.as_ptr(), libc::RTLD_NOW) };
+        let this = Self { handle, name, install };
         if this.handle.is_null() { Err(this.unusable()) } else { Ok(this) }
     }
 
