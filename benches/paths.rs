@@ -1,6 +1,8 @@
 //! The crate's own paths, for comparing one commit with another: `cargo bench`.
 //! `scripts/bench` sets them beside other allocators and caches.
 
+#![expect(missing_docs, reason = "criterion's macro makes a public function")]
+
 use std::hint::black_box;
 
 use criterion::{BenchmarkId, Criterion, criterion_group, criterion_main};

@@ -121,6 +121,7 @@ fn a_waiter_that_gives_up_does_not_take_the_wake_up_with_it() {
         let quitter = arena.on_shard(1, |arena| arena.press().arm(1, Waker::noop()));
         let waiting = arena.on_shard(1, |arena| assert_eq!(arena.wait_for_block(), 7));
         arena.free(block);
-        (quitter.join().unwrap(), waiting.join().unwrap());
+        quitter.join().unwrap();
+        waiting.join().unwrap();
     });
 }

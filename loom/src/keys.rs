@@ -65,7 +65,8 @@ fn a_key_is_whole_and_fresh_whenever_it_is_seen_beside_a_purge() {
         let reader = spawn(move || _ = reading.locate());
         region.register();
         assert!(region.locate().is_some());
-        (purger.join().unwrap(), reader.join().unwrap());
+        purger.join().unwrap();
+        reader.join().unwrap();
     });
 }
 

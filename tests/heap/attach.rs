@@ -61,7 +61,7 @@ fn every_look_up_has_the_right_key_or_a_defined_answer() {
 
         // Two adjacent regions, so that a range over the end of the first is mapped all the way.
         let next = vec![1u8; 64 * MIB];
-        let first = device.live()[0].clone();
+        let first = device.live()[0];
         assert_eq!(nic.locate(&next).unwrap().addr(), first.address + first.len as u64);
         // SAFETY: the bytes are mapped, and are not read.
         let straddling = unsafe {

@@ -9,6 +9,7 @@ mod memlock;
 mod pages;
 mod posting;
 mod registrations;
+mod soak;
 
 #[global_allocator]
 static HEAP: rdma_heap::RdmaHeap = rdma_heap::RdmaHeap::new();
