@@ -33,13 +33,6 @@
 //! The manual is in the `docs` folder of the source. The crate has run on Soft-RoCE, and not yet on a
 //! hardware NIC.
 
-#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
-compile_error!(
-    "rdma-heap needs 64-bit Linux. To build elsewhere, list it under \
-     [target.'cfg(all(target_os = \"linux\", target_pointer_width = \"64\"))'.dependencies], and put the same \
-     cfg on the code that uses it."
-);
-
 // The layers, from the bottom. Each group uses only those before it.
 mod gauge;
 mod os;
