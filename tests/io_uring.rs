@@ -94,6 +94,10 @@ fn a_ring_has_one_device_at_a_time() {
     let first = Ring::new(&ring).unwrap();
     assert_error(Ring::new(&ring).unwrap_err(), ErrorKind::InvalidInput, "already has fixed buffers");
     drop(first);
+    // The kernels that keep the table have it empty, and it is the program's to remove.
+    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
+    let version: Vec<u32> = release.split('.').take(2).map(|number| number.parse().unwrap()).collect();
+    assert_eq!(ring.submitter().unregister_buffers().is_ok(), version < vec![6, 13]);
     Ring::new(&ring).unwrap();
 }
 

@@ -115,7 +115,8 @@ impl<D: Device> RegistrationCache<D> {
 
     /// Lets peers read exactly `data`, until the guard is dropped. Give them its source's
     /// [`descriptor`](crate::Source::descriptor). Each call costs a registration, even for the heap.
-    /// If the guard is forgotten, they can read those pages for as long as the cache lives.
+    /// If the guard is forgotten, they can read those pages for as long as the cache lives. On a device that
+    /// does not [pin](crate::Limits::pins), that is whatever comes to be at those addresses.
     ///
     /// # Errors
     /// As for [`register`](Self::register).

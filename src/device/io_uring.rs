@@ -31,7 +31,7 @@ use std::ptr::{self, NonNull};
 use std::{fmt, io};
 
 use crate::os::fork::{Delay, Process};
-use crate::os::{Lock, notice};
+use crate::os::{Lock, notice, release};
 use crate::size::{GIB, Size};
 use crate::{Access, Device, Error, ErrorKind, Limits};
 
@@ -46,6 +46,7 @@ const EMPTY: libc::iovec = libc::iovec { iov_base: ptr::null_mut(), iov_len: 0 }
 ///
 /// A ring has one table, and this owns it until dropped: register no other buffers on the ring, and do
 /// not unregister these. It holds a descriptor of its own, so the ring stays open as long as it lives.
+/// Before Linux 6.13 the emptied table stays, since removing it would wait for the ring's requests.
 ///
 /// # Rings with a single issuer
 /// The kernel lets only one thread change the table of an `IORING_SETUP_SINGLE_ISSUER` ring. Attach on
@@ -211,9 +212,15 @@ impl Drop for Ring {
         if !self.process.is_current() {
             return;
         }
-        // SAFETY: this operation takes no argument.
-        let removed = unsafe { call(&self.fd, IORING_UNREGISTER_BUFFERS, ptr::null(), 0) };
-        if removed.is_err_and(|error| error.raw_os_error() == Some(libc::EEXIST)) {
+        // Older kernels would wait for every request that uses a registered buffer or file, perhaps for ever.
+        let left_pinned = if release::at_least(6, 13) {
+            // SAFETY: this operation takes no argument.
+            let removed = unsafe { call(&self.fd, IORING_UNREGISTER_BUFFERS, ptr::null(), 0) };
+            removed.err().and_then(|error| error.raw_os_error())
+        } else {
+            self.flush().err().and_then(|error| error.raw_os_error())
+        };
+        if left_pinned == Some(libc::EEXIST) {
             notice::once!(
                 Other,
                 "{} has a single issuer and was detached on another thread, so its buffers stay pinned \
@@ -256,7 +263,7 @@ fn explain(name: &str, error: &io::Error) -> Error {
         Some(libc::EBUSY) => (
             ErrorKind::InvalidInput,
             "already has fixed buffers, and a ring has one table of them. If it is attached, clone that \
-             attachment; if not, unregister its buffers first.",
+             attachment; if not, unregister its buffers first. Before Linux 6.13, a detached ring needs that too.",
         ),
         Some(libc::ENXIO) => (
             ErrorKind::InvalidInput,

@@ -86,7 +86,11 @@ unsafe fn claim(pointer: *mut u8) -> Result<Owned, Misuse> {
     }
     // SAFETY: the caller's promise.
     let block = ManuallyDrop::new(unsafe { Block::from_identified(pointer.addr(), shape, owner) });
-    if block.just_freed() { Err(Misuse::AlreadyFree) } else { Ok(Owned::Arena(block, shape)) }
+    if block.just_freed() {
+        return Err(Misuse::AlreadyFree);
+    }
+    // Upkeep may have moved it from the cache to its span between those two looks.
+    identify(pointer).map(|_| Owned::Arena(block, shape))
 }
 
 /// Frees a block of the global pool or of any arena.

@@ -15,6 +15,7 @@ pub(crate) mod memory;
 pub(crate) mod notice;
 pub(crate) mod pages;
 mod relaxed;
+pub(crate) mod release;
 mod signal;
 pub(crate) mod sync;
 mod table;

@@ -3,6 +3,7 @@
  *   - nothing works before cuInit, or in a forked child;
  *   - registering, unregistering and copying need a context that is current on the calling thread;
  *   - a registration must be of host memory, writable unless it is READ_ONLY, and overlap no other;
+ *   - while a graph is being captured, only a thread in relaxed mode may register or unregister;
  *   - unregistering takes a registration's first address;
  *   - a copy's host range is inside one registration, or touches none;
  *   - a registration serves other contexts only if it is PORTABLE, and ends with the context that made it.
@@ -18,8 +19,8 @@
 #include <unistd.h>
 
 enum { OK, INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, INVALID_DEVICE = 101, INVALID_CONTEXT = 201,
-       ALREADY_REGISTERED = 712, NOT_REGISTERED, NOT_SUPPORTED = 801 };
-enum { PORTABLE = 1, READ_ONLY = 8 };
+       ALREADY_REGISTERED = 712, NOT_REGISTERED, NOT_SUPPORTED = 801, CAPTURE_UNSUPPORTED = 900 };
+enum { PORTABLE = 1, READ_ONLY = 8, RELAXED = 2 };
 enum kind { UNUSED, HOST, DEVICE, MANAGED };
 enum { GPUS = 2, RANGES = 256, DEPTH = 8 };
 
@@ -39,7 +40,8 @@ static struct range {
 static pid_t started_in;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static __thread size_t *stack[DEPTH + 1]; /* a context is its count of references */
-static __thread int depth;
+static __thread int depth, capture_mode;
+static int capturing;
 
 static void unlock(int *unused) { pthread_mutex_unlock(&lock); }
 
@@ -124,9 +126,19 @@ int cuCtxSetCurrent(size_t *context) { STARTED; return stack[depth] = context, O
 int cuCtxSynchronize(void) { IN_CONTEXT; return OK; }
 int cuStreamCreate(void **stream, unsigned flags) { IN_CONTEXT; return *stream = stack[depth], OK; }
 
+int cuStreamBeginCapture_v2(void *stream, int mode) { IN_CONTEXT; return capturing = 1, OK; }
+int cuStreamEndCapture(void *stream, void **graph) { IN_CONTEXT; return capturing = 0, OK; }
+
+int cuThreadExchangeStreamCaptureMode(int *mode)
+{
+    int old = capture_mode;
+    return capture_mode = *mode, *mode = old, OK;
+}
+
 int cuMemHostRegister_v2(char *start, size_t len, unsigned flags)
 {
     IN_CONTEXT;
+    REQUIRE(!capturing || capture_mode == RELAXED, CAPTURE_UNSUPPORTED);
     struct range *other = overlapping(start, len);
     size_t offset = (uintptr_t)start % getpagesize();
     REQUIRE(len, INVALID_VALUE);
@@ -143,6 +155,7 @@ int cuMemHostRegister_v2(char *start, size_t len, unsigned flags)
 int cuMemHostUnregister(char *start)
 {
     IN_CONTEXT;
+    REQUIRE(!capturing || capture_mode == RELAXED, CAPTURE_UNSUPPORTED);
     struct range *range = overlapping(start, 1);
     REQUIRE(range && range->kind == HOST, NOT_REGISTERED);
     REQUIRE(range->start == start, INVALID_VALUE);

@@ -74,6 +74,25 @@ fn register(gpu: &Gpu, memory: &[u8], access: Access) -> Result<Pinned, Error> {
 }
 
 #[test]
+fn pinning_and_unpinning_leave_a_graph_capture_alone() {
+    with_gpu(|gpu| {
+        make_current(gpu.device());
+        // SAFETY: it takes a stream and a mode.
+        assert_eq!(unsafe { call(c"cuStreamBeginCapture_v2", [0; 4]) }, 0);
+        gpu.locate(&vec![0u8; 2 * FIRST_REGION]).unwrap();
+        rdma_heap::trim();
+        assert_eq!(State::PinnedBytes.get(), FIRST_REGION);
+        let mut mode = 0u32;
+        // SAFETY: the first takes a place for a mode, and the stand-in's second writes nothing.
+        unsafe {
+            call(c"cuThreadExchangeStreamCaptureMode", [(&raw mut mode).expose_provenance(), 0, 0, 0]);
+            assert_eq!(call(c"cuStreamEndCapture", [0; 4]), 0);
+        }
+        assert_eq!(mode, 0, "the thread has its own mode back");
+    });
+}
+
+#[test]
 fn no_copy_spans_two_registrations_as_the_heap_grows() {
     with_gpu(|gpu| {
         make_current(gpu.device());

@@ -43,5 +43,6 @@ fn every_cuda_constant_is_the_bindings() {
     agree!(cudarc::driver::sys => CU_MEMHOSTREGISTER_PORTABLE, CU_MEMHOSTREGISTER_DEVICEMAP, CU_MEMHOSTREGISTER_READ_ONLY);
     agree!(sys::CUdevice_attribute => CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED);
     agree!(sys::CUpointer_attribute => CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_MANAGED);
+    agree!(sys::CUstreamCaptureMode => CU_STREAM_CAPTURE_MODE_RELAXED);
     agree!(sys::CUmemorytype => CU_MEMORYTYPE_HOST, CU_MEMORYTYPE_DEVICE);
 }

@@ -8,6 +8,7 @@ mod fabric;
 mod native;
 
 use std::fs::File;
+use std::io::Write;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
@@ -15,7 +16,7 @@ use fabric::{Side, ffi::*};
 use io_uring::{IoUring, opcode, squeue::Entry, types::Fd};
 use rdma_heap::io_uring::Ring;
 use rdma_heap::{Access, Arena, ErrorKind, RdmaHeap, Settings, attach};
-use rdma_heap_guest_tests::{Fresh, MIB, is_pattern, kernel, pattern, port};
+use rdma_heap_guest_tests::{Fresh, MIB, eventually, is_pattern, kernel, pattern, port};
 
 const HEAP_SIZE: usize = 16 * MIB;
 const LEN: usize = MIB;
@@ -28,6 +29,14 @@ static HEAP: RdmaHeap = RdmaHeap::with(Settings::new().initial(HEAP_SIZE));
 fn verbs(provider: &str) -> Arc<Side> {
     kernel::assert_in_guest();
     Side::open(provider, "192.0.2.1", FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY)
+}
+
+fn refused_for_its_cache(side: &Arc<Side>) {
+    let error = attach(side.device().unwrap()).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Unsupported);
+    assert!(error.to_string().contains(NO_CACHE.0), "{error}");
+    // SAFETY: there is no peer.
+    attach(unsafe { side.device().unwrap().with_implied_rights() }).unwrap();
 }
 
 fn complete(ring: &mut IoUring, request: Entry) -> i32 {
@@ -93,15 +102,42 @@ fn the_verbs_provider_registers_each_region_once_and_lets_it_go() {
 
 #[test]
 fn the_verbs_providers_cache_does_not_open_the_heap_unasked() {
+    Fresh::new().run(|| ["verbs", "verbs;ofi_rxm"].map(verbs).iter().for_each(refused_for_its_cache));
+}
+
+#[test]
+fn a_full_cache_is_not_taken_for_none() {
+    Fresh::new().env("FI_MR_CACHE_MAX_SIZE", "1").run(|| refused_for_its_cache(&verbs("verbs")));
+}
+
+#[test]
+fn a_cache_that_was_turned_off_too_late_is_found() {
     Fresh::new().run(|| {
-        for provider in ["verbs", "verbs;ofi_rxm"] {
-            let side = verbs(provider);
-            let error = attach(side.device().unwrap()).unwrap_err();
-            assert_eq!(error.kind(), ErrorKind::Unsupported);
-            assert!(error.to_string().contains(NO_CACHE.0), "{error}");
-            // SAFETY: there is no peer.
-            attach(unsafe { side.device().unwrap().with_implied_rights() }).unwrap();
-        }
+        let side = verbs("verbs");
+        // SAFETY: no other thread of this process reads the environment.
+        unsafe { std::env::set_var(NO_CACHE.0, NO_CACHE.1) };
+        refused_for_its_cache(&side);
+    });
+}
+
+#[test]
+fn dropping_a_ring_does_not_wait_for_its_requests() {
+    Fresh::new().run(|| {
+        let (mut ring, (reader, mut writer)) = (IoUring::new(2).unwrap(), std::io::pipe().unwrap());
+        let (device, pinned) = (Ring::new(&ring).unwrap(), kernel::pinned());
+        let (disk, data) = (attach(device).unwrap(), vec![0u8; 8].leak());
+        let sink = disk.locate_mut(data).unwrap();
+        let read = opcode::ReadFixed::new(Fd(reader.as_raw_fd()), sink.as_mut_ptr(), 8, sink.key());
+        // SAFETY: the buffer is never freed, and not read until the request is over.
+        unsafe { ring.submission().push(&read.build()) }.unwrap();
+        ring.submit().unwrap();
+
+        let detaching = std::thread::spawn(|| disk.detach().unwrap());
+        eventually("the ring is detached", || detaching.is_finished());
+        writer.write_all(b"12345678").unwrap();
+        ring.submit_and_wait(1).unwrap();
+        assert_eq!(data, b"12345678");
+        eventually("the memory is unpinned", || kernel::pinned() == pinned);
     });
 }
 

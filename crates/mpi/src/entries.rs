@@ -2,6 +2,9 @@
 //!
 //! Each has both its names, since Fortran bindings call either. What is not ours goes to the next
 //! function of the same name, so a profiler that is loaded after us still sees it.
+//!
+//! A C++ program's error handler may throw, and the exception must pass through us as it does through MPI.
+//! So `guarded`, which stops our own panics, is never around a call that raises one of the program's errors.
 
 #![allow(non_snake_case, reason = "these are MPI's names")]
 
@@ -10,11 +13,8 @@ use std::ffi::{c_char, c_int, c_void};
 use rdma_heap_c::boundary::guarded;
 
 use crate::loader::next;
-use crate::mpi::Handle;
+use crate::mpi::{FAILED, Handle, SUCCESS};
 use crate::{memory, report};
-
-/// Not zero, and so an error in every ABI.
-const FAILED: c_int = 1;
 
 /// Defines a function under two names. In its body, `$real()` makes the same call to the real MPI.
 macro_rules! entry {
@@ -23,8 +23,8 @@ macro_rules! entry {
     };
     (@one $name:ident $text:literal ($($parameter:ident: $type:ty),*) $real:ident $body:expr) => {
         #[unsafe(no_mangle)]
-        unsafe extern "C" fn $name($($parameter: $type),*) -> c_int {
-            let $real = || match next!($text, unsafe extern "C" fn($($type),*) -> c_int) {
+        unsafe extern "C-unwind" fn $name($($parameter: $type),*) -> c_int {
+            let $real = || match next!($text, unsafe extern "C-unwind" fn($($type),*) -> c_int) {
                 // SAFETY: the program made this very call.
                 Some(real) => unsafe { real($($parameter),*) },
                 None => {
@@ -32,7 +32,7 @@ macro_rules! entry {
                     FAILED
                 }
             };
-            guarded(|| Ok($body)).unwrap_or(FAILED)
+            $body
         }
     };
 }
@@ -52,19 +52,29 @@ entry!(
 
 entry!(
     [MPI_Init c"MPI_Init", PMPI_Init c"PMPI_Init"] (argc: *mut c_int, argv: *mut *mut *mut c_char),
-    real => report::after_init(real())
+    real => after_init(real())
 );
 
 entry!(
     [MPI_Init_thread c"MPI_Init_thread", PMPI_Init_thread c"PMPI_Init_thread"]
     (argc: *mut c_int, argv: *mut *mut *mut c_char, required: c_int, provided: *mut c_int),
-    real => report::after_init(real())
+    real => after_init(real())
 );
 
 entry!(
     [MPI_Finalize c"MPI_Finalize", PMPI_Finalize c"PMPI_Finalize"] (),
     real => {
-        report::before_finalize();
+        _ = guarded(|| { report::before_finalize(); Ok(()) });
         real()
     }
 );
+
+fn after_init(code: c_int) -> c_int {
+    if code == SUCCESS {
+        _ = guarded(|| {
+            report::after_init();
+            Ok(())
+        });
+    }
+    code
+}

@@ -10,10 +10,11 @@ use std::sync::{Mutex, OnceLock};
 use rdma_heap::internal::raw::{self, Misuse};
 use rdma_heap::internal::{Size, views};
 use rdma_heap::{Arena, Error, ExposedArena};
+use rdma_heap_c::boundary::guarded;
 use rdma_heap_c::{RDMA_HEAP_MAX_ALIGN, RDMA_HEAP_MIN_ALIGN};
 
 use crate::counters::{LEFT_TO_MPI, SERVED};
-use crate::mpi::{Class, Handle, Mpi, SUCCESS};
+use crate::mpi::{Class, FAILED, Handle, Mpi, SUCCESS};
 
 /// Under a small memlock limit, the heap's own default would hold few messages.
 const LEAST_RESERVE: usize = 4 << 20;
@@ -97,7 +98,10 @@ pub(crate) unsafe fn alloc(size: isize, info: Handle, base: *mut *mut c_void) ->
     let Ok(layout) = Layout::from_size_align(size, align) else {
         return no_memory(&"no block is that large.");
     };
-    match arena().and_then(|arena| raw::alloc_in(arena, layout, None)) {
+    let Ok(served) = guarded(|| Ok(arena().and_then(|arena| raw::alloc_in(arena, layout, None)))) else {
+        return Some(FAILED);
+    };
+    match served {
         Ok(block) => {
             SERVED.count();
             // SAFETY: the caller's promise. A Fortran integer need not be aligned.
@@ -114,7 +118,8 @@ pub(crate) unsafe fn alloc(size: isize, info: Handle, base: *mut *mut c_void) ->
 /// The argument is that of `MPI_Free_mem`.
 pub(crate) unsafe fn free(base: *mut c_void) -> Option<c_int> {
     // SAFETY: the caller's promise.
-    match unsafe { raw::free(base.cast()) } {
+    let Ok(freed) = guarded(|| Ok(unsafe { raw::free(base.cast()) })) else { return Some(FAILED) };
+    match freed {
         Ok(()) => Some(SUCCESS),
         Err(Misuse::Foreign) => None,
         Err(misuse) => {

@@ -23,5 +23,7 @@ pub const CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED: c_uint = 99;
 pub const CU_POINTER_ATTRIBUTE_MEMORY_TYPE: c_uint = 2;
 pub const CU_POINTER_ATTRIBUTE_IS_MANAGED: c_uint = 8;
 
+pub const CU_STREAM_CAPTURE_MODE_RELAXED: c_uint = 2;
+
 pub const CU_MEMORYTYPE_HOST: c_uint = 1;
 pub const CU_MEMORYTYPE_DEVICE: c_uint = 2;

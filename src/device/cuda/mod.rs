@@ -103,7 +103,13 @@ impl Gpu {
         if pushed != CUDA_SUCCESS {
             return pushed;
         }
+        // In any other mode, this call could spoil a graph that some thread is capturing.
+        let mut mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: it swaps one integer.
+        let mut exchange_mode = || unsafe { (self.driver.exchange_capture_mode)(&mut mode) };
+        exchange_mode();
         let status = call();
+        exchange_mode();
         // SAFETY: it writes one pointer.
         unsafe { (self.driver.pop_context)(&mut ptr::null_mut()) };
         status

@@ -140,7 +140,9 @@ impl Domain {
             process: Process::current(),
             owner: ManuallyDrop::new(Box::new(owner)),
         };
-        let cached = provider.split(';').next() == Some("verbs") && this.has_cache();
+        // A full cache would pass the probe, and the variables may have been set after libfabric read them.
+        let cached =
+            provider.split(';').next() == Some("verbs") && (!Implied::caches_are_off() || this.shares_keys());
         this.implied.extend(cached.then_some(Implied::VERBS_CACHE));
         this.implied.extend(Implied::by_rendezvous(&provider, mode));
         Ok(this)
@@ -149,8 +151,9 @@ impl Domain {
     /// Accepts the rights that the provider gives peers unasked.
     ///
     /// The `verbs` provider opens every registration to remote reads and writes while its own cache is on.
-    /// `efa`, and `ofi_rxm` under `FI_MR_LOCAL`, open to remote reads whatever may be sent. Without this
-    /// call, a registration that would get more than it asks for is refused.
+    /// `efa`, and `ofi_rxm` under `FI_MR_LOCAL`, open to remote reads whatever may be sent, and `efa` opens to
+    /// remote writes whatever may be received into. Without this call, a registration that would get more than
+    /// it asks for is refused.
     ///
     /// # Safety
     /// As for [`attach_exposed`](crate::attach_exposed): a peer that learns or guesses a key reaches a
@@ -167,9 +170,8 @@ impl Domain {
         self.raw.as_ptr().cast()
     }
 
-    /// Whether the provider answers a second registration of the same page with the first. Its
-    /// variables cannot tell us, since a cache that fails to start is left out without a word.
-    fn has_cache(&self) -> bool {
+    /// Whether the provider answers a second registration of the same page with the first.
+    fn shares_keys(&self) -> bool {
         let Ok(page) = memmap2::MmapMut::map_anon(1) else { return true };
         // SAFETY: the page is ours, and both registrations are closed before it goes.
         unsafe {

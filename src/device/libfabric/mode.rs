@@ -100,12 +100,19 @@ impl Implied {
                 FI_MR_CACHE_MAX_COUNT=0",
     };
 
+    /// Whether the user has turned libfabric's caches off.
+    pub(super) fn caches_are_off() -> bool {
+        let is = |name, value| std::env::var_os(name).is_some_and(|it| it == value);
+        is("FI_MR_CACHE_MAX_COUNT", "0") || is("FI_MR_CACHE_MONITOR", "disabled")
+    }
+
     /// For providers that send a large message by having the peer fetch it.
     pub(super) fn by_rendezvous(provider: &str, mode: Mode) -> Option<Self> {
         let rxm = is_rxm(provider) && mode.local;
-        // With this variable, ofi_rxm has the sender write instead.
-        let writes = rxm && std::env::var_os("FI_OFI_RXM_USE_RNDV_WRITE").is_some();
-        (rxm || provider == "efa").then_some(Self {
+        // efa opens whatever may be received into. With this variable, so does ofi_rxm.
+        let efa = provider == "efa";
+        let writes = efa || std::env::var_os("FI_OFI_RXM_USE_RNDV_WRITE").is_some();
+        (rxm || efa).then_some(Self {
             access: if writes { Access::REMOTE_READ | Access::REMOTE_WRITE } else { Access::REMOTE_READ },
             cause: "this provider moves large messages by RDMA on their buffers. Give peers that right yourself",
         })
@@ -134,4 +141,23 @@ pub(super) fn flags(access: Access, messages: u64) -> u64 {
         (Access::REMOTE_ATOMIC, FI_REMOTE_READ | FI_REMOTE_WRITE),
     ];
     rights.iter().filter(|(right, _)| access.contains(*right)).fold(0, |all, (_, flags)| all | flags)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_provider_that_fetches_large_messages_is_known_by_what_it_opens() {
+        let implied = |provider, local| {
+            let mode = Mode { virtual_addresses: true, key_mask: None, pins: true, local };
+            Implied::by_rendezvous(provider, mode).map(|implied| implied.access)
+        };
+        for local in [false, true] {
+            assert_eq!(implied("efa", local), Some(Access::REMOTE_READ | Access::REMOTE_WRITE));
+            assert_eq!(implied("tcp", local), None);
+        }
+        assert_eq!(implied("tcp;ofi_rxm", true), Some(Access::REMOTE_READ));
+        assert_eq!(implied("tcp;ofi_rxm", false), None);
+    }
 }

@@ -72,27 +72,9 @@ impl Library {
     /// Whether a child gets its own copy of pinned pages at once, which leaves the parent's pages
     /// under the parent's registrations.
     pub(super) fn kernel_copies_on_fork(&self) -> bool {
-        // The library knows of backports. The release covers a library too old to ask.
+        // The library knows of backports. The release covers a library too old to ask: Linux has copied
+        // pinned pages since 5.9, and pinned hugetlb pages since 5.12.
         self.is_fork_initialized.is_some_and(|status| status() == ffi::IBV_FORK_UNNEEDED)
-            || std::fs::read_to_string("/proc/sys/kernel/osrelease").is_ok_and(|it| copies_on_fork(&it))
-    }
-}
-
-/// Linux has copied pinned pages since 5.9, and pinned hugetlb pages since 5.12.
-fn copies_on_fork(release: &str) -> bool {
-    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse::<u32>().ok());
-    (numbers.next().flatten(), numbers.next().flatten()) >= (Some(5), Some(12))
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn kernel_releases_compare_as_numbers() {
-        for release in ["5.12.0", "5.14.0-427.el9.x86_64\n", "6.1.0-40-amd64", "10.0"] {
-            assert!(super::copies_on_fork(release), "{release}");
-        }
-        for release in ["5.9.16", "5.4.0-150-generic", "4.18.0-553.el8", ""] {
-            assert!(!super::copies_on_fork(release), "{release}");
-        }
+            || crate::os::release::at_least(5, 12)
     }
 }

@@ -17,6 +17,8 @@ pub(crate) struct Handle(usize);
 
 /// `MPI_SUCCESS`
 pub(crate) const SUCCESS: c_int = 0;
+/// Not zero, and so an error in every ABI.
+pub(crate) const FAILED: c_int = 1;
 
 /// The errors that we raise.
 #[derive(Clone, Copy)]
@@ -27,11 +29,19 @@ pub(crate) enum Class {
     NoMem,
 }
 
-type Query = unsafe extern "C" fn(*mut c_int) -> c_int;
-type VersionQuery = unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int;
-type CommQuery = unsafe extern "C" fn(Handle, *mut c_int) -> c_int;
-type Gather =
-    unsafe extern "C" fn(*const c_void, c_int, Handle, *mut c_void, c_int, Handle, c_int, Handle) -> c_int;
+type Query = unsafe extern "C-unwind" fn(*mut c_int) -> c_int;
+type VersionQuery = unsafe extern "C-unwind" fn(*mut c_int, *mut c_int) -> c_int;
+type CommQuery = unsafe extern "C-unwind" fn(Handle, *mut c_int) -> c_int;
+type Gather = unsafe extern "C-unwind" fn(
+    *const c_void,
+    c_int,
+    Handle,
+    *mut c_void,
+    c_int,
+    Handle,
+    c_int,
+    Handle,
+) -> c_int;
 
 pub(crate) struct Mpi {
     abi: &'static Abi,
@@ -47,10 +57,10 @@ pub(crate) struct Mpi {
     comm_rank: CommQuery,
     comm_size: CommQuery,
     gather: Gather,
-    info_get: unsafe extern "C" fn(Handle, *const c_char, c_int, *mut c_char, *mut c_int) -> c_int,
-    get_errhandler: unsafe extern "C" fn(Handle, *mut c_void) -> c_int,
-    free_errhandler: unsafe extern "C" fn(*mut c_void) -> c_int,
-    call_errhandler: unsafe extern "C" fn(Handle, c_int) -> c_int,
+    info_get: unsafe extern "C-unwind" fn(Handle, *const c_char, c_int, *mut c_char, *mut c_int) -> c_int,
+    get_errhandler: unsafe extern "C-unwind" fn(Handle, *mut c_void) -> c_int,
+    free_errhandler: unsafe extern "C-unwind" fn(*mut c_void) -> c_int,
+    call_errhandler: unsafe extern "C-unwind" fn(Handle, c_int) -> c_int,
 }
 
 impl Mpi {

@@ -3,14 +3,13 @@
 mod figures;
 mod ports;
 
-use std::ffi::c_int;
 use std::io::Write;
 use std::sync::{Mutex, OnceLock};
 
 use rdma_heap::internal::{self, Report, views};
 
 use crate::counters::{LEFT_TO_MPI, MADE, PASSED, PASSED_BYTES, PASSED_PEAK, SAVED, SERVED};
-use crate::mpi::{Mpi, SUCCESS};
+use crate::mpi::Mpi;
 use figures::{Figure, Figures};
 
 /// What is to be printed, until it has been. A profiler between the two names brings us here twice.
@@ -21,14 +20,12 @@ struct Due {
     packets_at_start: Option<u64>,
 }
 
-/// Takes the result of `MPI_Init`, and hands it back.
-pub(crate) fn after_init(code: c_int) -> c_int {
+pub(crate) fn after_init() {
     // Asking for the settings starts the heap, which a program that never allocates should be spared.
-    if code == SUCCESS && std::env::var_os("RDMA_HEAP_REPORT").is_some() && Mpi::get().is_some() {
+    if std::env::var_os("RDMA_HEAP_REPORT").is_some() && Mpi::get().is_some() {
         let due = || Due { report: internal::take_over_report(), packets_at_start: ports::packets() };
         DUE.get_or_init(|| Mutex::new(Some(due())));
     }
-    code
 }
 
 pub(crate) fn before_finalize() {
