@@ -256,3 +256,22 @@ fn pages_freed_under_a_passing_pin_go_back_when_it_ends() {
         eventually("the pages go", || resident() <= before + 16 * MIB);
     });
 }
+
+#[test]
+fn a_large_heap_is_faulted_in_by_several_threads() {
+    let faults = |whose| {
+        // SAFETY: the struct is plain integers.
+        let mut usage: libc::rusage = unsafe { std::mem::zeroed() };
+        // SAFETY: it writes only the struct.
+        assert_eq!(unsafe { libc::getrusage(whose, &mut usage) }, 0);
+        usage.ru_minflt as usize
+    };
+    alone().set("INITIAL", "512M").set("PAGES", "base").run(|| {
+        let before = (faults(libc::RUSAGE_THREAD), faults(libc::RUSAGE_SELF));
+        let _nic = attached();
+        let (here, all) = (faults(libc::RUSAGE_THREAD) - before.0, faults(libc::RUSAGE_SELF) - before.1);
+        assert!(resident() >= 512 * MIB);
+        let several_cores = std::thread::available_parallelism().unwrap().get() > 1;
+        assert_eq!(here < all * 3 / 4, several_cores, "this thread took {here} of {all} faults");
+    });
+}
