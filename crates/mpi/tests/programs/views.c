@@ -1,4 +1,5 @@
-/* Which requests get a view, and what a view is like, held against the guest kernel's counts. */
+/* Which requests get a view, and what a view is like, held against the guest kernel's counts.
+ * MPI itself must be kept off RDMA: UCX registers pools of its own from a thread, at any moment. */
 #include <infiniband/verbs.h>
 #include <mpi.h>
 #include <rdma_heap.h>
@@ -80,11 +81,12 @@ static void a_view_keeps_addresses_out_of_use_but_not_pages(void) {
 int main(int argc, char **argv) {
     int ranks;
     CHECK(!MPI_Init(&argc, &argv) && !MPI_Comm_size(MPI_COMM_WORLD, &ranks) && ranks == 1);
-    size_t before = pinned();
+    CHECK(pinned() == 0);
     pd = ibv_alloc_pd(ibv_open_device(*ibv_get_device_list(NULL)));
     views_share_one_registration_for_each_set_of_flags();
     every_other_request_passes_through();
     a_view_keeps_addresses_out_of_use_but_not_pages();
-    CHECK(ibv_dealloc_pd(pd) == 0 && pinned() == before);
+    CHECK(ibv_dealloc_pd(pd) == 0);
+    CHECK(pinned() == 0);
     MPI_Finalize();
 }
