@@ -82,7 +82,7 @@ struct fi_info;
  * For `rdma_heap_fabric_attach`: accepts the remote rights that some providers add unasked. A peer
  * that has a key can then reach a whole region of the heap, or the pages of a cached foreign buffer.
  */
-#define RDMA_HEAP_IMPLIED_RIGHTS 1
+#define RDMA_HEAP_FABRIC_IMPLIED_RIGHTS 1
 
 /**
  * A pool of blocks with a limit, whose memory goes back after a burst.
@@ -425,7 +425,7 @@ void rdma_heap_arena_destroy(rdma_heap_arena *arena);
 
 /**
  * Like `rdma_heap_attach`, for a libfabric domain. `info` is what was given to `fi_domain`, and is
- * read during this call only. `flags` is 0 or `RDMA_HEAP_IMPLIED_RIGHTS`.
+ * read during this call only. `flags` is 0 or `RDMA_HEAP_FABRIC_IMPLIED_RIGHTS`.
  *
  * Fails with `EOPNOTSUPP`, and names it, for a mode that cannot be served.
  *

@@ -22,7 +22,7 @@ enum Message {
     Text(Arc<str>),
     Fixed(&'static str),
     Space(Failure),
-    ArenaFull { name: Arc<str>, wanted: usize, in_use: usize, limit: usize },
+    ArenaFull { name: Arc<str>, wanted: usize, in_use: usize, taken: usize, limit: usize },
     NotInHeap { address: usize, len: usize, begins_inside: bool },
 }
 
@@ -85,9 +85,10 @@ impl Error {
         name: Arc<str>,
         wanted: usize,
         in_use: usize,
+        taken: usize,
         limit: usize,
     ) -> Self {
-        Self { kind, errno: None, message: Message::ArenaFull { name, wanted, in_use, limit } }
+        Self { kind, errno: None, message: Message::ArenaFull { name, wanted, in_use, taken, limit } }
     }
 
     pub(crate) fn with_errno(self, errno: Option<i32>) -> Self {
@@ -116,15 +117,18 @@ impl fmt::Display for Error {
             Message::Text(text) => f.write_str(text),
             Message::Fixed(text) => f.write_str(text),
             Message::Space(failure) => failure.fmt(f),
-            Message::ArenaFull { name, wanted, in_use, limit } => write!(
-                f,
-                "arena {name:?} {} no room for {}: its buffers take {} of its limit of {}. Free a buffer, wait \
-                 for one with `alloc_timeout` or `alloc_async`, or raise the limit.",
-                if self.kind == ErrorKind::TimedOut { "timed out with" } else { "has" },
-                Size(*wanted),
-                Size(*in_use),
-                Size(*limit)
-            ),
+            Message::ArenaFull { name, wanted, in_use, taken, limit } => {
+                let verb = if self.kind == ErrorKind::TimedOut { "timed out with" } else { "has" };
+                let [wanted, held, limit] = [*wanted, *taken, *limit].map(Size);
+                write!(
+                    f,
+                    "arena {name:?} {verb} no room for {wanted}: its buffers take {held} of its limit of {limit}"
+                )?;
+                if *in_use < taken / 2 {
+                    write!(f, " (they are only {}, but each small size takes a slab)", Size(*in_use))?;
+                }
+                f.write_str(". Free a buffer, use a call that waits for one, or raise the limit.")
+            }
             Message::NotInHeap { address, len, begins_inside: true } => write!(
                 f,
                 "the {} at {address:#x} run past the end of their region, and so past their block. Check the length.",

@@ -85,6 +85,7 @@ impl<B> ArenaBuilder<B> {
 
     /// Gives the peers of `attachment` these rights to the arena, whose buffers are then
     /// [`ExposedBuffer`]s. Call it once for each attachment: the arena is registered on no other.
+    /// At least one call must give a remote right.
     ///
     /// The arena gets regions of its own, so that its rkeys reach nothing else. But **an rkey reaches
     /// its whole region, and outlives the buffer that it was given out for**. Peers that must not see
@@ -128,7 +129,13 @@ impl<B> ArenaBuilder<B> {
 fn check(plan: &Plan, pages: Pages) -> Result<(), String> {
     let (reserve, limit, page) =
         (Size(plan.reserve), Size(plan.limit), pages.hugetlb_size().unwrap_or(GRAIN));
+    let exposes_nothing = matches!(&plan.audience, Audience::Named(names)
+        if !names.is_empty() && !names.iter().any(|(_, access)| access.is_remote()));
     match plan.fixed {
+        _ if exposes_nothing => Err(
+            "it is exposed with no remote right. Give one, such as `Access::REMOTE_WRITE`, or make it local."
+                .into(),
+        ),
         _ if plan.limit < crate::pool::UNIT => Err(format!("its limit, {limit}, is below the least, 4 KiB.")),
         _ if plan.reserve > plan.limit => {
             Err(format!("its reserve, {reserve}, is above its limit, {limit}."))

@@ -195,8 +195,8 @@ impl Store {
         }
         self.count_refusal();
         let text = format_args!(
-            "arena {:?} can never hold {} aligned to {}, which take {}: its limit and reserve leave at most {} in one \
-             piece. Raise its limit.",
+            "arena {:?} can never hold a block of {} aligned to {} ({} once rounded): its limit and reserve leave at \
+             most {} in one piece. Raise its limit.",
             plan.name,
             Size(layout.size()),
             layout.align(),
@@ -212,7 +212,8 @@ impl Store {
 
     pub(super) fn refuse(&self, kind: ErrorKind, layout: Layout) -> Error {
         self.count_refusal();
-        Error::arena_full(kind, self.plan.name.clone(), layout.size(), self.in_use(), self.plan.limit)
+        let Plan { name, limit, .. } = &self.plan;
+        Error::arena_full(kind, name.clone(), layout.size(), self.in_use(), self.pool.taken(), *limit)
     }
 
     /// # Safety

@@ -9,7 +9,7 @@ use crate::device::Device;
 use crate::error::{Error, ErrorKind};
 use crate::os::limits::{self, Limit};
 use crate::size::Size;
-use crate::space::Space;
+use crate::space::{GRAIN, Space};
 
 pub(super) fn check_limits<D: Device>(
     registrar: &Registrar<D>,
@@ -48,7 +48,7 @@ pub(super) fn over_memlock(len: usize) -> Option<(Limit, usize)> {
     let limit = limits::memlock()?;
     let pinned = limits::pinned().unwrap_or_else(|| TOTALS.bytes.now());
     // A range that is not aligned takes a page more at each end.
-    let slack = if len.is_multiple_of(crate::space::GRAIN) { 0 } else { 2 * crate::os::pages::base_size() };
+    let slack = if len.is_multiple_of(GRAIN) { 0 } else { 2 * crate::os::pages::base_size() };
     (pinned.saturating_add(len).saturating_add(slack) > limit.soft).then_some((limit, pinned))
 }
 
@@ -99,8 +99,12 @@ fn memlock(name: &str, len: usize, pinned: usize, limit: Limit, elsewhere: usize
     if limit.hard >= pinned.saturating_add(len) {
         text += "\n  shell:    ulimit -l hard   (needs no root)";
     } else {
-        text += "\n  no root:  use less: lower RDMA_HEAP_INITIAL, RDMA_HEAP_LARGEST_REGION and arenas' reserves\
-                 \n  shell:    ulimit -l unlimited, after `* - memlock unlimited` in /etc/security/limits.conf and a new login";
+        if limit.hard >= GRAIN {
+            text += "\n  no root:  use less: smaller buffers, RDMA_HEAP_INITIAL, RDMA_HEAP_LARGEST_REGION and arenas' reserves";
+        } else if len >= GRAIN {
+            text += " No setting helps, since the heap pins 2 MiB at least.";
+        }
+        text += "\n  shell:    ulimit -l unlimited, after `* - memlock unlimited` in /etc/security/limits.conf and a new login";
     }
     text += "\n  systemd:  LimitMEMLOCK=infinity in the unit\
              \n  Docker:   --ulimit memlock=-1\

@@ -117,7 +117,8 @@ impl TestDevice {
         self
     }
 
-    /// Gives `ENOMEM` rather than hold more than `bytes` in all, as the kernel does at `ulimit -l`.
+    /// Gives `ENOMEM` rather than hold more than `bytes` in all. Callers see
+    /// [`Device`](crate::ErrorKind::Device): only the process's real limit makes it `Memlock`.
     #[must_use]
     pub fn with_max_bytes(self, bytes: usize) -> Self {
         self.books().max_bytes = Some(bytes);

@@ -126,7 +126,16 @@ impl Global {
     pub(super) fn report(&self, bytes: usize, failure: Failure) {
         let last = self.last_failure.lock().replace(failure);
         if last.is_none_or(|last| discriminant(&last) != discriminant(&failure)) {
-            notice::post(notice::Topic::Other, format_args!("cannot allocate {}: {failure}", Size(bytes)));
+            let or = match failure {
+                Failure::NoHugetlb { .. } | Failure::HugetlbPool { .. } | Failure::HugetlbDenied { .. } => {
+                    " Or choose RDMA_HEAP_PAGES=auto."
+                }
+                _ => "",
+            };
+            notice::post(
+                notice::Topic::Other,
+                format_args!("cannot allocate {}: {failure}{or}", Size(bytes)),
+            );
         }
     }
 }

@@ -41,7 +41,7 @@ impl fmt::Display for Failure {
             ),
             Self::Addresses { wanted, heap } => write!(
                 f,
-                "the heap spans {} of addresses and has no free run of {}, so aligned. Ask for less, \
+                "the heap spans {} of addresses and has no free, aligned run of {}. Ask for less, \
                  or raise `ulimit -v` if it is set.",
                 Size(heap),
                 Size(wanted)

@@ -19,6 +19,16 @@ fn a_full_send_arena_refuses_at_once_and_leaves_the_receive_arena_alone() {
 }
 
 #[test]
+fn a_refusal_counts_the_slabs_of_small_buffers() {
+    let arena = Arena::builder().limit(256 * KIB).build().unwrap();
+    let _small = [16, 64, 256, 1024].map(|size| arena.alloc(size).unwrap());
+    assert_mentions(
+        &arena.alloc(2048).unwrap_err(),
+        &["take 256 KiB of its limit", "only 1360 bytes", "slab"],
+    );
+}
+
+#[test]
 fn one_free_always_lets_one_through_and_the_limit_is_never_passed() {
     for limit in [64 * KIB, 1000 * KIB, 32 * MIB] {
         for size in [16, 800, 4096, 8000, 40_000, 80_000, 1_100_000, 3 * MIB]
@@ -95,6 +105,11 @@ fn a_description_that_contradicts_itself_is_refused() {
     ] {
         assert_mentions(&builder.build().unwrap_err(), &[r#""a\nb""#, words]);
     }
+    let nic = rdma_heap::attach(rdma_heap::testing::TestDevice::new()).unwrap();
+    assert_mentions(
+        &named().expose(&nic, rdma_heap::Access::LOCAL_WRITE).build().unwrap_err(),
+        &["no remote right"],
+    );
     assert!(named().reserve(usize::MAX).build().is_err() && named().fixed(1 << 63, 1 << 63).build().is_err());
 }
 

@@ -1,6 +1,6 @@
 /* Sends a block of the heap, and then one from malloc, with a protection domain of its own.
  *
- *   cc send.c $(pkg-config --cflags --libs rdma-heap libibverbs) -o send
+ *   cc send.c $(pkg-config --cflags --libs rdma-heap libibverbs) -Wl,-rpath,PREFIX/lib -o send
  *   ./send [GID_INDEX]
  *
  * One queue pair on port 1 of the first device sends to itself. On RoCE, give a GID index.

@@ -129,8 +129,8 @@ pub(crate) unsafe fn output<'a, T: Default>(pointer: *mut T, name: &str) -> Resu
 }
 
 /// Structs grow by whole 64-bit fields, so any other size is a mistake.
-fn check_size(size: usize, name: &str) -> Result<(), Failure> {
-    if (1..=4096).contains(&size) && size.is_multiple_of(8) {
+fn check_size(size: usize, least: usize, name: &str) -> Result<(), Failure> {
+    if (least..=4096).contains(&size) && size.is_multiple_of(8) {
         return Ok(());
     }
     Err(Failure::invalid(format_args!("{size} is not the size of `{name}`. Pass `sizeof *{name}`.")))
@@ -142,7 +142,7 @@ fn check_size(size: usize, name: &str) -> Result<(), Failure> {
 /// `to` is null, or has room for `size` bytes.
 pub(crate) unsafe fn write_sized<T>(value: &T, to: *mut T, size: usize, name: &str) -> Result<(), Failure> {
     let to = NonNull::new(to).ok_or_else(|| Failure::null(name))?.cast::<u8>();
-    check_size(size, name)?;
+    check_size(size, 1, name)?;
     // SAFETY: the caller's promise, and no more is read than `value` has.
     unsafe {
         to.write_bytes(0, size);
@@ -157,7 +157,8 @@ pub(crate) unsafe fn write_sized<T>(value: &T, to: *mut T, size: usize, name: &s
 /// # Safety
 /// `from` has `size` bytes, and any bytes are a `T`.
 pub(crate) unsafe fn read_sized<T: Default>(from: *const T, size: usize, name: &str) -> Result<T, Failure> {
-    check_size(size, name)?;
+    // The size of a pointer is the usual slip, and would silently drop every option but the first.
+    check_size(size, size_of::<*const T>() + 1, name)?;
     let (mut value, known) = (T::default(), size.min(size_of::<T>()));
     // SAFETY: the caller's promise, and no more is written than `value` has.
     let unknown = unsafe {

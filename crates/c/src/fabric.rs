@@ -16,7 +16,7 @@ pub enum fi_info {}
 
 /// For `rdma_heap_fabric_attach`: accepts the remote rights that some providers add unasked. A peer
 /// that has a key can then reach a whole region of the heap, or the pages of a cached foreign buffer.
-pub const RDMA_HEAP_IMPLIED_RIGHTS: c_uint = 1;
+pub const RDMA_HEAP_FABRIC_IMPLIED_RIGHTS: c_uint = 1;
 
 /// The keys of some memory on a libfabric domain.
 #[derive(Default)]
@@ -33,7 +33,7 @@ pub struct rdma_heap_fabric_keys {
 }
 
 /// Like `rdma_heap_attach`, for a libfabric domain. `info` is what was given to `fi_domain`, and is
-/// read during this call only. `flags` is 0 or `RDMA_HEAP_IMPLIED_RIGHTS`.
+/// read during this call only. `flags` is 0 or `RDMA_HEAP_FABRIC_IMPLIED_RIGHTS`.
 ///
 /// Fails with `EOPNOTSUPP`, and names it, for a mode that cannot be served.
 ///
@@ -53,10 +53,10 @@ pub unsafe extern "C" fn rdma_heap_fabric_attach(
         let device = match flags {
             0 => device,
             // SAFETY: the caller has accepted them.
-            RDMA_HEAP_IMPLIED_RIGHTS => unsafe { device.with_implied_rights() },
+            RDMA_HEAP_FABRIC_IMPLIED_RIGHTS => unsafe { device.with_implied_rights() },
             _ => {
                 return Err(Failure::invalid(format_args!(
-                    "flags {flags:#x} are not 0 or RDMA_HEAP_IMPLIED_RIGHTS."
+                    "flags {flags:#x} are not 0 or RDMA_HEAP_FABRIC_IMPLIED_RIGHTS."
                 )));
             }
         };

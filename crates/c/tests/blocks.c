@@ -155,6 +155,7 @@ static void older_and_newer_structs_work(void) {
     CHECK(rdma_heap_arena_create(&in.known, offsetof(rdma_heap_arena_options, access), &arena) == 0);
     in.known.pages = 0;
     CHECK(rdma_heap_arena_create(&in.known, sizeof in, &arena) == 0);
+    REFUSED(rdma_heap_arena_create(&in.known, sizeof(void *), &arena), EINVAL, "sizeof");
     in.later = 1;
     REFUSED(rdma_heap_arena_create(&in.known, sizeof in, &arena), E2BIG, "too old");
 }

@@ -60,7 +60,7 @@ static void run(int mr_mode) {
     open_endpoint(domain, info);
 
     REFUSED(rdma_heap_fabric_attach(domain, info, 2, &nic), EINVAL, "0x2");
-    CHECK(!rdma_heap_fabric_attach(domain, info, RDMA_HEAP_IMPLIED_RIGHTS, &nic) && !rdma_heap_detach(nic));
+    CHECK(!rdma_heap_fabric_attach(domain, info, RDMA_HEAP_FABRIC_IMPLIED_RIGHTS, &nic) && !rdma_heap_detach(nic));
     CHECK(!rdma_heap_fabric_attach(domain, info, 0, &nic) || !puts(rdma_heap_last_error()));
     REFUSED(rdma_heap_register(nic, &keys, 1, 0, &keys), EINVAL, "rdma_heap_fabric_register");
 

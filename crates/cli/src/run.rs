@@ -74,7 +74,11 @@ pub(crate) fn run(options: &Options) -> ExitCode {
     let error = command.exec();
     let is_here = !program.as_bytes().contains(&b'/') && Path::new(program).is_file();
     let missing = error.kind() == io::ErrorKind::NotFound;
-    let hint = if missing && is_here { ". It is in this folder: put ./ before its name" } else { "" };
+    let hint = match missing {
+        true if is_here => ". It is in this folder: put ./ before its name",
+        true if options.report.is_some() && program == "job" => ". Write --report=job, with the =",
+        _ => "",
+    };
     complain(format_args!("cannot run {program:?}: {error}{hint}"));
     if missing { 127 } else { 126 }.into()
 }

@@ -172,6 +172,7 @@ fn run_leaves_the_program_its_arguments_status_and_signals() {
     assert_says(&mut prefix.run(&["sh", "-c", "exit 7"]), 7, "");
     assert_eq!(prefix.run(&["sh", "-c", "kill $$"]).status().unwrap().signal(), Some(libc::SIGTERM));
     assert_says(&mut prefix.run(&["no-such-program"]), 127, "cannot run \"no-such-program\"");
+    assert_says(&mut prefix.run(&["--report", "job", "true"]), 127, "--report=job");
     assert_says(&mut prefix.run(&["/dev/null"]), 126, "Permission denied");
 }
 

@@ -9,7 +9,7 @@ use std::sync::{Mutex, OnceLock};
 
 use rdma_heap::internal::raw::{self, Misuse};
 use rdma_heap::internal::{Size, views};
-use rdma_heap::{Arena, Error, ExposedArena};
+use rdma_heap::{Arena, Error, ErrorKind, ExposedArena};
 use rdma_heap_c::boundary::guarded;
 use rdma_heap_c::{RDMA_HEAP_MAX_ALIGN, RDMA_HEAP_MIN_ALIGN};
 
@@ -107,6 +107,12 @@ pub(crate) unsafe fn alloc(size: isize, info: Handle, base: *mut *mut c_void) ->
             // SAFETY: the caller's promise. A Fortran integer need not be aligned.
             unsafe { base.write_unaligned(block.as_ptr().cast()) };
             Some(SUCCESS)
+        }
+        Err(error) if matches!(error.kind(), ErrorKind::ArenaFull | ErrorKind::InvalidInput) => {
+            no_memory(&format_args!(
+                "{error} RDMA_HEAP_LIMIT sets its limit and RDMA_HEAP_INITIAL its reserve, as do --limit and --initial \
+             of `rdma-heap run`."
+            ))
         }
         Err(error) => no_memory(&error),
     }

@@ -207,7 +207,7 @@ impl Domain {
         let verb = if implied.contains(Access::REMOTE_WRITE) { "read and write" } else { "read" };
         let text = format_args!(
             "{} would let peers {verb} memory that is to be registered for {access:?} only: {cause}, or accept \
-             this with `Domain::with_implied_rights` (in C, RDMA_HEAP_IMPLIED_RIGHTS).",
+             this with `Domain::with_implied_rights` (in C, RDMA_HEAP_FABRIC_IMPLIED_RIGHTS).",
             self.name
         );
         Err(Error::new(ErrorKind::Unsupported, text))

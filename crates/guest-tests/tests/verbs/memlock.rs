@@ -21,6 +21,14 @@ fn too_low_a_limit_gives_the_numbers_and_every_fix() {
 }
 
 #[test]
+fn below_the_least_region_no_setting_is_offered() {
+    Fresh::new().user(MIB).run(|| {
+        let text = rdma_heap::attach(Verbs::open_default().unwrap()).unwrap_err().to_string();
+        assert!(text.contains("No setting helps") && !text.contains("RDMA_HEAP_"), "{text}");
+    });
+}
+
+#[test]
 fn a_small_program_works_under_the_default_limit_and_survives_passing_it() {
     Fresh::new().user(8 * MIB).run(|| {
         let rig = Rig::new("rxe0");

@@ -92,8 +92,9 @@ fn a_pool_that_runs_out_midway_is_never_a_sigbus() {
         blocks.iter_mut().for_each(|block| rig.carry_into(1, &mut block[..100]));
         assert!((8 * MIB..=24 * MIB).contains(&huge()));
     });
-    small().env("RDMA_HEAP_PAGES", "2M").run(|| {
+    small().env("RDMA_HEAP_PAGES", "2M").run_saying(&["RDMA_HEAP_PAGES=auto"], || {
         let rig = Rig::new("rxe0");
+        assert!(std::hint::black_box(&mut Vec::<u8>::new()).try_reserve(32 * MIB).is_err());
         assert_error(rig.nic.reserve(32 * MIB), ErrorKind::OutOfMemory, &["hugepages-2048kB/nr_hugepages"]);
         rig.carry(1, MIB);
     });
