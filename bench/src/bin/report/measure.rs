@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::process::Command;
 
-use rdma_heap_bench::Sample;
+use rdma_heap_bench::{Random, Sample};
 
 use crate::chart::Bar;
 
@@ -81,11 +81,17 @@ impl Runner {
         Self { rounds, bars: Vec::new() }
     }
 
-    /// Runs the commands in turn, round after round, so that a slow spell falls on all alike.
+    /// Runs the commands in turn, round after round, so that a slow spell falls on all alike. Each
+    /// round has an order of its own: in a virtual machine, the pages that one process leaves decide
+    /// what the next one's faults cost.
     pub fn interleave(&self, mut commands: Vec<Command>) -> Vec<Runs> {
         let mut samples = vec![Vec::new(); commands.len()];
-        for turn in 0..self.rounds * commands.len() {
-            let which = (turn + turn / commands.len()) % commands.len();
+        let (mut random, mut waiting) = (Random(8), Vec::new());
+        for _ in 0..self.rounds * commands.len() {
+            if waiting.is_empty() {
+                waiting.extend(0..commands.len());
+            }
+            let which = waiting.swap_remove(random.below(waiting.len()));
             let output = commands[which].output().unwrap();
             assert!(
                 output.status.success(),
