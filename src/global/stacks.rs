@@ -136,3 +136,28 @@ impl Stacks {
         self.tops.top[class.index()].store(self.floor(class).wrapping_add(len), Relaxed);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn stacks_at_their_deepest_leave_each_other_alone() {
+        // SAFETY: it is `Zeroable`.
+        let stacks = unsafe { Box::<Stacks>::new_zeroed().assume_init() };
+        let classes = || (0..CLASSES).filter_map(Class::new);
+        let blocks = |class: Class| (1..=deepest(class)).map(move |number| number << 8 | class.index());
+        for class in classes() {
+            stacks.reset(class);
+            (0..12).for_each(|_| stacks.deepen(class));
+            // SAFETY: no other thread has them.
+            let push = |block| unsafe { stacks.tops.push(class, block) };
+            assert!(blocks(class).all(push) && !push(1));
+        }
+        for class in classes() {
+            // SAFETY: as above.
+            let popped = std::iter::from_fn(|| unsafe { stacks.tops.pop(class) });
+            assert!(popped.map(NonZero::get).eq(blocks(class).rev()));
+        }
+    }
+}
