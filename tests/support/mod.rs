@@ -60,6 +60,9 @@ impl Alone {
         const MARK: &str = "the body ran to its end";
         if let Ok(wanted) = std::env::var("TEST_RUN") {
             if wanted == self.label {
+                // The harness's thread allocates a little after starting this one, which would be counted.
+                let sleeps = || std::fs::read_to_string("/proc/self/stat").unwrap().contains(") S ");
+                eventually("the harness waits", || sleeps() && sleeps());
                 body();
                 println!("{MARK}");
                 std::process::exit(0);
