@@ -5,6 +5,8 @@ mod fresh;
 pub mod header;
 pub mod kernel;
 mod rig;
+#[path = "../../../tests/support/seccomp.rs"]
+mod seccomp;
 #[path = "../../../examples/support/mod.rs"]
 mod support;
 
@@ -13,6 +15,7 @@ use std::time::{Duration, Instant};
 
 pub use fresh::Fresh;
 pub use rig::{Rig, assert_denied, assert_error};
+pub use seccomp::seccomp;
 pub use support::{Failed, Link, Loopback, PATIENCE, Port, Result, is_pattern, pattern};
 
 /// 2^20 bytes.

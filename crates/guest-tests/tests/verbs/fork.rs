@@ -4,9 +4,9 @@ use std::io::{Read, Write};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use rdma_heap::ErrorKind;
+use rdma_heap::{ErrorKind, Verbs};
 use rdma_heap_guest_tests::{
-    MIB, Rig, assert_error, in_child, is_pattern, kernel, pattern, while_threads_allocate,
+    MIB, Rig, assert_error, in_child, is_pattern, kernel, pattern, seccomp, while_threads_allocate,
 };
 
 use crate::preallocated;
@@ -107,4 +107,21 @@ fn children_of_a_busy_process_exit_without_touching_its_registrations() {
             rig.carry_into(1, &mut memory);
         },
     );
+}
+
+/// The guest's kernel passes for an old one: it gives another release, and libibverbs cannot ask it over netlink.
+#[test]
+fn a_kernel_that_does_not_copy_pinned_pages_is_named() {
+    let _old = kernel::Change::shell(
+        "echo 5.4.0 >/tmp/osrelease; mount --bind /tmp/osrelease /proc/sys/kernel/osrelease",
+        "umount /proc/sys/kernel/osrelease",
+    );
+    preallocated("8M").run_saying(&["does not copy pinned pages on fork", "posix_spawn"], || {
+        seccomp(
+            libc::SYS_socket,
+            libc::SECCOMP_RET_ERRNO | libc::EPROTONOSUPPORT as u32,
+            libc::SECCOMP_RET_ALLOW,
+        );
+        rdma_heap::attach(Verbs::open_default().unwrap()).unwrap();
+    });
 }
