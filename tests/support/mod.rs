@@ -8,6 +8,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+#[allow(unused_imports, reason = "each test binary uses its own part")]
 pub use seccomp::seccomp;
 
 pub const KIB: usize = 1 << 10;
