@@ -149,8 +149,7 @@ fn base_pages_are_base_pages() {
 
 #[test]
 fn a_refused_mbind_is_reported_and_not_fatal() {
-    let refuse =
-        || seccomp(libc::SYS_mbind, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32, libc::SECCOMP_RET_ALLOW);
+    let refuse = || fail_on_this_thread(libc::SYS_mbind, None, libc::EPERM);
     let goes_on = || assert!(vec![1u8; 100 * MIB][5] == 1 && check_settings().is_err());
     alone().set("NUMA_NODE", "0").before(refuse).run_saying(&["NUMA node 0", "not permitted"], goes_on);
     alone().set("NUMA_NODE", "1000").run_saying(&["NUMA node 1000"], goes_on);

@@ -9,7 +9,7 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 #[allow(unused_imports, reason = "each test binary uses its own part")]
-pub use seccomp::seccomp;
+pub use seccomp::fail_on_this_thread;
 
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;
@@ -149,7 +149,7 @@ pub fn in_fork(body: impl FnOnce()) -> i32 {
 pub fn assert_no_system_call<T>(prepare: impl FnOnce() -> T, body: impl FnOnce(&T)) {
     let status = in_fork(|| {
         let prepared = prepare();
-        seccomp(libc::SYS_exit_group, libc::SECCOMP_RET_ALLOW, libc::SECCOMP_RET_KILL_PROCESS);
+        seccomp::filter(libc::SYS_exit_group, None, libc::SECCOMP_RET_ALLOW, libc::SECCOMP_RET_KILL_PROCESS);
         body(&prepared);
         std::mem::forget(prepared);
     });

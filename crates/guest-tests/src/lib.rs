@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 
 pub use fresh::Fresh;
 pub use rig::{Rig, assert_denied, assert_error};
-pub use seccomp::seccomp;
+pub use seccomp::fail_on_this_thread;
 pub use support::{Failed, Link, Loopback, PATIENCE, Port, Result, is_pattern, pattern};
 
 /// 2^20 bytes.

@@ -3,14 +3,17 @@
 mod pages;
 mod pins;
 mod process;
+#[path = "../../support/seccomp.rs"]
+mod seccomp;
 
 use std::time::{Duration, Instant};
 
 pub use pages::{Pages, page};
 pub use pins::Pins;
-pub use process::{Setup, alone, alone_in, extend_deadline, fail_on_this_thread};
+pub use process::{Setup, alone, alone_in, extend_deadline};
 use rdma_heap::testing::TestDevice;
 use rdma_heap::{CacheBuilder, CacheMode, RegistrationCache};
+pub use seccomp::fail_on_this_thread;
 
 pub const MIB: usize = 1 << 20;
 pub const PATIENCE: Duration = Duration::from_secs(120);

@@ -6,7 +6,8 @@ use std::process::Command;
 
 use rdma_heap::{ErrorKind, Verbs};
 use rdma_heap_guest_tests::{
-    MIB, Rig, assert_error, in_child, is_pattern, kernel, pattern, seccomp, while_threads_allocate,
+    MIB, Rig, assert_error, fail_on_this_thread, in_child, is_pattern, kernel, pattern,
+    while_threads_allocate,
 };
 
 use crate::preallocated;
@@ -117,11 +118,7 @@ fn a_kernel_that_does_not_copy_pinned_pages_is_named() {
         "umount /proc/sys/kernel/osrelease",
     );
     preallocated("8M").run_saying(&["does not copy pinned pages on fork", "posix_spawn"], || {
-        seccomp(
-            libc::SYS_socket,
-            libc::SECCOMP_RET_ERRNO | libc::EPROTONOSUPPORT as u32,
-            libc::SECCOMP_RET_ALLOW,
-        );
+        fail_on_this_thread(libc::SYS_socket, None, libc::EPROTONOSUPPORT);
         rdma_heap::attach(Verbs::open_default().unwrap()).unwrap();
     });
 }
