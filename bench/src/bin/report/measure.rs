@@ -86,20 +86,20 @@ impl Runner {
     /// what the next one's faults cost.
     pub fn interleave(&self, mut commands: Vec<Command>) -> Vec<Runs> {
         let mut samples = vec![Vec::new(); commands.len()];
-        let (mut random, mut waiting) = (Random(8), Vec::new());
-        for _ in 0..self.rounds * commands.len() {
-            if waiting.is_empty() {
-                waiting.extend(0..commands.len());
+        let mut random = Random(8);
+        for _ in 0..self.rounds {
+            let mut waiting = Vec::from_iter(0..commands.len());
+            while !waiting.is_empty() {
+                let which = waiting.swap_remove(random.below(waiting.len()));
+                let output = commands[which].output().unwrap();
+                assert!(
+                    output.status.success(),
+                    "{:?}: {}",
+                    commands[which],
+                    String::from_utf8_lossy(&output.stderr)
+                );
+                samples[which].push(String::from_utf8_lossy(&output.stdout).parse().unwrap());
             }
-            let which = waiting.swap_remove(random.below(waiting.len()));
-            let output = commands[which].output().unwrap();
-            assert!(
-                output.status.success(),
-                "{:?}: {}",
-                commands[which],
-                String::from_utf8_lossy(&output.stderr)
-            );
-            samples[which].push(String::from_utf8_lossy(&output.stdout).parse().unwrap());
         }
         samples.into_iter().map(Runs::new).collect()
     }
