@@ -9,14 +9,13 @@ use crate::error::{Error, ErrorKind};
 use crate::global::Global;
 use crate::os::memory;
 use crate::os::notice::{self, Topic};
-use crate::pool::Patience;
 use crate::stats::{self, Stats};
 use crate::{start, upkeep};
 
 /// Registers the heap with a device, for local access.
 ///
-/// The first region and the arenas' regions are registered now, and any other by the first
-/// [`locate`](Attachment::locate) in it. Several devices may be attached at once.
+/// The first region and the arenas' memory are registered now, and the rest as
+/// [`locate`](Attachment::locate) asks for it. Several devices may be attached at once.
 ///
 /// ```no_run
 /// #[global_allocator]
@@ -32,7 +31,7 @@ use crate::{start, upkeep};
 /// ```
 ///
 /// # Errors
-/// If a region cannot be registered, most often for [`Memlock`](ErrorKind::Memlock). Nothing stays
+/// If that cannot be registered, most often for [`Memlock`](ErrorKind::Memlock). Nothing stays
 /// registered then, and allocation goes on.
 pub fn attach<D: Device>(device: D) -> Result<Attachment<D>, Error> {
     // SAFETY: the access is local.
@@ -82,10 +81,34 @@ pub fn measure_stats() -> Stats {
 
 /// Gives back now all the idle memory that may go, deregistering it first.
 ///
-/// It empties the calling thread's cache and the arenas' caches. Other threads empty theirs the
-/// next time that they run out or overflow. The first region and arenas' reserves stay.
+/// It empties every thread's cache and the arenas' caches. The first region and arenas' reserves stay.
 pub fn trim() {
-    Global::get().inspect(|global| _ = upkeep::round(global, Patience::None));
+    if let Some(global) = Global::get() {
+        upkeep::trim(global);
+    }
+}
+
+/// Whether copying `value` to a new block, and freeing the old, would help sparse memory to go.
+///
+/// One live block keeps its whole registration pinned. So a cache that has evicted most of its values should
+/// pass over the rest and copy those that this names. It works on the heap and on arenas, costs three loads,
+/// and never blocks. For other memory, and while the heap is dense, it is `false`.
+///
+/// ```
+/// # #[global_allocator]
+/// # static HEAP: rdma_heap::RdmaHeap = rdma_heap::RdmaHeap::new();
+/// fn compact(values: &mut [Vec<u8>]) {
+///     for value in values {
+///         if rdma_heap::should_move(&value[..]) {
+///             *value = value.clone();
+///         }
+///     }
+/// }
+/// # fn main() { compact(&mut [vec![1, 2, 3]]) }
+/// ```
+#[inline]
+pub fn should_move<T: ?Sized>(value: *const T) -> bool {
+    Global::get().is_some_and(|global| global.pool.tables.is_draining(value.addr()))
 }
 
 /// Whether every setting is in force. A program that depends on one, such as the base address,
@@ -106,7 +129,7 @@ pub fn base() -> *mut u8 {
     memory::pointer(start::heap().map_or(0, |global| global.space().base()))
 }
 
-/// The span of addresses that the heap has reserved, a power of two: 1 TiB on most machines.
+/// The span of addresses that the heap may use, a power of two: 1 TiB on most machines.
 #[inline]
 pub fn size() -> usize {
     start::heap().map_or(0, |global| global.space().size())

@@ -22,8 +22,19 @@ enum Message {
     Text(Arc<str>),
     Fixed(&'static str),
     Space(Failure),
-    ArenaFull { name: Arc<str>, wanted: usize, in_use: usize, taken: usize, limit: usize },
+    ArenaFull { name: Arc<str>, figures: Fullness },
     NotInHeap { address: usize, len: usize, begins_inside: bool },
+}
+
+/// How an arena stood when it refused `wanted` bytes.
+#[derive(Clone, Copy)]
+pub(crate) struct Fullness {
+    pub(crate) wanted: usize,
+    pub(crate) in_use: usize,
+    /// In slabs and large blocks.
+    pub(crate) taken: usize,
+    pub(crate) held: usize,
+    pub(crate) limit: usize,
 }
 
 /// The class of an [`Error`].
@@ -64,6 +75,7 @@ pub enum ErrorKind {
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
+        let _essential = crate::os::Essential::begin();
         Self { kind, errno: None, message: Message::Text(message.to_string().into()) }
     }
 
@@ -80,15 +92,8 @@ impl Error {
         }
     }
 
-    pub(crate) fn arena_full(
-        kind: ErrorKind,
-        name: Arc<str>,
-        wanted: usize,
-        in_use: usize,
-        taken: usize,
-        limit: usize,
-    ) -> Self {
-        Self { kind, errno: None, message: Message::ArenaFull { name, wanted, in_use, taken, limit } }
+    pub(crate) fn arena_full(kind: ErrorKind, name: Arc<str>, figures: Fullness) -> Self {
+        Self { kind, errno: None, message: Message::ArenaFull { name, figures } }
     }
 
     pub(crate) fn with_errno(self, errno: Option<i32>) -> Self {
@@ -117,21 +122,31 @@ impl fmt::Display for Error {
             Message::Text(text) => f.write_str(text),
             Message::Fixed(text) => f.write_str(text),
             Message::Space(failure) => failure.fmt(f),
-            Message::ArenaFull { name, wanted, in_use, taken, limit } => {
+            Message::ArenaFull { name, figures: Fullness { wanted, in_use, taken, held, limit } } => {
                 let verb = if self.kind == ErrorKind::TimedOut { "timed out with" } else { "has" };
-                let [wanted, held, limit] = [*wanted, *taken, *limit].map(Size);
                 write!(
                     f,
-                    "arena {name:?} {verb} no room for {wanted}: its buffers take {held} of its limit of {limit}"
+                    "arena {name:?} {verb} no room for {}: its buffers take {} of its limit of {}",
+                    Size(*wanted),
+                    Size(*taken),
+                    Size(*limit)
                 )?;
                 if *in_use < taken / 2 {
                     write!(f, " (they are only {}, but each small size takes a slab)", Size(*in_use))?;
+                }
+                if in_use.saturating_add(*wanted) <= limit / 4 * 3 {
+                    write!(
+                        f,
+                        ". It is fragmented, and holds {} for {} in use: copy the buffers that `should_move` names",
+                        Size(*held),
+                        Size(*in_use)
+                    )?;
                 }
                 f.write_str(". Free a buffer, use a call that waits for one, or raise the limit.")
             }
             Message::NotInHeap { address, len, begins_inside: true } => write!(
                 f,
-                "the {} at {address:#x} run past the end of their region, and so past their block. Check the length.",
+                "the {} at {address:#x} run past the end of their block. Check the length.",
                 Size(*len)
             ),
             Message::NotInHeap { address, len, begins_inside: false } => write!(

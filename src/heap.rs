@@ -5,7 +5,7 @@ use std::ptr::{self, NonNull};
 
 use crate::global::{self, Global};
 use crate::os::{memory, notice};
-use crate::pool::{Class, Fit};
+use crate::pool::Class;
 use crate::settings::Settings;
 use crate::start;
 
@@ -66,7 +66,7 @@ impl RdmaHeap {
             return block;
         }
         // What has grown once is likely to again.
-        let roomy = global.pool.take_roomy_extent(Fit::block(new));
+        let roomy = global.take_roomy(new);
         roomy.map_or_else(|| Self::alloc_slow(new.size(), new.align(), false, self), memory::pointer)
     }
 }
@@ -114,7 +114,7 @@ unsafe impl GlobalAlloc for RdmaHeap {
         if !moved.is_null() && moved != block {
             // SAFETY: both blocks are live and this long, and the caller gives up the old one.
             unsafe {
-                ptr::copy_nonoverlapping(block, moved, old.size().min(size));
+                global::move_contents(block, moved, old.size().min(size));
                 self.dealloc(block, old);
             }
         }

@@ -28,7 +28,7 @@
 //! | Get keys | [`attach()`], [`Attachment::locate`], [`Verbs`] or another [`Device`] |
 //! | Hold message buffers under a limit, or give peers access | [`Arena`], [`Buffer`], [`ExposedBuffer`] |
 //! | Send memory that is not the heap's | [`RegistrationCache`] |
-//! | See where memory went, and give it back | [`stats()`], [`trim`] |
+//! | See where memory went, and give it back | [`stats()`], [`trim`], [`should_move`] |
 //!
 //! The manual is in the `docs` folder of the source. The crate has run on Soft-RoCE, and not yet on a
 //! hardware NIC.
@@ -61,7 +61,8 @@ mod heap;
 mod start;
 
 pub use api::{
-    at_offset, attach, attach_exposed, base, check_settings, measure_stats, offset_of, size, stats, trim,
+    at_offset, attach, attach_exposed, base, check_settings, measure_stats, offset_of, should_move, size,
+    stats, trim,
 };
 #[cfg(feature = "bytemuck")]
 pub use arena::TypedBuffer;

@@ -41,5 +41,7 @@ pub(crate) fn heap() -> Result<&'static Global, Failure> {
 
 /// For callers that will leave registered or arena memory to be released later.
 pub(crate) fn heap_with_upkeep() -> Result<&'static Global, Failure> {
-    heap().inspect(|global| upkeep::start(global))
+    let global = heap()?;
+    upkeep::start();
+    Ok(global)
 }

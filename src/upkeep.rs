@@ -1,22 +1,26 @@
 //! Releases idle memory, from `trim` or from a thread. Lower layers only raise a flag to wake it.
+//!
+//! A round does not allocate, so it works the same in a heap that is full.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 use crate::arena;
-use crate::attach::Session;
+use crate::attach::{self, Cause};
 use crate::global::Global;
-use crate::os::{UPKEEP, notice, thread};
-use crate::pool::Patience;
+use crate::os::{UPKEEP, clock, notice, thread};
+use crate::pool::Urgency;
 
-/// A span goes after three whole rounds empty: late enough that a burst which comes back within a
-/// second finds it still registered.
-const ROUND: Duration = Duration::from_millis(340);
+const ROUND: Duration = Duration::from_millis(250);
+
+/// A sweep interrupts every running thread for a moment, so upkeep makes one only this often.
+const SWEEP_INTERVAL_MS: u64 = 1000;
 
 /// Starts the thread, unless it runs already or is turned off.
-pub(crate) fn start(global: &'static Global) {
-    if global.settings.upkeep
-        && !UPKEEP.set_heard(true)
+pub(crate) fn start() {
+    let Some(global) = Global::get().filter(|global| global.settings.upkeep) else { return };
+    UPKEEP.set_starter(start);
+    if !UPKEEP.set_heard(true)
         && let Err(error) = thread::spawn("rdma-heap", move || run(global))
     {
         UPKEEP.set_heard(false);
@@ -28,30 +32,47 @@ pub(crate) fn start(global: &'static Global) {
 }
 
 fn run(global: &'static Global) {
-    // A device that panics has printed why, and costs the one region that it was releasing.
-    let round = |patience| catch_unwind(AssertUnwindSafe(|| round(global, patience))).unwrap_or(true);
+    let mut last_sweep = 0;
     loop {
         UPKEEP.wait();
-        while UPKEEP.pause(ROUND, || _ = round(Patience::None)) || round(Patience::Stale) {}
+        // A device that panics has printed why, and costs the one registration that it was ending.
+        while UPKEEP.pause(ROUND, || _ = catch_unwind(AssertUnwindSafe(|| trim(global))))
+            || catch_unwind(AssertUnwindSafe(|| round(global, &mut last_sweep))).unwrap_or(true)
+        {}
     }
 }
 
-/// Returns whether anything is left that a later round would release.
-pub(crate) fn round(global: &'static Global, patience: Patience) -> bool {
-    // Inside a device's call there is nothing safe to release.
-    if Session::enter().is_err() {
-        return true;
+/// Releases what has not been needed for a while. Returns whether a later round may find more.
+fn round(global: &'static Global, last_sweep: &mut u64) -> bool {
+    arena::empty_all_caches();
+    let mut is_more_to_come = global.caches_may_hold_memory();
+    if is_more_to_come && clock::millis() >= *last_sweep + SWEEP_INTERVAL_MS {
+        *last_sweep = clock::millis();
+        global.sweep();
     }
-    // Arenas first: what they repay to the first region can then be purged.
-    let again = arena::tend_all(patience);
-    let session = Session::join();
-    if patience == Patience::Stale {
-        global.drain_depot();
-    } else {
-        global.flush_caches();
+    global.drain_depot();
+    global.pool.settle_now(global.zone);
+    global.settle();
+
+    is_more_to_come |= attach::withdraw(Cause::Age);
+    for zone in global.pool.tables.zones.all().filter(|zone| zone.take_call_for_upkeep()) {
+        // The call may have come after its registrations were looked at.
+        is_more_to_come = true;
+        if zone.release(Urgency::Stale) {
+            zone.call_upkeep();
+        }
     }
-    session.release_empty(global, &global.pool, patience);
-    session.release_orphans(global);
-    drop(session);
-    global.pool.purge(patience) | again
+    is_more_to_come
+}
+
+/// Releases all that may go.
+pub(crate) fn trim(global: &'static Global) {
+    // Inside a device's call, nothing may wait for a device.
+    if attach::is_in_device() {
+        return;
+    }
+    arena::empty_all_caches();
+    global.sweep();
+    attach::withdraw(Cause::Trim);
+    global.pool.tables.zones.all().for_each(|zone| _ = zone.release(Urgency::All));
 }

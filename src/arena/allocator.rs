@@ -5,6 +5,7 @@ use std::ptr::{self, NonNull};
 use allocator_api2::alloc::{AllocError, Allocator, Layout};
 
 use super::{Arena, Block};
+use crate::pool::Owner;
 
 /// ```
 /// let arena = rdma_heap::Arena::builder().build()?;
@@ -28,7 +29,7 @@ unsafe impl Allocator for Arena {
         let address = block.as_ptr().expose_provenance();
         // The layout does not tell the shape: near its limit, an arena gives a small block an extent.
         if layout.size() != 0
-            && let Ok((shape, owner)) = self.handle.pool.tables.identify(address)
+            && let Ok((shape, Owner::Arena(owner))) = self.handle.pool.tables.identify(address)
         {
             // SAFETY: the caller gives the block up.
             drop(unsafe { Block::from_identified(address, shape, owner) });

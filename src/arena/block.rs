@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 
 use super::store::Store;
 use crate::error::{Error, ErrorKind};
-use crate::pool::Shape;
+use crate::pool::{self, Shape};
 
 /// A size and an alignment that a pool can be asked for.
 #[inline]
@@ -52,11 +52,16 @@ impl Block {
     ///
     /// # Safety
     /// The block is live, and has no other owner.
-    pub(crate) unsafe fn from_identified(address: usize, shape: Shape, owner: usize) -> Self {
-        // SAFETY: an arena gives its store's address as the owner of its spans.
-        unsafe {
-            Self::new(NonNull::new_unchecked(std::ptr::with_exposed_provenance_mut(owner)), address, shape)
-        }
+    pub(crate) unsafe fn from_identified(address: usize, shape: Shape, owner: NonNull<()>) -> Self {
+        // SAFETY: an arena gives the pointer from its store's `Arc` as the owner of its blocks.
+        unsafe { Self::new(owner.cast(), address, shape) }
+    }
+
+    /// Sets its first `len` bytes to zero, without making a very large block resident.
+    pub(super) fn zero(&mut self, len: usize) {
+        let start = self.start.addr().get();
+        // SAFETY: the bytes are in this block, which is ours.
+        unsafe { self.store().pool.tables.zero(start..start + len.min(self.shape.size()), len) };
     }
 
     pub(crate) fn into_raw(self) -> NonNull<u8> {
@@ -84,7 +89,8 @@ impl Drop for Block {
     #[inline]
     fn drop(&mut self) {
         let address = self.start.addr().get();
-        if !matches!(self.shape, Shape::Small(class) if self.store().shards.home().push(class, address)) {
+        let cache = |class| pool::may_cache(address) && self.store().shards.home().push(class, address);
+        if !matches!(self.shape, Shape::Small(class) if cache(class)) {
             // SAFETY: the block is still out, so the store is alive; and it is ours to give.
             unsafe { Store::free(self.store, address, self.shape) };
         }

@@ -27,10 +27,13 @@ impl sealed::FromBlock for Buffer {
 
     #[inline]
     fn fill(&mut self, data: Option<&[u8]>) {
-        _ = match data {
-            Some(data) => self.extend_from_slice(data),
-            None => self.resize(self.capacity, 0),
-        };
+        match data {
+            Some(data) => _ = self.extend_from_slice(data),
+            None => {
+                self.block.zero(self.capacity);
+                self.len = self.capacity;
+            }
+        }
     }
 }
 

@@ -4,7 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use super::growth::{Fixed, Plan};
+use super::plan::{Fixed, Plan};
 use super::store::Handle;
 use super::{Arena, Buffer, ExposedBuffer};
 use crate::attach::{Attachment, Audience};
@@ -107,6 +107,7 @@ impl<B> ArenaBuilder<B> {
 
     pub(crate) fn build_in(self, global: &'static Global) -> Result<Arena<B>, Error> {
         static UNNAMED: AtomicUsize = AtomicUsize::new(1);
+        let _essential = crate::os::Essential::begin();
         let mut plan = self.plan;
         if plan.name.is_empty() {
             plan.name = format!("arena-{}", UNNAMED.fetch_add(1, Relaxed)).into();

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU8, AtomicU64, Ordering::Relaxed};
 
 use super::block::Block;
 use super::{ExposedArena, sealed, within, wr_id_conversions};
-use crate::attach::Attachment;
+use crate::attach::{Asker, Attachment};
 use crate::device::{Descriptor, Device, RemoteKey, Sink, Source};
 use crate::error::{Error, ErrorKind};
 
@@ -164,7 +164,7 @@ impl ExposedBuffer {
     ) -> Result<(usize, usize, D::Key), Error> {
         let (range, start) = (self.checked(range)?, self.as_ptr().addr());
         // SAFETY: `self` keeps the block alive, and no block is empty.
-        Ok((start + range.start, range.len(), unsafe { on.key(start, 1, true) }?))
+        Ok((start + range.start, range.len(), unsafe { on.key(start, self.len.max(1), Asker::Locate) }?))
     }
 
     /// What a peer of this attachment needs to reach the buffer.
@@ -225,7 +225,7 @@ impl ExposedArena {
             "only a fixed arena is one range with one key. Ask each buffer for its descriptor.";
         let fixed = self.handle.plan.fixed.ok_or(Error::fixed(ErrorKind::InvalidInput, NOT_FIXED))?;
         let start = self.handle.global.space().base() + fixed.offset;
-        // SAFETY: the arena keeps its region for as long as a block would.
-        Ok(unsafe { on.key(start, fixed.size, true) }?.describe(start as u64, fixed.size as u64))
+        // SAFETY: the arena keeps its grains for as long as a block would.
+        Ok(unsafe { on.key(start, fixed.size, Asker::Locate) }?.describe(start as u64, fixed.size as u64))
     }
 }

@@ -1,66 +1,41 @@
-//! Finding an arena more memory: a loan from the first region, or a region of its own, registered.
+//! Finding an arena more memory, and having it registered before any buffer is put there.
+//!
+//! No lock is held meanwhile. A thread *claims* the place where its block would go, has that made ready, and
+//! then takes as usual. So threads that need different memory do not wait for each other.
 
 use std::alloc::Layout;
 use std::sync::Arc;
 
 use super::block::Block;
-use super::roster;
+use super::list;
 use super::store::Store;
-use crate::attach::{self, Audience, Session};
+use crate::attach::{self, Cause, prefault};
 use crate::error::Error;
-use crate::os::UPKEEP;
-use crate::pool::{Fit, LARGE_SLAB, Memory, Patience, Tenure, UNIT};
-use crate::settings::Pages;
-use crate::space::{GRAIN, Purpose, Request};
+use crate::os::fork::{Delay, Process};
+use crate::os::{Essential, UPKEEP};
+use crate::pool::{Claim, Fit, Growth, LARGE_SLAB, UNIT, Urgency, Want, Zone};
+use crate::size::MIB;
+use crate::space::{Failure, GRAIN};
 
-/// What the builder settled on.
-#[derive(Clone)]
-pub(super) struct Plan {
-    pub(super) name: Arc<str>,
-    pub(super) reserve: usize,
-    pub(super) limit: usize,
-    pub(super) pages: Option<Pages>,
-    pub(super) numa_node: Option<u32>,
-    pub(super) fixed: Option<Fixed>,
-    pub(super) audience: Audience,
+/// An arena doubles until its steps are this large.
+const LEAST_STEP: usize = 16 * MIB;
+
+/// How much a thread may do to get memory.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Effort {
+    /// It calls no device. Where it would have to, it fails with `NotRegistered`.
+    NoDevice,
+    Register,
+    /// It also faults the pages in, for a task that must not.
+    FaultIn,
 }
 
-#[derive(Clone, Copy)]
-pub(super) struct Fixed {
-    pub(super) offset: usize,
-    pub(super) size: usize,
-}
-
-/// Growth on behalf of `async` callers, one thread at a time.
-#[derive(Default)]
-pub(super) struct Background {
-    pub(super) is_running: bool,
-    /// How many times it has finished.
-    pub(super) rounds: u64,
-    /// The last failure: its round, the units that it sought, and why.
-    pub(super) failure: Option<(u64, usize, Error)>,
-}
-
-impl Plan {
-    /// Whether any memory of the heap's would do.
-    fn is_local(&self) -> bool {
-        matches!(self.audience, Audience::Everyone)
-            && self.pages.is_none()
-            && self.numa_node.is_none()
-            && self.fixed.is_none()
-    }
-
-    /// What it grows in multiples of. A small arena takes small steps, since a block that is
-    /// large beside its limit must fit in what is left.
-    fn quantum(&self) -> usize {
-        1 << (self.limit / 8).clamp(LARGE_SLAB / 4, GRAIN).ilog2()
-    }
-}
-
-/// A sixteenth of what is held, stretched until blocks of `block` bytes waste little of it.
-fn step(held: usize, block: usize, quantum: usize, largest: usize) -> usize {
-    let least = (held / 16).min(largest).max(block).next_multiple_of(quantum);
-    (least..=largest).step_by(quantum).find(|step| step % block <= step / 16).unwrap_or(least)
+/// A tenth of what is held, in whole grains, and for very large blocks in whole blocks.
+fn step(held: usize, fit: Fit, largest: usize) -> usize {
+    let step = (held / 10).max(held.min(LEAST_STEP)).min(largest);
+    let multiple =
+        if fit.window().is_none() { fit.bytes().div_ceil(GRAIN).saturating_mul(GRAIN) } else { GRAIN };
+    (step / multiple).max(1) * multiple
 }
 
 impl Store {
@@ -71,142 +46,235 @@ impl Store {
     }
 
     /// Whether the limit lets the arena grow by `fit`, once it has released `releasable` bytes.
-    pub(super) fn has_room(&self, fit: Fit, releasable: usize) -> bool {
-        let within = |bytes: usize| fit.bytes() <= self.plan.limit.saturating_sub(bytes);
-        self.plan.fixed.is_none()
-            && within(self.pool.taken())
-            && within(self.pool.held().saturating_sub(releasable))
+    fn may_grow(&self, fit: Fit, releasable: usize) -> bool {
+        let held = self.pool.shares().held().saturating_sub(releasable);
+        self.plan.fixed.is_none() && fit.bytes() <= self.plan.limit.saturating_sub(held)
+    }
+
+    fn releasable(&self) -> usize {
+        self.own.get().map_or(0, |own| own.lock().empty_beyond_permanent())
+    }
+
+    /// Whether [`grow`](Self::grow) has anything to try.
+    pub(super) fn could_grow(&self, layout: Layout) -> bool {
+        let Some(fit) = self.fit_for(layout) else { return false };
+        let has_unready_room = self.pool.shares().zones_have_room_for(&Want::new(fit, false));
+        has_unready_room || self.may_grow(fit, self.releasable())
     }
 
     /// `None` means that the limit is in the way.
-    pub(super) fn grow_and_take(self: &Arc<Self>, layout: Layout) -> Result<Option<Block>, Error> {
-        let session = Session::enter()?;
-        loop {
-            if let Some(block) = self.take(layout) {
-                return Ok(Some(block));
-            }
-            if !self.grow(&session, Fit::block(layout), false)? {
-                let _no_purge = self.pool.reshaping.lock();
-                return Ok(self.take(layout));
-            }
-        }
-    }
-
-    /// Adds a span that `fit` fits in, giving up empty ones if that is what it takes. Returns
-    /// `false` if the limit is in the way.
-    pub(super) fn grow(self: &Arc<Self>, session: &Session, fit: Fit, fault_in: bool) -> Result<bool, Error> {
-        let attempt = || {
-            let (held, largest) = (self.pool.held(), self.global.settings.largest_region);
-            let wanted =
-                step(held, fit.bytes().min(self.global.space().size()), self.plan.quantum(), largest)
-                    .min(self.plan.limit.saturating_sub(held));
-            self.has_room(fit, 0)
-                .then(|| self.add(session, fit, wanted, Tenure::Transient, fault_in))
-                .transpose()
-        };
-        let mut added = attempt();
-        if matches!(added, Ok(None)) && self.pool.releasable() != 0 {
-            session.release_empty(self.global, &self.pool, Patience::None);
-            added = attempt();
-        }
-        // Any pool's idle memory may be what has the heap, the memlock limit or the device full.
-        if added.as_ref().is_err_and(Error::is_shortage) {
-            roster::tend_all(Patience::None);
-            session.release_empty(self.global, &self.global.pool, Patience::None);
-            added = attempt();
-        }
-        added.map(|added| added.is_some())
-    }
-
-    pub(super) fn take_reserve(self: &Arc<Self>) -> Result<(), Error> {
-        let fit = Fit { units: self.plan.reserve.div_ceil(UNIT), align: 1 };
-        if fit.units != 0 {
-            self.add(&Session::enter()?, fit, fit.bytes(), Tenure::Reserved, false)?;
-            self.reserved.set(self.pool.held());
-        }
-        Ok(())
-    }
-
-    fn add(
+    pub(super) fn grow_and_take(
         self: &Arc<Self>,
-        session: &Session,
-        fit: Fit,
-        wanted: usize,
-        tenure: Tenure,
-        fault_in: bool,
-    ) -> Result<(), Error> {
-        // Scraps of the first region would make many small spans, so they are the last resort.
-        let memory = match self.borrow(fit, wanted, wanted / 4) {
-            Some(loan) => loan,
-            None => self
-                .open_region(session, fit, wanted)
-                .or_else(|error| self.borrow(fit, wanted / 8, 0).ok_or(error))?,
-        };
-        if fault_in {
-            attach::populate(memory.range());
+        layout: Layout,
+        effort: Effort,
+    ) -> Result<Option<Block>, Error> {
+        self.grow(layout, effort, |tidy| self.take(layout, tidy))
+    }
+
+    /// Makes memory ready until `take` succeeds, which is told whether to be tidy. It tries these in turn: a
+    /// tidy place; one after giving up what is idle; any place at all.
+    pub(super) fn grow<T>(
+        &self,
+        layout: Layout,
+        effort: Effort,
+        take: impl Fn(bool) -> Option<T>,
+    ) -> Result<Option<T>, Error> {
+        let _essential = Essential::begin();
+        UPKEEP.restore_listener();
+        let (mut tidy, mut has_shed, mut failure) = (true, false, None);
+        loop {
+            if let Some(taken) = take(tidy) {
+                return Ok(Some(taken));
+            }
+            let outcome = match self.fit_for(layout) {
+                Some(fit) => self.prepare(&Want::new(fit, tidy), effort),
+                None => Ok(false),
+            };
+            match outcome {
+                Ok(true) => continue,
+                Ok(false) => {}
+                Err(error) if error.is_shortage() => failure = Some(error),
+                Err(error) => return Err(error),
+            }
+            if !std::mem::replace(&mut has_shed, true) && self.shed(layout, failure.is_some(), effort) {
+                failure = None;
+            } else if !std::mem::replace(&mut tidy, false) {
+                break;
+            }
         }
-        // SAFETY: the memory is new to us, and no other pool hands it out.
-        let added = unsafe { self.pool.add(&memory, tenure, Arc::as_ptr(self).expose_provenance()) };
-        // SAFETY: the pool did not take it.
-        added.inspect_err(|_| unsafe { session.release(self.global, memory) })?;
-        self.held.set(self.pool.held());
-        // Whoever asked for it may no longer want it.
-        UPKEEP.raise();
+        // Upkeep may have had free memory out of the zone.
+        let reshaping = self.own.get().map(|own| own.reshape());
+        let taken = take(false);
+        drop(reshaping);
+        match (taken, failure) {
+            (None, Some(error)) => {
+                self.own.get().inspect(|own| _ = own.release(Urgency::All));
+                Err(error)
+            }
+            (taken, _) => Ok(taken),
+        }
+    }
+
+    /// Gives up idle memory: the arena's own if its limit is in the way, and everyone's after a shortage.
+    /// Returns whether there was a point to it.
+    fn shed(&self, layout: Layout, is_shortage: bool, effort: Effort) -> bool {
+        let may_deregister = effort != Effort::NoDevice && !attach::is_in_device();
+        if is_shortage {
+            list::empty_all_caches();
+            self.global.sweep();
+            if may_deregister {
+                attach::withdraw(Cause::Trim);
+            }
+            self.global.pool.tables.zones.all().for_each(|zone| _ = zone.release(Urgency::All));
+            return true;
+        }
+        let helps = |fit| self.may_grow(fit, self.releasable());
+        let Some(own) = self.own.get().filter(|_| self.fit_for(layout).is_some_and(helps)) else {
+            return false;
+        };
+        if may_deregister {
+            attach::withdraw(Cause::TrimZone(own));
+        }
+        own.release(Urgency::All);
+        true
+    }
+
+    /// Makes one place ready. Returns `false` if there is none within the limit.
+    fn prepare(&self, want: &Want, effort: Effort) -> Result<bool, Error> {
+        let _no_fork = Delay::new();
+        let Some(claim) = self.claim(want).map_err(|it| self.global.explain(it, want.fit.bytes()))? else {
+            return Ok(false);
+        };
+        let result = self.make_ready(&claim, effort);
+        drop(claim);
+        self.held.set(self.pool.shares().held());
+        result.map(|()| true)
+    }
+
+    fn make_ready(&self, claim: &Claim, effort: Effort) -> Result<(), Error> {
+        let (space, zone) = (self.global.space(), claim.pin().zone());
+        let claimed = space.grains_of(&claim.range);
+        let state = zone.lock();
+        let ahead = if state.permanent_grains().contains(&claimed.start) {
+            state.permanent_grains()
+        } else if std::ptr::eq(zone, self.global.zone) {
+            claimed.clone()
+        } else {
+            claimed.start..claimed.end.max(claimed.start + LEAST_STEP / GRAIN)
+        };
+        let range = state.addresses(claimed);
+        drop(state);
+        attach::make_ready(claim, &self.plan.audience, ahead, effort != Effort::NoDevice)?;
+        if effort == Effort::FaultIn {
+            prefault::populate(range);
+        }
         Ok(())
     }
 
-    /// Shares the first region, and so its registration: `most` bytes, or else half, down to `least`.
-    fn borrow(&self, fit: Fit, most: usize, least: usize) -> Option<Memory> {
-        self.plan.is_local().then(|| self.global.first_region().ok())??;
-        let _no_purge = self.global.pool.reshaping.lock();
-        let least = least.max(fit.bytes());
-        let halves =
-            std::iter::successors(Some(most), |bytes| Some(bytes / 2)).take_while(|&bytes| bytes > least);
-        let lend = |bytes: usize| {
-            // Aligned for slabs if it can be.
-            let aligns = [LARGE_SLAB.min(1 << bytes.ilog2()), 0].map(|align| align.max(fit.align_bytes()));
-            aligns.into_iter().find_map(|align| self.global.pool.lend(bytes, align))
+    fn claim(&self, want: &Want) -> Result<Option<Claim>, Failure> {
+        let process = Process::current();
+        let claim_as_guest = || {
+            let Some((host, want)) = self.pool.shares().as_guest(want) else { return Ok(None) };
+            self.global.first_region()?;
+            let claim = |tidy| host.lock().claim(&Want { tidy, ..want }, process);
+            if want.permanent || !want.tidy {
+                Ok(claim(want.tidy))
+            } else {
+                self.global.grow_and_take(want.fit, |tidy| claim(true).filter(|_| tidy)).map(Some)
+            }
         };
-        halves.chain([least]).find_map(lend).map(Memory::Loan)
+        if want.tidy
+            && let Some(claim) = claim_as_guest()?
+        {
+            return Ok(Some(claim));
+        }
+        let own = self.own_zone()?;
+        let reshaping = own.reshape();
+        loop {
+            let claim = own.lock().claim(want, process);
+            if claim.is_some() || !want.tidy || !self.may_grow(want.fit, 0) {
+                drop(reshaping);
+                return if claim.is_some() || want.tidy { Ok(claim) } else { claim_as_guest() };
+            }
+            let held = self.pool.shares().held();
+            let wanted = step(held, want.fit, self.global.settings.largest_region);
+            let wanted = wanted.min(self.plan.limit.saturating_sub(held) / GRAIN * GRAIN);
+            own.grow(&reshaping, Growth { fit: want.fit, wanted, offset: None })?;
+        }
     }
 
-    fn open_region(&self, session: &Session, fit: Fit, wanted: usize) -> Result<Memory, Error> {
-        let (plan, settings) = (&self.plan, &self.global.settings);
-        let mut request = Request {
-            least: fit.bytes(),
-            wanted: wanted / GRAIN * GRAIN,
-            align: fit.align_bytes(),
-            offset: plan.fixed.map(|fixed| fixed.offset),
-            pages: plan.pages.unwrap_or(settings.pages),
-            numa_node: plan.numa_node.or(settings.numa_node),
-            purpose: if plan.is_local() { Purpose::LocalArena } else { Purpose::ApartArena },
-        };
-        loop {
-            let region = self.pool.tables.create_region(request)?;
-            let Err(error) = session.admit(region, &plan.audience) else { return Ok(Memory::Region(region)) };
-            let tried = region.range().len();
-            // SAFETY: no pool has had it.
-            unsafe { session.release(self.global, Memory::Region(region)) };
-            // A device that is near a limit may take a smaller one.
-            if request.wanted <= request.least.next_multiple_of(GRAIN) {
-                return Err(error);
-            }
-            request.wanted = request.wanted.min(tried) / 2;
+    fn own_zone(&self) -> Result<&'static Zone, Failure> {
+        if let Some(own) = self.own.get() {
+            return Ok(own);
         }
+        let made = Zone::create(self.pool.tables, self.plan.profile(&self.global.settings))?;
+        let mut shares = self.pool.shares();
+        let own = *shares.own.get_or_insert(made);
+        self.own.get_or_init(|| own);
+        drop(shares);
+        if !std::ptr::eq(own, made) {
+            made.close();
+            made.abandon();
+        }
+        Ok(own)
+    }
+
+    /// A reserve is a loan from the global zone if it can share a registration there, and else the permanent
+    /// grains of the arena's own.
+    pub(super) fn take_reserve(&self) -> Result<(), Error> {
+        let fit = Fit { units: self.plan.reserve.div_ceil(UNIT), align: 1 };
+        if fit.units == 0 {
+            return Ok(());
+        }
+        let _no_fork = Delay::new();
+        let for_slabs = Fit { align: (LARGE_SLAB / UNIT).min(1 << fit.units.ilog2()), ..fit };
+        if !(self.borrow(for_slabs)? || self.borrow(fit)?) {
+            let own = self.own_zone()?;
+            let growth =
+                Growth { fit, wanted: fit.bytes(), offset: self.plan.fixed.map(|fixed| fixed.offset) };
+            let mut mapped = own.grow_permanent(growth).map_err(Error::from);
+            if mapped.as_ref().is_err_and(Error::is_shortage) {
+                self.shed(Layout::new::<u8>(), true, Effort::Register);
+                mapped = own.grow_permanent(growth).map_err(Error::from);
+            }
+            mapped?;
+            let claim = own.lock().claim(&Want::new(fit, false), Process::current());
+            claim.map_or(Ok(()), |claim| self.make_ready(&claim, Effort::Register))?;
+        }
+        self.reserved.set(self.pool.shares().held());
+        self.held.set(self.reserved.get());
+        Ok(())
+    }
+
+    /// Returns whether it got the loan.
+    fn borrow(&self, fit: Fit) -> Result<bool, Error> {
+        let Some((host, want)) = self.pool.shares().as_guest(&Want::new(fit, true)) else { return Ok(false) };
+        self.global.first_region()?;
+        let claim = || host.lock().claim(&want, Process::current());
+        while !self.pool.shares().borrow(&want) {
+            let claim = match want.permanent {
+                true => claim(),
+                false => self.global.grow_and_take(fit, |tidy| claim().filter(|_| tidy)).ok(),
+            };
+            let Some(claim) = claim else { return Ok(false) };
+            self.make_ready(&claim, Effort::Register)?;
+        }
+        Ok(true)
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::size::{GIB, MIB};
+    use crate::size::GIB;
 
     #[test]
-    fn a_step_is_a_sixteenth_and_suits_the_block() {
-        assert_eq!(step(0, UNIT, GRAIN, GIB), GRAIN);
-        assert_eq!(step(320 * MIB, UNIT, GRAIN, GIB), 20 * MIB);
-        assert_eq!(step(0, 3 * MIB, GRAIN, GIB), 6 * MIB);
-        assert_eq!(step(64 * GIB, UNIT, GRAIN, GIB), GIB);
-        assert_eq!(step(0, 3 * GIB, GRAIN, GIB), 3 * GIB);
+    fn a_step_is_a_tenth_and_suits_the_block() {
+        let step = |held, block: usize| step(held, Fit { units: block / UNIT, align: 1 }, GIB);
+        assert_eq!([0, 4 * MIB, 100 * MIB].map(|held| step(held, UNIT)), [GRAIN, 4 * MIB, 16 * MIB]);
+        assert_eq!(step(320 * MIB, UNIT), 32 * MIB);
+        assert_eq!(step(320 * MIB, 9 * MIB), 30 * MIB);
+        assert_eq!(step(64 * GIB, UNIT), GIB);
+        assert_eq!(step(0, 3 * GIB), 3 * GIB);
     }
 }

@@ -1,6 +1,6 @@
 //! Arenas: a pool with a limit, an access level and owned buffers.
 //!
-//! An arena registers its regions as it takes them, so locating a buffer never makes a system call.
+//! An arena has memory registered before it puts a buffer there, so locating a buffer never makes a system call.
 
 #[cfg(feature = "allocator-api2")]
 mod allocator;
@@ -9,7 +9,8 @@ mod buffer;
 mod builder;
 mod exposed;
 mod growth;
-mod roster;
+mod list;
+mod plan;
 mod shards;
 mod shared;
 mod stats;
@@ -28,13 +29,14 @@ pub(crate) use block::Block;
 pub use buffer::Buffer;
 pub use builder::ArenaBuilder;
 pub use exposed::ExposedBuffer;
-pub(crate) use roster::{all_stats, tend_all};
+pub(crate) use list::{all_stats, empty_all_caches};
 pub use shared::SharedBuffer;
 pub use stats::ArenaStats;
 #[cfg(feature = "bytemuck")]
 pub use typed::TypedBuffer;
 
 use crate::error::Error;
+use crate::pool::Owner;
 use block::layout;
 use store::Handle;
 
@@ -139,7 +141,7 @@ impl<B: BufferKind> Arena<B> {
     }
 
     /// Like [`alloc`](Self::alloc), but at the limit it waits for a buffer to be freed. It works on
-    /// any runtime, and may be cancelled. When the arena must grow, another thread faults the region
+    /// any runtime, and may be cancelled. When the arena must grow, another thread faults the memory
     /// in and registers it.
     ///
     /// # Errors
@@ -166,9 +168,9 @@ impl<B> Arena<B> {
             .map_or_else(|| self.handle.alloc(layout), |timeout| self.handle.alloc_timeout(layout, timeout))
     }
 
-    /// What the side tables name as the owner of its blocks.
-    pub(crate) fn owner(&self) -> usize {
-        std::sync::Arc::as_ptr(&self.handle).addr()
+    /// Whether the page map's owner of a block is this arena.
+    pub(crate) fn is_owner(&self, owner: Owner) -> bool {
+        matches!(owner, Owner::Arena(store) if store.as_ptr().cast_const() == std::sync::Arc::as_ptr(&self.handle).cast())
     }
 }
 

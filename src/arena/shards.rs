@@ -5,6 +5,8 @@
 //! while anyone is short of memory.
 
 use crate::os::fork::Phase;
+use crate::os::sync::AtomicUsize;
+use crate::os::sync::Ordering::Relaxed;
 use crate::os::{Errno, Relaxed8, SpinLock, Table, UPKEEP, Zeroable, thread};
 use crate::pool::{CLASSES, Class, ExtentCache, Fit, Pool, Shape};
 use crate::size::KIB;
@@ -21,7 +23,12 @@ const DEPTHS: [u8; CLASSES] = {
     depths
 };
 
-pub(super) struct Shards(Table<Shard>);
+pub(super) struct Shards {
+    /// A power of two of them, and no more than `in_use` has bits.
+    table: Table<Shard>,
+    /// A bit for each shard that may be open. It is set under that shard's lock.
+    in_use: AtomicUsize,
+}
 
 /// Everything is written under the lock. The counts are outside it for the statistics.
 #[repr(C, align(128))]
@@ -42,18 +49,6 @@ unsafe impl Zeroable for Stock {}
 // SAFETY: every field is `Zeroable`.
 unsafe impl Zeroable for Shard {}
 
-impl Stock {
-    /// Returns whether it is open now. `is_pressed` must be read under the lock: then whoever is
-    /// short of memory either is seen here, or empties this shard after us.
-    fn open(&mut self, is_pressed: impl FnOnce() -> bool) -> bool {
-        if !self.is_open && !is_pressed() {
-            self.is_open = true;
-            UPKEEP.raise();
-        }
-        self.is_open
-    }
-}
-
 impl Shard {
     /// Once this returns `true`, the arena may be gone. The unlock is the last touch of it, and
     /// a shard is cells throughout, so `&self` claims nothing of it after that.
@@ -62,7 +57,7 @@ impl Shard {
         let (mut stock, count) = (self.stock.lock(), &self.counts[class.index()]);
         let has_room = stock.is_open && count.get() < DEPTHS[class.index()];
         if has_room {
-            stock.blocks[class.index()][usize::from(count.get()) % DEEPEST] = block;
+            stock.blocks[class.index()][usize::from(count.get())] = block;
             count.set(count.get() + 1);
         }
         has_room
@@ -71,12 +66,28 @@ impl Shard {
 
 impl Shards {
     pub(super) fn new(shards: usize) -> Result<Self, Errno> {
-        Table::new(shards).map(Self)
+        Ok(Self { table: Table::new(shards.next_power_of_two())?, in_use: AtomicUsize::new(0) })
+    }
+
+    #[inline(always)]
+    fn home_number(&self) -> usize {
+        thread::number() & (self.table.len() - 1)
     }
 
     #[inline(always)]
     pub(super) fn home(&self) -> &Shard {
-        &self.0[thread::number()]
+        &self.table[self.home_number()]
+    }
+
+    /// Returns whether the calling thread's shard is open now. `is_pressed` must be read under the lock: then
+    /// whoever is short of memory either is seen here, or empties this shard after us.
+    fn open(&self, stock: &mut Stock, is_pressed: impl FnOnce() -> bool) -> bool {
+        if !stock.is_open && !is_pressed() {
+            stock.is_open = true;
+            self.in_use.fetch_or(1 << self.home_number(), Relaxed);
+            UPKEEP.raise();
+        }
+        stock.is_open
     }
 
     #[inline(always)]
@@ -85,7 +96,7 @@ impl Shards {
         let (stock, count) = (shard.stock.lock(), &shard.counts[class.index()]);
         let top = count.get().checked_sub(1)?;
         count.set(top);
-        Some(stock.blocks[class.index()][usize::from(top) % DEEPEST])
+        Some(stock.blocks[class.index()][usize::from(top)])
     }
 
     /// Takes a block from the pool, and more for later if the shard may keep them. All of it happens
@@ -94,13 +105,15 @@ impl Shards {
         &self,
         pool: &Pool,
         class: Class,
+        tidy: bool,
         is_pressed: impl FnOnce() -> bool,
     ) -> Option<usize> {
         let shard = self.home();
         let (mut stock, count) = (shard.stock.lock(), &shard.counts[class.index()]);
-        let batch = if stock.open(is_pressed) && count.get() == 0 { DEPTHS[class.index()] / 2 } else { 1 };
+        let batch =
+            if self.open(&mut stock, is_pressed) && count.get() == 0 { DEPTHS[class.index()] / 2 } else { 1 };
         let mut taken = [0; DEEPEST];
-        let (&block, rest) = pool.take_blocks(class, &mut taken[..batch.into()]).split_last()?;
+        let (&block, rest) = pool.take_blocks(class, &mut taken[..batch.into()], tidy).split_last()?;
         stock.blocks[class.index()][..rest.len()].copy_from_slice(rest);
         count.set(count.get() + rest.len() as u8);
         Some(block)
@@ -121,15 +134,17 @@ impl Shards {
         pool: &Pool,
         block: usize,
         shape: Shape,
+        may_keep: bool,
         is_pressed: impl FnOnce() -> bool,
     ) {
         let shard = self.home();
         let mut stock = shard.stock.lock();
-        let is_open = stock.open(is_pressed);
+        let is_open = may_keep && self.open(&mut stock, is_pressed);
         match shape {
             Shape::Small(class) if is_open => {
                 let (blocks, count) = (&mut stock.blocks[class.index()], &shard.counts[class.index()]);
-                let (len, older) = (usize::from(count.get()), usize::from(count.get()).div_ceil(2));
+                let len = usize::from(count.get());
+                let older = if count.get() == DEPTHS[class.index()] { len.div_ceil(2) } else { 0 };
                 // SAFETY: a shard holds only free blocks of the pool.
                 unsafe { pool.give_blocks(class, &blocks[..older]) };
                 blocks.copy_within(older..len, 0);
@@ -137,7 +152,7 @@ impl Shards {
                 count.set((len - older + 1) as u8);
             }
             // SAFETY: the caller's promise.
-            Shape::Small(class) => _ = unsafe { pool.give_blocks(class, &[block]) },
+            Shape::Small(class) => unsafe { pool.give_blocks(class, &[block]) },
             Shape::Large(units) => {
                 // SAFETY: the caller's promise, and a shard holds only such extents.
                 let give = |extent| unsafe { pool.give_extent(extent) };
@@ -153,7 +168,27 @@ impl Shards {
     /// # Safety
     /// The shards cache for this pool.
     pub(super) unsafe fn drain(&self, pool: &Pool) {
-        for shard in self.0.as_slice() {
+        // SAFETY: the caller names the right pool.
+        unsafe { self.drain_some(pool, usize::MAX) }
+    }
+
+    /// As `drain`, but it may miss a shard that is being opened, and touches none that is not in use.
+    ///
+    /// # Safety
+    /// The shards cache for this pool.
+    pub(super) unsafe fn drain_those_in_use(&self, pool: &Pool) {
+        // SAFETY: the caller names the right pool.
+        unsafe { self.drain_some(pool, self.in_use.load(Relaxed)) }
+    }
+
+    pub(super) fn is_any_in_use(&self) -> bool {
+        self.in_use.load(Relaxed) != 0
+    }
+
+    /// # Safety
+    /// The shards cache for this pool.
+    unsafe fn drain_some(&self, pool: &Pool, chosen: usize) {
+        for (number, shard) in self.table.iter().enumerate().filter(|(number, _)| chosen & 1 << number != 0) {
             let mut stock = shard.stock.lock();
             if !std::mem::take(&mut stock.is_open) {
                 continue;
@@ -163,8 +198,9 @@ impl Shards {
                 unsafe { pool.give_blocks(class, &stock.blocks[class.index()][..count.get().into()]) };
                 count.set(0);
             }
-            // SAFETY: as above.
+            // SAFETY: a shard holds only free extents of the pool.
             shard.extents.drain(|extent| unsafe { pool.give_extent(extent) });
+            self.in_use.fetch_and(!(1 << number), Relaxed);
         }
     }
 
@@ -187,10 +223,10 @@ impl Shards {
                 .map(|(class, n)| class.size() * usize::from(n.get()))
                 .sum::<usize>()
         };
-        self.0.as_slice().iter().map(|shard| small(shard) + shard.extents.bytes()).sum()
+        self.table.iter().map(|shard| small(shard) + shard.extents.bytes()).sum()
     }
 
     pub(super) fn around_fork(&self, phase: Phase) {
-        self.0.as_slice().iter().for_each(|shard| phase.hold(&shard.stock));
+        self.table.iter().for_each(|shard| phase.hold(&shard.stock));
     }
 }

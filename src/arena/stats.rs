@@ -27,7 +27,7 @@ impl Store {
         ArenaStats {
             name: self.plan.name.to_string(),
             in_use: Usage::new(self.in_use(), self.pool.peak()),
-            held: Usage::new(self.pool.held(), self.held.peak()),
+            held: Usage::new(self.pool.shares().held(), self.held.peak().max(self.pool.peak())),
             limit: Some(self.plan.limit).filter(|&limit| limit != usize::MAX),
             refusals: self.refusals.load(Relaxed),
         }

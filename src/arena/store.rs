@@ -5,23 +5,25 @@
 
 use std::alloc::Layout;
 use std::ptr::NonNull;
-use std::sync::Arc;
-use std::sync::atomic::Ordering::{AcqRel, Relaxed};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::{Arc, OnceLock};
 
 use super::block::Block;
-use super::growth::{Background, Plan};
-use super::roster;
+use super::growth::Effort;
+use super::list;
+use super::plan::Plan;
 use super::shards::Shards;
 use super::waiters::{Waiter, Waiters};
-use crate::attach::Session;
-use crate::error::{Error, ErrorKind};
+use super::waiting::Background;
+use crate::attach::{self, Cause};
+use crate::error::{Error, ErrorKind, Fullness};
 use crate::gauge::Gauge;
 use crate::global::Global;
 use crate::os::fork::Phase;
-use crate::os::{Lock, Mapped, RelaxedUsize, limits};
-use crate::pool::{Class, Fit, Patience, Pool, Shape, UNIT};
-use crate::size::Size;
+use crate::os::{Essential, Lock, Mapped, RelaxedUsize, UPKEEP, limits};
+use crate::pool::{Class, Fit, Owner, Pool, Purpose, Shape, Shares, UNIT, Urgency, Want, Zone};
+use crate::size::{MIB, Size};
 use crate::space::Failure;
 
 const MOST_SHARDS: usize = 64;
@@ -33,9 +35,15 @@ pub(crate) struct Store {
     pub(super) global: &'static Global,
     /// Outside the heap, like all that the allocator relies on.
     pub(super) pool: Mapped<Pool>,
+    /// Its own zone, once it needs one.
+    pub(super) own: OnceLock<&'static Zone>,
+    /// That zone's count of drains when the shards were last emptied.
+    swept_drains: RelaxedUsize,
     /// The reserve, as it was rounded.
     pub(super) reserved: RelaxedUsize,
     pub(super) background: Lock<Background>,
+    /// Goes up when a waiter may find more room than before.
+    pub(super) changes: AtomicU64,
     pub(super) held: Gauge,
     pub(super) refusals: AtomicU64,
     handles: AtomicUsize,
@@ -46,23 +54,35 @@ pub(super) struct Handle(Arc<Store>);
 
 impl Handle {
     pub(super) fn new(global: &'static Global, plan: Plan) -> Result<Self, Error> {
-        let store = Arc::new(Store {
-            shards: Shards::new((4 * limits::cpus()).min(MOST_SHARDS)).map_err(Failure::SideTables)?,
+        let (tables, purpose) = (global.pool.tables, plan.purpose());
+        // A cache for each CPU would cost a small arena more than its buffers do.
+        let shards = (4 * limits::cpus()).min(MOST_SHARDS).min(plan.limit / MIB).max(1);
+        let host = (purpose == Purpose::Local).then_some(global.zone);
+        let shares = Shares::new(tables, plan.limit, host, purpose != Purpose::ExposedLazily);
+        let mut place = Arc::<Store>::new_uninit();
+        let owner = Owner::Arena(NonNull::new(Arc::as_ptr(&place).cast_mut()).expect("an `Arc`").cast());
+        Arc::get_mut(&mut place).expect("a new `Arc` is unique").write(Store {
+            shards: Shards::new(shards).map_err(Failure::SideTables)?,
             waiters: Waiters::default(),
-            pool: Mapped::new(Pool::new(global.pool.tables, plan.limit)).map_err(Failure::SideTables)?,
+            pool: Mapped::new(Pool::with_shares(tables, owner, shares)).map_err(Failure::SideTables)?,
+            own: OnceLock::new(),
+            swept_drains: RelaxedUsize::default(),
             reserved: RelaxedUsize::default(),
             plan,
             global,
             background: Lock::default(),
+            changes: AtomicU64::new(0),
             held: Gauge::new(),
             refusals: AtomicU64::new(0),
             handles: AtomicUsize::new(1),
         });
+        // SAFETY: it has just been written.
+        let store = unsafe { place.assume_init() };
         if store.plan.fixed.is_some() {
             // With no caches, an offset depends on the sequence of calls and not on their threads.
             std::mem::forget(store.waiters.press());
         }
-        roster::enrol(store.clone());
+        list::insert(store.clone());
         Ok(Self(store))
     }
 }
@@ -98,7 +118,7 @@ impl Store {
     /// # Safety
     /// The pointer came from the store's `Arc`, and the store is alive.
     pub(super) unsafe fn share(store: NonNull<Self>) -> Arc<Self> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the count is above zero, and the reference that is added here is the one that is returned.
         unsafe {
             Arc::increment_strong_count(store.as_ptr());
             Arc::from_raw(store.as_ptr())
@@ -125,65 +145,75 @@ impl Store {
 
     #[inline(never)]
     fn alloc_slow(self: &Arc<Self>, layout: Layout) -> Result<Block, Error> {
-        if let Some(block) = self.take_or_grow(layout)? {
+        if let Some(block) = self.take_or_grow(layout, Effort::Register)? {
             return Ok(block);
         }
         let _pressure = self.press();
-        match self.last_look(layout) {
-            Look::Found(block) => Some(block),
-            Look::MustGrow => self.grow_and_take(layout).inspect_err(|_| self.count_refusal())?,
-            Look::Full => None,
+        match self.grow_and_take(layout, Effort::Register) {
+            Ok(Some(block)) => Ok(block),
+            Ok(None) => Err(self.refuse(ErrorKind::ArenaFull, layout)),
+            Err(error) => {
+                self.count_refusal();
+                Err(error)
+            }
         }
-        .ok_or_else(|| self.refuse(ErrorKind::ArenaFull, layout))
     }
 
     /// What can be done without disturbing other threads' caches.
-    pub(super) fn take_or_grow(self: &Arc<Self>, layout: Layout) -> Result<Option<Block>, Error> {
-        if let Some(block) = self.take(layout) {
-            return Ok(Some(block));
+    pub(super) fn take_or_grow(
+        self: &Arc<Self>,
+        layout: Layout,
+        effort: Effort,
+    ) -> Result<Option<Block>, Error> {
+        let mut block = self.take(layout, true);
+        if block.is_none() {
+            self.check_possible(layout)?;
+            // A failure to grow is met again, and reported, once the caches have been emptied.
+            block = self.grow_and_take(layout, effort).unwrap_or(None);
         }
-        self.check_possible(layout)?;
-        // A failure to grow is met again, and reported, once the caches have been emptied.
-        Ok(self.has_room(Fit::block(layout), 0).then(|| self.grow_and_take(layout).ok()).flatten().flatten())
+        if block.is_some() && self.waiters.is_pressed() {
+            // It may have opened a slab, or made more ready than it needed.
+            self.wake(layout.size());
+        }
+        Ok(block)
     }
 
-    /// Takes from the memory that the arena has. Where no slab fits, a small block gets an extent.
-    pub(super) fn take(self: &Arc<Self>, layout: Layout) -> Option<Block> {
-        // Blocks of a page or more lose little as extents, and a slab of them could fill a small arena.
+    /// The class whose slabs serve a layout. Blocks of a page or more lose little as extents, and a slab of
+    /// them could fill a small arena.
+    fn class_for(&self, layout: Layout) -> Option<Class> {
         let suits_slab = |class: &Class| class.size() < UNIT || class.slab_size() <= self.plan.limit / 16;
-        if let Some(class) = Class::of(layout.size(), layout.align()).filter(suits_slab)
-            && let Some(address) = self.shards.refill(&self.pool, class, || self.waiters.is_pressed())
-        {
-            return Some(self.block(address, Shape::Small(class)));
+        Class::of(layout.size(), layout.align()).filter(suits_slab)
+    }
+
+    /// The extent that a layout needs next: a slab, or else one of its own. `None` if the limit allows neither.
+    pub(super) fn fit_for(&self, layout: Layout) -> Option<Fit> {
+        let fits = self.class_for(layout).map(Fit::slab).into_iter().chain([Fit::block(layout)]);
+        let shares = self.pool.shares();
+        fits.into_iter().find(|&fit| shares.allows(fit))
+    }
+
+    /// Takes from the memory that is ready. Where no slab fits, an untidy small block gets an extent.
+    pub(super) fn take(self: &Arc<Self>, layout: Layout, tidy: bool) -> Option<Block> {
+        if let Some(class) = self.class_for(layout) {
+            if let Some(address) = self.shards.refill(&self.pool, class, tidy, || self.waiters.is_pressed()) {
+                return Some(self.block(address, Shape::Small(class)));
+            }
+            if tidy && self.pool.shares().allows(Fit::slab(class)) {
+                return None;
+            }
         }
         let fit = Fit::block(layout);
-        let address = self.shards.take_extent(fit).or_else(|| self.pool.take_extent(fit))?;
+        let address =
+            self.shards.take_extent(fit).or_else(|| self.pool.take_extent(&Want::new(fit, tidy)))?;
         Some(self.block(address, Shape::Large(fit.units as u32)))
     }
 
     /// Takes back what threads have cached, and keeps them from caching more while the result lives.
     pub(super) fn press(&self) -> Waiter<'_> {
         let waiter = self.waiters.press();
-        self.drain();
-        waiter
-    }
-
-    fn drain(&self) {
         // SAFETY: the shards cache for this pool.
         unsafe { self.shards.drain(&self.pool) };
-    }
-
-    /// The caller is pressing.
-    pub(super) fn last_look(self: &Arc<Self>, layout: Layout) -> Look {
-        let _no_purge = self.pool.reshaping.lock();
-        // Asked first, so that memory which another thread adds meanwhile is either found or expected.
-        let could_grow = || self.has_room(Fit::block(layout), self.pool.releasable());
-        let could_grow_before = could_grow();
-        match self.take(layout) {
-            Some(block) => Look::Found(block),
-            None if could_grow_before || could_grow() => Look::MustGrow,
-            None => Look::Full,
-        }
+        waiter
     }
 
     /// Refuses what no amount of freeing would make room for.
@@ -212,8 +242,9 @@ impl Store {
 
     pub(super) fn refuse(&self, kind: ErrorKind, layout: Layout) -> Error {
         self.count_refusal();
-        let Plan { name, limit, .. } = &self.plan;
-        Error::arena_full(kind, name.clone(), layout.size(), self.in_use(), self.pool.taken(), *limit)
+        let (in_use, taken, held) = (self.in_use(), self.pool.taken(), self.pool.shares().held());
+        let figures = Fullness { wanted: layout.size(), in_use, taken, held, limit: self.plan.limit };
+        Error::arena_full(kind, self.plan.name.clone(), figures)
     }
 
     /// # Safety
@@ -222,50 +253,97 @@ impl Store {
     pub(super) unsafe fn free(store: NonNull<Self>, address: usize, shape: Shape) {
         // SAFETY: the block keeps the store alive until it is given, and this reference does after.
         let store = unsafe { Self::share(store) };
-        // SAFETY: the caller's promise.
-        unsafe { store.shards.give(&store.pool, address, shape, || store.waiters.is_pressed()) };
-        store.pool.settle(false);
+        let may_keep = !store.pool.tables.is_draining(address);
+        // SAFETY: the block is this pool's and unused, and the shards cache for this pool.
+        unsafe { store.shards.give(&store.pool, address, shape, may_keep, || store.waiters.is_pressed()) };
+        UPKEEP.restore_listener();
+        store.settle();
         if store.waiters.is_pressed() {
-            store.waiters.wake();
+            store.wake(shape.size());
             store.finish_if_unused();
         }
     }
 
-    /// The last handle and the last block each call this, after their own change. The pool's lock
-    /// makes sure that one of them sees both changes, and if both do, the second finds nothing left.
-    fn finish_if_unused(&self) {
-        if self.handles.load(Relaxed) == 0 && self.pool.is_empty() {
-            Session::join().release_empty(self.global, &self.pool, Patience::Closing);
-            roster::strike(self);
-        }
+    /// Tells the waiters that there may be room, and perhaps a free block for `size` bytes in a slab.
+    pub(super) fn wake(&self, size: usize) {
+        self.changes.fetch_add(1, Relaxed);
+        self.waiters.wake(Class::of(size, 1).map(Class::size));
     }
 
-    /// One round of upkeep. Returns whether another is needed.
-    pub(super) fn tend(&self, patience: Patience) -> bool {
-        self.drain();
-        Session::join().release_empty(self.global, &self.pool, patience);
-        self.held.set(self.pool.held());
-        let again = self.pool.purge(patience);
-        // The last handle or buffer may have gone while the purge had extents out.
-        self.finish_if_unused();
-        again
+    /// Lets the zones drain and shed what they should, and the caches follow.
+    fn settle(&self) {
+        if let Some(own) = self.own.get() {
+            if own.has_alarm() {
+                self.pool.tick(own);
+            }
+            self.pool.settle(own);
+            if own.drains() != self.swept_drains.get() {
+                self.swept_drains.set(own.drains());
+                // SAFETY: the shards cache for this pool.
+                unsafe { self.shards.drain_those_in_use(&self.pool) };
+            }
+        }
+        self.global.settle();
+    }
+
+    /// The last handle and the last block each call this, after their own change. The lock on the shares makes
+    /// sure that one of them sees both changes. It may run more than once, and at the same time: each run
+    /// returns only when no device reaches the arena's memory any more.
+    pub(super) fn finish_if_unused(&self) {
+        let mut shares = self.pool.shares();
+        if !self.is_closing() || !shares.is_empty() {
+            return;
+        }
+        shares.repay();
+        drop(shares);
+        if let Some(own) = self.own.get() {
+            own.close();
+            attach::withdraw(Cause::Closing(own));
+            own.release(Urgency::All);
+        }
+        if !UPKEEP.is_heard() {
+            // Nothing else would give back what the global zone grew by for a guest.
+            self.global.zone.release(Urgency::All);
+        }
+        list::remove(self);
+    }
+
+    pub(super) fn is_closing(&self) -> bool {
+        self.handles.load(Acquire) == 0
+    }
+
+    pub(super) fn needs_upkeep(&self) -> bool {
+        self.shards.is_any_in_use() || self.own.get().is_some_and(|own| own.is_unsettled())
+    }
+
+    pub(super) fn upkeep(&self) {
+        let _essential = Essential::begin();
+        // SAFETY: the shards cache for this pool.
+        unsafe { self.shards.drain_those_in_use(&self.pool) };
+        if let Some(own) = self.own.get() {
+            self.pool.settle_now(own);
+        }
     }
 
     pub(super) fn in_use(&self) -> usize {
         self.pool.handed_out().saturating_sub(self.shards.bytes())
     }
 
-    pub(super) fn around_fork(&self, phase: Phase) {
+    pub(super) fn hold_outer_locks(&self, phase: Phase) {
         phase.hold_and(&self.background, |background| background.is_running &= !phase.is_child());
         self.waiters.around_fork(phase);
-        phase.hold(&self.pool.reshaping);
+    }
+
+    pub(super) fn hold_inner_locks(&self, phase: Phase) {
         self.shards.around_fork(phase);
         self.pool.around_fork(phase);
     }
 }
 
-pub(super) enum Look {
-    Found(Block),
-    MustGrow,
-    Full,
+impl Drop for Store {
+    fn drop(&mut self) {
+        if let Some(own) = self.own.get() {
+            own.abandon();
+        }
+    }
 }

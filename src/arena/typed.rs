@@ -6,6 +6,7 @@ use std::ops::{Deref, DerefMut};
 
 use bytemuck::Pod;
 
+use super::sealed::FromBlock;
 use super::{Arena, Buffer};
 use crate::error::Error;
 
@@ -31,7 +32,7 @@ impl Arena {
     pub fn alloc_typed<T: Pod>(&self, count: usize) -> Result<TypedBuffer<T>, Error> {
         const { assert!(size_of::<T>() != 0, "a typed buffer's values need a size") };
         let mut buffer = self.alloc_aligned(count.saturating_mul(size_of::<T>()), align_of::<T>())?;
-        buffer.resize(buffer.capacity(), 0)?;
+        buffer.fill(None);
         Ok(TypedBuffer { buffer, values: PhantomData })
     }
 }

@@ -4,11 +4,12 @@
 //! then looks in the pool. A free gives to the pool and only then looks for waiters. Both go through
 //! the pool's lock, so at least one of them sees the other.
 //!
-//! A free wakes the oldest waiter for each size, and a waiter that leaves wakes the next in turn.
-//! So no size is stuck behind another, and a long queue is not woken whole for one buffer.
+//! A free wakes the oldest of the waiters that need least, and a waiter that leaves does the same. If that
+//! one finds no room, nor would one that needs more. There are two exceptions, which are woken as well: a
+//! waiter for the size of block that was freed in a slab, and one that needs another alignment. So a waiter is
+//! polled a few times, however long the queue is.
 
 use std::collections::BTreeMap;
-use std::ops::Bound::{Excluded, Unbounded};
 use std::task::Waker;
 
 use crate::os::Lock;
@@ -16,8 +17,15 @@ use crate::os::fork::Phase;
 use crate::os::sync::AtomicUsize;
 use crate::os::sync::Ordering::Relaxed;
 
-/// The bytes that a waiter needs, and its place in the queue.
-type Ticket = (usize, u64);
+/// Waiters with the same need can use the same free blocks.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Need {
+    pub(super) align: usize,
+    pub(super) bytes: usize,
+}
+
+/// A waiter's need, and its place in the queue.
+type Ticket = (Need, u64);
 
 #[derive(Default)]
 pub(super) struct Waiters {
@@ -43,19 +51,30 @@ impl Waiters {
         Waiter { waiters: self, ticket: None }
     }
 
-    /// Call it after giving memory to the pool, with no lock held: a waker may run anything.
-    pub(super) fn wake(&self) {
-        let mut after = Unbounded;
-        while self.is_pressed() {
-            let mut queue = self.queue.lock();
-            let Some(ticket) = queue.armed.range((after, Unbounded)).next().map(|(&ticket, _)| ticket) else {
-                return;
-            };
-            let waker = queue.armed.remove(&ticket);
-            drop(queue);
-            waker.into_iter().for_each(Waker::wake);
-            after = Excluded((ticket.0, u64::MAX));
+    /// Call it after giving memory to the pool, with no lock held: a waker may run anything. A slab may have a
+    /// free block of `block` bytes.
+    pub(super) fn wake(&self, block: Option<usize>) {
+        let mut least = Need { align: 0, bytes: 0 };
+        while let Some(woken) = self.wake_first(least, |_| true) {
+            if let Some(bytes) = block.filter(|&bytes| bytes > woken.bytes) {
+                let exactly = Need { bytes, ..woken };
+                self.wake_first(exactly, |need| need == exactly);
+            }
+            least = Need { align: woken.align + 1, bytes: 0 };
         }
+    }
+
+    /// Wakes the first waiter from `least` on, if its need is `wanted`.
+    fn wake_first(&self, least: Need, wanted: impl Fn(Need) -> bool) -> Option<Need> {
+        if !self.is_pressed() {
+            return None;
+        }
+        let mut queue = self.queue.lock();
+        let ticket = *queue.armed.range((least, 0)..).next().filter(|(ticket, _)| wanted(ticket.0))?.0;
+        let waker = queue.armed.remove(&ticket)?;
+        drop(queue);
+        waker.wake();
+        Some(ticket.0)
     }
 
     pub(super) fn around_fork(&self, phase: Phase) {
@@ -70,11 +89,11 @@ pub(super) struct Waiter<'a> {
 
 impl Waiter<'_> {
     /// Asks for one wake-up. A waiter that asks again keeps its place.
-    pub(super) fn arm(&mut self, bytes: usize, waker: &Waker) {
+    pub(super) fn arm(&mut self, need: Need, waker: &Waker) {
         let waker = waker.clone();
         let mut queue = self.waiters.queue.lock();
         queue.issued += 1;
-        let ticket = *self.ticket.get_or_insert((bytes, queue.issued));
+        let ticket = *self.ticket.get_or_insert((need, queue.issued));
         let replaced = queue.armed.insert(ticket, waker);
         drop((queue, replaced));
     }
@@ -86,7 +105,7 @@ impl Drop for Waiter<'_> {
         if let Some(ticket) = self.ticket {
             let unused = self.waiters.queue.lock().armed.remove(&ticket);
             drop(unused);
-            self.waiters.wake();
+            self.waiters.wake(Some(ticket.0.bytes));
         }
     }
 }

@@ -1,18 +1,44 @@
 //! Waiting for room in an arena, as a thread or as a task.
+//!
+//! A task never registers on its own thread. Nor does a thread with a timeout, while a device is at work for
+//! someone else and might keep it waiting. A background thread grows the arena for them.
 
 use std::alloc::Layout;
 use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Poll, Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use super::block::Block;
-use super::store::{Handle, Look};
-use crate::attach::Session;
+use super::growth::Effort;
+use super::store::{Handle, Store};
+use super::waiters::{Need, Waiter};
+use crate::attach;
 use crate::error::{Error, ErrorKind};
-use crate::pool::Fit;
+use crate::os::Essential;
+use crate::pool::{Class, Fit, UNIT, Want};
+
+/// Growth on behalf of waiters, one thread at a time.
+#[derive(Default)]
+pub(super) struct Background {
+    pub(super) is_running: bool,
+    /// How many times it has finished.
+    rounds: u64,
+    /// How the last round ended.
+    last: Option<Round>,
+}
+
+struct Round {
+    number: u64,
+    layout: Layout,
+    /// The arena's count of changes as it began.
+    changes: u64,
+    /// Whether it made a place ready, and if so whether a tidy one.
+    outcome: Result<Option<bool>, Error>,
+}
 
 struct Unpark(Thread);
 
@@ -22,101 +48,134 @@ impl Wake for Unpark {
     }
 }
 
-/// Requests with the same key can use the same free blocks.
-fn queue_key(layout: Layout) -> usize {
-    let size = crate::pool::Class::of(layout.size(), layout.align())
-        .map_or(Fit::block(layout).bytes(), |class| class.size());
-    size.wrapping_shl(6) | layout.align().ilog2() as usize
+fn need_of(layout: Layout) -> Need {
+    let class = Class::of(layout.size(), layout.align());
+    Need { align: layout.align().max(UNIT), bytes: class.map_or(Fit::block(layout).bytes(), Class::size) }
 }
 
 impl Handle {
     pub(super) fn alloc_timeout(&self, layout: Layout, timeout: Duration) -> Result<Block, Error> {
-        if let Some(block) = self.take_cached(layout) {
+        if let Some(block) = self.take_cached(layout).or_else(|| self.take(layout, true)) {
             return Ok(block);
         }
-        let start = Instant::now();
-        if let Some(block) = self.take_or_grow(layout)? {
+        let (_essential, start) = (Essential::begin(), Instant::now());
+        let effort =
+            || if attach::is_any_busy(&self.plan.audience) { Effort::NoDevice } else { Effort::Register };
+        if let Some(block) = self.take_or_grow(layout, effort())? {
             return Ok(block);
         }
         let (mut waiter, waker) = (self.press(), Waker::from(Arc::new(Unpark(thread::current()))));
+        let first_round = self.background.lock().rounds;
         loop {
-            waiter.arm(queue_key(layout), &waker);
-            match self.last_look(layout) {
-                Look::Found(block) => return Ok(block),
-                Look::MustGrow => {
-                    if let Some(block) = self.grow_and_take(layout).inspect_err(|_| self.count_refusal())? {
-                        return Ok(block);
-                    }
-                }
-                Look::Full => {}
+            waiter.arm(need_of(layout), &waker);
+            let effort = effort();
+            let outcome = match self.grow_and_take(layout, effort) {
+                Ok(Some(block)) => return Ok(block),
+                Err(error) if effort == Effort::Register => Err(error),
+                Ok(None) if effort == Effort::Register => Ok(None),
+                Ok(None) | Err(_) => self.look(layout, first_round),
+            };
+            if let Some(block) = outcome.inspect_err(|_| self.count_refusal())? {
+                return Ok(block);
             }
-            let left = timeout
-                .checked_sub(start.elapsed())
-                .ok_or_else(|| self.refuse(ErrorKind::TimedOut, layout))?;
+            let Some(left) = timeout.checked_sub(start.elapsed()) else { return Err(self.time_out(layout)) };
             thread::park_timeout(left);
         }
     }
 
+    fn time_out(&self, layout: Layout) -> Error {
+        const REGISTERING: &str = "the arena timed out while its memory was being registered, since the device \
+                                   was busy. Try again, wait longer, or give the arena a reserve.";
+        let full = self.refuse(ErrorKind::TimedOut, layout);
+        if self.background.lock().is_running { Error::fixed(ErrorKind::TimedOut, REGISTERING) } else { full }
+    }
+
     pub(super) async fn alloc_async(&self, layout: Layout) -> Result<Block, Error> {
-        if let Some(block) = self.take_cached(layout).or_else(|| self.take(layout)) {
+        if let Some(block) = self.take_cached(layout).or_else(|| self.take(layout, true)) {
             return Ok(block);
         }
         self.check_possible(layout)?;
-        let (mut waiter, first_round) = (self.press(), self.background.lock().rounds);
+        let (mut waiter, first_round): (Waiter<'_>, _) = (self.press(), self.background.lock().rounds);
         poll_fn(|context| {
-            waiter.arm(queue_key(layout), context.waker());
-            match self.last_look(layout) {
-                Look::Found(block) => Poll::Ready(Ok(block)),
-                Look::Full => Poll::Pending,
-                Look::MustGrow => match self.grow_in_background(Fit::block(layout), first_round) {
-                    Ok(()) => Poll::Pending,
-                    Err(error) => {
-                        self.count_refusal();
-                        Poll::Ready(Err(error))
-                    }
-                },
+            let _essential = Essential::begin();
+            waiter.arm(need_of(layout), context.waker());
+            match self.look(layout, first_round).inspect_err(|_| self.count_refusal()).transpose() {
+                Some(result) => Poll::Ready(result),
+                None => Poll::Pending,
             }
         })
         .await
     }
 
-    /// Sees that a thread is growing the arena, and will wake the waiters when it is done. Fails if
-    /// growth by no more than `fit` has failed since `first_round`.
-    fn grow_in_background(&self, fit: Fit, first_round: u64) -> Result<(), Error> {
-        let mut background = self.background.lock();
-        if let Some((round, units, error)) = &background.failure
-            && *round >= first_round
-            && *units <= fit.units
-        {
-            return Err(error.clone());
+    /// Takes a block if one is ready. Otherwise the caller, who is armed, will be woken: by a free, or by the
+    /// background thread, which this starts if it could help. Fails if growth by no more than `layout` has
+    /// failed since `first_round`.
+    fn look(&self, layout: Layout, first_round: u64) -> Result<Option<Block>, Error> {
+        let changes = self.changes.load(Relaxed);
+        if let Some(block) = self.take(layout, true) {
+            return Ok(Some(block));
         }
-        if std::mem::replace(&mut background.is_running, true) {
+        let could_grow = self.could_grow(layout);
+        let background = self.background.lock();
+        let is_no_smaller = |round: &&Round| {
+            round.number >= first_round
+                && round.layout.size() <= layout.size()
+                && round.layout.align() <= layout.align()
+        };
+        let last = background.last.as_ref().filter(is_no_smaller).map(|it| (it.changes, it.outcome.clone()));
+        drop(background);
+        let is_tidy_out_of_reach =
+            !could_grow || last.as_ref().is_some_and(|last| !matches!(last.1, Ok(Some(true))));
+        if is_tidy_out_of_reach && let Some(block) = self.take(layout, false) {
+            return Ok(Some(block));
+        }
+        match last {
+            Some((_, Err(error))) => Err(error),
+            Some((seen, Ok(None))) if seen == changes => Ok(None),
+            _ if could_grow => self.grow_in_background(layout).map(|()| None),
+            _ => Ok(None),
+        }
+    }
+
+    /// Sees that a thread is growing the arena, and will wake the waiters when it is done.
+    fn grow_in_background(&self, layout: Layout) -> Result<(), Error> {
+        if std::mem::replace(&mut self.background.lock().is_running, true) {
             return Ok(());
         }
-        drop(background);
-        let arena = self.clone();
+        // Not a handle: the arena must be able to close, and its keys to die, while this thread runs.
+        let store = Arc::clone(self);
         let started = crate::os::thread::spawn("rdma-heap-grow", move || {
+            let changes = store.changes.load(Relaxed);
             let grow = || {
-                let session = Session::enter()?;
-                if arena.pool.could_take(fit) { Ok(true) } else { arena.grow(&session, fit, true) }
+                store.grow(layout, Effort::FaultIn, |tidy| store.has_room_for(layout, tidy).then_some(tidy))
             };
             let panicked = Error::fixed(ErrorKind::Device, "a device panicked while the arena grew.");
-            arena.end_round(fit, catch_unwind(AssertUnwindSafe(grow)).unwrap_or(Err(panicked)).err());
+            let outcome = catch_unwind(AssertUnwindSafe(grow)).unwrap_or(Err(panicked));
+            store.finish_if_unused();
+            store.end_round(layout, changes, outcome);
         });
         started.map_err(|error| {
             let text = format_args!("no thread could be started to grow the arena ({error}). Check `ulimit -u`, or give it a reserve.");
             let error = Error::new(ErrorKind::OutOfMemory, text).with_errno(error.raw_os_error());
-            self.end_round(fit, Some(error.clone()));
+            self.end_round(layout, 0, Err(error.clone()));
             error
         })
     }
+}
 
-    fn end_round(&self, fit: Fit, error: Option<Error>) {
+impl Store {
+    /// Whether `take` would succeed, or there is no point to going on since the arena has closed.
+    fn has_room_for(&self, layout: Layout, tidy: bool) -> bool {
+        let has_room = |fit| self.pool.shares().has_room_for(&Want::new(fit, tidy));
+        self.is_closing() || self.fit_for(layout).is_some_and(has_room)
+    }
+
+    fn end_round(&self, layout: Layout, changes: u64, outcome: Result<Option<bool>, Error>) {
         let mut background = self.background.lock();
-        background.failure = error.map(|error| (background.rounds, fit.units, error));
+        background.last = Some(Round { number: background.rounds, layout, changes, outcome });
         background.rounds += 1;
         background.is_running = false;
         drop(background);
-        self.waiters.wake();
+        self.waiters.wake(Class::of(layout.size(), layout.align()).map(Class::size));
     }
 }

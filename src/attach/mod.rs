@@ -1,59 +1,71 @@
-//! One device's keys for every region of the heap.
+//! One device's keys for the heap.
 //!
-//! A region is registered at most once on an attachment, and its key stays in a table until the
-//! region is empty and released. So a look-up is three loads, and its answer is never stale.
+//! Memory is registered when it is first asked about, a run of grains at a time, and its key stays in a table
+//! until all of the run is empty. So a look-up is three loads, and its answer is never stale.
 
+mod cover;
 mod handle;
-mod ledger;
 pub(crate) mod prefault;
 mod refusal;
 mod registrar;
 mod registry;
+mod reserve;
+mod sizing;
 mod slot;
+mod table;
+mod withdraw;
+mod workers;
 
-use std::alloc::Layout;
 use std::fmt;
-use std::ptr::NonNull;
+use std::ops::Range;
 use std::sync::Arc;
 
-pub(crate) use prefault::populate;
+pub(crate) use cover::Asker;
 pub(crate) use registrar::{Counters, Registrar, Registration, TOTALS};
-pub(crate) use registry::{Audience, Session, Terms, for_each_device, is_exposed_lazily, watch_forks};
+pub(crate) use registry::{
+    Audience, Keeper, for_each_device, is_any_busy, make_ready, make_room, on_shortage, watch_forks, withdraw,
+};
+pub(crate) use table::is_in_device;
+pub(crate) use withdraw::Cause;
 
 use crate::Verbs;
-use crate::device::{Device, Sink, Source};
+use crate::device::{Access, Device, Sink, Source};
 use crate::error::{Error, ErrorKind};
 use crate::global::Global;
-use crate::pool::Fit;
-use crate::size::Size;
-use crate::space::{Purpose, RegionMap};
+use crate::os::SparseRef;
+use crate::space::{GRAIN, Hold};
 use handle::Handle;
-use registry::Member;
 use slot::Slot;
+
+/// How an attachment treats the heap.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Terms {
+    /// For all memory but an exposed arena's.
+    pub(crate) access: Access,
+    /// It registers memory only when asked about it, and then any memory, with `access`.
+    pub(crate) lazy: bool,
+}
 
 /// A device with the heap registered on it. Made by [`attach`](crate::attach).
 ///
 /// Clones share the registrations, and dropping the last one deregisters everything. In a forked
 /// child, every call on a parent's attachment fails with [`ErrorKind::Forked`].
 pub struct Attachment<D: Device = Verbs> {
-    /// Copies of what `handle` leads to, which save `locate` two dependent loads.
-    map: RegionMap,
-    slots: NonNull<Slot<D::Key>>,
+    /// Copies of what `handle` leads to, which save `locate` three dependent loads. The slots are borrowed
+    /// from it, and not for ever.
+    base: usize,
+    slots: SparseRef<'static, Slot<D::Key>>,
     handle: Arc<Handle<D>>,
 }
-
-// SAFETY: `slots` points into the handle, which is `Send + Sync`.
-unsafe impl<D: Device> Send for Attachment<D> {}
-// SAFETY: as above.
-unsafe impl<D: Device> Sync for Attachment<D> {}
 
 impl<D: Device> Attachment<D> {
     /// # Safety
     /// If `terms` give remote access, the caller answers for what peers do with it.
     pub(crate) unsafe fn new(global: &'static Global, device: D, terms: Terms) -> Result<Self, Error> {
         let handle = Handle::find_or_make(global, device, terms)?;
-        let slots = NonNull::from(handle.ledger.slots.as_slice()).cast();
-        Ok(Self { map: global.space().map(), slots, handle })
+        // SAFETY: the slots live as long as the handle beside them, and no borrow of them leaves a method.
+        let slots = unsafe { &*std::ptr::from_ref(&handle.table.slots) }.borrow();
+        Ok(Self { base: global.space().base(), slots, handle })
     }
 
     /// The device. If one with the same [identity](Device::identity) was attached already, it is that one.
@@ -63,15 +75,18 @@ impl<D: Device> Attachment<D> {
 
     /// The segment for sending `data`, which may be any part of any block of the heap.
     ///
-    /// In a registered region this is a table look-up: no lock and no system call. Otherwise the
-    /// region is registered first, once.
+    /// In registered memory this is a table look-up: no lock and no system call. Otherwise the block is
+    /// registered first, with up to 16 MiB of its neighbours or an eighth of what is pinned already.
+    ///
+    /// The key is valid for the whole block, for as long as the block and the attachment live. Only where the
+    /// block is too large for the device or for `ulimit -l` does it cover just `data`.
     ///
     /// # Errors
     /// [`NotInHeap`](ErrorKind::NotInHeap) for a stack, static or foreign buffer, and whatever
     /// stopped the registration, such as [`Memlock`](ErrorKind::Memlock).
     #[inline]
     pub fn locate<'a, T: Copy>(&'a self, data: &'a [T]) -> Result<Source<'a, D::Key>, Error> {
-        self.source(data, true)
+        self.source(data, Asker::Locate)
     }
 
     /// The segment for receiving into `data`, which may be uninitialised. See [`locate`](Self::locate).
@@ -80,7 +95,7 @@ impl<D: Device> Attachment<D> {
     /// As for `locate`.
     #[inline]
     pub fn locate_mut<'a, T: Copy>(&'a self, data: &'a mut [T]) -> Result<Sink<'a, D::Key>, Error> {
-        self.sink(data, true)
+        self.sink(data, Asker::Locate)
     }
 
     /// Like [`locate`](Self::locate), but never registers, and so never blocks.
@@ -89,7 +104,7 @@ impl<D: Device> Attachment<D> {
     /// [`NotRegistered`](ErrorKind::NotRegistered) where `locate` would have registered.
     #[inline]
     pub fn try_locate<'a, T: Copy>(&'a self, data: &'a [T]) -> Result<Source<'a, D::Key>, Error> {
-        self.source(data, false)
+        self.source(data, Asker::Peek)
     }
 
     /// Like [`locate_mut`](Self::locate_mut), but never registers, and so never blocks.
@@ -98,38 +113,82 @@ impl<D: Device> Attachment<D> {
     /// As for [`try_locate`](Self::try_locate).
     #[inline]
     pub fn try_locate_mut<'a, T: Copy>(&'a self, data: &'a mut [T]) -> Result<Sink<'a, D::Key>, Error> {
-        self.sink(data, false)
+        self.sink(data, Asker::Peek)
     }
 
-    #[inline(always)]
-    fn source<'a, T>(&'a self, data: &'a [T], register: bool) -> Result<Source<'a, D::Key>, Error> {
+    /// Like [`locate`](Self::locate), but another thread does any faulting and registering. It works on any
+    /// runtime, and may be cancelled. In registered memory it is ready at once.
+    ///
+    /// ```
+    /// # use rdma_heap::{Attachment, Error};
+    /// async fn send(nic: &Attachment, message: &[u8]) -> Result<(), Error> {
+    ///     let source = nic.locate_async(message).await?;
+    ///     println!("post {} bytes with lkey {}", source.len(), source.lkey());
+    ///     Ok(())
+    /// }
+    /// ```
+    ///
+    /// # Errors
+    /// As for `locate`, and [`OutOfMemory`](ErrorKind::OutOfMemory) if no thread can be started.
+    pub async fn locate_async<'a, T: Copy>(&'a self, data: &'a [T]) -> Result<Source<'a, D::Key>, Error> {
         let (address, len) = (data.as_ptr().expose_provenance(), size_of_val(data));
         // SAFETY: the borrow keeps the block alive.
-        Ok(Source::new(address, len, unsafe { self.key(address, len, register) }?))
+        Ok(Source::new(address, len, unsafe { self.key_async(address, len) }.await?))
+    }
+
+    /// Like [`locate_mut`](Self::locate_mut), in the manner of [`locate_async`](Self::locate_async).
+    ///
+    /// # Errors
+    /// As for `locate_async`.
+    pub async fn locate_mut_async<'a, T: Copy>(
+        &'a self,
+        data: &'a mut [T],
+    ) -> Result<Sink<'a, D::Key>, Error> {
+        let (address, len) = (data.as_mut_ptr().expose_provenance(), size_of_val(data));
+        // SAFETY: the borrow keeps the block alive.
+        Ok(Sink::new(address, len, unsafe { self.key_async(address, len) }.await?))
+    }
+
+    /// # Safety
+    /// As for [`key`](Self::key), while the future is polled.
+    async unsafe fn key_async(&self, address: usize, len: usize) -> Result<D::Key, Error> {
+        // SAFETY: the caller keeps the block.
+        match unsafe { self.key(address, len, Asker::Peek) } {
+            Err(error) if error.kind() == ErrorKind::NotRegistered => {
+                workers::cover(&self.handle.table, address..address + len).await
+            }
+            known => known,
+        }
     }
 
     #[inline(always)]
-    fn sink<'a, T>(&'a self, data: &'a mut [T], register: bool) -> Result<Sink<'a, D::Key>, Error> {
-        let (address, len) = (data.as_mut_ptr().expose_provenance(), size_of_val(data));
+    fn source<'a, T>(&'a self, data: &'a [T], asker: Asker) -> Result<Source<'a, D::Key>, Error> {
+        let (address, len) = (data.as_ptr().expose_provenance(), size_of_val(data));
         // SAFETY: the borrow keeps the block alive.
-        Ok(Sink::new(address, len, unsafe { self.key(address, len, register) }?))
+        Ok(Source::new(address, len, unsafe { self.key(address, len, asker) }?))
     }
 
-    /// The key for a range, after registering its region if need be and `register` allows.
+    #[inline(always)]
+    fn sink<'a, T>(&'a self, data: &'a mut [T], asker: Asker) -> Result<Sink<'a, D::Key>, Error> {
+        let (address, len) = (data.as_mut_ptr().expose_provenance(), size_of_val(data));
+        // SAFETY: the borrow keeps the block alive.
+        Ok(Sink::new(address, len, unsafe { self.key(address, len, asker) }?))
+    }
+
+    /// The key for a range, after registering it if need be and the asker allows.
     ///
     /// # Safety
     /// The range does not wrap around. If it begins in the heap, it does so in a block that stays live.
     #[inline(always)]
-    pub(crate) unsafe fn key(&self, address: usize, len: usize, register: bool) -> Result<D::Key, Error> {
-        // SAFETY: the caller's promise.
+    pub(crate) unsafe fn key(&self, address: usize, len: usize, asker: Asker) -> Result<D::Key, Error> {
+        // SAFETY: the caller keeps the block.
         match unsafe { self.known_key(address, len) } {
             Some(key) => Ok(key),
-            // SAFETY: the caller's promise.
-            None => unsafe { self.miss(address, len, register) },
+            None => self.miss(address, len, asker),
         }
     }
 
-    /// The key for a range that is not empty, if its region is registered.
+    /// The key for a range that is not empty, if it is in the table.
     ///
     /// # Safety
     /// As for [`key`](Self::key).
@@ -138,65 +197,50 @@ impl<D: Device> Attachment<D> {
         if len == 0 {
             return None;
         }
-        let (first, last) = (self.map.grain(address), self.map.grain(address + len - 1));
-        // SAFETY: there is a slot for every region number, and the caller keeps a block in the region.
-        unsafe { self.slots.add(self.map.number_at(address)).as_ref().get(first, last) }
+        let offset = address.wrapping_sub(self.base);
+        let slot = self.slots.get(offset / GRAIN)?;
+        // SAFETY: the caller keeps a block in the slot's grain.
+        unsafe { slot.get((offset + (len - 1)) / GRAIN) }
     }
 
     #[cold]
     #[inline(never)]
-    unsafe fn miss(&self, address: usize, len: usize, register: bool) -> Result<D::Key, Error> {
-        const UNREGISTERED: &str = "this memory's region is not registered with this device yet. Call `locate`, or \
-                                    `reserve` ahead of time.";
-        const UNNAMED: &str = "this memory is in an arena that is exposed on other attachments only. Name this one \
-                               too, with `expose`, when you build the arena.";
-        let Handle { global, ledger, terms, .. } = &*self.handle;
-        ledger.registrar.check_process()?;
+    fn miss(&self, address: usize, len: usize, asker: Asker) -> Result<D::Key, Error> {
+        self.registrar().check_process()?;
         if len == 0 {
             return Ok(D::Key::default());
         }
-        let range = address..address + len;
-        let outside = || refusal::not_in_a_region(range.clone(), global.space());
-        let region = global.space().region_holding(&range).ok_or_else(outside)?;
-        if !register {
-            return Err(Error::fixed(ErrorKind::NotRegistered, UNREGISTERED));
-        }
-        let session = Session::enter()?;
-        if !terms.lazy && session.is_exposed(region) {
-            return Err(Error::fixed(ErrorKind::NotRegistered, UNNAMED));
-        }
-        global.pool.isolate(address);
-        ledger.admit(&session, global.space().pin(&range).ok_or_else(outside)?, terms.access)?;
-        // SAFETY: the caller's promise.
-        unsafe { self.known_key(address, len) }.ok_or_else(outside)
+        Ok(self.cover(address..address + len, asker)?.key)
     }
 
-    /// Grows the heap until `bytes` are free in one piece, and registers all of it, so that
-    /// allocating and locating that much later makes no system call.
+    fn cover(&self, range: Range<usize>, asker: Asker) -> Result<cover::Covered<D::Key>, Error> {
+        const UNREGISTERED: &str =
+            "this memory is not registered with this device yet. Call `locate`, or `reserve` ahead of time.";
+        // Callers meet this in loops, where they fall back to the cache, so it takes no lock.
+        if self.handle.table.global.pool.tables.zone_at(range.start).is_none() {
+            return Err(Error::not_in_heap(range.start, range.len(), false));
+        }
+        self.handle.table.cover(&range, asker)?.ok_or(Error::fixed(ErrorKind::NotRegistered, UNREGISTERED))
+    }
+
+    /// The key for a range that is not empty, and a hold on its grains, for a library that will keep both.
+    pub(crate) fn key_and_hold(&self, range: Range<usize>) -> Result<(D::Key, Option<Hold>), Error> {
+        self.cover(range, Asker::Library).map(|covered| (covered.key, covered.hold))
+    }
+
+    /// Registers `bytes` of free memory in one piece, growing the heap if need be, so that allocating and
+    /// locating that much later makes no system call.
+    ///
+    /// What is in use already is registered too, if that is no more than `bytes`, or than 16 MiB. In a heap
+    /// with more than that unregistered, small blocks may still come from the slabs that are there.
     ///
     /// The memory waits for its first use. After that, or on [`trim`](crate::trim), it goes back
     /// when empty like any other. For memory that stays, raise `RDMA_HEAP_INITIAL`.
     ///
     /// # Errors
-    /// If the heap cannot grow, or a region cannot be registered.
+    /// If the heap cannot grow, or the memory cannot be registered.
     pub fn reserve(&self, bytes: usize) -> Result<(), Error> {
-        let Handle { global, ledger, terms, .. } = &*self.handle;
-        ledger.registrar.check_process()?;
-        let layout = Layout::from_size_align(bytes, 1).map_err(|_| {
-            Error::new(ErrorKind::InvalidInput, format_args!("{} is more than can be reserved.", Size(bytes)))
-        })?;
-        let session = Session::enter()?;
-        if bytes != 0 {
-            global.reserve(Fit::block(layout))?;
-        }
-        // Pin first: until then, a region may be released and its number used again.
-        let pins = global
-            .space()
-            .regions()
-            .filter(|region| region.purpose() == Purpose::Global)
-            .filter_map(|region| region.pin());
-        pins.filter(|pin| pin.region().purpose() == Purpose::Global)
-            .try_for_each(|pin| ledger.admit(&session, pin, terms.access))
+        self.handle.table.reserve(bytes)
     }
 
     /// Drops this handle. If it is the last, deregisters everything and reports what a drop cannot.
@@ -208,7 +252,7 @@ impl<D: Device> Attachment<D> {
     }
 
     pub(crate) fn registrar(&self) -> &Arc<Registrar<D>> {
-        &self.handle.ledger.registrar
+        &self.handle.table.registrar
     }
 
     /// Tells this attachment from every other, past and future.
@@ -219,7 +263,7 @@ impl<D: Device> Attachment<D> {
 
 impl<D: Device> Clone for Attachment<D> {
     fn clone(&self) -> Self {
-        Self { map: self.map, slots: self.slots, handle: self.handle.clone() }
+        Self { base: self.base, slots: self.slots, handle: self.handle.clone() }
     }
 }
 

@@ -1,4 +1,4 @@
-//! Readying a region's pages before a device pins them, after which they cannot be improved.
+//! Readying pages before a device pins them, after which they cannot be improved.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -7,24 +7,24 @@ use crate::os::limits;
 use crate::os::memory::{self, Advice};
 use crate::settings::Pages;
 use crate::size::MIB;
-use crate::space::Region;
+use crate::space::GRAIN;
 
 /// What one thread faults in at a time. A range of fewer than four is not worth a second thread.
 const SHARE: usize = 64 * MIB;
 const MOST_THREADS: usize = 16;
 
-/// Faults the region in, and makes huge what the kernel had to give as base pages: the kernel picks
+/// The kernel holds up every `mmap` for the length of one call, and with it the heap's growth.
+const STEP: usize = GRAIN;
+
+/// Faults the range in, and makes huge what the kernel had to give as base pages: the kernel picks
 /// one page size for a registration, so a single small page would slow all of it.
 ///
 /// Failures are left for the device to meet, and for the count of huge bytes to show.
-pub(crate) fn prepare(region: &Region) {
-    if region.is_purgeable() {
-        populate(region.range());
+pub(crate) fn prepare(range: Range<usize>, pages: impl Iterator<Item = Pages>) {
+    populate(range.clone());
+    for (start, _) in range.step_by(GRAIN).zip(pages).filter(|(_, pages)| *pages == Pages::Transparent) {
+        _ = memory::advise(start..start + GRAIN, Advice::Collapse);
     }
-    if region.pages() == Pages::Transparent {
-        _ = memory::advise(region.range(), Advice::Collapse);
-    }
-    region.prefaulted.set(1);
 }
 
 /// Faults heap pages in, on several threads if there are many.
@@ -33,7 +33,8 @@ pub(crate) fn populate(range: Range<usize>) {
     let work = || {
         let shares =
             std::iter::repeat_with(|| next.fetch_add(SHARE, Relaxed)).take_while(|&start| start < range.end);
-        _ = shares.map(|start| start..range.end.min(start + SHARE)).try_for_each(memory::populate);
+        let steps = shares.flat_map(|start| (start..range.end.min(start + SHARE)).step_by(STEP));
+        _ = steps.map(|start| start..range.end.min(start + STEP)).try_for_each(memory::populate);
     };
     std::thread::scope(|scope| {
         for _ in 1..(range.len() / SHARE / 2).min(limits::cpus()).min(MOST_THREADS) {

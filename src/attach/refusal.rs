@@ -1,7 +1,6 @@
 //! Turning a device's refusal into the cause, the numbers and the fix.
 
 use std::io;
-use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::registrar::{Registrar, TOTALS};
@@ -9,7 +8,7 @@ use crate::device::Device;
 use crate::error::{Error, ErrorKind};
 use crate::os::limits::{self, Limit};
 use crate::size::Size;
-use crate::space::{GRAIN, Space};
+use crate::space::GRAIN;
 
 pub(super) fn check_limits<D: Device>(
     registrar: &Registrar<D>,
@@ -20,7 +19,7 @@ pub(super) fn check_limits<D: Device>(
     if len > limits.max_len {
         let fix = match in_heap {
             true => {
-                "Keep RDMA_HEAP_INITIAL, RDMA_HEAP_LARGEST_REGION, arenas' reserves and single blocks within that."
+                "Keep RDMA_HEAP_INITIAL and arenas' reserves and buffers within that. Locate a larger block a slice at a time."
             }
             false => "Register the buffer in parts.",
         };
@@ -41,6 +40,11 @@ pub(super) fn check_limits<D: Device>(
         return Err(Error::new(ErrorKind::Device, text).with_errno(Some(libc::ENOMEM)));
     }
     Ok(())
+}
+
+/// The kernel's count, which has other libraries' pins too. It misses those of a process that may pin any amount.
+pub(super) fn pinned() -> usize {
+    limits::pinned().unwrap_or(0).max(TOTALS.bytes.now())
 }
 
 /// The memlock limit and the bytes pinned, if pinning `len` more would pass that limit.
@@ -100,7 +104,8 @@ fn memlock(name: &str, len: usize, pinned: usize, limit: Limit, elsewhere: usize
         text += "\n  shell:    ulimit -l hard   (needs no root)";
     } else {
         if limit.hard >= GRAIN {
-            text += "\n  no root:  use less: smaller buffers, RDMA_HEAP_INITIAL, RDMA_HEAP_LARGEST_REGION and arenas' reserves";
+            text += "\n  no root:  use less: smaller buffers, RDMA_HEAP_INITIAL and arenas' reserves. Or send \
+                     through a `RegistrationCache` (in C, rdma_heap_register), which pins one value at a time";
         } else if len >= GRAIN {
             text += " No setting helps, since the heap pins 2 MiB at least.";
         }
@@ -119,9 +124,4 @@ pub(super) fn cannot_deregister(name: &str, len: usize, error: &io::Error) -> Er
         Size(len)
     );
     Error::new(ErrorKind::Device, text).with_errno(error.raw_os_error())
-}
-
-/// Callers meet this one in loops, where they fall back to the cache, so it does not allocate.
-pub(super) fn not_in_a_region(range: Range<usize>, space: &Space) -> Error {
-    Error::not_in_heap(range.start, range.len(), space.region_at(range.start).is_some())
 }

@@ -12,8 +12,8 @@ use crate::error::{Error, ErrorKind};
 use crate::gauge::Gauge;
 use crate::os::fork::{Delay, Process};
 use crate::os::memory::{self, Advice};
-use crate::os::{mappings, notice, pages};
-use crate::space::{Pin, Space};
+use crate::os::{Essential, back_off, mappings, notice, pages};
+use crate::pool::{Pin, Tables};
 
 /// Counts of registrations, of heap and foreign memory alike.
 #[derive(Default)]
@@ -21,11 +21,16 @@ pub(crate) struct Counters {
     pub(crate) bytes: Gauge,
     pub(crate) live: AtomicUsize,
     pub(crate) made: AtomicU64,
+    pub(crate) ended: AtomicU64,
 }
 
 /// Over all devices, past and present.
-pub(crate) static TOTALS: Counters =
-    Counters { bytes: Gauge::new(), live: AtomicUsize::new(0), made: AtomicU64::new(0) };
+pub(crate) static TOTALS: Counters = Counters {
+    bytes: Gauge::new(),
+    live: AtomicUsize::new(0),
+    made: AtomicU64::new(0),
+    ended: AtomicU64::new(0),
+};
 
 pub(crate) struct Registrar<D: Device> {
     /// A forked child must not drop it: that would destroy the parent's objects in the kernel.
@@ -33,19 +38,25 @@ pub(crate) struct Registrar<D: Device> {
     pub(crate) name: Arc<str>,
     pub(crate) limits: Limits,
     pub(crate) counters: Arc<Counters>,
-    pub(super) space: &'static Space,
+    tables: &'static Tables,
+    /// The threads that are in the device's `register`.
+    registering: AtomicUsize,
     process: Process,
 }
 
 impl<D: Device> Registrar<D> {
-    pub(super) fn new(device: D, space: &'static Space) -> Arc<Self> {
+    pub(super) fn new(device: D, tables: &'static Tables) -> Arc<Self> {
         let (name, limits) = (device.name().into(), device.limits());
         let (device, counters, process) = (ManuallyDrop::new(device), Arc::default(), Process::current());
-        Arc::new(Self { device, name, limits, counters, space, process })
+        Arc::new(Self { device, name, limits, counters, tables, registering: 0.into(), process })
     }
 
     pub(crate) fn device(&self) -> &D {
         &self.device
+    }
+
+    pub(super) fn is_busy(&self) -> bool {
+        self.registering.load(Relaxed) != 0
     }
 
     /// Fails in a forked child.
@@ -56,7 +67,7 @@ impl<D: Device> Registrar<D> {
         if self.process.is_current() { Ok(()) } else { Err(Error::fixed(ErrorKind::Forked, FORKED)) }
     }
 
-    /// Registers any memory. If it is the heap's, its region stays pinned meanwhile.
+    /// Registers any memory. If it is the heap's, its grains stay pinned meanwhile.
     ///
     /// # Safety
     /// The range is mapped and not empty, and the caller may grant `access` to it. The key is used
@@ -66,17 +77,31 @@ impl<D: Device> Registrar<D> {
         range: Range<usize>,
         access: Access,
     ) -> Result<Registration<D>, Error> {
+        let _no_fork = Delay::new();
         self.check_process()?;
-        let heap = self.space.base()..self.space.base() + self.space.size();
-        let pin =
-            || self.space.pin(&range).ok_or_else(|| refusal::not_in_a_region(range.clone(), self.space));
-        let pin = (range.start < heap.end && heap.start < range.end).then(pin).transpose()?;
-        // SAFETY: the caller's promise.
+        let space = &self.tables.space;
+        let is_in_heap = range.start < space.base() + space.size() && space.base() < range.end;
+        let pin = if is_in_heap { Some(self.pin(&range)?) } else { None };
+        // SAFETY: the caller answers for the range and the rights, and heap memory has its pin.
         unsafe { self.register_pinned(range, access, pin) }
     }
 
+    fn pin(&self, range: &Range<usize>) -> Result<Pin, Error> {
+        let mut attempt = 0;
+        loop {
+            let outside = |begins_inside| Error::not_in_heap(range.start, range.len(), begins_inside);
+            let mut zone = self.tables.lock_zone_at(range.start).ok_or(outside(false))?;
+            zone.block_grains(range).ok_or(outside(true))?;
+            if let Some(pin) = zone.pin(self.tables.space.grains_of(range), false, self.process) {
+                return Ok(pin);
+            }
+            drop(zone);
+            back_off(&mut attempt);
+        }
+    }
+
     /// # Safety
-    /// As for `register`. If the range is the heap's, `pin` is its region's.
+    /// As for `register`. If the range is the heap's, `pin` is on its grains.
     pub(super) unsafe fn register_pinned(
         self: &Arc<Self>,
         range: Range<usize>,
@@ -87,24 +112,44 @@ impl<D: Device> Registrar<D> {
         let start = NonNull::new(memory::pointer(range.start));
         let start =
             start.ok_or(Error::fixed(ErrorKind::InvalidInput, "a null pointer cannot be registered."))?;
-        let _no_fork = Delay::new();
-        // SAFETY: the caller's promise, and the pin keeps heap pages in place.
+        let (_essential, _no_fork) = (Essential::begin(), Delay::new());
+        let registering = Registering::begin(&self.registering);
+        // SAFETY: the caller answers for the range and the rights, and the pin keeps heap pages in place.
         let registered =
             unsafe { self.device.register(NonNull::slice_from_raw_parts(start, range.len()), access) };
+        drop(registering);
         let (key, raw) = registered.map_err(|error| refusal::explain(self, range.len(), &error))?;
         // After `ibv_fork_init`, libibverbs hides what it registers from children, who would then fault
         // on a `Box`, their stack or `malloc`'s books. It may have hidden the whole of a hugetlb page.
         let show = |page| {
             memory::advise(range.start / page * page..range.end.next_multiple_of(page), Advice::KeepInChild)
         };
-        _ = show(pages::base_size())
-            .or_else(|errno| mappings::page_size(range.start).map_or(Err(errno), show));
+        if pin.as_ref().is_none_or(|pin| pin.zone().lock().shows_children_its_pages()) {
+            _ = show(pages::base_size())
+                .or_else(|errno| mappings::page_size(range.start).map_or(Err(errno), show));
+        }
         for counters in [&*self.counters, &TOTALS] {
             counters.bytes.add(range.len());
             counters.live.fetch_add(1, Relaxed);
             counters.made.fetch_add(1, Relaxed);
         }
         Ok(Registration { registrar: self.clone(), key, range, undo: Some((raw, pin)) })
+    }
+}
+
+/// Counts a thread for as long as it lives, even if the device panics.
+struct Registering<'a>(&'a AtomicUsize);
+
+impl<'a> Registering<'a> {
+    fn begin(count: &'a AtomicUsize) -> Self {
+        count.fetch_add(1, Relaxed);
+        Self(count)
+    }
+}
+
+impl Drop for Registering<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Relaxed);
     }
 }
 
@@ -133,11 +178,11 @@ impl<D: Device> Registration<D> {
     pub(crate) fn end(&mut self) -> Result<(), Error> {
         let Some((raw, pin)) = self.undo.take() else { return Ok(()) };
         let pin = ManuallyDrop::new(pin);
+        let (_essential, _no_fork) = (Essential::begin(), Delay::new());
         if !self.registrar.process.is_current() {
             std::mem::forget(raw);
             return Ok(());
         }
-        let _no_fork = Delay::new();
         // SAFETY: it came from this device.
         let ended = unsafe { self.registrar.device.deregister(raw) };
         ended.map_err(|error| refusal::cannot_deregister(&self.registrar.name, self.range.len(), &error))?;
@@ -145,6 +190,7 @@ impl<D: Device> Registration<D> {
         for counters in [&*self.registrar.counters, &TOTALS] {
             counters.bytes.sub(self.range.len());
             counters.live.fetch_sub(1, Relaxed);
+            counters.ended.fetch_add(1, Relaxed);
         }
         Ok(())
     }

@@ -1,38 +1,56 @@
-//! Every attachment and every arena's region, and the one lock under which they meet.
+//! Every attachment, whatever its device, and what is done to them all.
+//!
+//! The list's lock is held only to step from one to the next, so no device waits for another.
 
-use std::any::Any;
+use std::any::{Any, TypeId};
 use std::cell::Cell;
-use std::sync::{Arc, Weak};
+use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock, Weak};
 
-use super::registrar::Counters;
-use crate::device::Access;
+use super::cover::Asker;
+use super::registrar::{Counters, TOTALS};
+use super::table::{self, KeyTable};
+use super::withdraw::Cause;
+use super::{Terms, slot::Slot};
+use crate::device::{Access, Device};
 use crate::error::{Error, ErrorKind};
 use crate::global::Global;
 use crate::os::fork::{self, Delay, Phase};
-use crate::os::{Lock, UPKEEP};
-use crate::pool::{Memory, Patience, Pool};
-use crate::space::{Pin, Region};
+use crate::os::{Essential, Lock, UPKEEP, notice};
+use crate::pool::Claim;
 
-/// An attachment, whatever its device.
+/// A [`KeyTable`], whatever its device.
 pub(super) trait Member: Send + Sync {
-    /// Registers the pinned region, unless it is already.
-    fn admit(&self, session: &Session, pin: Pin, access: Access) -> Result<(), Error>;
-    /// Clears the region's key and deregisters it, if it is registered.
-    fn withdraw(&self, session: &Session, region: usize);
+    /// As [`KeyTable::cover`], and gives the registration's grains.
+    fn cover_range(&self, range: &Range<usize>, asker: Asker) -> Result<Option<Range<usize>>, Error>;
+    fn withdraw_for(&self, cause: Cause) -> (bool, Result<(), Error>);
+    /// Whether a thread is in one of the device's calls.
+    fn is_busy(&self) -> bool;
     /// Clears every key, in a forked child.
     fn disown(&self);
 }
 
-/// How an attachment treats the heap.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Terms {
-    /// For every region but an exposed arena's.
-    pub(crate) access: Access,
-    /// It registers a region only when asked about it, and then any region, with `access`.
-    pub(crate) lazy: bool,
+impl<D: Device> Member for KeyTable<D> {
+    fn cover_range(&self, range: &Range<usize>, asker: Asker) -> Result<Option<Range<usize>>, Error> {
+        Ok(self.cover(range, asker)?.map(|covered| covered.grains))
+    }
+
+    fn withdraw_for(&self, cause: Cause) -> (bool, Result<(), Error>) {
+        self.withdraw(cause)
+    }
+
+    fn is_busy(&self) -> bool {
+        self.registrar.is_busy()
+            || self.records.lock().list.iter().any(|it| !matches!(it.stage, table::Stage::Live(..)))
+    }
+
+    fn disown(&self) {
+        self.slots.entries().for_each(|(_, slot)| Slot::clear(slot));
+    }
 }
 
-/// Which attachments an arena's regions are registered on.
+/// Which attachments an arena's memory is registered on.
 #[derive(Clone)]
 pub(crate) enum Audience {
     Everyone,
@@ -41,7 +59,7 @@ pub(crate) enum Audience {
 }
 
 impl Audience {
-    /// The rights that an attachment registers such a region with up front, if it does.
+    /// The rights that an attachment registers such memory with up front, if it does.
     fn access(&self, entry: &Entry) -> Option<Access> {
         match self {
             Self::Everyone => (!entry.terms.lazy).then_some(entry.terms.access),
@@ -55,7 +73,7 @@ impl Audience {
 #[derive(Clone)]
 pub(super) struct Entry {
     pub(super) serial: u64,
-    pub(super) identity: Option<u128>,
+    pub(super) identity: Option<(TypeId, u128)>,
     pub(super) terms: Terms,
     pub(super) name: Arc<str>,
     pub(super) counters: Arc<Counters>,
@@ -63,141 +81,137 @@ pub(super) struct Entry {
     pub(super) handle: Weak<dyn Any + Send + Sync>,
 }
 
-struct Lists {
-    entries: Vec<Entry>,
-    arena_regions: Vec<(&'static Region, Audience)>,
-    /// Regions that left their pool while something still had them pinned.
-    orphans: Vec<&'static Region>,
+pub(super) struct Registry {
+    /// In order of their serial numbers.
+    pub(super) entries: Vec<Entry>,
+    pub(super) next_serial: u64,
 }
 
-/// Changed only in a session, and never held across a device call.
-static LISTS: Lock<Lists> =
-    Lock::new(Lists { entries: Vec::new(), arena_regions: Vec::new(), orphans: Vec::new() });
-static SESSION: Lock<()> = Lock::new(());
+/// A zone's lock may be taken inside it.
+pub(super) static REGISTRY: Lock<Registry> = Lock::new(Registry { entries: Vec::new(), next_serial: 0 });
 
 thread_local! {
-    static IN_SESSION: Cell<bool> = const { Cell::new(false) };
+    static VISITS: Cell<usize> = const { Cell::new(0) };
 }
 
-/// The right to register and deregister whole regions. One thread at a time has it.
-///
-/// It is held across device calls, so `alloc`, `dealloc` and a `locate` that hits never ask for it.
-pub(crate) struct Session {
-    guard: Option<crate::os::Guard<'static, ()>>,
-    _no_fork: Delay,
+/// Whether this thread has an attachment's table in hand, other than through a handle.
+pub(super) fn is_visiting() -> bool {
+    VISITS.get() != 0
 }
 
-impl Session {
-    /// Fails inside a device's own call, where waiting would be a deadlock.
-    pub(crate) fn enter() -> Result<Self, Error> {
-        const NESTED: &str = "a device called back into the heap for something that needs a registration. Inside \
-                              `register` and `deregister`, allocate and free only.";
-        if IN_SESSION.get() { Err(Error::fixed(ErrorKind::InvalidInput, NESTED)) } else { Ok(Self::join()) }
-    }
-
-    /// For dropping things, which cannot be refused: shares this thread's session if it has one.
-    pub(crate) fn join() -> Self {
-        let no_fork = Delay::new();
-        Self { guard: (!IN_SESSION.replace(true)).then(|| SESSION.lock()), _no_fork: no_fork }
-    }
-
-    pub(super) fn entries(&self) -> Vec<Entry> {
-        LISTS.lock().entries.clone()
-    }
-
-    /// Lists a new attachment, and registers on it the arenas' regions that it should have.
-    pub(super) fn enrol(&self, entry: Entry) -> Result<(), Error> {
-        let regions = {
-            let mut lists = LISTS.lock();
-            lists.entries.push(entry.clone());
-            lists.arena_regions.clone()
-        };
-        regions.iter().try_for_each(|(region, audience)| self.offer(&entry, region, audience))
-    }
-
-    pub(super) fn strike(&self, serial: u64) {
-        let mut lists = LISTS.lock();
-        let entry =
-            lists.entries.iter().position(|entry| entry.serial == serial).map(|at| lists.entries.remove(at));
-        // Dropping the entry may drop its device.
-        drop((lists, entry));
-    }
-
-    fn offer(&self, entry: &Entry, region: &'static Region, audience: &Audience) -> Result<(), Error> {
-        match audience.access(entry).and_then(|access| Some((region.pin()?, access))) {
-            Some((pin, access)) => entry.member.admit(self, pin, access),
-            None => Ok(()),
+/// Calls `each` with every attachment, oldest first, with no lock held. It does not allocate.
+fn visit(mut each: impl FnMut(&Entry) -> Result<(), Error>) -> Result<(), Error> {
+    struct Visit;
+    impl Drop for Visit {
+        fn drop(&mut self) {
+            VISITS.set(VISITS.get() - 1);
         }
     }
+    let (_essential, _no_fork, _visit) = (Essential::begin(), Delay::new(), Visit);
+    VISITS.set(VISITS.get() + 1);
+    let mut next_serial = 0;
+    loop {
+        let registry = REGISTRY.lock();
+        let position = registry.entries.partition_point(|entry| entry.serial < next_serial);
+        let Some(entry) = registry.entries.get(position).cloned() else { return Ok(()) };
+        drop(registry);
+        next_serial = entry.serial + 1;
+        each(&entry)?;
+    }
+}
 
-    /// Registers an arena's new region on its audience, present and future. After an error the
-    /// caller releases it.
-    pub(crate) fn admit(&self, region: &'static Region, audience: &Audience) -> Result<(), Error> {
-        self.entries().iter().try_for_each(|entry| self.offer(entry, region, audience))?;
-        LISTS.lock().arena_regions.push((region, audience.clone()));
+/// Ends registrations on every device. Returns whether a later call for `Age` may find more.
+pub(crate) fn withdraw(cause: Cause) -> bool {
+    let mut is_more_to_come = false;
+    _ = visit(|entry| {
+        let (is_more_here, result) = entry.member.withdraw_for(cause);
+        is_more_to_come |= is_more_here;
+        if let Err(error) = result {
+            notice::once!(Other, "{error}");
+        }
         Ok(())
-    }
+    });
+    is_more_to_come
+}
 
-    pub(super) fn is_exposed(&self, region: &Region) -> bool {
-        let is_named = |(listed, audience): &(&Region, _)| {
-            std::ptr::eq(*listed, region) && matches!(audience, Audience::Named(_))
-        };
-        LISTS.lock().arena_regions.iter().any(is_named)
-    }
-
-    /// Gives memory back: a loan to the global pool; a region, deregistered, to the kernel.
-    ///
-    /// # Safety
-    /// It holds no block, and is in no pool.
-    pub(crate) unsafe fn release(&self, global: &Global, memory: Memory) {
-        match memory {
-            // SAFETY: the caller's promise. Only the global pool lends.
-            Memory::Loan(range) => unsafe { global.pool.repay(range) },
-            Memory::Region(region) => {
-                LISTS.lock().arena_regions.retain(|(listed, _)| !std::ptr::eq(*listed, region));
-                self.entries().iter().for_each(|entry| entry.member.withdraw(self, region.number()));
-                // SAFETY: the caller's promise.
-                if !unsafe { global.pool.tables.release_unpinned(region) } {
-                    LISTS.lock().orphans.push(region);
-                }
+/// Registers claimed memory on an arena's audience, and marks it as ready for the arena's blocks. With no
+/// device to ask, `ahead` is marked. If it returns with nothing marked, the caller claims afresh.
+pub(crate) fn make_ready(
+    claim: &Claim,
+    audience: &Audience,
+    ahead: Range<usize>,
+    may_register: bool,
+) -> Result<(), Error> {
+    let (attachments, mut covered) = (REGISTRY.lock().next_serial, None::<Range<usize>>);
+    let visited = visit(|entry| {
+        let Some(access) = audience.access(entry) else { return Ok(()) };
+        let asker = if may_register { Asker::Arena(access) } else { Asker::Peek };
+        match entry.member.cover_range(&claim.range, asker)? {
+            Some(grains) => {
+                let so_far = covered.take().unwrap_or(grains.clone());
+                covered = Some(so_far.start.max(grains.start)..so_far.end.min(grains.end));
+            }
+            // It is being detached.
+            None if may_register => {}
+            None => {
+                return Err(Error::fixed(ErrorKind::NotRegistered, "the arena must register more memory."));
             }
         }
+        Ok(())
+    });
+    match visited {
+        // Another registration has put a fence through the claim.
+        Err(error) if error.kind() == ErrorKind::NotInHeap => return Ok(()),
+        visited => visited?,
     }
-
-    /// Releases a pool's empty spans.
-    pub(crate) fn release_empty(&self, global: &Global, pool: &Pool, patience: Patience) {
-        while let Some(memory) = pool.retire(patience) {
-            // SAFETY: a retired span is empty and out of its pool.
-            unsafe { self.release(global, memory) };
-        }
+    // A new attachment is listed first and looks for ready grains second, so one of us sees the other.
+    let registry = REGISTRY.lock();
+    if registry.next_serial == attachments {
+        claim.pin().zone().lock().set_ready(covered.unwrap_or(ahead));
     }
-
-    /// Tries again to release the regions that were still pinned.
-    pub(crate) fn release_orphans(&self, global: &Global) {
-        let orphans = std::mem::take(&mut LISTS.lock().orphans);
-        // SAFETY: `release` had them before, with the same promise.
-        orphans.into_iter().for_each(|region| unsafe { self.release(global, Memory::Region(region)) });
-    }
+    Ok(())
 }
 
-impl Drop for Session {
-    fn drop(&mut self) {
-        if self.guard.is_some() {
-            IN_SESSION.set(false);
-        }
-    }
+/// Whether a registration for this audience might have to wait for another thread's.
+pub(crate) fn is_any_busy(audience: &Audience) -> bool {
+    let mut is_busy = false;
+    _ = visit(|entry| {
+        is_busy |= audience.access(entry).is_some() && entry.member.is_busy();
+        Ok(())
+    });
+    is_busy
 }
 
-/// Whether the region is an arena's that is exposed, but names no attachment.
-pub(crate) fn is_exposed_lazily(region: &Region) -> bool {
-    LISTS.lock().arena_regions.iter().any(|(listed, audience)| {
-        std::ptr::eq(*listed, region) && matches!(audience, Audience::Named(names) if names.is_empty())
-    })
+/// The layers above that keep idle memory registered.
+#[derive(Clone, Copy)]
+pub(crate) enum Keeper {
+    Arenas,
+    Caches,
+}
+
+static KEEPERS: [OnceLock<fn()>; 2] = [const { OnceLock::new() }; _];
+
+/// Has `let_go` called whenever a device is short of room.
+pub(crate) fn on_shortage(keeper: Keeper, let_go: fn()) {
+    KEEPERS[keeper as usize].get_or_init(|| let_go);
+}
+
+/// Ends the idle registrations of every kind on every device, since they share the memlock limit. Returns
+/// whether any registration ended meanwhile.
+pub(crate) fn make_room(global: &'static Global) -> bool {
+    if table::is_in_device() {
+        return false;
+    }
+    let ended = TOTALS.ended.load(Relaxed);
+    KEEPERS.iter().filter_map(OnceLock::get).for_each(|let_go| let_go());
+    global.sweep();
+    withdraw(Cause::Shortage);
+    TOTALS.ended.load(Relaxed) != ended
 }
 
 /// Each attached device's name and counters.
 pub(crate) fn for_each_device(mut each: impl FnMut(&str, &Counters)) {
-    LISTS.lock().entries.iter().for_each(|entry| each(&entry.name, &entry.counters));
+    REGISTRY.lock().entries.iter().for_each(|entry| each(&entry.name, &entry.counters));
 }
 
 pub(crate) fn watch_forks() {
@@ -206,15 +220,15 @@ pub(crate) fn watch_forks() {
 
 /// The child keeps none of its parent's attachments, and must not drop them.
 fn around_fork(phase: Phase) {
-    phase.hold_and(&LISTS, |lists| {
+    super::workers::around_fork(phase);
+    phase.hold_and(&REGISTRY, |registry| {
         if phase.is_child() {
-            for entry in lists.entries.drain(..) {
+            for entry in registry.entries.drain(..) {
                 entry.member.disown();
                 std::mem::forget(entry);
             }
-            let totals = &super::TOTALS;
-            totals.bytes.set(0);
-            totals.live.store(0, std::sync::atomic::Ordering::Relaxed);
+            TOTALS.bytes.set(0);
+            TOTALS.live.store(0, Relaxed);
             UPKEEP.raise();
         }
     });

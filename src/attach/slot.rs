@@ -1,19 +1,16 @@
-//! One region's key on one device, published to readers that take no lock.
+//! One grain's key on one device, published to readers that take no lock.
 //!
-//! A reader needs no epoch. It asks about memory that it borrows, and takes the key only if the
-//! slot's range holds that memory. So the region has a block in it, and a slot is cleared only once
-//! its region has none (or its attachment has no handle). The whole range is checked, in one load,
-//! because a split may have moved the block to another region since the reader found the slot.
+//! A reader needs no epoch. It asks about memory that it borrows, so the grain has a block in it. And a slot
+//! is cleared only once its grain has none, or its attachment has no handle.
 
 use std::mem::MaybeUninit;
-use std::ops::Range;
 
 use crate::os::sync::Ordering::{Acquire, Relaxed, Release};
-use crate::os::sync::{AtomicUsize, UnsafeCell};
+use crate::os::sync::{AtomicU32, UnsafeCell};
 
 pub(crate) struct Slot<K> {
-    /// The registration's first grain, and above it the grain after its last. 0 if there is none.
-    pub(crate) grains: AtomicUsize,
+    /// The grain after the registration's last, or 0 if there is none.
+    pub(crate) end: AtomicU32,
     pub(crate) key: UnsafeCell<MaybeUninit<K>>,
 }
 
@@ -21,33 +18,38 @@ pub(crate) struct Slot<K> {
 unsafe impl<K: Send + Sync> Sync for Slot<K> {}
 
 impl<K: Copy> Slot<K> {
-    /// The key, if it covers the grains from `first` to `last`.
+    /// The key, if it covers all from this grain to the grain `last`.
     ///
     /// # Safety
-    /// The caller keeps a block in the grain `first`, if that is in a region.
+    /// The caller keeps a block in this grain.
     #[inline(always)]
-    pub(crate) unsafe fn get(&self, first: usize, last: usize) -> Option<K> {
+    pub(crate) unsafe fn get(&self, last: usize) -> Option<K> {
         // Acquire: pairs with `publish`, so the key is there.
-        let grains = self.grains.load(Acquire);
-        let is_covered = grains as u32 as usize <= first && last < grains >> 32;
+        let is_covered = last < self.end.load(Acquire) as usize;
         // SAFETY: it was published, and the caller's block keeps it from being written again.
         is_covered.then(|| self.key.with(|key| unsafe { key.read().assume_init() }))
     }
 
+    /// Sets the key, unless the slot has one.
+    ///
     /// # Safety
-    /// The slot is clear, and no other thread is publishing to it.
-    pub(crate) unsafe fn publish(&self, key: K, grains: Range<usize>) {
-        // SAFETY: readers leave the key of a clear slot alone.
-        self.key.with_mut(|slot| unsafe { slot.write(MaybeUninit::new(key)) });
-        self.grains.store(grains.end << 32 | grains.start, Release);
+    /// No other thread is publishing to it or clearing it.
+    pub(crate) unsafe fn publish(&self, key: K, end: usize) {
+        if self.is_clear() {
+            // SAFETY: readers leave the key of a clear slot alone, and there is no other writer.
+            self.key.with_mut(|slot| unsafe { slot.write(MaybeUninit::new(key)) });
+            self.end.store(end as u32, Release);
+        }
     }
 
     pub(crate) fn is_clear(&self) -> bool {
-        self.grains.load(Relaxed) == 0
+        self.end.load(Relaxed) == 0
     }
 
-    /// Relaxed: the locks through which the region's number is used again order this.
+    /// Relaxed: it is done under the zone's lock, through which the grain's next block comes.
     pub(crate) fn clear(&self) {
-        self.grains.store(0, Relaxed);
+        if !self.is_clear() {
+            self.end.store(0, Relaxed);
+        }
     }
 }

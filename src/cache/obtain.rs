@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::books::Tenure;
 use super::slot::{Claim, Request};
 use super::{Shared, overlap};
-use crate::attach::Registration;
+use crate::attach::{Asker, Registration};
 use crate::device::{Access, Device};
 use crate::error::{Error, ErrorKind};
 use crate::os::{mappings, pages};
@@ -46,10 +46,10 @@ impl<D: Device> Shared<D> {
         }
         if overlap(&range, &self.heap) && !access.is_remote() {
             // SAFETY: the caller keeps the block.
-            match unsafe { self.nic.key(range.start, range.len(), true) } {
+            match unsafe { self.nic.key(range.start, range.len(), Asker::Cache) } {
                 Ok(key) => return Ok((key, None)),
                 Err(error) if error.kind() == ErrorKind::NotInHeap => return Err(error),
-                // The whole region cannot be registered here, but the caller's pages may.
+                // A lasting registration does not fit, but one of the caller's bytes may.
                 Err(_) => {}
             }
         }

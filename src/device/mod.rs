@@ -90,12 +90,21 @@ pub struct Limits {
     /// Whether a transfer names its registration by key. If not, the device finds it by address, so a
     /// registration of foreign memory must cover exactly the bytes asked for and end with its guard.
     pub keyed: bool,
+    /// Whether the heap's own threads may deregister idle memory, at any moment. If not, that waits for a
+    /// call of the program's, such as [`trim`](crate::trim).
+    pub releases_in_background: bool,
 }
 
 impl Limits {
     /// A device that pins, with no limit of its own.
     pub const fn new() -> Self {
-        Self { max_len: usize::MAX, max_registrations: usize::MAX, pins: true, keyed: true }
+        Self {
+            max_len: usize::MAX,
+            max_registrations: usize::MAX,
+            pins: true,
+            keyed: true,
+            releases_in_background: true,
+        }
     }
 }
 

@@ -49,7 +49,7 @@ impl Depot {
 
     /// Keeps all of `blocks`, or none.
     pub(super) fn put(&self, home: usize, class: Class, blocks: &[usize]) -> bool {
-        let (shard, mut kept) = (&self.shards[home], false);
+        let (shard, mut kept) = (&self.shards[home % self.shards.len()], false);
         if self.wanted[class.index()].get() != 0 && shard.count(class) + blocks.len() <= deepest(class) {
             shard.edit(class, |slots, count| {
                 let Some(room) = slots.get_mut(count..count + blocks.len()) else { return count };
@@ -67,7 +67,7 @@ impl Depot {
             self.wanted[class.index()].set(1);
         }
         let mut taken = 0;
-        let shards = (home..home + self.shards.as_slice().len()).map(|shard| &self.shards[shard]);
+        let shards = self.shards.iter().cycle().skip(home % self.shards.len()).take(self.shards.len());
         for shard in shards.filter(|shard| shard.count(class) != 0) {
             shard.edit(class, |slots, count| {
                 taken = count.min(out.len());
@@ -85,7 +85,7 @@ impl Depot {
     pub(super) fn drain(&self, mut give: impl FnMut(Class, &[usize])) {
         for class in Class::all() {
             self.wanted[class.index()].set(0);
-            for shard in self.shards.as_slice().iter().filter(|shard| shard.count(class) != 0) {
+            for shard in self.shards.iter().filter(|shard| shard.count(class) != 0) {
                 shard.edit(class, |slots, count| {
                     give(class, &slots[..count]);
                     0
@@ -97,10 +97,10 @@ impl Depot {
     pub(super) fn bytes(&self) -> usize {
         let bytes =
             |shard: &Shard| Class::all().map(|class| shard.count(class) * class.size()).sum::<usize>();
-        self.shards.as_slice().iter().map(bytes).sum()
+        self.shards.iter().map(bytes).sum()
     }
 
     pub(super) fn around_fork(&self, phase: Phase) {
-        self.shards.as_slice().iter().for_each(|shard| phase.hold(&shard.slots));
+        self.shards.iter().for_each(|shard| phase.hold(&shard.slots));
     }
 }

@@ -1,120 +1,121 @@
-//! Finding the global pool more memory.
+//! Finding the global pool more memory, and saying why when there is none.
 
+use std::alloc::Layout;
 use std::mem::discriminant;
 use std::time::Duration;
 
-use super::{Global, OWNER, Threads};
-use crate::os::fork::Delay;
-use crate::os::{UPKEEP, limits, notice};
-use crate::pool::{Fit, Memory, Patience, Tenure};
+use super::{FirstRegion, Global};
+use crate::os::fork::{self, Delay};
+use crate::os::{UPKEEP, limits, notice, thread};
+use crate::pool::{Class, Fit, Growth, Urgency, Want};
 use crate::size::{MIB, Size};
-use crate::space::{Failure, GRAIN, Purpose, Region, Request};
+use crate::space::{Failure, GRAIN};
 
 const DEFAULT_INITIAL: usize = 64 * MIB;
 
+/// A heap doubles until its steps are this large.
+const LEAST_STEP: usize = 16 * MIB;
+
 impl Global {
-    /// Calls `take` until it succeeds, making room for `fit` in between.
+    /// Calls `take` until it succeeds, making room for `fit` in between. It is told whether to be tidy.
     #[cold]
-    pub(super) fn grow_for<T>(&'static self, fit: Fit, take: impl Fn() -> Option<T>) -> Result<T, Failure> {
-        let attempt = || {
-            let _reshaping = self.pool.reshaping.lock();
-            self.first_region_locked()?;
-            loop {
-                match take() {
-                    Some(taken) => return Ok(taken),
-                    None => self.grow(fit)?,
-                }
-            }
-        };
-        attempt().or_else(|_| (self.reclaim(), attempt()).1).or_else(|failure| {
-            // Empty regions that are registered, and arenas' idle memory, count against the limit, and
-            // only upkeep may call a device. It cannot while this thread is inside a device's call.
-            let may_help = matches!(failure, Failure::Limit { wanted, limit, .. } if wanted <= limit);
-            if !may_help || Delay::is_held() {
-                return Err(failure);
-            }
+    pub(crate) fn grow_for<T>(
+        &'static self,
+        fit: Fit,
+        take: impl Fn(bool) -> Option<T>,
+    ) -> Result<T, Failure> {
+        self.first_region()?;
+        let mut result = self.grow_and_take(fit, &take);
+        if result.is_err() {
+            self.sweep();
+            self.pool.tables.zones.all().for_each(|zone| _ = zone.release(Urgency::All));
+            result = self.grow_and_take(fit, &take);
+        }
+        // Empty registrations and the arenas' caches count against the limit too, and only upkeep may call a
+        // device. It cannot while this thread is forking, and may be waiting for a device that this one is in.
+        let may_help = matches!(result, Err(Failure::Limit { wanted, limit, .. }) if wanted <= limit);
+        if may_help && !Delay::is_held() && !fork::is_under_way() && !thread::is_ours() {
             UPKEEP.urge(Duration::from_secs(1));
-            attempt()
-        })
-    }
-
-    fn grow(&self, fit: Fit) -> Result<(), Failure> {
-        let request = self.request(fit.bytes(), fit.align_bytes());
-        if self.pool.extend_for(fit, request, self.settings.largest_region) {
-            return Ok(());
+            result = self.grow_and_take(fit, &take);
         }
-        self.add_region(request, Tenure::Transient).map(drop)
+        result.map_err(|failure| self.explain(failure, fit.bytes()))
     }
 
-    /// Gathers what can be had without a device call, before allocation fails.
-    fn reclaim(&'static self) {
-        self.flush_caches();
-        let _reshaping = self.pool.reshaping.lock();
-        while self.pool.release_one_unpinned(Patience::None) {}
+    /// Says so if it is fragmentation that has the heap at its limit.
+    pub(crate) fn explain(&self, failure: Failure, asked: usize) -> Failure {
+        let in_arenas = self.pool.tables.taken.now().saturating_sub(self.pool.taken());
+        failure.given_use(self.in_use() + in_arenas, asked)
     }
 
-    /// Empties the depot and this thread's cache. Other threads empty theirs on their next slow path.
-    pub(crate) fn flush_caches(&'static self) {
-        self.flushes.set(self.flushes.get().wrapping_add(1));
-        Threads::existing(self).inspect(|cache| cache.flush());
-        self.drain_depot();
+    /// As [`grow_for`](Self::grow_for), but it fails without looking for idle memory elsewhere.
+    pub(crate) fn grow_and_take<T>(&self, fit: Fit, take: impl Fn(bool) -> Option<T>) -> Result<T, Failure> {
+        let reshaping = self.zone.reshape();
+        loop {
+            if let Some(taken) = take(true) {
+                return Ok(taken);
+            }
+            if let Err(failure) =
+                self.zone.grow(&reshaping, Growth { fit, wanted: self.step(), offset: None })
+            {
+                return take(false).ok_or(failure);
+            }
+        }
     }
 
-    /// Grows the region behind a large block, so that the block can be `units` long where it is.
+    pub(super) fn step(&self) -> usize {
+        let held = self.zone.held();
+        (held / 4).max(held.min(LEAST_STEP)).min(self.settings.largest_region / GRAIN * GRAIN)
+    }
+
+    /// Serves one of this crate's own allocations, which the limit has refused.
     #[cold]
-    pub(super) fn grow_behind(&self, address: usize, units: usize) -> bool {
-        let _reshaping = self.pool.reshaping.lock();
-        self.pool.extend_behind(address, units, self.request(0, GRAIN), self.settings.largest_region)
-    }
-
-    /// Sees to it that a block of `bytes` could be had without growing.
-    pub(crate) fn reserve(&'static self, fit: Fit) -> Result<(), Failure> {
-        self.grow_for(fit, || self.pool.await_extent(fit).then_some(()))
-    }
-
-    fn request(&self, least: usize, align: usize) -> Request {
-        let wanted = (self.pool.held() / 4).min(self.settings.largest_region / GRAIN * GRAIN);
-        let (pages, numa_node) = (self.settings.pages, self.settings.numa_node);
-        Request { least, wanted, align, offset: None, pages, numa_node, purpose: Purpose::Global }
-    }
-
-    fn add_region(&self, request: Request, tenure: Tenure) -> Result<&'static Region, Failure> {
-        let region = self.pool.tables.create_region(request)?;
-        // SAFETY: the region is new.
-        unsafe { self.pool.add(&Memory::Region(region), tenure, OWNER) }.inspect_err(|_| {
-            // SAFETY: the pool did not take it.
-            unsafe { self.pool.tables.release_unpinned(region) };
-        })?;
-        Ok(region)
-    }
-
-    /// The region that is never released, made now if need be.
-    pub(crate) fn first_region(&self) -> Result<&'static Region, Failure> {
-        let _reshaping = self.pool.reshaping.lock();
-        self.first_region_locked()
-    }
-
-    fn first_region_locked(&self) -> Result<&'static Region, Failure> {
-        match self.first.get() {
-            Some(region) => Ok(region),
-            None => self.make_first_region().map(|region| *self.first.get_or_init(|| region)),
+    pub(super) fn take_essential(&self, layout: Layout) -> Result<usize, Failure> {
+        let class = Class::of(layout.size(), layout.align());
+        let fit = class.map_or(Fit::block(layout), Fit::slab);
+        let reshaping = self.essential_zone.reshape();
+        loop {
+            let taken = match class {
+                Some(class) => self.essentials.take_blocks(class, &mut [0], false).first().copied(),
+                None => self.essentials.take_extent(&Want::new(fit, false)),
+            };
+            match taken {
+                Some(address) => return Ok(address),
+                None => self.essential_zone.grow(&reshaping, Growth { fit, wanted: GRAIN, offset: None })?,
+            }
         }
     }
 
-    fn make_first_region(&self) -> Result<&'static Region, Failure> {
-        let request = |least, wanted| Request { wanted, ..self.request(least, GRAIN) };
+    /// The memory that is never released, mapped now if need be.
+    pub(crate) fn first_region(&self) -> Result<&FirstRegion, Failure> {
+        if let Some(first) = self.first.get() {
+            return Ok(first);
+        }
+        let _reshaping = self.zone.reshape();
+        match self.first.get() {
+            Some(first) => Ok(first),
+            None => self.map_first_region().map(|first| self.first.get_or_init(|| first)),
+        }
+    }
+
+    fn map_first_region(&self) -> Result<FirstRegion, Failure> {
+        let map = |least: usize, wanted| {
+            let fit = Fit { units: least.div_ceil(crate::pool::UNIT), align: 1 };
+            let pages = self.zone.grow_permanent(Growth { fit, wanted, offset: None })?;
+            let range = self.space().addresses(self.zone.lock().permanent_grains());
+            Ok(FirstRegion { range, pages })
+        };
         let page = self.settings.pages.hugetlb_size().unwrap_or(GRAIN);
         if let Some(initial) = self.settings.initial {
             // Rounding up to whole pages must not take it past the limit.
             let least = initial.min(self.settings.limit.unwrap_or(usize::MAX) / page * page);
-            match self.add_region(request(least, least), Tenure::Permanent) {
+            match map(least, least) {
                 Err(failure) => {
                     notice::once!(Setting, "RDMA_HEAP_INITIAL={} is ignored: {failure}", Size(initial))
                 }
-                region => return region,
+                first => return first,
             }
         }
-        self.add_region(request(0, Self::default_initial()), Tenure::Permanent)
+        map(0, Self::default_initial())
     }
 
     pub(crate) fn default_initial() -> usize {

@@ -4,24 +4,26 @@
 
 mod cache;
 mod depot;
+mod gate;
 mod growth;
 mod stacks;
+mod sweep;
 mod threads;
 
 use std::alloc::Layout;
+use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::OnceLock;
 
 use crate::os::fork::{self, Phase};
-use crate::os::{Lock, RelaxedUsize, limits, memory};
-use crate::pool::{Class, Fit, Pool, Shape, Tables, UNIT};
-use crate::settings::Settings;
-use crate::space::{Failure, Region, Space};
+use crate::os::{Essential, Lock, RelaxedUsize, barrier, limits, memory};
+use crate::pool::{self, Class, Fit, Pool, Profile, Purpose, Shape, Tables, Want, Zone};
+use crate::settings::{Pages, Settings};
+use crate::space::{Failure, GRAIN, Source, Space};
+use cache::ThreadCache;
 use depot::Depot;
+use sweep::Budget;
 use threads::Threads;
-
-/// What the side tables name as the owner of the global pool's blocks.
-pub(crate) const OWNER: usize = 1;
 
 const MOST_DEPOT_SHARDS: usize = 16;
 
@@ -30,21 +32,34 @@ static GLOBAL: OnceLock<Global> = OnceLock::new();
 pub(crate) struct Global {
     pub(crate) settings: Settings,
     pub(crate) pool: Pool,
-    /// The region that is never released.
-    pub(crate) first: OnceLock<&'static Region>,
+    pub(crate) zone: &'static Zone,
+    pub(crate) first: OnceLock<FirstRegion>,
+    /// For this crate's own allocations when the heap is at its limit. See [`Essential`].
+    essentials: Pool,
+    essential_zone: &'static Zone,
     depot: Depot,
     threads: Threads,
-    /// Goes up to ask every thread to empty its cache.
-    flushes: RelaxedUsize,
+    budget: Budget,
+    sweeping: Lock<()>,
+    /// The zone's count of drains at the last sweep.
+    swept_drains: RelaxedUsize,
     last_failure: Lock<Option<Failure>>,
+}
+
+/// The memory that is never released.
+pub(crate) struct FirstRegion {
+    pub(crate) range: Range<usize>,
+    pub(crate) pages: Pages,
 }
 
 /// A block from the calling thread's cache, if one is at hand.
 #[inline(always)]
 pub(crate) fn alloc_cached(layout: Layout) -> Option<NonNull<u8>> {
     let class = Class::of(layout.size(), layout.align())?;
-    // SAFETY: they are this thread's stacks, or a sentinel.
-    unsafe { threads::tops().pop(class) }.map(NonNull::with_exposed_provenance)
+    // SAFETY: they are this thread's stacks, or ones that are never opened.
+    let block = unsafe { threads::stacks().pop(class) }?;
+    // SAFETY: a stack holds addresses in the heap, which is not at 0.
+    Some(unsafe { NonNull::new_unchecked(memory::pointer(block)) })
 }
 
 /// # Safety
@@ -52,9 +67,9 @@ pub(crate) fn alloc_cached(layout: Layout) -> Option<NonNull<u8>> {
 #[inline(always)]
 pub(crate) unsafe fn free(block: *mut u8, layout: Layout) {
     match Class::of(layout.size(), layout.align()) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the same layout gave the block this class.
         Some(class) => unsafe { free_small(block.expose_provenance(), class) },
-        // SAFETY: the caller's promise.
+        // SAFETY: the same layout gave the block an extent.
         None => unsafe { free_large(block.expose_provenance(), layout.size()) },
     }
 }
@@ -63,10 +78,10 @@ pub(crate) unsafe fn free(block: *mut u8, layout: Layout) {
 /// The block is the global pool's, of this class, and nothing uses it any more.
 #[inline(always)]
 pub(crate) unsafe fn free_small(block: usize, class: Class) {
-    // SAFETY: they are this thread's stacks, or a sentinel.
-    if !unsafe { threads::tops().push(class, block) } {
-        // SAFETY: the caller's promise.
-        unsafe { overflow(block, class) };
+    // SAFETY: they are this thread's stacks, or ones that are never opened.
+    if !(pool::may_cache(block) && unsafe { threads::stacks().push(class, block) }) {
+        // SAFETY: the stack did not take the block, so it is still ours to give.
+        unsafe { free_small_slowly(block, class) };
     }
 }
 
@@ -74,17 +89,16 @@ pub(crate) unsafe fn free_small(block: usize, class: Class) {
 #[cold]
 #[inline(never)]
 #[allow(improper_ctypes_definitions)]
-unsafe extern "C" fn overflow(block: usize, class: Class) {
+unsafe extern "C" fn free_small_slowly(block: usize, class: Class) {
     let Some(global) = Global::get() else { return };
-    match Threads::current(global) {
-        // SAFETY: the caller's promise.
+    let cache = Threads::current(global);
+    match cache.filter(|_| !global.pool.tables.is_draining(block)) {
+        // SAFETY: the block is free, and being in an open grain, it is not one of the essentials.
         Some(cache) => unsafe { cache.overflow(class, block) },
-        None => {
-            // SAFETY: the caller's promise.
-            unsafe { global.pool.give_blocks(class, &[block]) };
-            global.pool.settle(true);
-        }
+        // SAFETY: the block is free, and goes to the pool that it came from.
+        None => unsafe { global.pool_of(block).give_blocks(class, &[block]) },
     }
+    global.after_free(cache);
 }
 
 /// # Safety
@@ -92,14 +106,27 @@ unsafe extern "C" fn overflow(block: usize, class: Class) {
 #[inline(never)]
 pub(crate) unsafe extern "C" fn free_large(block: usize, size: usize) {
     let Some(global) = Global::get() else { return };
-    match Threads::current(global) {
-        // SAFETY: the caller's promise.
-        Some(cache) => unsafe { cache.give_extent(block, Fit::units_for(size)) },
-        None => {
-            // SAFETY: the caller's promise.
-            unsafe { global.pool.give_extent(block) };
-            global.pool.settle(true);
-        }
+    let cache = Threads::current(global);
+    // SAFETY: the block is free, and being in an open grain, it is not one of the essentials.
+    let keep = |cache: ThreadCache| unsafe { cache.keep_extent(block, Fit::units_for(size)) };
+    if global.pool.tables.is_draining(block) || !cache.is_some_and(keep) {
+        // SAFETY: the block is free, and goes to the pool that it came from.
+        unsafe { global.pool_of(block).give_extent(block) };
+    }
+    global.after_free(cache);
+}
+
+/// Copies from a block that is about to be freed.
+///
+/// # Safety
+/// Both are live blocks of the caller's with at least `len` bytes, and `from` is not read again.
+#[inline(always)]
+pub(crate) unsafe fn move_contents(from: *mut u8, to: *mut u8, len: usize) {
+    match Global::get().filter(|_| len > GRAIN) {
+        // SAFETY: two live blocks are apart, and the caller is done with the first.
+        Some(global) => unsafe { global.pool.tables.move_contents(from.addr(), to.addr(), len) },
+        // SAFETY: two live blocks are apart.
+        None => unsafe { to.copy_from_nonoverlapping(from, len) },
     }
 }
 
@@ -115,8 +142,16 @@ impl Global {
         static SETTINGS: OnceLock<Settings> = OnceLock::new();
         static TABLES: OnceLock<Tables> = OnceLock::new();
         static STARTING: Lock<()> = Lock::new(());
+        fork::watch(fork::Layer::Zones, |phase| {
+            phase.hold(&STARTING);
+            if let Some(global) = Self::get() {
+                global.pool.tables.hold_outer_locks(phase);
+            }
+        });
         fork::watch(fork::Layer::Global, |phase| {
-            phase.hold_and(&STARTING, |()| _ = Self::get().map(|it| it.around_fork(phase)))
+            if let Some(global) = Self::get() {
+                global.around_fork(phase);
+            }
         });
         let _starting = STARTING.lock();
         if let Some(global) = Self::get() {
@@ -129,13 +164,28 @@ impl Global {
                 .map(|tables| TABLES.get_or_init(|| tables))?,
         };
         let depot = Depot::new(limits::cpus().min(MOST_DEPOT_SHARDS)).map_err(Failure::SideTables)?;
+        let is_preallocated = settings.initial.is_some();
+        let source = Source { pages: settings.pages, numa_node: settings.numa_node, is_limited: true };
+        let profile = Profile::new(Purpose::Local, source);
+        let zone = Zone::create(
+            tables,
+            Profile { registers_whole: is_preallocated, sets_aside: !is_preallocated, ..profile },
+        )?;
+        let source = Source { pages: Pages::Base, numa_node: None, is_limited: false };
+        let essential_zone = Zone::create(tables, Profile { source, is_uncached: true, ..profile })?;
+        barrier::prepare();
         Ok(GLOBAL.get_or_init(|| Self {
             settings,
-            pool: Pool::new(tables, usize::MAX),
+            pool: Pool::in_zone(zone),
+            zone,
             first: OnceLock::new(),
+            essentials: Pool::in_zone(essential_zone),
+            essential_zone,
             depot,
             threads: Threads::new(),
-            flushes: RelaxedUsize::default(),
+            budget: Budget::default(),
+            sweeping: Lock::new(()),
+            swept_drains: RelaxedUsize::default(),
             last_failure: Lock::new(None),
         }))
     }
@@ -144,30 +194,29 @@ impl Global {
         &self.pool.tables.space
     }
 
+    /// The pool of a live block of the global allocator's.
+    #[inline]
+    fn pool_of(&self, block: usize) -> &Pool {
+        let is_essential = |zone: &Zone| std::ptr::eq(zone, self.essential_zone);
+        if self.pool.tables.zone_at(block).is_some_and(is_essential) { &self.essentials } else { &self.pool }
+    }
+
     /// The slow path of allocation. The size is not zero.
     #[inline]
     pub(crate) fn alloc(&'static self, layout: Layout, zeroed: bool) -> Result<NonNull<u8>, Failure> {
         let cache = Threads::current(self);
-        let (address, is_zero) = match Class::of(layout.size(), layout.align()) {
-            Some(class) => {
-                let take = || match cache {
-                    Some(cache) => cache.refill(class),
-                    None => self.pool.take_blocks(class, &mut [0]).first().copied(),
-                };
-                (take().map_or_else(|| self.grow_for(Fit::slab(class), take), Ok)?, false)
-            }
-            None => {
-                let fit = Fit::block(layout);
-                let take = || match zeroed {
-                    true => self.pool.take_zeroed_extent(fit, layout.size()),
-                    false => self.pool.take_extent(fit),
-                };
-                match cache.and_then(|cache| cache.take_extent(fit)) {
-                    Some(address) => (address, false),
-                    None => (take().map_or_else(|| self.grow_for(fit, take), Ok)?, zeroed),
-                }
-            }
+        let taken = match Class::of(layout.size(), layout.align()) {
+            Some(class) => self.take_small(cache, class).map(|address| (address, false)),
+            None => self.take_large(cache, layout, zeroed),
         };
+        let (address, is_zero) = match taken {
+            Err(_) if Essential::is_active() => (self.take_essential(layout)?, false),
+            taken => taken?,
+        };
+        if self.budget.is_exceeded() {
+            self.sweep();
+            self.settle();
+        }
         // SAFETY: the heap is not at address 0.
         let block = unsafe { NonNull::new_unchecked(memory::pointer(address)) };
         if zeroed && !is_zero {
@@ -177,56 +226,113 @@ impl Global {
         Ok(block)
     }
 
+    #[inline]
+    fn take_small(&'static self, cache: Option<ThreadCache>, class: Class) -> Result<usize, Failure> {
+        let take = |tidy| match cache {
+            Some(cache) => cache.refill(class, tidy),
+            None => self.pool.take_blocks(class, &mut [0], tidy).first().copied(),
+        };
+        take(true).map_or_else(|| self.grow_for(Fit::slab(class), take), Ok)
+    }
+
+    /// Returns the address, and whether the block is zero.
+    #[inline]
+    fn take_large(
+        &'static self,
+        cache: Option<ThreadCache>,
+        layout: Layout,
+        zeroed: bool,
+    ) -> Result<(usize, bool), Failure> {
+        let fit = Fit::block(layout);
+        if let Some(address) = cache.and_then(|cache| cache.take_extent(fit)) {
+            return Ok((address, false));
+        }
+        let take = |tidy| match zeroed {
+            true => self.pool.take_zeroed_extent(&Want::new(fit, tidy), layout.size()),
+            false => self.pool.take_extent(&Want::new(fit, tidy)),
+        };
+        Ok((take(true).map_or_else(|| self.grow_for(fit, take), Ok)?, zeroed))
+    }
+
     /// As `alloc`, for callers that can return nothing but null.
     #[inline]
     pub(crate) fn alloc_or_report(&'static self, layout: Layout, zeroed: bool) -> Option<NonNull<u8>> {
-        self.alloc(layout, zeroed).inspect_err(|&failure| self.report(layout.size(), failure)).ok()
+        let result = self.alloc(layout, zeroed);
+        if let Err(failure) = result {
+            self.report(layout.size(), failure);
+        }
+        result.ok()
+    }
+
+    /// A large block for one that has outgrown its place, where it could double twice, if there is such room.
+    pub(crate) fn take_roomy(&self, layout: Layout) -> Option<usize> {
+        self.pool.take_extent(&Want { room: 4, ..Want::new(Fit::block(layout), true) })
     }
 
     /// Makes a large block right for `new` bytes where it is, if it can.
     ///
     /// # Safety
-    /// The block is an extent of the global pool that was taken for `old` bytes, and nothing uses
-    /// what would be cut off.
+    /// The block is an extent of the global pool that was taken for `old` bytes, and nothing uses what would
+    /// be cut off.
     pub(crate) unsafe fn resize_large(&'static self, block: usize, old: usize, new: usize) -> bool {
         let units = Fit::units_for(new);
-        // SAFETY: the caller's promise.
+        if units == Fit::units_for(old) {
+            return true;
+        }
+        if !std::ptr::eq(self.pool_of(block), &self.pool) {
+            return false;
+        }
+        // SAFETY: the block is this pool's, and the caller has no use for what is cut off.
         let resize = || unsafe { self.pool.resize_extent(block, units) };
         // Below a grain, a copy costs less than the system calls of growing.
-        let worth_growing = new > crate::space::GRAIN;
-        let resized = units == Fit::units_for(old)
-            || resize()
-            || worth_growing && self.grow_behind(block, units) && resize();
+        let is_resized =
+            resize() || new > GRAIN && self.zone.grow_behind(block, units, self.step()) && resize();
         if new < old {
-            self.pool.settle(true);
+            self.settle();
         }
-        resized
+        is_resized
+    }
+
+    #[inline]
+    fn after_free(&'static self, cache: Option<ThreadCache>) {
+        if self.zone.has_alarm() && cache.is_none_or(ThreadCache::counts_to_a_tick) {
+            self.pool.tick(self.zone);
+        }
+        self.settle();
+    }
+
+    /// Lets the zone drain and shed what it should, and the caches follow. Call it with no lock held.
+    #[inline]
+    pub(crate) fn settle(&'static self) {
+        self.pool.settle(self.zone);
+        if self.zone.drains() != self.swept_drains.get() || self.budget.is_exceeded() {
+            self.sweep();
+            self.pool.settle_now(self.zone);
+        }
     }
 
     /// Whether the calling thread's cache shows that a block which looks live was just freed.
+    #[inline]
     pub(crate) fn just_freed(&'static self, block: usize, shape: Shape) -> bool {
-        Threads::existing(self).is_some_and(|cache| match shape {
-            Shape::Small(class) => cache.just_freed(class, block),
-            Shape::Large(_) => cache.holds_extent(block, shape.size() / UNIT),
-        })
-    }
-
-    pub(crate) fn drain_depot(&self) {
-        // SAFETY: the depot holds only free blocks of this pool.
-        self.depot.drain(|class, blocks| _ = unsafe { self.pool.give_blocks(class, blocks) });
+        Threads::existing(self).is_some_and(|cache| cache.just_freed(block, shape))
     }
 
     /// The bytes in blocks that the program has. Takes no lock.
     pub(crate) fn in_use(&self) -> usize {
-        self.pool.handed_out().saturating_sub(self.depot.bytes() + self.threads.bytes())
+        let cached = self.depot.bytes() + self.threads.all().map(cache::Cache::bytes).sum::<usize>();
+        self.pool.handed_out().saturating_sub(cached) + self.essentials.handed_out()
     }
 
-    fn around_fork(&self, phase: Phase) {
-        phase.hold(&self.pool.reshaping);
+    fn around_fork(&'static self, phase: Phase) {
         phase.hold(&self.last_failure);
+        phase.hold(&self.sweeping);
         self.threads.around_fork(phase);
         self.depot.around_fork(phase);
         self.pool.around_fork(phase);
-        self.pool.tables.around_fork(phase);
+        self.essentials.around_fork(phase);
+        self.pool.tables.hold_inner_locks(phase);
+        if phase.is_child() {
+            self.threads.forget_others(self);
+        }
     }
 }

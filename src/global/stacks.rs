@@ -1,163 +1,170 @@
-//! The fast path: one stack of free blocks' addresses for each class.
+//! The fast path: one stack of free blocks' addresses for each class, which another thread can empty.
 //!
-//! The newest block is kept beside the stack's top, so that allocation is one load from its answer.
-//! Under the oldest lies a zero, which is how `pop` sees that a stack is empty. The class comes from
-//! the layout on both sides, so neither `pop` nor `push` reads anything of the block or its slab.
+//! The class comes from the layout on both sides, so neither `pop` nor `push` reads anything of the block
+//! or its slab. Neither has an atomic operation or a fence. Yet a *sweeper* can take every block from a
+//! thread that is asleep, or preempted at any instruction:
+//!
+//! 1. It [closes](Stacks::close) the stacks, by raising each floor out of reach and dropping each ceiling.
+//! 2. It calls [`barrier::heavy`].
+//! 3. It [takes](Stacks::take_all) what lies below each top.
+//!
+//! `pop` lowers the top first and looks at the floor second. So either the sweeper sees the lower top, and
+//! leaves that block, or `pop` sees the raised floor, and fails. A `push` that was under way only adds a
+//! block above those that were taken, for the next sweep or for the owner when it opens the stacks again.
 
-use std::cell::UnsafeCell;
-use std::num::NonZero;
-use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering::Relaxed};
-
-use crate::os::Zeroable;
+use crate::os::{Relaxed32, RelaxedUsize, Zeroable, barrier};
 use crate::pool::{CLASSES, Class};
 use crate::size::KIB;
+
+const DEEPEST: usize = 1024;
 
 /// The most blocks of a class that one cache holds.
 pub(super) const fn deepest(class: Class) -> usize {
     let blocks = if class.size() <= KIB { 256 * KIB } else { 128 * KIB } / class.size();
-    if blocks > 1024 { 1024 } else { blocks }
+    if blocks > DEEPEST { DEEPEST } else { blocks }
 }
 
 /// Where each class's slots begin, and in the last place where they all end.
 pub(super) const FIRST_SLOT: [usize; CLASSES + 1] = {
     let (mut first, mut index) = ([0; _], 0);
     while let Some(class) = Class::new(index) {
-        first[index + 1] = first[index] + 1 + deepest(class);
+        first[index + 1] = first[index] + deepest(class);
         index += 1;
     }
     first
 };
 
-/// All that the fast path touches, bar the slots. Atomic only so that statistics may read it.
-#[repr(C)]
-pub(super) struct Tops {
-    newest: [AtomicUsize; CLASSES],
-    /// The slot that `newest` will move to on a push.
-    top: [AtomicPtr<usize>; CLASSES],
-    ceiling: [AtomicPtr<usize>; CLASSES],
-}
-
-impl Tops {
-    /// Zeroed stacks are both empty and full, so that every call takes the slow path.
-    pub(super) const fn sentinel() -> Self {
-        // SAFETY: zeros and null pointers.
-        unsafe { std::mem::zeroed() }
-    }
-
-    /// Three loads, a test and two stores.
-    ///
-    /// # Safety
-    /// These are the calling thread's stacks, or a sentinel.
-    #[inline(always)]
-    pub(super) unsafe fn pop(&self, class: Class) -> Option<NonZero<usize>> {
-        let (newest, top) = (&self.newest[class.index()], &self.top[class.index()]);
-        let block = NonZero::new(newest.load(Relaxed))?;
-        let below = top.load(Relaxed).wrapping_sub(1);
-        top.store(below, Relaxed);
-        // SAFETY: a stack with a block has a slot below its top, which no other thread writes.
-        newest.store(unsafe { below.read() }, Relaxed);
-        Some(block)
-    }
-
-    /// Three loads, a comparison and three stores.
-    ///
-    /// # Safety
-    /// As for `pop`.
-    #[inline(always)]
-    pub(super) unsafe fn push(&self, class: Class, block: usize) -> bool {
-        let (newest, top) = (&self.newest[class.index()], &self.top[class.index()]);
-        let slot = top.load(Relaxed);
-        if slot == self.ceiling[class.index()].load(Relaxed) {
-            return false;
-        }
-        top.store(slot.wrapping_add(1), Relaxed);
-        // SAFETY: below the ceiling, the slot is this stack's.
-        unsafe { slot.write(newest.load(Relaxed)) };
-        newest.store(block, Relaxed);
-        true
-    }
-}
-
-/// The stacks with their slots. It must not move once [`reset`](Self::reset).
+/// Closed and empty when zeroed. Tops, floors and ceilings are numbers of slots.
 #[repr(C)]
 pub(super) struct Stacks {
-    pub(super) tops: Tops,
-    slots: UnsafeCell<[usize; FIRST_SLOT[CLASSES]]>,
+    /// The slot above the newest block. Only the owner writes it.
+    tops: [Relaxed32; CLASSES],
+    /// Each floor with its bits inverted, so that zero is out of reach.
+    inverted_floors: [Relaxed32; CLASSES],
+    ceilings: [Relaxed32; CLASSES],
+    /// The slot of the oldest block. It is the floor until a sweeper takes some.
+    bottoms: [Relaxed32; CLASSES],
+    /// How many blocks each stack holds at most, for now.
+    depths: [Relaxed32; CLASSES],
+    slots: [RelaxedUsize; FIRST_SLOT[CLASSES]],
 }
 
-// SAFETY: null pointers and zero slots.
+// SAFETY: every field is an array of atomic integers.
 unsafe impl Zeroable for Stacks {}
-// SAFETY: the slots are reached only through methods that are `unsafe` for any thread but one.
-unsafe impl Sync for Stacks {}
 
 impl Stacks {
-    fn floor(&self, class: Class) -> *mut usize {
-        self.slots.get().cast::<usize>().wrapping_add(FIRST_SLOT[class.index()])
+    /// Three loads, a comparison and a store.
+    ///
+    /// # Safety
+    /// These are the calling thread's stacks, or ones that are never opened.
+    #[inline(always)]
+    pub(super) unsafe fn pop(&self, class: Class) -> Option<usize> {
+        let top = self.tops[class.index()].get();
+        self.tops[class.index()].set(top.wrapping_sub(1));
+        barrier::light();
+        if top <= !self.inverted_floors[class.index()].get() {
+            // Release: a sweeper that reads this sees the block of the last push.
+            self.tops[class.index()].publish(top);
+            return None;
+        }
+        // SAFETY: the top is above the floor, and its owner never takes it past the class's last slot.
+        Some(unsafe { self.slots.get_unchecked((top - 1) as usize) }.get())
     }
 
-    fn height(&self, class: Class, of: &[AtomicPtr<usize>; CLASSES]) -> usize {
-        of[class.index()].load(Relaxed).addr().saturating_sub(self.floor(class).addr()) / size_of::<usize>()
+    /// Two loads, a comparison and two stores.
+    ///
+    /// # Safety
+    /// These are the calling thread's stacks, or ones that are never opened.
+    #[inline(always)]
+    pub(super) unsafe fn push(&self, class: Class, block: usize) -> bool {
+        let top = self.tops[class.index()].get();
+        if top >= self.ceilings[class.index()].get() {
+            return false;
+        }
+        // SAFETY: the top is below the ceiling, which is never past the class's last slot.
+        unsafe { self.slots.get_unchecked(top as usize) }.set(block);
+        // Release: a sweeper that reads this sees the block.
+        self.tops[class.index()].publish(top + 1);
+        true
     }
 
     /// Any thread may ask.
     pub(super) fn len(&self, class: Class) -> usize {
-        self.height(class, &self.tops.top)
+        let len = self.tops[class.index()].get().wrapping_sub(self.bottoms[class.index()].get()) as i32;
+        len.max(0) as usize
     }
 
-    /// How many blocks the stack will hold for now.
     pub(super) fn depth(&self, class: Class) -> usize {
-        self.height(class, &self.tops.ceiling)
+        self.depths[class.index()].get() as usize
     }
 
-    /// Makes an empty stack hold nothing.
-    pub(super) fn reset(&self, class: Class) {
-        self.tops.top[class.index()].store(self.floor(class), Relaxed);
-        self.tops.ceiling[class.index()].store(self.floor(class), Relaxed);
+    /// Makes every `pop` and `push` that begins from now on fail.
+    pub(super) fn close(&self) {
+        for class in Class::all() {
+            self.inverted_floors[class.index()].set(0);
+            self.ceilings[class.index()].set(0);
+        }
     }
 
-    /// Doubles the depth, from a start that keeps a thread that allocates little small.
-    pub(super) fn deepen(&self, class: Class) {
-        let depth = (2 * self.depth(class)).max(deepest(class) / 32).clamp(2, deepest(class));
-        self.tops.ceiling[class.index()].store(self.floor(class).wrapping_add(depth), Relaxed);
-    }
-
-    /// Lets `change` rearrange the slots up to the depth. It is given how many hold blocks, oldest
-    /// first, and returns how many do afterwards.
+    /// Hands every block to `give`.
     ///
     /// # Safety
-    /// These are the calling thread's stacks, and `change` does not allocate or free.
-    pub(super) unsafe fn edit(&self, class: Class, change: impl FnOnce(&mut [usize], usize) -> usize) {
-        let (depth, len, newest) = (self.depth(class), self.len(class), &self.tops.newest[class.index()]);
-        // SAFETY: the floor and the slots above it, up to the depth, are this class's, and the caller's alone.
-        let slots = unsafe { std::slice::from_raw_parts_mut(self.floor(class), 1 + depth) };
-        slots[len.min(depth)] = newest.load(Relaxed);
-        let len = change(&mut slots[1..], len).min(depth);
-        newest.store(slots[len], Relaxed);
-        self.tops.top[class.index()].store(self.floor(class).wrapping_add(len), Relaxed);
+    /// The stacks are closed, and no other thread is in any call here but `pop` and `push`. If they are
+    /// another thread's, there has been a heavy barrier since they were closed.
+    pub(super) unsafe fn take_all(&self, mut give: impl FnMut(Class, &[usize])) {
+        for class in Class::all() {
+            let bottom = self.bottoms[class.index()].get();
+            // Acquire: pairs with `push`. A failing `pop` has the top one too low for a moment.
+            let top = self.tops[class.index()].observe();
+            if top.wrapping_sub(bottom) as i32 > 0 {
+                let slots = &self.slots[bottom as usize..top as usize];
+                // SAFETY: no `pop` gets below this top any more, and a `push` writes only above it.
+                unsafe { RelaxedUsize::edit(slots, |blocks| give(class, blocks)) };
+                self.bottoms[class.index()].set(top);
+            }
+        }
     }
-}
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+    /// Opens stacks that are empty, with no depth. Only the owner may, and not during a sweep.
+    pub(super) fn open(&self) {
+        for class in Class::all() {
+            debug_assert_eq!(self.len(class), 0);
+            let floor = FIRST_SLOT[class.index()] as u32;
+            self.tops[class.index()].set(floor);
+            self.bottoms[class.index()].set(floor);
+            self.ceilings[class.index()].set(floor);
+            self.depths[class.index()].set(0);
+            self.inverted_floors[class.index()].set(!floor);
+        }
+    }
 
-    #[test]
-    fn stacks_at_their_deepest_leave_each_other_alone() {
-        // SAFETY: it is `Zeroable`.
-        let stacks = unsafe { Box::<Stacks>::new_zeroed().assume_init() };
-        let classes = || (0..CLASSES).filter_map(Class::new);
-        let blocks = |class: Class| (1..=deepest(class)).map(move |number| number << 8 | class.index());
-        for class in classes() {
-            stacks.reset(class);
-            (0..12).for_each(|_| stacks.deepen(class));
-            // SAFETY: no other thread has them.
-            let push = |block| unsafe { stacks.tops.push(class, block) };
-            assert!(blocks(class).all(push) && !push(1));
-        }
-        for class in classes() {
-            // SAFETY: as above.
-            let popped = std::iter::from_fn(|| unsafe { stacks.tops.pop(class) });
-            assert!(popped.map(NonZero::get).eq(blocks(class).rev()));
-        }
+    /// Forgets the blocks, for a thread that vanished half-way through a change.
+    pub(super) fn forget(&self) {
+        Class::all().for_each(|class| self.bottoms[class.index()].set(self.tops[class.index()].get()));
+    }
+
+    /// Doubles the depth, from a start that keeps a thread that allocates little small. Returns how many
+    /// bytes more the stack can hold. Only the owner may.
+    pub(super) fn deepen(&self, class: Class) -> usize {
+        let old = self.depth(class);
+        let depth = (2 * old).max(deepest(class) / 32).clamp(2, deepest(class));
+        self.depths[class.index()].set(depth as u32);
+        self.ceilings[class.index()].set((FIRST_SLOT[class.index()] + depth) as u32);
+        (depth - old) * class.size()
+    }
+
+    /// Lets `change` rearrange the slots up to the depth. It is given how many hold blocks, oldest first,
+    /// and returns how many do afterwards.
+    ///
+    /// # Safety
+    /// These are the calling thread's stacks, no sweeper has taken from them since they were opened or does
+    /// during the call, and `change` does not allocate or free.
+    #[inline]
+    pub(super) unsafe fn edit(&self, class: Class, change: impl FnOnce(&mut [usize], usize) -> usize) {
+        let (floor, depth, len) = (FIRST_SLOT[class.index()], self.depth(class), self.len(class));
+        // SAFETY: only the owner and a sweeper touch the slots, and the caller rules out both.
+        let len =
+            unsafe { RelaxedUsize::edit(&self.slots[floor..floor + depth], |slots| change(slots, len)) };
+        self.tops[class.index()].set((floor + len.min(depth)) as u32);
     }
 }

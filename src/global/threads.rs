@@ -1,7 +1,7 @@
 //! Giving each thread a cache on its first slow path, and taking it back when it exits.
 //!
-//! The thread-local is one pointer with no destructor, so it can be read at any point of a thread's
-//! life. Caches are never unmapped, so the statistics can read any of them at any time.
+//! The thread-local is one pointer with no destructor, so it can be read at any point of a thread's life.
+//! Caches are never unmapped, so sweeps and the statistics can read any of them at any time.
 
 use std::cell::Cell;
 use std::ffi::c_void;
@@ -10,32 +10,43 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::Global;
 use super::cache::{Cache, ThreadCache};
-use super::stacks::Tops;
+use super::stacks::Stacks;
 use crate::os::fork::Phase;
-use crate::os::thread::ExitHook;
+use crate::os::thread::{ExitHook, Id};
 use crate::os::{Lock, Table, notice};
 
-/// For a thread that has no cache yet.
-static UNBORN: Tops = Tops::sentinel();
-/// For a thread that will get none: it is exiting, or is being given one further up its stack.
-static CACHELESS: Tops = Tops::sentinel();
+/// Stacks that are never opened, so that every call takes the slow path.
+// SAFETY: they are `Zeroable`.
+static NO_STACKS: Stacks = unsafe { std::mem::zeroed() };
+
+/// How many caches a new thread checks for one whose thread died without giving it up.
+const PROBES: usize = 4;
 
 thread_local! {
-    static TOPS: Cell<&'static Tops> = const { Cell::new(&UNBORN) };
+    static STACKS: Cell<&'static Stacks> = const { Cell::new(&NO_STACKS) };
+    /// This thread will get no cache: it is exiting, or is being given one further up its stack.
+    static IS_CACHELESS: Cell<bool> = const { Cell::new(false) };
 }
 
-/// The calling thread's stacks, or a sentinel.
+/// The calling thread's stacks, or ones that are never opened.
 #[inline(always)]
-pub(super) fn tops() -> &'static Tops {
-    TOPS.with(Cell::get)
+pub(super) fn stacks() -> &'static Stacks {
+    STACKS.with(Cell::get)
 }
 
 pub(super) struct Threads {
     exit_hook: Option<ExitHook>,
     /// The head of the list of every cache, which only ever grows.
     newest: AtomicUsize,
+    lists: Lock<Lists>,
+}
+
+#[derive(Default)]
+struct Lists {
     /// The head of the list of caches without a thread.
-    vacant: Lock<usize>,
+    vacant: usize,
+    /// The next cache to check for a dead thread.
+    next_to_probe: usize,
 }
 
 fn cache_at(address: usize) -> Option<&'static Cache> {
@@ -55,16 +66,15 @@ impl Threads {
                 "no pthread key is left ({errno}), so threads have no caches and allocation is slow."
             );
         });
-        Self { exit_hook: exit_hook.ok(), newest: AtomicUsize::new(0), vacant: Lock::new(0) }
+        Self { exit_hook: exit_hook.ok(), newest: AtomicUsize::new(0), lists: Lock::default() }
     }
 
     /// The calling thread's cache, if it has one.
     #[inline]
     pub(super) fn existing(global: &'static Global) -> Option<ThreadCache> {
-        let tops = tops();
-        let is_sentinel = ptr::eq(tops, &UNBORN) || ptr::eq(tops, &CACHELESS);
-        // A cache begins with its tops.
-        let cache = cache_at(if is_sentinel { 0 } else { ptr::from_ref(tops).addr() })?;
+        let stacks = stacks();
+        // A cache begins with its stacks.
+        let cache = cache_at(if ptr::eq(stacks, &NO_STACKS) { 0 } else { ptr::from_ref(stacks).addr() })?;
         // SAFETY: it came from this thread's own thread-local.
         Some(unsafe { ThreadCache::new(cache, global) })
     }
@@ -72,63 +82,136 @@ impl Threads {
     /// The calling thread's cache, made now if need be.
     #[inline]
     pub(super) fn current(global: &'static Global) -> Option<ThreadCache> {
-        if ptr::eq(tops(), &UNBORN) {
-            global.threads.adopt();
+        if ptr::eq(stacks(), &NO_STACKS) {
+            global.threads.adopt(global);
         }
         Self::existing(global)
     }
 
     #[cold]
-    fn adopt(&self) {
-        let Some(hook) = &self.exit_hook else { return };
-        TOPS.set(&CACHELESS);
-        let Some(cache) = self.reuse().or_else(|| self.create()) else { return TOPS.set(&UNBORN) };
+    fn adopt(&self, global: &Global) {
+        let Some(hook) = self.exit_hook.as_ref().filter(|_| !IS_CACHELESS.replace(true)) else { return };
+        let Some(cache) = self.reuse(global).or_else(|| self.create()) else {
+            return IS_CACHELESS.set(false);
+        };
+        cache.begin_thread();
         // SAFETY: the hook expects this thread's cache.
         if unsafe { hook.arm(ptr::from_ref(cache).cast()) } {
-            TOPS.set(&cache.stacks.tops);
+            STACKS.set(&cache.stacks);
         } else {
-            self.vacate(cache);
+            self.lists.lock().vacate(cache);
         }
     }
 
-    fn reuse(&self) -> Option<&'static Cache> {
-        let mut vacant = self.vacant.lock();
-        cache_at(*vacant).inspect(|cache| *vacant = cache.next_vacant.get())
+    /// A thread whose first call comes in the last round of key destructors never runs the exit hook. Sweeps
+    /// take its blocks as they do any idle thread's, and this finds its cache.
+    fn reuse(&self, global: &Global) -> Option<&'static Cache> {
+        let mut lists = self.lists.lock();
+        for _ in 0..PROBES {
+            let next = cache_at(lists.next_to_probe).or_else(|| self.all().next());
+            let Some(cache) = next.filter(|_| lists.vacant == 0) else { break };
+            lists.next_to_probe = cache.older.get();
+            if Id(cache.thread.get()).has_exited() {
+                // SAFETY: its thread is gone.
+                unsafe { retire(cache, global) };
+                lists.vacate(cache);
+            }
+        }
+        let cache = cache_at(lists.vacant)?;
+        lists.vacant = cache.next_vacant.get();
+        cache.thread.set(Id::current().0);
+        Some(cache)
     }
 
     fn create(&self) -> Option<&'static Cache> {
         let cache = Table::<Cache>::new(1).ok()?.leak().first()?;
-        let _vacant = self.vacant.lock();
+        cache.thread.set(Id::current().0);
+        let _lists = self.lists.lock();
         let older = self.newest.load(Ordering::Relaxed);
-        cache.begin(older, cache_at(older));
+        cache.follow(older, cache_at(older));
         // Release: a reader of the list sees the link.
         self.newest.store(address_of(cache), Ordering::Release);
         Some(cache)
     }
 
-    fn vacate(&self, cache: &'static Cache) {
-        let mut vacant = self.vacant.lock();
-        cache.next_vacant.set(std::mem::replace(&mut vacant, address_of(cache)));
-    }
-
-    /// The bytes in all threads' caches.
-    pub(super) fn bytes(&self) -> usize {
+    pub(super) fn all(&self) -> impl Iterator<Item = &'static Cache> {
         let newest = cache_at(self.newest.load(Ordering::Acquire));
-        std::iter::successors(newest, |cache| cache_at(cache.older.get())).map(Cache::bytes).sum()
+        std::iter::successors(newest, |cache| cache_at(cache.older.get()))
     }
 
-    /// The child leaves the caches of the threads that vanished as they are: one may have been
-    /// half-way through a change.
     pub(super) fn around_fork(&self, phase: Phase) {
-        phase.hold(&self.vacant);
+        phase.hold(&self.lists);
+        self.all().for_each(|cache| cache.gate.around_fork(phase));
     }
+
+    /// Takes back the caches of the threads that did not come along into a forked child. The child sees each
+    /// one's writes up to some instruction, as a sweeper would.
+    pub(super) fn forget_others(&self, global: &'static Global) {
+        let own = Self::existing(global).map(|own| own.cache);
+        for cache in self.all().filter(|cache| cache.thread.get() != 0) {
+            if own.is_some_and(|own| ptr::eq(own, cache)) {
+                cache.thread.set(Id::current().0);
+                continue;
+            }
+            if cache.gate.forget_thread() {
+                cache.forget_blocks();
+            }
+            // SAFETY: its thread is gone.
+            unsafe { retire(cache, global) };
+            self.lists.lock().vacate(cache);
+        }
+    }
+}
+
+impl Lists {
+    fn vacate(&mut self, cache: &'static Cache) {
+        cache.thread.set(0);
+        cache.next_vacant.set(std::mem::replace(&mut self.vacant, address_of(cache)));
+    }
+}
+
+/// Empties a cache for its next thread.
+///
+/// # Safety
+/// Its thread is the caller, who does not use it again, or is gone.
+unsafe fn retire(cache: &Cache, global: &Global) {
+    // SAFETY: `shut` holds the lock, `empty` closes the stacks first, and no thread is in them.
+    cache.gate.shut(|| unsafe { cache.empty(global) });
 }
 
 unsafe extern "C" fn on_exit(_cache: *mut c_void) {
     if let Some(global) = Global::get()
-        && let Some(cache) = Threads::existing(global)
+        && let Some(own) = Threads::existing(global)
     {
-        TOPS.set(&CACHELESS);
-        global.threads.vacate(cache.retire());
+        STACKS.set(&NO_STACKS);
+        // SAFETY: this is its thread, which has just let go of it.
+        unsafe { retire(own.cache, global) };
+        global.threads.lists.lock().vacate(own.cache);
+        global.settle();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::global::stacks::deepest;
+    use crate::pool::Class;
+
+    #[test]
+    fn stacks_at_their_deepest_leave_each_other_alone() {
+        // SAFETY: it is `Zeroable`.
+        let stacks = unsafe { Box::<Stacks>::new_zeroed().assume_init() };
+        let blocks = |class: Class| (1..=deepest(class)).map(move |number| number << 8 | class.index());
+        stacks.open();
+        for class in Class::all() {
+            (0..12).for_each(|_| _ = stacks.deepen(class));
+            // SAFETY: no other thread has them.
+            let push = |block| unsafe { stacks.push(class, block) };
+            assert!(blocks(class).all(push) && !push(1));
+        }
+        for class in Class::all() {
+            // SAFETY: no other thread has them.
+            assert!(std::iter::from_fn(|| unsafe { stacks.pop(class) }).eq(blocks(class).rev()));
+        }
     }
 }

@@ -12,7 +12,7 @@ use crate::arena::{Arena, ArenaBuilder, Block, ExposedBuffer};
 use crate::error::{Error, ErrorKind};
 use crate::global::{self, Global};
 pub use crate::pool::Misuse;
-use crate::pool::{Class, Shape};
+use crate::pool::{Class, Owner, Shape};
 use crate::start;
 
 /// A size of zero gets a block of its own, as from `malloc`.
@@ -44,19 +44,19 @@ pub fn alloc_in<B>(
     arena.alloc_block(nonempty(layout), timeout).map(Block::into_raw)
 }
 
-/// Makes an arena that has regions of its own, which only lazy attachments register.
+/// Makes an arena that has memory of its own, which only lazy attachments register.
 pub fn exposed_lazily(builder: ArenaBuilder) -> ArenaBuilder<ExposedBuffer> {
     builder.exposed_on(None)
 }
 
-fn identify(pointer: *const u8) -> Result<(&'static Global, Shape, usize), Misuse> {
+fn identify(pointer: *const u8) -> Result<(&'static Global, Shape, Owner), Misuse> {
     let global = Global::get().ok_or(Misuse::Foreign)?;
     global.pool.tables.identify(pointer.expose_provenance()).map(|(shape, owner)| (global, shape, owner))
 }
 
 /// Whether `pointer` is the start of a block of this arena.
 pub fn is_in<B>(arena: &Arena<B>, pointer: *const u8) -> bool {
-    identify(pointer).is_ok_and(|(.., owner)| owner == arena.owner())
+    identify(pointer).is_ok_and(|(.., owner)| arena.is_owner(owner))
 }
 
 /// The bytes that a block really has.
@@ -77,19 +77,19 @@ enum Owned {
 #[inline]
 unsafe fn claim(pointer: *mut u8) -> Result<Owned, Misuse> {
     let (global, shape, owner) = identify(pointer)?;
-    if owner == global::OWNER {
+    let Owner::Arena(owner) = owner else {
         return if global.just_freed(pointer.addr(), shape) {
             Err(Misuse::AlreadyFree)
         } else {
             Ok(Owned::Global(global, shape))
         };
-    }
-    // SAFETY: the caller's promise.
+    };
+    // SAFETY: the page map gave the shape and the owner, and the block is the caller's.
     let block = ManuallyDrop::new(unsafe { Block::from_identified(pointer.addr(), shape, owner) });
     if block.just_freed() {
         return Err(Misuse::AlreadyFree);
     }
-    // Upkeep may have moved it from the cache to its span between those two looks.
+    // Upkeep may have moved it from the cache to its pool between those two looks.
     identify(pointer).map(|_| Owned::Arena(block, shape))
 }
 
@@ -143,7 +143,7 @@ pub unsafe fn realloc(pointer: NonNull<u8>, layout: Layout) -> Result<NonNull<u8
     };
     // SAFETY: both blocks are live and this long, and the caller gives up the old one.
     unsafe {
-        moved.copy_from_nonoverlapping(pointer, shape.size().min(layout.size()));
+        global::move_contents(pointer.as_ptr(), moved.as_ptr(), shape.size().min(layout.size()));
         _ = free(pointer.as_ptr());
     }
     Ok(moved)

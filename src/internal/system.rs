@@ -41,8 +41,8 @@ pub fn hugetlb_available(page: usize) -> Option<usize> {
 /// # Errors
 /// Why there can be none.
 pub fn first_region() -> Result<(usize, Pages), Error> {
-    let region = start::heap()?.first_region()?;
-    Ok((region.range().len(), region.pages()))
+    let first = start::heap()?.first_region()?;
+    Ok((first.range.len(), first.pages))
 }
 
 /// Readies the first region's pages as an attachment does, with no device.
@@ -50,7 +50,8 @@ pub fn first_region() -> Result<(usize, Pages), Error> {
 /// # Errors
 /// Why there is no such region.
 pub fn fault_in_first_region() -> Result<(), Error> {
-    start::heap()?.first_region()?.pin().inspect(|pin| attach::prefault::prepare(pin.region()));
+    let first = start::heap()?.first_region()?;
+    attach::prefault::prepare(first.range.clone(), std::iter::repeat(first.pages));
     Ok(())
 }
 

@@ -1,20 +1,21 @@
 //! What the C and MPI libraries need of the heap's insides, chiefly to answer another library's
-//! `ibv_reg_mr` with the keys of a whole region.
+//! `ibv_reg_mr` with the keys of a larger registration.
 
 use std::fmt;
 use std::ops::Range;
 
-use crate::attach::{self, Attachment, Terms};
+use crate::attach::{Attachment, Terms};
 use crate::device::{Access, Device};
 use crate::error::Error;
 use crate::global::Global;
 use crate::os::fork::Process;
 use crate::os::notice::{self, Topic};
 use crate::os::pages;
-use crate::space::{Purpose, Region, Space};
+use crate::pool::Purpose;
+pub use crate::space::Hold;
 use crate::start;
 
-/// Attaches a device that registers nothing up front, and then each region that [`key_and_hold`] asks
+/// Attaches a device that registers nothing up front, and then the memory that [`key_and_hold`] asks
 /// about, with exactly `access`.
 ///
 /// # Errors
@@ -27,17 +28,17 @@ pub unsafe fn attach_lazily<D: Device>(device: D, access: Access) -> Result<Atta
     unsafe { Attachment::new(start::heap_with_upkeep()?, device, Terms { access, lazy: true }) }
 }
 
-/// The key for a range that is not empty, if it is in one region that is registered already.
+/// The key for a range that is not empty, if it is registered already.
 ///
 /// # Safety
-/// If the range begins in the heap, it does so in a region that keeps a live block.
+/// If the range begins in the heap, it does so in a live block.
 #[inline]
 pub unsafe fn known_key<D: Device>(nic: &Attachment<D>, address: usize, len: usize) -> Option<D::Key> {
     // SAFETY: the caller's promise, and the range does not wrap around.
     address.checked_add(len).and_then(|_| unsafe { nic.known_key(address, len) })
 }
 
-/// Whose a region is.
+/// Whose some memory is.
 pub enum Owner {
     /// The global pool's, or a local arena's.
     Local,
@@ -47,48 +48,30 @@ pub enum Owner {
     OtherArena,
 }
 
-/// Whose region has all of `range`, if one has. Never starts the heap.
+/// Whose all of `range` is, if one registration could cover it. Never starts the heap.
 pub fn owner(range: &Range<usize>) -> Option<Owner> {
-    let region = Global::get()?.space().region_holding(range)?;
-    Some(match region.purpose() {
-        Purpose::Global | Purpose::LocalArena => Owner::Local,
-        Purpose::ApartArena if attach::is_exposed_lazily(region) => Owner::LazyArena,
-        Purpose::ApartArena => Owner::OtherArena,
+    let zone = Global::get()?.pool.tables.lock_zone_at(range.start)?;
+    zone.block_grains(&(range.start..range.end.max(range.start + 1)))?;
+    Some(match zone.profile.purpose {
+        Purpose::Local => Owner::Local,
+        Purpose::ExposedLazily => Owner::LazyArena,
+        Purpose::Placed | Purpose::Exposed => Owner::OtherArena,
     })
 }
 
-/// The key for a range that is not empty, after registering its region if need be, and a hold on that region.
+/// The key for a range that is not empty, after registering it if need be, and a hold on its addresses. The
+/// key is valid until a `munmap` hook hears of the range. The flag says whether a registration was made.
 ///
 /// # Errors
 /// Whatever stopped the registration.
-///
-/// # Safety
-/// The range does not wrap around. If it begins in the heap, it does so in a region that keeps a live block.
-pub unsafe fn key_and_hold<D: Device>(
+pub fn key_and_hold<D: Device>(
     nic: &Attachment<D>,
     range: Range<usize>,
-) -> Result<(D::Key, Hold), Error> {
-    // SAFETY: the caller's promise.
-    let key = unsafe { nic.key(range.start, range.len(), true) }?;
-    // Only now is it settled which region that is: one may be split just before it is first registered.
-    let space = start::heap()?.space();
-    let region = space.region_holding(&range).ok_or(Error::not_in_heap(range.start, range.len(), true))?;
-    space.hold(region);
-    Ok((key, Hold { space, region }))
-}
-
-/// Keeps a region's addresses out of use, even once its pages have gone. It does not keep the pages.
-///
-/// Dropping it waits for no session and no system call, so a `madvise` hook may do that.
-pub struct Hold {
-    space: &'static Space,
-    region: &'static Region,
-}
-
-impl Drop for Hold {
-    fn drop(&mut self) {
-        self.space.drop_hold(self.region);
-    }
+) -> Result<(D::Key, Hold, bool), Error> {
+    let made = || nic.registrar().counters.made.load(std::sync::atomic::Ordering::Relaxed);
+    let before = made();
+    let (key, hold) = nic.key_and_hold(range)?;
+    Ok((key, hold.expect("a library is given a hold"), made() != before))
 }
 
 /// Installs the heap's fork handlers, which do nothing until there is a heap. Handlers that are installed

@@ -2,6 +2,7 @@
 //!
 //! Before `fork`, we wait for device calls in progress and then take every lock, from the top layer
 //! down, which is the order in which any thread nests them. Afterwards both processes unlock.
+//! Handlers that were installed before ours run in between, and the locks let them through.
 
 use std::cell::Cell;
 use std::marker::PhantomData;
@@ -9,16 +10,21 @@ use std::sync::Once;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicUsize};
 
-use lock_api::{Mutex, RawMutex};
+use lock_api::Mutex;
 
+use super::lock::{Forkable, IS_FORKING};
 use super::{Lock, back_off};
 
 /// Who has locks to take, in the order of taking.
 #[derive(Clone, Copy)]
 pub(crate) enum Layer {
     Cache,
-    Arena,
+    /// The lists of attachments and of arenas, under which a thread may allocate.
     Attach,
+    Arenas,
+    /// The locks under which a zone grows, and then the pools' own.
+    Zones,
+    ArenaPools,
     Global,
 }
 
@@ -42,27 +48,36 @@ impl Phase {
         self.0 == Moment::Child
     }
 
-    /// Takes `lock` before the fork and releases it after. A handler passes the same locks both times.
-    pub(crate) fn hold<R: RawMutex, T>(self, lock: &Mutex<R, T>) {
+    /// Takes `lock` before the fork and releases it after. One that was made in between is left alone.
+    pub(crate) fn hold<R: Forkable, T>(self, lock: &Mutex<R, T>) {
         self.hold_and(lock, |_| ());
     }
 
     /// Like [`hold`](Self::hold), and calls `inside` with the lock held, both times.
-    pub(crate) fn hold_and<R: RawMutex, T>(self, lock: &Mutex<R, T>, inside: impl FnOnce(&mut T)) {
+    pub(crate) fn hold_and<R: Forkable, T>(self, lock: &Mutex<R, T>, inside: impl FnOnce(&mut T)) {
+        // SAFETY: the raw lock is used only for its flag.
+        let held_for_fork = unsafe { lock.raw() }.held_for_fork();
         if self.is_before() {
             let mut guard = lock.lock();
             inside(&mut guard);
+            held_for_fork.store(true, Relaxed);
             std::mem::forget(guard);
-        } else {
-            // SAFETY: this thread took the lock before the fork, and forgot the guard.
+        } else if held_for_fork.swap(false, Relaxed) {
+            // SAFETY: the flag shows that this thread took the lock before the fork, and forgot the guard.
             inside(&mut *unsafe { lock.make_guard_unchecked() });
         }
     }
 }
 
-type Handlers = [Option<fn(Phase)>; 4];
+/// Whether this is another library's fork handler, running while its thread holds all our locks. It must
+/// not wait for any other thread.
+pub(crate) fn is_under_way() -> bool {
+    IS_FORKING.get()
+}
 
-static HANDLERS: Lock<Handlers> = Lock::new([None; 4]);
+type Handlers = [Option<fn(Phase)>; Layer::Global as usize + 1];
+
+static HANDLERS: Lock<Handlers> = Lock::new([None; _]);
 static GENERATION: AtomicU32 = AtomicU32::new(0);
 
 /// Has `handler` called around every fork from now on. Call it with no lock held.
@@ -96,8 +111,10 @@ impl Process {
 }
 
 /// The threads that hold a [`Delay`], and `FORKING`.
-static DELAYS: AtomicUsize = AtomicUsize::new(0);
+static GUARDS: AtomicUsize = AtomicUsize::new(0);
 const FORKING: usize = 1 << (usize::BITS - 1);
+/// The process that last began to fork.
+static PARENT: AtomicU32 = AtomicU32::new(0);
 
 thread_local! {
     static DEPTH: Cell<usize> = const { Cell::new(0) };
@@ -113,8 +130,16 @@ impl Delay {
     }
 
     pub(crate) fn new() -> Self {
+        if is_under_way() && std::process::id() != PARENT.load(Relaxed) {
+            // A child's handler that runs before ours must not take its parent's devices for its own.
+            in_child();
+        }
         if DEPTH.replace(DEPTH.get() + 1) == 0 {
-            when_not_forking(|delays| delays + 1);
+            if is_under_way() {
+                GUARDS.fetch_add(1, Relaxed);
+            } else {
+                when_not_forking(|guards| guards + 1);
+            }
         }
         Self(PhantomData)
     }
@@ -124,14 +149,14 @@ impl Drop for Delay {
     fn drop(&mut self) {
         if DEPTH.replace(DEPTH.get() - 1) == 1 {
             // Release: the fork that waited for us copies finished work.
-            DELAYS.fetch_sub(1, Release);
+            GUARDS.fetch_sub(1, Release);
         }
     }
 }
 
 fn when_not_forking(change: fn(usize) -> usize) {
     let mut attempt = 0;
-    while DELAYS.fetch_update(Acquire, Relaxed, |now| (now & FORKING == 0).then(|| change(now))).is_err() {
+    while GUARDS.fetch_update(Acquire, Relaxed, |now| (now & FORKING == 0).then(|| change(now))).is_err() {
         back_off(&mut attempt);
     }
 }
@@ -140,30 +165,36 @@ extern "C" fn before() {
     // A device may fork from inside a call, and must then wait neither for itself nor for the
     // threads that queue behind it.
     if DEPTH.get() == 0 {
-        when_not_forking(|delays| delays | FORKING);
+        when_not_forking(|guards| guards | FORKING);
         let mut attempt = 0;
-        while DELAYS.load(Acquire) != FORKING {
+        while GUARDS.load(Acquire) != FORKING {
             back_off(&mut attempt);
         }
     }
     let phase = Phase(Moment::Before);
     phase.hold_and(&HANDLERS, |handlers| handlers.iter().flatten().for_each(|handler| handler(phase)));
+    PARENT.store(std::process::id(), Relaxed);
+    IS_FORKING.set(true);
 }
 
 extern "C" fn in_parent() {
     after(Phase(Moment::Parent));
     if DEPTH.get() == 0 {
-        DELAYS.fetch_and(!FORKING, Release);
+        GUARDS.fetch_and(!FORKING, Release);
     }
 }
 
 extern "C" fn in_child() {
+    if !is_under_way() {
+        return;
+    }
     GENERATION.fetch_add(1, Relaxed);
-    super::UPKEEP.set_heard(false);
-    DELAYS.store(DEPTH.get().min(1), Relaxed);
+    super::UPKEEP.forget_listener();
+    GUARDS.store(DEPTH.get().min(1), Relaxed);
     after(Phase(Moment::Child));
 }
 
 fn after(phase: Phase) {
+    IS_FORKING.set(false);
     phase.hold_and(&HANDLERS, |handlers| handlers.iter().flatten().rev().for_each(|handler| handler(phase)));
 }

@@ -41,17 +41,7 @@ fn may_lock_any_amount() -> bool {
 
 /// The kernel's count of this process's pinned bytes.
 pub(crate) fn pinned() -> Option<usize> {
-    status("VmPin:")
-}
-
-/// The addresses still to be had under `ulimit -v`, if it is set.
-pub(crate) fn addresses_left() -> Option<usize> {
-    let soft = limit(libc::RLIMIT_AS as i32).soft;
-    (soft != usize::MAX).then(|| soft.saturating_sub(status("VmSize:").unwrap_or(0)))
-}
-
-fn status(label: &str) -> Option<usize> {
-    file::find_line(c"/proc/self/status", |line| file::kilobytes(line, label))
+    file::find_line(c"/proc/self/status", |line| file::kilobytes(line, "VmPin:"))
 }
 
 pub(crate) fn ram() -> usize {

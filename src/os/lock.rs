@@ -1,7 +1,11 @@
 //! Locks that never allocate, are unlocked when zeroed, and can be held across `fork`.
 //!
 //! `std::sync::Mutex` promises none of the three.
+//!
+//! Other libraries' fork handlers run while the forking thread holds every lock, and may allocate. So a
+//! lock that is held for a fork lets that thread through, and stays held when it lets go.
 
+use std::cell::Cell;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::Duration;
@@ -25,6 +29,33 @@ unsafe impl<T: Zeroable> Zeroable for SpinLock<T> {}
 
 const SPINS: u32 = 64;
 
+thread_local! {
+    /// Whether this thread is forking, and holds every lock.
+    pub(super) static IS_FORKING: Cell<bool> = const { Cell::new(false) };
+}
+
+/// A lock that can be held across `fork`.
+pub(crate) trait Forkable: RawMutex {
+    /// Only the lock's holder writes it.
+    fn held_for_fork(&self) -> &AtomicBool;
+
+    fn lets_this_thread_through(&self) -> bool {
+        self.held_for_fork().load(Relaxed) && IS_FORKING.get()
+    }
+}
+
+impl Forkable for Sleeping {
+    fn held_for_fork(&self) -> &AtomicBool {
+        &self.held_for_fork
+    }
+}
+
+impl Forkable for Spinning {
+    fn held_for_fork(&self) -> &AtomicBool {
+        &self.held_for_fork
+    }
+}
+
 /// Waits a little, and longer as `attempt` grows. It ends in real sleep, so that a waiter of high
 /// priority cannot starve the thread that it waits for.
 pub(crate) fn back_off(attempt: &mut u32) {
@@ -36,7 +67,10 @@ pub(crate) fn back_off(attempt: &mut u32) {
     *attempt = attempt.saturating_add(1);
 }
 
-pub(crate) struct Sleeping(AtomicU32);
+pub(crate) struct Sleeping {
+    state: AtomicU32,
+    held_for_fork: AtomicBool,
+}
 
 const UNLOCKED: u32 = 0;
 const LOCKED: u32 = 1;
@@ -45,22 +79,25 @@ const CONTENDED: u32 = 2;
 impl Sleeping {
     #[cold]
     fn wait(&self) {
+        if self.lets_this_thread_through() {
+            return;
+        }
         for _ in 0..SPINS {
-            if self.0.load(Relaxed) == UNLOCKED && self.try_lock() {
+            if self.state.load(Relaxed) == UNLOCKED && self.try_lock() {
                 return;
             }
             std::hint::spin_loop();
         }
-        while self.0.swap(CONTENDED, Acquire) != UNLOCKED {
-            futex::wait(&self.0, CONTENDED, None);
+        while self.state.swap(CONTENDED, Acquire) != UNLOCKED {
+            futex::wait(&self.state, CONTENDED, None);
         }
     }
 }
 
 // SAFETY: only the thread that moves the word off `UNLOCKED` proceeds, with Acquire against the
-// Release in `unlock`.
+// Release in `unlock`. The forking thread, which is let through, is that thread, and holds no guard.
 unsafe impl RawMutex for Sleeping {
-    const INIT: Self = Self(AtomicU32::new(UNLOCKED));
+    const INIT: Self = Self { state: AtomicU32::new(UNLOCKED), held_for_fork: AtomicBool::new(false) };
     type GuardMarker = GuardSend;
 
     #[inline]
@@ -72,32 +109,39 @@ unsafe impl RawMutex for Sleeping {
 
     #[inline]
     fn try_lock(&self) -> bool {
-        self.0.compare_exchange(UNLOCKED, LOCKED, Acquire, Relaxed).is_ok()
+        self.state.compare_exchange(UNLOCKED, LOCKED, Acquire, Relaxed).is_ok()
     }
 
     #[inline]
     unsafe fn unlock(&self) {
-        if self.0.swap(UNLOCKED, Release) == CONTENDED {
-            futex::wake(&self.0, 1);
+        if !self.held_for_fork.load(Relaxed) && self.state.swap(UNLOCKED, Release) == CONTENDED {
+            futex::wake(&self.state, 1);
         }
     }
 }
 
-pub(crate) struct Spinning(AtomicBool);
+pub(crate) struct Spinning {
+    state: AtomicBool,
+    held_for_fork: AtomicBool,
+}
 
 impl Spinning {
     #[cold]
     fn wait(&self) {
+        if self.lets_this_thread_through() {
+            return;
+        }
         let mut attempt = 0;
-        while self.0.load(Relaxed) || !self.try_lock() {
+        while self.state.load(Relaxed) || !self.try_lock() {
             back_off(&mut attempt);
         }
     }
 }
 
 // SAFETY: only the thread that raises the flag proceeds, with Acquire against the Release in `unlock`.
+// The forking thread, which is let through, is that thread, and holds no guard.
 unsafe impl RawMutex for Spinning {
-    const INIT: Self = Self(AtomicBool::new(false));
+    const INIT: Self = Self { state: AtomicBool::new(false), held_for_fork: AtomicBool::new(false) };
     type GuardMarker = GuardSend;
 
     #[inline]
@@ -109,11 +153,13 @@ unsafe impl RawMutex for Spinning {
 
     #[inline]
     fn try_lock(&self) -> bool {
-        !self.0.swap(true, Acquire)
+        !self.state.swap(true, Acquire)
     }
 
     #[inline]
     unsafe fn unlock(&self) {
-        self.0.store(false, Release);
+        if !self.held_for_fork.load(Relaxed) {
+            self.state.store(false, Release);
+        }
     }
 }

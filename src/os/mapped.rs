@@ -15,7 +15,7 @@ unsafe impl<T: Sync> Sync for Mapped<T> {}
 
 impl<T> Mapped<T> {
     pub(crate) fn new(value: T) -> Result<Self, Errno> {
-        let place = memory::map_for::<T>(1, libc::PROT_READ | libc::PROT_WRITE)?;
+        let place = memory::map_for::<T>(1)?;
         // SAFETY: the mapping is new, and fits a `T`.
         unsafe { place.write(value) };
         Ok(Self(place))
@@ -37,7 +37,7 @@ impl<T> Drop for Mapped<T> {
         // SAFETY: the value and its mapping are ours, and no borrow of them outlives `self`.
         unsafe {
             self.0.drop_in_place();
-            memory::unmap(self.0.addr().get()..self.0.addr().get() + size_of::<T>());
+            memory::unmap_for(self.0, 1);
         }
     }
 }

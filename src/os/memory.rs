@@ -1,18 +1,21 @@
-//! Reserving addresses, and putting pages behind them.
+//! Mapping addresses, and putting pages behind them.
 //!
-//! Pages are dropped only through libc's `madvise` and `munmap` symbols, never a raw system call:
-//! the registration caches of UCX and others hook those symbols to learn that their keys are stale.
+//! Pages are dropped only through libc's symbols, never a raw system call, and `munmap` hears of every
+//! one. The registration caches of UCX, MVAPICH2 and others hook it to learn that their keys are stale.
 
 use std::ffi::c_void;
+use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::ptr::NonNull;
 
-use libc::{MAP_ANONYMOUS, MAP_FIXED, MAP_FIXED_NOREPLACE, MAP_PRIVATE, PROT_NONE, PROT_READ, PROT_WRITE};
+use libc::{MAP_ANONYMOUS, MAP_FIXED_NOREPLACE, MAP_PRIVATE, PROT_NONE, PROT_READ, PROT_WRITE};
 
 use super::{Errno, pages};
 
 /// Linux 6.1. The `libc` crate has it for glibc only.
 const MADV_COLLAPSE: i32 = 25;
+/// Linux 5.18.
+const MADV_DONTNEED_LOCKED: i32 = 24;
 
 /// The layers above count in addresses. This turns one back into a pointer.
 #[inline(always)]
@@ -24,63 +27,65 @@ fn void(address: usize) -> *mut c_void {
     pointer(address).cast()
 }
 
-/// # Safety
-/// With `MAP_FIXED`, the range is the caller's and its contents are dead.
-unsafe fn mmap(address: usize, len: usize, protection: i32, flags: i32) -> Result<usize, Errno> {
-    // SAFETY: only `MAP_FIXED` can disturb another mapping, and the caller answers for that.
+fn mmap(address: usize, len: usize, protection: i32, flags: i32) -> Result<usize, Errno> {
+    debug_assert_eq!(flags & libc::MAP_FIXED, 0);
+    // SAFETY: without `MAP_FIXED`, a new mapping disturbs no other.
     let mapped =
         unsafe { libc::mmap(void(address), len, protection, MAP_PRIVATE | MAP_ANONYMOUS | flags, -1, 0) };
     if mapped == libc::MAP_FAILED { Err(Errno::last()) } else { Ok(mapped.expose_provenance()) }
 }
 
 /// Maps zeroed room for `count` values.
-pub(super) fn map_for<T>(count: usize, protection: i32) -> Result<NonNull<T>, Errno> {
+pub(super) fn map_for<T>(count: usize) -> Result<NonNull<T>, Errno> {
     const { assert!(align_of::<T>() <= 4096, "a mapping is aligned to a page, and no further") };
-    NonNull::new(pointer(map(count * size_of::<T>(), protection)?).cast()).ok_or(Errno(libc::ENOMEM))
+    let address = mmap(0, count * size_of::<T>(), PROT_READ | PROT_WRITE, 0)?;
+    NonNull::new(pointer(address).cast()).ok_or(Errno(libc::ENOMEM))
 }
 
-fn map(len: usize, protection: i32) -> Result<usize, Errno> {
-    // SAFETY: not `MAP_FIXED`.
-    unsafe { mmap(0, len, protection, 0) }
+/// Maps room for `count` values, for the rest of the process's life.
+pub(crate) fn map_for_ever<T>(count: usize) -> Result<&'static mut [MaybeUninit<T>], Errno> {
+    // SAFETY: the mapping is new, fits that many, and is never removed.
+    Ok(unsafe { NonNull::slice_from_raw_parts(map_for(count)?, count).as_mut() })
+}
+
+/// # Safety
+/// [`map_for`] gave this room for `count` values, or `count` is zero. Nothing uses it again.
+pub(super) unsafe fn unmap_for<T>(room: NonNull<T>, count: usize) {
+    let start = room.addr().get();
+    // SAFETY: this is the whole of the caller's mapping. A refusal costs only memory.
+    _ = unsafe { unmap(start..start + count * size_of::<T>()) };
 }
 
 /// # Safety
 /// The range is the caller's, and nothing uses it again.
-pub(crate) unsafe fn unmap(range: Range<usize>) {
-    if !range.is_empty() {
-        // SAFETY: the caller's promise.
-        unsafe { libc::munmap(void(range.start), range.len()) };
+pub(crate) unsafe fn unmap(range: Range<usize>) -> Result<(), Errno> {
+    if range.is_empty() {
+        return Ok(());
     }
+    // SAFETY: the caller gives the range up, so no reference into it is left to dangle.
+    Errno::check(unsafe { libc::munmap(void(range.start), range.len()) })
 }
 
-/// Reserves exactly these addresses. `EEXIST` means that something is there.
-pub(crate) fn reserve_at(start: usize, len: usize) -> Result<usize, Errno> {
-    // SAFETY: this flag replaces nothing.
-    let mapped = unsafe { mmap(start, len, PROT_NONE, MAP_FIXED_NOREPLACE) }?;
-    if mapped != start {
-        // SAFETY: just mapped, by a kernel before 4.17, which takes the address as a hint.
-        unsafe { unmap(mapped..mapped + len) };
+/// Maps exactly these addresses, or nothing. `EEXIST` means that something is there.
+fn map_exactly(range: Range<usize>, protection: i32, flags: i32) -> Result<(), Errno> {
+    let mapped = mmap(range.start, range.len(), protection, flags)?;
+    if mapped != range.start {
+        // SAFETY: just mapped, by a kernel that took the address as a hint.
+        _ = unsafe { unmap(mapped..mapped + range.len()) };
         return Err(Errno(libc::EEXIST));
     }
-    Ok(start)
+    Ok(())
 }
 
-/// Reserves `size` addresses, a power of two, aligned to `size`.
-pub(crate) fn reserve_aligned(size: usize) -> Result<usize, Errno> {
-    if let Ok(double) = map(2 * size, PROT_NONE) {
-        let start = double.next_multiple_of(size);
-        for spare in [double..start, start + size..double + 2 * size] {
-            // SAFETY: just mapped.
-            unsafe { unmap(spare) };
-        }
-        return Ok(start);
-    }
-    // `ulimit -v` leaves no room for double. Ask where the kernel would put it, and try below that.
-    let hint = map(size, PROT_NONE)?;
-    // SAFETY: just mapped.
-    unsafe { unmap(hint..hint + size) };
-    let mut slots = (1..=hint / size).rev().take(64);
-    slots.find_map(|slot| reserve_at(slot * size, size).ok()).ok_or(Errno(libc::ENOMEM))
+/// Takes these addresses, with no access. `EEXIST` means that something is there.
+pub(crate) fn reserve(range: Range<usize>) -> Result<(), Errno> {
+    map_exactly(range, PROT_NONE, MAP_FIXED_NOREPLACE)
+}
+
+/// As [`reserve`], for addresses that a sanitizer may not let the program have. It would move a firm
+/// request to address zero, where it lets a hint go.
+pub(crate) fn reserve_by_hint(range: Range<usize>) -> Result<(), Errno> {
+    map_exactly(range, PROT_NONE, 0)
 }
 
 /// This is where the kernel applies its overcommit policy.
@@ -89,32 +94,17 @@ pub(crate) fn make_writable(range: Range<usize>) -> Result<(), Errno> {
     Errno::check(unsafe { libc::mprotect(void(range.start), range.len(), PROT_READ | PROT_WRITE) })
 }
 
-/// Why [`map_hugetlb`] failed.
-pub(crate) enum HugetlbError {
-    /// The range is as it was.
-    Refused(Errno),
-    /// The range may have dropped out of the reservation, and must never be used again.
-    RangeLost(Errno),
+/// Maps hugetlb pages of `page` bytes at these addresses. They are not yet faulted in.
+pub(crate) fn map_hugetlb(range: Range<usize>, page: usize) -> Result<(), Errno> {
+    let flags = libc::MAP_HUGETLB | (page.ilog2() as i32) << libc::MAP_HUGE_SHIFT;
+    map_exactly(range, PROT_READ | PROT_WRITE, flags | MAP_FIXED_NOREPLACE)
 }
 
-/// Puts hugetlb pages of `page` bytes behind reserved addresses. They are not yet faulted in.
-///
-/// # Safety
-/// The range is the caller's and its contents are dead.
-pub(crate) unsafe fn map_hugetlb(range: Range<usize>, page: usize) -> Result<(), HugetlbError> {
-    let flags = libc::MAP_HUGETLB | (page.ilog2() as i32) << libc::MAP_HUGE_SHIFT;
-    let protection = PROT_READ | PROT_WRITE;
-    // A failed `MAP_FIXED` leaves a hole for any thread's `mmap` to fill, so fail elsewhere if we can.
-    // SAFETY: not `MAP_FIXED`.
-    let trial = unsafe { mmap(0, range.len(), protection, flags) }.map_err(HugetlbError::Refused)?;
-    // SAFETY: just mapped.
-    unsafe { unmap(trial..trial + range.len()) };
-    // SAFETY: the caller's promise.
-    match unsafe { mmap(range.start, range.len(), protection, flags | MAP_FIXED) } {
-        Ok(_) => Ok(()),
-        Err(errno) if reserve_at(range.start, range.len()).is_ok() => Err(HugetlbError::Refused(errno)),
-        Err(errno) => Err(HugetlbError::RangeLost(errno)),
-    }
+/// Tells any library that hooks `munmap` to forget these pages, which stay as they are.
+pub(crate) fn announce_unmapping(pages: Range<usize>) {
+    debug_assert!(!pages.is_empty() && pages.start.is_multiple_of(pages::base_size()));
+    // SAFETY: the kernel refuses a start that is not on a page, and changes nothing.
+    unsafe { libc::munmap(void(pages.start + 1), pages.len() - 1) };
 }
 
 /// Drops the pages. The range stays usable and reads as zeros.
@@ -122,19 +112,13 @@ pub(crate) unsafe fn map_hugetlb(range: Range<usize>, page: usize) -> Result<(),
 /// # Safety
 /// The range is the caller's and its contents are dead.
 pub(crate) unsafe fn discard(range: Range<usize>) -> Result<(), Errno> {
-    // SAFETY: the caller's promise.
-    Errno::check(unsafe { libc::madvise(void(range.start), range.len(), libc::MADV_DONTNEED) })
-}
-
-/// Drops the pages and makes the range a bare reservation again. After an error its state is unknown.
-///
-/// # Safety
-/// The range is the caller's and its contents are dead.
-pub(crate) unsafe fn decommit(range: Range<usize>) -> Result<(), Errno> {
-    // SAFETY: the caller's promise. This is for the hooks; the new mapping drops the pages anyway.
-    _ = unsafe { discard(range.clone()) };
-    // SAFETY: the caller's promise.
-    unsafe { mmap(range.start, range.len(), PROT_NONE, MAP_FIXED) }.map(drop)
+    // SAFETY: nobody needs the bytes that this turns to zero.
+    let drop_with = |advice| Errno::check(unsafe { libc::madvise(void(range.start), range.len(), advice) });
+    match drop_with(libc::MADV_DONTNEED) {
+        // The program has called `mlockall`.
+        Err(Errno(libc::EINVAL)) => drop_with(MADV_DONTNEED_LOCKED),
+        result => result,
+    }
 }
 
 /// Advice that changes no byte.

@@ -2,12 +2,15 @@
 //!
 //! The allocator runs on top of this layer, so nothing here panics, and only `thread::spawn` allocates.
 
+pub(crate) mod barrier;
 pub(crate) mod clock;
 mod errno;
+mod essential;
 pub(crate) mod file;
 pub(crate) mod fork;
 mod futex;
 pub(crate) mod limits;
+mod list;
 mod lock;
 mod mapped;
 pub(crate) mod mappings;
@@ -17,14 +20,18 @@ pub(crate) mod pages;
 mod relaxed;
 pub(crate) mod release;
 mod signal;
+mod sparse;
 pub(crate) mod sync;
 mod table;
 pub(crate) mod thread;
 pub(crate) mod userfaultfd;
 
 pub(crate) use errno::Errno;
+pub(crate) use essential::Essential;
+pub(crate) use list::List;
 pub(crate) use lock::{Guard, Lock, SpinLock, back_off};
 pub(crate) use mapped::Mapped;
 pub(crate) use relaxed::{Relaxed8, Relaxed16, Relaxed32, Relaxed64, RelaxedUsize};
 pub(crate) use signal::UPKEEP;
+pub(crate) use sparse::{Sparse, SparseRef};
 pub(crate) use table::{Table, Zeroable};

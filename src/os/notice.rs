@@ -68,6 +68,15 @@ pub(crate) fn post(topic: Topic, text: fmt::Arguments<'_>) {
     }
 }
 
+/// Ends the process, for a broken invariant of the allocator's. A panic would allocate and unwind.
+#[cold]
+#[inline(never)]
+pub(crate) fn corrupt(what: &str) -> ! {
+    HUSHED.store(false, Relaxed);
+    post(Topic::Other, format_args!("the heap is corrupt: {what}. Look for a wrong free in the program."));
+    std::process::abort()
+}
+
 pub(crate) fn kept() -> impl Iterator<Item = (Topic, &'static str)> {
     KEPT.iter().filter_map(OnceLock::get).map(|(topic, line)| (*topic, line.as_str()))
 }

@@ -2,7 +2,7 @@
 //!
 //! They compile to plain loads and stores, and let the side tables be shared with no `unsafe`.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, AtomicUsize};
 
 use super::Zeroable;
@@ -36,4 +36,36 @@ relaxed! {
     Relaxed32(AtomicU32, u32);
     Relaxed64(AtomicU64, u64);
     RelaxedUsize(AtomicUsize, usize);
+}
+
+impl Relaxed32 {
+    /// Sets it so that a thread which [observes](Self::observe) the value sees all that came before.
+    #[inline(always)]
+    pub(crate) fn publish(&self, value: u32) {
+        self.0.store(value, Release);
+    }
+
+    #[inline(always)]
+    pub(crate) fn observe(&self) -> u32 {
+        self.0.load(Acquire)
+    }
+
+    /// For the rare count that two owners share. It wraps, so adding the negation subtracts.
+    pub(crate) fn add_atomically(&self, amount: u32) {
+        self.0.fetch_add(amount, Relaxed);
+    }
+}
+
+impl RelaxedUsize {
+    /// Lends out the values as plain integers.
+    ///
+    /// # Safety
+    /// No other access to them, from any thread, happens during the call.
+    #[inline(always)]
+    pub(crate) unsafe fn edit<T>(values: &[Self], change: impl FnOnce(&mut [usize]) -> T) -> T {
+        // SAFETY: each is a `usize` in a cell, which the caller has to itself.
+        change(unsafe {
+            std::slice::from_raw_parts_mut(values.as_ptr().cast::<usize>().cast_mut(), values.len())
+        })
+    }
 }

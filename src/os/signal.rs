@@ -1,5 +1,6 @@
 //! The flag by which any layer asks the upkeep thread to look around, without knowing of it.
 
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::{Duration, Instant};
@@ -9,6 +10,8 @@ use super::futex;
 pub(crate) static UPKEEP: Signal = Signal {
     state: AtomicU32::new(LOWERED),
     heard: AtomicBool::new(false),
+    was_lost: AtomicBool::new(false),
+    start: OnceLock::new(),
     urged: AtomicU32::new(0),
     served: AtomicU32::new(0),
 };
@@ -20,6 +23,9 @@ const ASLEEP: u32 = 2;
 pub(crate) struct Signal {
     state: AtomicU32,
     heard: AtomicBool,
+    /// The listener was left behind in the parent of this forked process.
+    was_lost: AtomicBool,
+    start: OnceLock<fn()>,
     /// Counts the requests that cannot wait, and those that have been met.
     urged: AtomicU32,
     served: AtomicU32,
@@ -71,6 +77,31 @@ impl Signal {
     /// Returns the earlier value.
     pub(crate) fn set_heard(&self, heard: bool) -> bool {
         self.heard.swap(heard, Relaxed)
+    }
+
+    /// Says how a forked child gets a listener of its own.
+    pub(crate) fn set_starter(&self, start: fn()) {
+        self.start.get_or_init(|| start);
+    }
+
+    /// In a forked child.
+    pub(super) fn forget_listener(&self) {
+        if self.set_heard(false) {
+            self.was_lost.store(true, Relaxed);
+        }
+        self.state.store(RAISED, Relaxed);
+    }
+
+    /// Gives a forked child the listener that its parent had. It starts a thread, so it is not for the
+    /// allocator. Nor is it for a fork handler: a child that is about to `exec` or `unshare` wants none.
+    #[inline]
+    pub(crate) fn restore_listener(&self) {
+        if self.was_lost.load(Relaxed)
+            && self.was_lost.swap(false, Relaxed)
+            && let Some(start) = self.start.get()
+        {
+            start();
+        }
     }
 }
 

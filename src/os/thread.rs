@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use super::Errno;
+use super::{Errno, Essential};
 
 /// A function that runs as each thread that armed it exits, after Rust's thread-local destructors.
 pub(crate) struct ExitHook(libc::pthread_key_t);
@@ -41,6 +41,35 @@ pub(crate) fn number() -> usize {
     NUMBER.get()
 }
 
+/// The kernel's name for a thread, with its process's.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Id(pub(crate) u64);
+
+impl Id {
+    pub(crate) fn current() -> Self {
+        // SAFETY: the call takes no pointer.
+        let thread = unsafe { libc::syscall(libc::SYS_gettid) };
+        Self(u64::from(std::process::id()) << 32 | thread as u64)
+    }
+
+    /// Whether it was a thread of this process, and is certainly gone.
+    pub(crate) fn has_exited(self) -> bool {
+        let (process, thread) = ((self.0 >> 32) as u32, self.0 as u32);
+        // SAFETY: signal 0 is not sent, and the call takes no pointer.
+        let probe = || Errno::check(unsafe { libc::syscall(libc::SYS_tgkill, process, thread, 0) });
+        process == std::process::id() && probe() == Err(Errno(libc::ESRCH))
+    }
+}
+
+thread_local! {
+    static IS_OURS: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether [`spawn`] started this thread.
+pub(crate) fn is_ours() -> bool {
+    IS_OURS.get()
+}
+
 /// Makes `dlclose` leave this code in place, since exit hooks and our threads will still run it.
 pub(crate) fn stay_loaded() {
     let object_at = |address: *const c_void| {
@@ -60,6 +89,12 @@ pub(crate) fn stay_loaded() {
 
 /// Starts a detached thread that takes none of the program's signals.
 pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
+    let _essential = Essential::begin();
+    let work = move || {
+        IS_OURS.set(true);
+        std::mem::forget(Essential::begin());
+        work();
+    };
     let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     // SAFETY: each call fills the set that it is given to write. The new thread inherits the mask.
     unsafe {

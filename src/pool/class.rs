@@ -7,12 +7,15 @@
 use std::alloc::Layout;
 
 use super::bins;
-use crate::size::KIB;
+use crate::size::{KIB, MIB};
+use crate::space::GRAIN;
 
 pub(crate) const CLASSES: usize = 40;
 
 /// Extents are counted in these. It is a unit of account, whatever the size of a page.
 pub(crate) const UNIT: usize = 4 * KIB;
+
+pub(super) const UNITS_PER_GRAIN: usize = GRAIN / UNIT;
 
 pub(super) const SMALLEST_BLOCK: usize = 16;
 pub(super) const SMALL_SLAB: usize = 64 * KIB;
@@ -105,6 +108,16 @@ impl Fit {
 
     pub(crate) fn slab(class: Class) -> Self {
         Self { units: class.slab_size() / UNIT, align: class.slab_size() / UNIT }
+    }
+
+    /// The units of which a tidy extent crosses no multiple. `None` for a very large one, which is tidy only
+    /// on whole grains. Either way, tidiness wastes at most a quarter of the memory.
+    #[inline]
+    pub(crate) fn window(self) -> Option<usize> {
+        const VERY_LARGE: usize = 5 * MIB / UNIT;
+        const WIDEST: usize = 16 * MIB / UNIT;
+        (self.units <= VERY_LARGE)
+            .then(|| (8 * self.units).next_power_of_two().clamp(UNITS_PER_GRAIN, WIDEST))
     }
 
     pub(crate) fn bytes(self) -> usize {

@@ -8,7 +8,6 @@ use crate::size::MIB;
 /// A size is the bin that it begins.
 const SIZES: usize = 64;
 const DEPTH: usize = 4;
-const CAP: usize = 2 * MIB;
 
 const _: () = assert!(bin_of(CACHEABLE_UNITS) < SIZES);
 
@@ -27,13 +26,29 @@ pub(crate) struct ExtentCache {
 unsafe impl Zeroable for ExtentCache {}
 
 impl ExtentCache {
+    /// The most bytes that it holds.
+    pub(crate) const CAP: usize = 2 * MIB;
+
+    /// Whether extents of this length are kept at all.
+    #[inline]
+    pub(crate) fn suits(units: usize) -> bool {
+        units <= CACHEABLE_UNITS
+    }
+
+    /// Drops what it holds, in whatever state that was left.
+    pub(crate) fn forget(&self) {
+        self.counts.iter().for_each(|count| count.set(0));
+        self.stocked.set(0);
+        self.bytes.set(0);
+    }
+
     pub(crate) fn bytes(&self) -> usize {
         self.bytes.get()
     }
 
     #[inline]
     pub(crate) fn take(&self, fit: Fit) -> Option<usize> {
-        (fit.units <= CACHEABLE_UNITS && fit.align == 1).then(|| self.pop(bin_of(fit.units) % SIZES))?
+        if Self::suits(fit.units) && fit.align == 1 { self.pop(bin_of(fit.units)) } else { None }
     }
 
     #[inline]
@@ -42,23 +57,23 @@ impl ExtentCache {
         self.counts[size].set(top);
         self.stocked.set(self.stocked.get() & !(u64::from(top == 0) << size));
         self.bytes.set(self.bytes.get() - least_in(size) * UNIT);
-        Some(self.addresses[size][usize::from(top) % DEPTH].get())
+        Some(self.addresses[size][usize::from(top)].get())
     }
 
     /// Keeps an extent, if it is of a size that is kept. `evict` gets any that make room for it.
     #[inline]
     pub(crate) fn put(&self, address: usize, units: usize, mut evict: impl FnMut(usize)) -> bool {
-        let size = bin_of(units) % SIZES;
-        if units > CACHEABLE_UNITS || usize::from(self.counts[size].get()) == DEPTH {
+        let size = bin_of(units);
+        if !Self::suits(units) || usize::from(self.counts[size].get()) == DEPTH {
             return false;
         }
-        while self.bytes.get() + units * UNIT > CAP
+        while self.bytes.get() + units * UNIT > Self::CAP
             && let Some(victim) = self.pop_any()
         {
             evict(victim);
         }
         let count = self.counts[size].get();
-        self.addresses[size][usize::from(count) % DEPTH].set(address);
+        self.addresses[size][usize::from(count)].set(address);
         self.counts[size].set(count + 1);
         self.stocked.set(self.stocked.get() | 1 << size);
         self.bytes.set(self.bytes.get() + units * UNIT);
@@ -66,8 +81,8 @@ impl ExtentCache {
     }
 
     pub(crate) fn holds(&self, address: usize, units: usize) -> bool {
-        let size = bin_of(units) % SIZES;
-        self.addresses[size].iter().take(self.counts[size].get().into()).any(|held| held.get() == address)
+        let held = |size: usize| self.addresses[size].iter().take(self.counts[size].get().into());
+        Self::suits(units) && held(bin_of(units)).any(|held| held.get() == address)
     }
 
     pub(crate) fn drain(&self, evict: impl FnMut(usize)) {

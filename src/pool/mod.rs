@@ -1,179 +1,240 @@
-//! Turns regions into blocks: small ones in slabs, large ones as extents that coalesce.
+//! Turns grains into blocks: small ones in slabs, large ones as extents that coalesce.
 //!
 //! A pool knows no thread and no device, and reads and writes nothing in the memory that it manages,
-//! except to zero a block on request. It never grows by itself: its owner gives it spans.
+//! except to zero a block on request. It never grows by itself: its owner grows its [`Zone`].
 //!
-//! Locks nest in this order: `reshaping`, a class's slabs, `extents`.
+//! Locks nest in this order: a zone's `reshaping`, a class's slabs, an arena's shares, a zone's state.
 
-mod allowance;
 mod bins;
 mod class;
+mod contents;
 mod extent_cache;
-mod extents;
-mod grains;
-mod identify;
-mod idle;
 #[cfg(test)]
 mod model;
+mod page_map;
+mod shares;
 mod slab;
-mod span;
-mod spans;
-mod split;
 mod tables;
+mod tree;
+mod zone;
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 pub(crate) use class::{CLASSES, Class, Fit, LARGE_SLAB, UNIT};
 pub(crate) use extent_cache::ExtentCache;
-pub use identify::Misuse;
-pub(crate) use identify::Shape;
-pub(crate) use idle::Patience;
-pub(crate) use span::Tenure;
-pub(crate) use spans::Memory;
+pub use page_map::Misuse;
+pub(crate) use page_map::{Owner, Shape};
+pub(crate) use shares::Shares;
 pub(crate) use tables::Tables;
+pub(crate) use zone::{Claim, Growth, Pin, Profile, Purpose, State, Urgency, Want, Zone, may_cache};
 
 use crate::os::fork::Phase;
-use crate::os::{Lock, RelaxedUsize, memory, notice};
-use extents::Extents;
-use grains::Dirty;
-use slab::{Given, Partial};
-use span::State;
+use crate::os::{Guard, Lock, RelaxedUsize, notice};
+use crate::size::KIB;
+use class::{SMALL_SLAB, UNITS_PER_GRAIN};
+use slab::{Given, Slabs};
+use zone::Dirty;
+
+/// The zone is told how full the slabs are each time that a class has had this much given back.
+const REPORT_BYTES: usize = 128 * KIB;
 
 pub(crate) struct Pool {
     pub(crate) tables: &'static Tables,
-    classes: [Slabs; CLASSES],
-    extents: Lock<Extents>,
-    /// Held to purge and to grow. A purge takes free extents out for a while, so whoever finds the
-    /// pool full takes this and looks again.
-    pub(crate) reshaping: Lock<()>,
-    /// Idle memory has passed its cap. See [`Pool::settle`].
-    overfull: AtomicBool,
-    idle: idle::Watch,
-    /// Bytes, copied out from under the lock for the statistics.
-    held: RelaxedUsize,
+    owner: Owner,
+    supply: Supply,
+    classes: [PerClass; CLASSES],
+    has_report: AtomicBool,
+    /// The bytes in slabs and large blocks, and the most that they have been. Written under the supply's lock.
     taken: RelaxedUsize,
     peak: RelaxedUsize,
 }
 
+/// Where a pool's extents come from.
+enum Supply {
+    Zone(&'static Zone),
+    Shares(Lock<Shares>),
+}
+
+/// A supply, while its lock is held.
+enum Locked<'a> {
+    Zone(Guard<'a, State>),
+    Shares(Guard<'a, Shares>),
+}
+
 #[repr(align(64))]
-struct Slabs {
-    partial: Lock<Partial>,
+struct PerClass {
+    slabs: Lock<Slabs>,
     /// The bytes in this class's slabs that are not handed out.
     spare: RelaxedUsize,
 }
 
 impl Pool {
-    /// An empty pool, which will never have more than `limit` bytes in slabs and large blocks.
-    pub(crate) fn new(tables: &'static Tables, limit: usize) -> Self {
-        Self {
-            tables,
-            classes: std::array::from_fn(|_| Slabs {
-                partial: Lock::new(Partial::new()),
-                spare: <_>::default(),
-            }),
-            extents: Lock::new(Extents::new(tables, limit)),
-            reshaping: Lock::new(()),
-            overfull: AtomicBool::new(false),
-            idle: <_>::default(),
-            held: <_>::default(),
-            taken: <_>::default(),
-            peak: <_>::default(),
+    /// A pool of the global allocator's.
+    pub(crate) fn in_zone(zone: &'static Zone) -> Self {
+        Self::new(zone.tables, Owner::Global, Supply::Zone(zone))
+    }
+
+    /// An arena's pool.
+    pub(crate) fn with_shares(tables: &'static Tables, owner: Owner, shares: Shares) -> Self {
+        Self::new(tables, owner, Supply::Shares(Lock::new(shares)))
+    }
+
+    fn new(tables: &'static Tables, owner: Owner, supply: Supply) -> Self {
+        let class = |_| PerClass { slabs: Lock::new(Slabs::new(tables)), spare: <_>::default() };
+        let (classes, has_report) = (std::array::from_fn(class), false.into());
+        Self { tables, owner, supply, classes, has_report, taken: <_>::default(), peak: <_>::default() }
+    }
+
+    #[inline(always)]
+    fn lock(&self) -> Locked<'_> {
+        match &self.supply {
+            Supply::Zone(zone) => Locked::Zone(zone.lock()),
+            Supply::Shares(shares) => Locked::Shares(shares.lock()),
         }
     }
 
-    #[inline]
-    fn with_extents<T>(&self, work: impl FnOnce(&mut Extents) -> T) -> T {
-        let mut extents = self.extents.lock();
-        let result = work(&mut extents);
-        self.held.set(extents.held * UNIT);
-        if self.idle.has_passed_cap(&mut extents) {
-            self.overfull.store(true, Relaxed);
+    /// For an arena's pool.
+    pub(crate) fn shares(&self) -> Guard<'_, Shares> {
+        match self.lock() {
+            Locked::Shares(shares) => shares,
+            Locked::Zone(_) => notice::corrupt("the global pool was taken for an arena's"),
         }
-        result
     }
 
-    /// Runs `work` on behalf of a slab or a block, and counts the change in taken bytes.
+    /// `change` is in units, and wraps if it is negative.
     #[inline]
-    fn counted<T>(&self, work: impl FnOnce(&mut Extents) -> T) -> T {
-        self.with_extents(|extents| {
-            let before = extents.taken;
-            let result = work(extents);
-            let change = extents.taken.wrapping_sub(before).wrapping_mul(UNIT);
-            self.taken.set(self.taken.get().wrapping_add(change));
-            self.peak.set(self.peak.get().max(self.taken.get()));
-            self.tables.taken.add(change);
-            result
-        })
+    fn count(&self, _: &Locked<'_>, change: usize) {
+        let bytes = change.wrapping_mul(UNIT);
+        self.taken.set(self.taken.get().wrapping_add(bytes));
+        self.peak.set(self.peak.get().max(self.taken.get()));
+        self.tables.taken.add(bytes);
     }
 
-    /// Fills as much of `out` as it can, from the end and lowest address last, so that a stack of
-    /// them pops in rising order. It opens a slab only if it would otherwise have none to give.
-    /// Returns the filled part.
-    pub(crate) fn take_blocks<'a>(&self, class: Class, out: &'a mut [usize]) -> &'a [usize] {
-        let (slabs, base) = (&self.classes[class.index()], self.tables.space.base());
-        let mut partial = slabs.partial.lock();
-        let mut left = partial.take(&self.tables.slabs, class, base, out).len();
-        if left == out.len()
-            && let Some(unit) =
-                self.counted(|extents| extents.take(Fit::slab(class), usize::MAX, State::Internal, None))
-        {
-            partial.open(&self.tables.slabs, class, unit * UNIT);
-            slabs.spare.set(slabs.spare.get() + class.slab_size());
-            left = partial.take(&self.tables.slabs, class, base, out).len();
+    /// The units that have an entry in the page map, for an extent of this shape on `unit`.
+    fn mapped_units(unit: usize, shape: Shape) -> impl Iterator<Item = usize> {
+        let entries = if let Shape::Small(class) = shape { class.slab_size() / SMALL_SLAB } else { 1 };
+        (0..entries).map(move |entry| unit + entry * (SMALL_SLAB / UNIT))
+    }
+
+    /// Takes a slab or a large block, and returns its first unit.
+    #[inline]
+    fn take(&self, want: &Want, shape: Shape, dirty: Option<&mut Dirty>) -> Option<usize> {
+        let mut supply = self.lock();
+        let extent = match &mut supply {
+            Locked::Zone(zone) => zone.take(want, dirty),
+            Locked::Shares(shares) => shares.take(want, dirty),
+        }?;
+        for unit in Self::mapped_units(extent.start, shape) {
+            debug_assert!(self.tables.page(unit).shape().is_none());
+            self.tables.page(unit).set(shape, extent.len(), self.owner);
+        }
+        self.count(&supply, want.fit.units);
+        Some(extent.start)
+    }
+
+    /// Gives back the slab of this class on `unit`, or with none the large block. Returns whether it was there.
+    #[inline]
+    fn give(&self, unit: usize, class: Option<Class>) -> bool {
+        let mut supply = self.lock();
+        let page = self.tables.page(unit);
+        let (shape, units) = match (page.shape(), class) {
+            (Some(shape @ Shape::Large(units)), None) => (shape, units as usize),
+            (Some(shape @ Shape::Small(class)), Some(_)) => (shape, class.slab_size() / UNIT),
+            _ => return false,
+        };
+        let extent = unit..unit + page.footprint();
+        Self::mapped_units(unit, shape).for_each(|unit| self.tables.page(unit).clear());
+        match &mut supply {
+            Locked::Zone(zone) => zone.give(extent),
+            Locked::Shares(shares) => shares.give(self.zone_of(unit), extent, units),
+        }
+        self.count(&supply, units.wrapping_neg());
+        true
+    }
+
+    fn zone_of(&self, unit: usize) -> &'static Zone {
+        let zone = self.tables.grain(unit / UNITS_PER_GRAIN).zone();
+        zone.unwrap_or_else(|| notice::corrupt("a block is in no zone"))
+    }
+
+    /// Fills as much of `out` as it can, from the end and lowest address last, so that a stack of them pops
+    /// in rising order. It takes on a slab only if it would otherwise have no block to give. Returns the
+    /// filled part.
+    pub(crate) fn take_blocks<'a>(&self, class: Class, out: &'a mut [usize], tidy: bool) -> &'a [usize] {
+        let PerClass { slabs, spare } = &self.classes[class.index()];
+        let mut slabs = slabs.lock();
+        let mut left = slabs.take(class, out, false).len();
+        if left == out.len() && left != 0 && self.find_slab(&mut slabs, class, tidy) {
+            left = slabs.take(class, out, true).len();
         }
         let filled = out.get(left..).unwrap_or_default();
-        slabs.spare.set(slabs.spare.get() - filled.len() * class.size());
+        spare.set(spare.get() - filled.len() * class.size());
         filled
     }
 
-    /// Returns how many slabs they emptied.
-    ///
+    /// Puts a slab with free blocks first on its list: in an open grain if it can, and else in the lowest.
+    fn find_slab(&self, slabs: &mut Slabs, class: Class, tidy: bool) -> bool {
+        let want = Want { is_rare: slabs.count == 0, ..Want::new(Fit::slab(class), tidy) };
+        let open_new = |slabs: &mut Slabs, want: Want| {
+            let Some(unit) = self.take(&want, Shape::Small(class), None) else { return false };
+            slabs.open(class, unit);
+            let spare = &self.classes[class.index()].spare;
+            spare.set(spare.get() + class.slab_size());
+            true
+        };
+        let Some(parked) = slabs.lowest_parked() else { return open_new(slabs, want) };
+        let is_open = self.tables.grain(parked / UNITS_PER_GRAIN).is_open();
+        if !is_open && open_new(slabs, Want { opens_below: parked, ..want }) {
+            return true;
+        }
+        // A loan stays whatever is in it.
+        let is_in_loan = || matches!(self.lock(), Locked::Shares(shares) if shares.is_in_loan(parked));
+        if is_open || is_in_loan() || self.zone_of(parked).lock().reopen(parked, &want) {
+            slabs.unpark(parked);
+            return true;
+        }
+        open_new(slabs, want)
+    }
+
     /// # Safety
     /// The blocks came from this pool in this class, and nothing uses them any more.
-    pub(crate) unsafe fn give_blocks(&self, class: Class, blocks: &[usize]) -> usize {
-        let (slabs, base) = (&self.classes[class.index()], self.tables.space.base());
-        let (mut partial, mut given, mut emptied) = (slabs.partial.lock(), blocks.len(), 0);
+    pub(crate) unsafe fn give_blocks(&self, class: Class, blocks: &[usize]) {
+        let (PerClass { slabs, spare }, base) = (&self.classes[class.index()], self.tables.space.base());
+        let (mut slabs, mut given, mut emptied) = (slabs.lock(), blocks.len(), 0);
         for &block in blocks {
-            match partial.give(&self.tables.slabs, class, block.wrapping_sub(base)) {
+            match slabs.give(class, block.wrapping_sub(base)) {
                 Given::Kept => {}
-                Given::Emptied(offset) => {
-                    self.counted(|extents| extents.give(offset / UNIT));
-                    emptied += 1;
-                }
+                Given::Emptied(unit) => emptied += usize::from(self.give(unit, Some(class))),
                 Given::NotTaken => {
                     report_double_free(block);
                     given -= 1;
                 }
             }
         }
-        slabs.spare.set(slabs.spare.get() + given * class.size() - emptied * class.slab_size());
-        emptied
+        spare.set(spare.get() + given * class.size() - emptied * class.slab_size());
+        slabs.given += given * class.size();
+        if slabs.given >= REPORT_BYTES {
+            slabs.given = 0;
+            self.has_report.store(true, Relaxed);
+        }
     }
 
     /// Returns a large block's address.
     #[inline]
-    pub(crate) fn take_extent(&self, fit: Fit) -> Option<usize> {
-        self.counted(|extents| extents.take(fit, usize::MAX, State::Block, None))
-            .map(|unit| self.tables.address(unit))
+    pub(crate) fn take_extent(&self, want: &Want) -> Option<usize> {
+        let shape = Shape::Large(want.fit.units.try_into().ok()?);
+        self.take(want, shape, None).map(|unit| self.tables.address(unit))
     }
 
-    /// As `take_extent`, but only where the block could double twice without moving.
-    pub(crate) fn take_roomy_extent(&self, fit: Fit) -> Option<usize> {
-        self.counted(|extents| extents.take_with_room(fit, 4)).map(|unit| self.tables.address(unit))
-    }
-
-    /// As `take_extent`, with the first `len` bytes zero. Pages that are still fresh are not touched,
-    /// so this is only for memory that nothing writes while it is free.
-    pub(crate) fn take_zeroed_extent(&self, fit: Fit, len: usize) -> Option<usize> {
-        let mut dirty = Dirty::default();
-        let unit = self.counted(|extents| extents.take(fit, usize::MAX, State::Block, Some(&mut dirty)))?;
-        let address = self.tables.address(unit);
-        for run in dirty.runs().map(|run| self.tables.addresses(run)) {
+    /// As `take_extent`, with the first `len` bytes zero. Pages that are still fresh are not touched, so
+    /// this is only for memory that nothing writes while it is free.
+    pub(crate) fn take_zeroed_extent(&self, want: &Want, len: usize) -> Option<usize> {
+        let (shape, mut dirty) = (Shape::Large(want.fit.units.try_into().ok()?), Dirty::default());
+        let address = self.tables.address(self.take(want, shape, Some(&mut dirty))?);
+        for Range { start, end } in dirty.runs().map(|run| self.tables.addresses(run)) {
             // SAFETY: the run lies in the block that was just taken.
-            unsafe {
-                memory::pointer(run.start)
-                    .write_bytes(0, run.end.min(address + len).saturating_sub(run.start))
-            };
+            unsafe { self.tables.zero(start..end.min(address + len).max(start), len) };
         }
         Some(address)
     }
@@ -182,26 +243,58 @@ impl Pool {
     /// The block came from this pool as an extent, and nothing uses it any more.
     #[inline]
     pub(crate) unsafe fn give_extent(&self, address: usize) {
-        let unit = self.tables.unit(address);
-        if self
-            .counted(|extents| self.tables.tags[unit].is(State::Block).then(|| extents.give(unit)))
-            .is_none()
-        {
+        if !self.give(self.tables.unit(address), None) {
             report_double_free(address);
         }
     }
 
-    /// Makes a large block `units` long without moving it, if it can.
+    /// Makes a large block of the global allocator's `units` long without moving it, if it can.
     ///
     /// # Safety
     /// The block came from this pool as an extent, and nothing uses what would be cut off.
     pub(crate) unsafe fn resize_extent(&self, address: usize, units: usize) -> bool {
-        self.counted(|extents| extents.resize(self.tables.unit(address), units))
+        let (mut supply, unit) = (self.lock(), self.tables.unit(address));
+        let page = self.tables.page(unit);
+        let (Locked::Zone(zone), Some(Shape::Large(old)), Ok(new)) =
+            (&mut supply, page.shape(), u32::try_from(units))
+        else {
+            return false;
+        };
+        // A very large block has the rest of its last grain too, if it can.
+        let is_very_large = Fit { units, align: 1 }.window().is_none();
+        let tidy =
+            if is_very_large { (unit + units).next_multiple_of(UNITS_PER_GRAIN) - unit } else { units };
+        let extent = unit..unit + page.footprint();
+        let Some(footprint) = [tidy, units].into_iter().find(|&len| zone.resize(extent.clone(), len)) else {
+            return false;
+        };
+        page.set(Shape::Large(new), footprint, self.owner);
+        self.count(&supply, units.wrapping_sub(old as usize));
+        true
     }
 
-    /// The bytes in its spans.
-    pub(crate) fn held(&self) -> usize {
-        self.held.get()
+    /// Lets the pool's own zone drain and shed what it should. Call it after giving memory back, with no
+    /// lock held.
+    #[inline]
+    pub(crate) fn settle(&self, zone: &Zone) {
+        if self.has_report.load(Relaxed) && zone.has_grown() || zone.is_unsettled() {
+            self.settle_now(zone);
+        }
+    }
+
+    #[cold]
+    pub(crate) fn settle_now(&self, zone: &Zone) {
+        self.has_report.store(false, Relaxed);
+        zone.note_spare(self.spare());
+        if zone.is_unsettled() {
+            zone.settle();
+        }
+    }
+
+    /// See [`Zone::has_alarm`].
+    #[cold]
+    pub(crate) fn tick(&self, zone: &Zone) {
+        zone.tick(|| self.spare());
     }
 
     /// The bytes in slabs and large blocks.
@@ -214,15 +307,20 @@ impl Pool {
         self.peak.get()
     }
 
-    /// The bytes in blocks that are handed out.
-    pub(crate) fn handed_out(&self) -> usize {
-        self.taken().saturating_sub(self.classes.iter().map(|slabs| slabs.spare.get()).sum())
+    fn spare(&self) -> usize {
+        self.classes.iter().map(|class| class.spare.get()).sum()
     }
 
-    /// All locks but `reshaping`, which the owner takes first.
+    /// The bytes in blocks that are handed out.
+    pub(crate) fn handed_out(&self) -> usize {
+        self.taken().saturating_sub(self.spare())
+    }
+
     pub(crate) fn around_fork(&self, phase: Phase) {
-        self.classes.iter().for_each(|slabs| phase.hold(&slabs.partial));
-        phase.hold(&self.extents);
+        self.classes.iter().for_each(|class| phase.hold(&class.slabs));
+        if let Supply::Shares(shares) = &self.supply {
+            phase.hold(shares);
+        }
     }
 }
 

@@ -1,18 +1,19 @@
-//! A pool against a model, while everything that is not a live block is overwritten with noise, as
-//! a confused NIC or a hostile peer might do.
+//! A pool against a model, with registrations coming and going, while everything that is not a live block is
+//! overwritten with noise, as a confused NIC or a hostile peer might do.
 
 use std::alloc::Layout;
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::sync::LazyLock;
 
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
 use super::*;
+use crate::os::fork::Process;
+use crate::os::memory;
 use crate::settings::Pages;
-use crate::size::{GIB, KIB, MIB};
-use crate::space::{GRAIN, Purpose, Request};
+use crate::size::{GIB, MIB};
+use crate::space::{GRAIN, Source};
 
 static TABLES: LazyLock<Tables> = LazyLock::new(|| Tables::new(Some(4 * GIB), None, None).unwrap());
 
@@ -22,6 +23,7 @@ enum Step {
         size: usize,
         align: usize,
         count: usize,
+        tidy: bool,
     },
     Free {
         which: usize,
@@ -31,26 +33,34 @@ enum Step {
         which: usize,
         size: usize,
     },
-    Purge,
-    /// Leaves a hole of 40 MiB before a new block, and cuts the region there.
-    Split,
+    /// Registers a block, widened to at most this many grains.
+    Register {
+        which: usize,
+        most: usize,
+    },
+    /// Ends the registrations that are empty.
+    Withdraw,
+    Release,
 }
 
 fn step() -> impl Strategy<Value = Step> {
-    let size = || prop_oneof![4 => 1..256usize, 4 => 1..40 * KIB, 2 => 1..300 * KIB, 1 => 1..3 * MIB];
+    let size = || prop_oneof![8 => 1..256usize, 8 => 1..40 * KIB, 4 => 1..300 * KIB, 3 => 1..3 * MIB, 1 => 1..20 * MIB];
     let align = prop_oneof![4 => 0..5u32, 1 => 0..23u32].prop_map(|shift| 1usize << shift);
+    let which = any::<usize>;
     prop_oneof![
-        5 => (size(), align, 1..200usize).prop_map(|(size, align, count)| {
-            Step::Alloc { size, align, count: count.min(1 + 400 * KIB / size.max(align)) }
+        10 => (size(), align, 1..200usize, 0..4).prop_map(|(size, align, count, tidy)| {
+            Step::Alloc { size, align, count: count.min(1 + 2 * MIB / size.max(align)), tidy: tidy != 0 }
         }),
-        4 => (any::<usize>(), 1..150usize).prop_map(|(which, count)| Step::Free { which, count }),
-        2 => (any::<usize>(), size()).prop_map(|(which, size)| Step::Resize { which, size: size + 32 * KIB }),
-        1 => prop_oneof![9 => Just(Step::Purge), 1 => Just(Step::Split)],
+        8 => (which(), 1..300usize).prop_map(|(which, count)| Step::Free { which, count }),
+        4 => (which(), size()).prop_map(|(which, size)| Step::Resize { which, size: size + 32 * KIB }),
+        4 => (which(), 1..10usize).prop_map(|(which, most)| Step::Register { which, most }),
+        1 => Just(Step::Withdraw),
+        2 => Just(Step::Release),
     ]
 }
 
 fn bytes(range: Range<usize>) -> &'static mut [u8] {
-    // SAFETY: the tests pass only ranges of their own regions, and keep no two slices at once.
+    // SAFETY: the tests pass only ranges of their own zones, and keep no two slices at once.
     unsafe { std::slice::from_raw_parts_mut(memory::pointer(range.start), range.len()) }
 }
 
@@ -58,48 +68,55 @@ fn holds(range: Range<usize>, value: u8) -> bool {
     bytes(range).chunks(UNIT).all(|chunk| chunk == &[value; UNIT][..chunk.len()])
 }
 
+/// A registration, and the grains in which it would be the key of every block.
+struct Registered {
+    _pin: Pin,
+    grains: Range<usize>,
+    served: Range<usize>,
+}
+
 struct Model {
     pool: Pool,
+    zone: &'static Zone,
     /// Whether free memory is overwritten. If not, large blocks are asked for zeroed instead.
     noisy: bool,
     live: BTreeMap<usize, (Layout, u8)>,
+    registered: Vec<Registered>,
     stamp: u8,
 }
 
 impl Model {
-    fn spans(&self) -> Vec<Range<usize>> {
-        self.pool.extents.lock().spans().map(|span| TABLES.addresses(span.units())).collect()
-    }
-
-    fn grow(&self, fit: Fit) {
-        let (least, align, pages, purpose) = (fit.bytes(), fit.align_bytes(), Pages::Auto, Purpose::Global);
-        let request = Request { least, wanted: GRAIN, align, offset: None, pages, numa_node: None, purpose };
-        if !self.pool.extend_for(fit, request, if fit.bytes() >= 4 * MIB { GIB } else { 6 * MIB }) {
-            // SAFETY: the region is new.
-            unsafe {
-                self.pool.add(&Memory::Region(TABLES.create_region(request).unwrap()), Tenure::Transient, 7)
-            }
-            .unwrap();
+    fn new(noisy: bool) -> Self {
+        let source = Source { pages: Pages::Auto, numa_node: None, is_limited: false };
+        let zone = Zone::create(&TABLES, Profile::new(Purpose::Local, source)).unwrap();
+        zone.grow_permanent(Growth { fit: Fit { units: 1, align: 1 }, wanted: GRAIN, offset: None }).unwrap();
+        Self {
+            pool: Pool::in_zone(zone),
+            zone,
+            noisy,
+            live: BTreeMap::new(),
+            registered: Vec::new(),
+            stamp: 0,
         }
     }
 
-    fn alloc(&mut self, layout: Layout) {
+    fn alloc(&mut self, layout: Layout, tidy: bool) {
         let class = Class::of(layout.size(), layout.align());
-        let fit = class.map_or(Fit::block(layout), Fit::slab);
+        let want = Want::new(class.map_or(Fit::block(layout), Fit::slab), tidy);
         let take = || match class {
-            Some(class) => self.pool.take_blocks(class, &mut [0]).first().copied(),
-            None if self.noisy => self.pool.take_extent(fit),
-            None => self.pool.take_zeroed_extent(fit, layout.size()),
+            Some(class) => self.pool.take_blocks(class, &mut [0], tidy).first().copied(),
+            None if self.noisy => self.pool.take_extent(&want),
+            None => self.pool.take_zeroed_extent(&want, layout.size()),
         };
         let address = take().unwrap_or_else(|| {
-            self.grow(fit);
-            take().expect("the pool grew to fit it")
+            self.zone
+                .grow(&self.zone.reshape(), Growth { fit: want.fit, wanted: 2 * GRAIN, offset: None })
+                .unwrap();
+            take().expect("the zone grew to fit it")
         });
-        assert!(address.is_multiple_of(layout.align()));
-        assert!(
-            class.is_some() || self.noisy || holds(address..address + layout.size(), 0),
-            "a zeroed block is not zero"
-        );
+        assert!(address.is_multiple_of(layout.align()) && !TABLES.is_draining(address));
+        let is_zeroed = class.is_none() && !self.noisy;
+        assert!(!is_zeroed || holds(address..address + layout.size(), 0), "a zeroed block is not zero");
         self.record(address, layout);
     }
 
@@ -110,21 +127,20 @@ impl Model {
             before.is_none_or(|(start, (layout, _))| start + layout.size() <= address),
             "two blocks overlap"
         );
-        assert!(
-            self.spans().iter().any(|span| span.start <= address && end <= span.end),
-            "a block straddles regions"
-        );
         let (shape, owner) = TABLES.identify(address).unwrap();
-        assert!(shape.size() >= layout.size() && owner == 7);
+        assert!(shape.size() >= layout.size() && owner == Owner::Global);
         assert_eq!(TABLES.identify(address + 8), Err(Misuse::NotABlock));
         self.stamp = self.stamp % 100 + 1;
         bytes(address..end).fill(self.stamp);
         self.live.insert(address, (layout, self.stamp));
     }
 
+    fn choose(&self, which: usize) -> Option<usize> {
+        self.live.keys().nth(which.checked_rem(self.live.len())?).copied()
+    }
+
     fn forget(&mut self, which: usize) -> Option<(usize, Layout, u8)> {
-        let address = *self.live.keys().nth(which.checked_rem(self.live.len())?)?;
-        let (layout, stamp) = self.live.remove(&address)?;
+        let (address, (layout, stamp)) = self.live.remove_entry(&self.choose(which)?)?;
         assert!(holds(address..address + layout.size(), stamp), "a live block's contents changed");
         Some((address, layout, stamp))
     }
@@ -134,10 +150,11 @@ impl Model {
         // SAFETY: the model had it as live.
         unsafe {
             match Class::of(layout.size(), layout.align()) {
-                Some(class) => _ = self.pool.give_blocks(class, &[address]),
+                Some(class) => self.pool.give_blocks(class, &[address]),
                 None => self.pool.give_extent(address),
             }
         }
+        self.pool.settle(self.zone);
     }
 
     fn resize(&mut self, which: usize, size: usize) {
@@ -151,66 +168,86 @@ impl Model {
         self.record(address, layout);
     }
 
-    fn split(&mut self) {
-        let hole = Fit { units: 40 * MIB / UNIT, align: 1 };
-        if !self.pool.could_take(hole) {
-            self.grow(hole);
-        }
-        let hole = self.pool.take_extent(hole).unwrap();
-        self.alloc(Layout::from_size_align(4 * MIB, 1).unwrap());
-        // SAFETY: just taken.
-        unsafe { self.pool.give_extent(hole) };
-        self.live.keys().next_back().inspect(|&&last| self.pool.isolate(last));
-        for (&address, (layout, _)) in &self.live {
-            assert!(TABLES.space.region_holding(&(address..address + layout.size())).is_some());
-        }
-        while self.pool.release_one_unpinned(Patience::None) {}
+    /// Registrations may overlap, as those of several devices do.
+    fn register(&mut self, which: usize, most: usize) {
+        let Some(address) = self.choose(which) else { return };
+        let (size, mut zone) = (self.live[&address].0.size(), self.zone.lock());
+        let whole = TABLES.space.grains_of(&(address..address + size));
+        let block = zone.block_grains(&(address + size / 2..address + size / 2 + 1)).unwrap();
+        assert!(block.start <= whole.start && whole.end <= block.end, "a slice does not find its block");
+        let grains = zone.widen(&block, most, &(0..usize::MAX));
+        assert!(
+            grains.start <= block.start && block.end <= grains.end && grains.len() <= most.max(block.len())
+        );
+        let (served, pin) =
+            (zone.covered_whole(&grains, None), zone.pin(grains.clone(), true, Process::current()));
+        self.registered.push(Registered { _pin: pin.unwrap(), grains, served });
     }
 
-    fn overwrite_free_bytes(&self, noise: u8) {
-        for span in self.spans() {
-            let mut from = span.start;
-            for (&start, (layout, _)) in self.live.range(span.clone()) {
-                bytes(from..start).fill(noise);
-                from = start + layout.size();
+    /// Returns the taken extents.
+    fn check(&self) -> Vec<Range<usize>> {
+        let registered: Vec<_> = self.registered.iter().map(|it| it.grains.clone()).collect();
+        let taken = self.zone.lock().check(&registered);
+        for (class, PerClass { slabs, spare }) in Class::all().zip(&self.pool.classes) {
+            assert_eq!(slabs.lock().checked_spare(class), spare.get());
+        }
+        let size = |(&address, _)| TABLES.identify(address).unwrap().0.size();
+        assert_eq!(self.pool.handed_out(), self.live.iter().map(size).sum());
+        for (&address, (layout, _)) in &self.live {
+            let block = TABLES.space.grains_of(&(address..address + layout.size()));
+            for Registered { grains, served, .. } in &self.registered {
+                let is_served = served.start.max(block.start) < served.end.min(block.end);
+                assert!(
+                    !is_served || grains.start <= block.start && block.end <= grains.end,
+                    "a key covers part of a block"
+                );
             }
-            bytes(from..span.end).fill(noise);
+        }
+        taken
+    }
+
+    /// The start of each free stretch, which is where an allocator would keep its lists.
+    fn overwrite_free_bytes(&self, taken: &[Range<usize>], noise: u8) {
+        let is_ours = |address| TABLES.zone_at(address).is_some_and(|zone| std::ptr::eq(zone, self.zone));
+        let after_blocks = self.live.iter().map(|(address, (layout, _))| address + layout.size());
+        let edges = taken.iter().flat_map(|it| [TABLES.address(it.start), TABLES.address(it.end)]);
+        for start in after_blocks.chain(edges).filter(|&start| is_ours(start)) {
+            let next = self.live.range(start..).next().map_or(usize::MAX, |(&next, _)| next);
+            bytes(start..next.min((start + 1).next_multiple_of(GRAIN)).min(start + 256 * KIB)).fill(noise);
         }
     }
 
     fn run(steps: Vec<Step>, noisy: bool) {
-        let mut model = Self { pool: Pool::new(&TABLES, usize::MAX), noisy, live: BTreeMap::new(), stamp: 0 };
+        let mut model = Self::new(noisy);
         for (number, step) in steps.into_iter().enumerate() {
             match step {
-                Step::Alloc { size, align, count } => {
-                    (0..count).for_each(|_| model.alloc(Layout::from_size_align(size, align).unwrap()))
+                Step::Alloc { size, align, count, tidy } => {
+                    (0..count).for_each(|_| model.alloc(Layout::from_size_align(size, align).unwrap(), tidy))
                 }
                 Step::Free { which, count } => {
                     (0..count).for_each(|n| model.free(which / 2 + n * (which % 3)))
                 }
                 Step::Resize { which, size } => model.resize(which, size),
-                Step::Purge => _ = model.pool.purge(Patience::None),
-                Step::Split => model.split(),
+                Step::Register { which, most } => model.register(which, most),
+                Step::Withdraw => {
+                    model.registered.retain(|it| model.zone.lock().empty_since(&it.grains).is_none())
+                }
+                Step::Release => _ = model.zone.release(Urgency::All),
             }
+            let taken = model.check();
             if noisy {
-                model.overwrite_free_bytes(128 | (number * 37) as u8);
+                model.overwrite_free_bytes(&taken, 128 | (number * 37) as u8);
             }
         }
         while !model.live.is_empty() {
             model.free(0);
         }
-        model.check_all_coalesced();
-    }
-
-    fn check_all_coalesced(self) {
-        assert_eq!((self.pool.taken(), self.pool.handed_out()), (0, 0));
-        for span in self.pool.extents.lock().spans() {
-            assert_eq!(span.free_extents(&TABLES.tags, 1, usize::MAX).collect::<Vec<_>>(), [span.units()]);
-        }
-        self.pool.purge(Patience::None);
-        assert_eq!(self.pool.extents.lock().idle_grains, 0);
-        while self.pool.release_one_unpinned(Patience::None) {}
-        assert_eq!(self.pool.held(), 0);
+        model.registered.clear();
+        assert_eq!((model.check(), model.pool.taken()), (vec![], 0));
+        model.zone.close();
+        model.zone.release(Urgency::All);
+        assert_eq!((model.check(), model.zone.held()), (vec![], 0));
+        model.zone.abandon();
     }
 }
 
@@ -218,12 +255,12 @@ proptest! {
     #![proptest_config(Config { cases: 96, rng_seed: RngSeed::Fixed(2), failure_persistence: None, ..Config::default() })]
 
     #[test]
-    fn blocks_survive_noise_in_every_free_byte(steps in prop::collection::vec(step(), 1..80)) {
+    fn blocks_survive_noise_in_the_free_bytes(steps in prop::collection::vec(step(), 1..100)) {
         Model::run(steps, true);
     }
 
     #[test]
-    fn zeroed_extents_are_zero_through_reuse_and_purges(steps in prop::collection::vec(step(), 1..120)) {
+    fn zeroed_extents_are_zero_through_reuse_and_purges(steps in prop::collection::vec(step(), 1..140)) {
         Model::run(steps, false);
     }
 }

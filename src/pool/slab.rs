@@ -1,7 +1,13 @@
 //! Slabs: extents cut into blocks of one class, with a bitmap of the free ones in a side table.
+//!
+//! A slab is named by its first unit. One that has both free and taken blocks is on its class's list, or
+//! else *parked*: set aside, in order of address, because its grain is draining.
 
-use super::class::{CLASSES, Class, LARGE_SLAB, SMALL_SLAB, SMALLEST_BLOCK};
-use crate::os::{Relaxed8, Relaxed16, Relaxed32, Relaxed64, Table, Zeroable};
+use super::class::{CLASSES, Class, SMALL_SLAB, SMALLEST_BLOCK, UNIT, UNITS_PER_GRAIN};
+use super::page_map::Misuse;
+use super::tables::Tables;
+use super::tree::Tree;
+use crate::os::{Relaxed8, Relaxed16, Relaxed32, Relaxed64};
 
 const WORDS: usize = SMALL_SLAB / SMALLEST_BLOCK / 64;
 const NONE: u32 = u32::MAX;
@@ -23,20 +29,18 @@ pub(super) struct Slab {
     class: Relaxed8,
     /// No word before this one has a free block.
     first_word: Relaxed8,
+    is_parked: Relaxed8,
     free: Relaxed16,
     previous: Relaxed32,
     next: Relaxed32,
     free_bits: [Relaxed64; WORDS],
 }
 
-// SAFETY: every field is an atomic integer, or an array of them.
-unsafe impl Zeroable for Slab {}
-
-/// A block's slab, as an index in the table, and its number in that slab.
+/// The slab of the block at a heap offset, and the block's number in it.
 #[inline(always)]
 fn place(class: Class, offset: usize) -> (usize, usize) {
     let within = offset & (class.slab_size() - 1);
-    ((offset - within) / SMALL_SLAB, (within * RECIPROCALS[class.index()] as usize) >> 32)
+    ((offset - within) / UNIT, (within * RECIPROCALS[class.index()] as usize) >> 32)
 }
 
 impl Slab {
@@ -44,145 +48,199 @@ impl Slab {
         Class::new(usize::from(self.class.get()).wrapping_sub(1))
     }
 
+    /// The bytes in its free blocks.
+    pub(super) fn spare(&self) -> usize {
+        self.class().map_or(0, |class| class.size() * usize::from(self.free.get()))
+    }
+
+    #[inline(always)]
+    fn word(&self, word: usize) -> &Relaxed64 {
+        self.free_bits.get(word).unwrap_or_else(|| crate::os::notice::corrupt("a slab's count is wrong"))
+    }
+
+    #[inline(always)]
     fn is_free(&self, block: usize) -> bool {
-        self.free_bits[block / 64 % WORDS].get() & 1 << (block % 64) != 0
+        self.word(block / 64).get() & 1 << (block % 64) != 0
     }
 
     /// Fills `out` from its end, lowest address first, and returns what is left of it.
     fn take<'a>(&self, start: usize, size: usize, out: &'a mut [usize]) -> &'a mut [usize] {
         let count = out.len().min(self.free.get().into());
         let (rest, filled) = out.split_at_mut(out.len() - count);
-        let mut word = usize::from(self.first_word.get()) % WORDS;
-        let mut bits = self.free_bits[word].get();
+        let mut word = usize::from(self.first_word.get());
+        let mut bits = self.word(word).get();
         for slot in filled.iter_mut().rev() {
             while bits == 0 {
-                self.free_bits[word].set(0);
-                word = (word + 1) % WORDS;
-                bits = self.free_bits[word].get();
+                self.word(word).set(0);
+                word += 1;
+                bits = self.word(word).get();
             }
             *slot = start + (word * 64 + bits.trailing_zeros() as usize) * size;
             bits &= bits - 1;
         }
-        self.free_bits[word].set(bits);
+        self.word(word).set(bits);
         self.first_word.set(word as u8);
         self.free.set(self.free.get() - count as u16);
         rest
     }
 }
 
-/// What the slab table says of a heap offset.
-pub(super) enum Found {
-    /// The start of a block that is not in its slab's bitmap, and the offset of that slab.
-    Block(Class, usize),
-    FreeBlock,
-    Interior,
-    NoSlab,
-}
-
-pub(super) fn find(slabs: &Table<Slab>, offset: usize) -> Found {
-    let class_at = |size: usize| {
-        slabs[(offset & !(size - 1)) / SMALL_SLAB].class().filter(|class| class.slab_size() == size)
-    };
-    let Some(class) = class_at(SMALL_SLAB).or_else(|| class_at(LARGE_SLAB)) else { return Found::NoSlab };
-    let (index, block) = place(class, offset);
-    let start = index * SMALL_SLAB;
-    if start + block * class.size() != offset || offset + class.size() > start + class.slab_size() {
-        Found::Interior
-    } else if slabs[index].is_free(block) {
-        Found::FreeBlock
-    } else {
-        Found::Block(class, start)
+impl Tables {
+    /// Whether a taken block begins at this offset, which is in a slab of this class.
+    #[inline]
+    pub(super) fn check_block(&self, class: Class, offset: usize) -> Result<(), Misuse> {
+        let (slab, block) = place(class, offset);
+        let within = block * class.size();
+        if slab * UNIT + within != offset || within + class.size() > class.slab_size() {
+            Err(Misuse::NotABlock)
+        } else if self.slab(slab).is_free(block) {
+            Err(Misuse::AlreadyFree)
+        } else {
+            Ok(())
+        }
     }
 }
 
-/// One class's slabs that have both free and taken blocks. Lives under a lock of its own.
-pub(super) struct Partial {
+/// One class's slabs in one pool. Lives under a lock of its own.
+pub(super) struct Slabs {
+    tables: &'static Tables,
     head: u32,
+    /// Each has the extent of its first unit alone.
+    parked: Tree,
+    /// With the full ones, which are on no list.
+    pub(super) count: usize,
+    /// The bytes that have been given back since the zone was last told.
+    pub(super) given: usize,
 }
 
 /// What became of a block that was given back.
 pub(super) enum Given {
     Kept,
-    /// It was its slab's last. The slab, at this offset, is a bare extent again.
+    /// It was its slab's last. The slab, on this unit, is a bare extent again.
     Emptied(usize),
     NotTaken,
 }
 
-impl Partial {
-    pub(super) const fn new() -> Self {
-        Self { head: NONE }
+impl Slabs {
+    pub(super) fn new(tables: &'static Tables) -> Self {
+        Self { tables, head: NONE, parked: Tree::new(tables), count: 0, given: 0 }
     }
 
-    /// Makes a slab of the extent at `offset`.
-    pub(super) fn open(&mut self, slabs: &Table<Slab>, class: Class, offset: usize) {
-        let (slab, blocks) = (&slabs[offset / SMALL_SLAB], class.blocks_per_slab());
+    /// Makes a slab of the extent on `unit`.
+    pub(super) fn open(&mut self, class: Class, unit: usize) {
+        let (slab, blocks) = (self.tables.slab(unit), class.blocks_per_slab());
+        debug_assert!(slab.class().is_none() && (unit * UNIT).is_multiple_of(class.slab_size()));
         for (word, bits) in slab.free_bits.iter().enumerate().take(blocks.div_ceil(64)) {
             bits.set(u64::MAX >> ((word + 1) * 64).saturating_sub(blocks));
         }
         slab.first_word.set(0);
         slab.free.set(blocks as u16);
         slab.class.set(class.index() as u8 + 1);
-        self.link(slabs, offset / SMALL_SLAB);
+        self.count += 1;
+        self.link(unit);
     }
 
-    /// Fills `out` from its end with blocks' addresses, and returns what is left of it.
+    /// Fills `out` from its end with blocks' addresses, and returns what is left of it. It parks the slabs
+    /// that it finds draining, except that it takes from the first if `is_chosen`.
     pub(super) fn take<'a>(
         &mut self,
-        slabs: &Table<Slab>,
         class: Class,
-        base: usize,
         mut out: &'a mut [usize],
+        mut is_chosen: bool,
     ) -> &'a mut [usize] {
         while self.head != NONE && !out.is_empty() {
-            let index = self.head as usize;
-            out = slabs[index].take(base + index * SMALL_SLAB, class.size(), out);
-            if slabs[index].free.get() == 0 {
-                self.unlink(slabs, index);
+            let unit = self.head as usize;
+            let slab = self.tables.slab(unit);
+            if std::mem::take(&mut is_chosen) || self.tables.grain(unit / UNITS_PER_GRAIN).is_open() {
+                out = slab.take(self.tables.address(unit), class.size(), out);
+                if slab.free.get() == 0 {
+                    self.unlink(unit);
+                }
+            } else {
+                self.unlink(unit);
+                slab.is_parked.set(1);
+                self.parked.insert(unit..unit + 1);
             }
         }
         out
     }
 
+    pub(super) fn lowest_parked(&self) -> Option<usize> {
+        self.parked.first_after(0, 1).map(|extent| extent.start)
+    }
+
+    /// Puts a parked slab first on the list.
+    pub(super) fn unpark(&mut self, unit: usize) {
+        self.unlink(unit);
+        self.link(unit);
+    }
+
     #[inline(always)]
-    pub(super) fn give(&mut self, slabs: &Table<Slab>, class: Class, offset: usize) -> Given {
-        let (index, block) = place(class, offset);
-        let slab = &slabs[index];
-        if slab.class() != Some(class) || slab.is_free(block) {
+    pub(super) fn give(&mut self, class: Class, offset: usize) -> Given {
+        let (unit, block) = place(class, offset);
+        let slab = self.tables.slab(unit);
+        if slab.class.get() != class.index() as u8 + 1 || slab.is_free(block) {
             return Given::NotTaken;
         }
-        let (word, free) = (block / 64 % WORDS, slab.free.get() + 1);
-        slab.free_bits[word].set(slab.free_bits[word].get() | 1 << (block % 64));
+        let (word, free) = (block / 64, slab.free.get() + 1);
+        slab.word(word).set(slab.word(word).get() | 1 << (block % 64));
         slab.first_word.set(slab.first_word.get().min(word as u8));
         slab.free.set(free);
         if free == 1 {
-            self.link(slabs, index);
+            self.link(unit);
         } else if (usize::from(free) + 1) * class.size() > class.slab_size() {
-            self.unlink(slabs, index);
+            self.unlink(unit);
             slab.class.set(0);
-            return Given::Emptied(index * SMALL_SLAB);
+            self.count -= 1;
+            return Given::Emptied(unit);
         }
         Given::Kept
     }
 
-    fn link(&mut self, slabs: &Table<Slab>, index: usize) {
-        slabs[index].previous.set(NONE);
-        slabs[index].next.set(self.head);
+    fn link(&mut self, unit: usize) {
+        let slab = self.tables.slab(unit);
+        slab.previous.set(NONE);
+        slab.next.set(self.head);
         if self.head != NONE {
-            slabs[self.head as usize].previous.set(index as u32);
+            self.tables.slab(self.head as usize).previous.set(unit as u32);
         }
-        self.head = index as u32;
+        self.head = unit as u32;
     }
 
-    fn unlink(&mut self, slabs: &Table<Slab>, index: usize) {
-        let (previous, next) = (slabs[index].previous.get(), slabs[index].next.get());
+    /// Takes a slab off the list, or out of the parked ones.
+    fn unlink(&mut self, unit: usize) {
+        let slab = self.tables.slab(unit);
+        if slab.is_parked.get() != 0 {
+            slab.is_parked.set(0);
+            return self.parked.set_len(unit + 1, 0);
+        }
+        let (previous, next) = (slab.previous.get(), slab.next.get());
         if next != NONE {
-            slabs[next as usize].previous.set(previous);
+            self.tables.slab(next as usize).previous.set(previous);
         }
         if previous == NONE {
             self.head = next;
         } else {
-            slabs[previous as usize].next.set(next);
+            self.tables.slab(previous as usize).next.set(next);
         }
+    }
+
+    /// The bytes that are not in taken blocks, after checking every slab that has a free one.
+    #[cfg(test)]
+    pub(super) fn checked_spare(&self, class: Class) -> usize {
+        let follow = |link: u32| (link != NONE).then_some(link as usize);
+        let listed =
+            std::iter::successors(follow(self.head), |&unit| follow(self.tables.slab(unit).next.get()));
+        let parked = self.parked.checked_extents().into_iter().map(|extent| (extent.start, 1));
+        let mut spare = self.count * (class.slab_size() % class.size());
+        for (unit, is_parked) in listed.map(|unit| (unit, 0)).chain(parked) {
+            let slab = self.tables.slab(unit);
+            let free = (0..class.blocks_per_slab()).filter(|&block| slab.is_free(block)).count();
+            assert_eq!((slab.class(), slab.is_parked.get()), (Some(class), is_parked));
+            assert!(free == slab.free.get().into() && (1..class.blocks_per_slab()).contains(&free));
+            spare += slab.spare();
+        }
+        spare
     }
 }
 

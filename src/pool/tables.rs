@@ -1,29 +1,36 @@
 //! The side tables: everything that the pools know of their memory, kept outside it.
 //!
-//! Tags, slabs and grains are indexed by offset in the heap, so all pools share one set. An entry
-//! is written only under a lock of the pool that has that memory.
+//! They are indexed by place in the heap, so all pools share one set. An entry is written only under a
+//! lock of whoever has that memory.
 
 use std::ops::Range;
 
-use super::class::{SMALL_SLAB, UNIT};
-use super::grains::Grain;
+use super::class::{SMALL_SLAB, UNIT, UNITS_PER_GRAIN};
+use super::page_map::Page;
 use super::slab::Slab;
-use super::span::{Span, Tag};
+use super::tree::Node;
+use super::zone::{Grain, Zones};
 use crate::gauge::Gauge;
 use crate::os::fork::Phase;
-use crate::os::{Errno, Lock, Table};
-use crate::space::{Failure, GRAIN, REGIONS, Region, Request, Space};
+use crate::os::{Sparse, memory, notice};
+use crate::space::{Failure, GRAIN, Space, TABLE_BYTES};
 
-/// Span numbers are below this. Number 0 stands for none.
-const SPANS: usize = 2 * REGIONS;
+const SLABS_PER_GRAIN: usize = GRAIN / SMALL_SLAB;
+
+/// One grain's share of the large tables. It is all atomic integers, and begins as zeros.
+#[repr(C)]
+struct Sheet {
+    pages: [Page; UNITS_PER_GRAIN],
+    nodes: [Node; UNITS_PER_GRAIN],
+    slabs: [Slab; SLABS_PER_GRAIN],
+}
+
+const _: () = assert!(size_of::<Sheet>() <= TABLE_BYTES);
 
 pub(crate) struct Tables {
     pub(crate) space: Space,
-    pub(super) tags: Table<Tag>,
-    pub(super) slabs: Table<Slab>,
-    pub(super) grains: Table<Grain>,
-    pub(super) spans: Table<Span>,
-    numbering: Lock<()>,
+    pub(super) grains: Sparse<Grain>,
+    pub(crate) zones: Zones,
     /// The bytes in slabs and large blocks, over all pools.
     pub(crate) taken: Gauge,
 }
@@ -35,13 +42,8 @@ impl Tables {
         limit: Option<usize>,
     ) -> Result<Self, Failure> {
         let space = Space::new(size, base, limit)?;
-        let size = space.size();
-        let map = || {
-            Ok((Table::sparse(size / UNIT)?, Table::sparse(size / SMALL_SLAB)?, Table::new(size / GRAIN)?))
-        };
-        let (tags, slabs, grains) = map().map_err(Failure::SideTables)?;
-        let spans = Table::sparse(SPANS).map_err(Failure::SideTables)?;
-        Ok(Self { space, tags, slabs, grains, spans, numbering: Lock::new(()), taken: Gauge::new() })
+        let grains = Sparse::new(space.size() / GRAIN).map_err(Failure::SideTables)?;
+        Ok(Self { space, grains, zones: Zones::new(), taken: Gauge::new() })
     }
 
     #[inline(always)]
@@ -54,76 +56,67 @@ impl Tables {
         self.space.base() + unit * UNIT
     }
 
-    pub(super) fn units(&self, range: Range<usize>) -> Range<usize> {
-        self.unit(range.start)..self.unit(range.end)
-    }
-
     pub(super) fn addresses(&self, units: Range<usize>) -> Range<usize> {
         self.address(units.start)..self.address(units.end)
     }
 
-    fn entries(&self, range: &Range<usize>, bytes_each: usize) -> Range<usize> {
-        (range.start - self.space.base()) / bytes_each..(range.end - self.space.base()) / bytes_each
+    /// For a grain that a zone has, or has had.
+    #[inline(always)]
+    pub(super) fn grain(&self, grain: usize) -> &Grain {
+        self.grains.get(grain).unwrap_or_else(|| notice::corrupt("a block is in no grain"))
     }
 
-    pub(super) fn cover(&self, range: Range<usize>) -> Result<(), Errno> {
-        self.entries(&range, GRAIN).for_each(|grain| self.grains[grain].reset());
-        self.tags.commit(self.entries(&range, UNIT))?;
-        self.slabs.commit(self.entries(&range, SMALL_SLAB))
+    /// Whether [`page`](Self::page) and the others may be asked about this grain's units.
+    #[inline(always)]
+    pub(super) fn has_sheet(&self, grain: usize) -> bool {
+        self.grains.get(grain).is_some_and(Grain::was_ever_mapped)
     }
 
-    /// Gives back the table pages of a range with no block, slab or boundary in it.
-    pub(super) fn uncover(&self, range: Range<usize>) {
-        // SAFETY: tags and slabs are made of atomics only.
-        unsafe {
-            self.tags.discard(self.entries(&range, UNIT));
-            self.slabs.discard(self.entries(&range, SMALL_SLAB));
-        }
+    #[inline(always)]
+    fn sheet(&self, unit: usize) -> &Sheet {
+        debug_assert!(self.has_sheet(unit / UNITS_PER_GRAIN));
+        // SAFETY: pools ask only about units that they have had, whose sheets were mapped with them and
+        // stay mapped. Any bytes are a valid sheet.
+        unsafe { &*memory::pointer(self.space.tables_of(unit / UNITS_PER_GRAIN)).cast() }
     }
 
-    /// Makes a region that a pool can take.
-    pub(crate) fn create_region(&self, request: Request) -> Result<&'static Region, Failure> {
-        let region = self.space.create(request)?;
-        self.cover(region.range()).map(|()| region).map_err(|errno| {
-            // SAFETY: no pool has had it.
-            unsafe { self.release_unpinned(region) };
-            Failure::SideTables(errno)
-        })
+    #[inline(always)]
+    pub(super) fn page(&self, unit: usize) -> &Page {
+        &self.sheet(unit).pages[unit % UNITS_PER_GRAIN]
     }
 
-    /// Gives a region back to the kernel, unless it is pinned.
-    ///
-    /// # Safety
-    /// It holds no block, and is in no pool.
-    pub(crate) unsafe fn release_unpinned(&self, region: &'static Region) -> bool {
-        // SAFETY: the caller's promise, and the pins are closed.
-        region.pins.close().then(|| unsafe { self.release_closed(region) }).is_some()
+    #[inline(always)]
+    pub(super) fn node(&self, unit: usize) -> &Node {
+        &self.sheet(unit).nodes[unit % UNITS_PER_GRAIN]
     }
 
-    /// # Safety
-    /// The region holds no block, is in no pool, and the caller has closed its pins.
-    pub(crate) unsafe fn release_closed(&self, region: &'static Region) {
-        self.uncover(region.range());
-        // SAFETY: the caller's promise.
-        unsafe { self.space.release(region) };
+    /// The entry for a slab that begins on `unit`.
+    #[inline(always)]
+    pub(super) fn slab(&self, unit: usize) -> &Slab {
+        &self.sheet(unit).slabs[unit % UNITS_PER_GRAIN / (SMALL_SLAB / UNIT)]
     }
 
-    /// Finds an unused span, which is the caller's until it clears the owner.
-    pub(super) fn claim_span(&self, owner: usize) -> Result<&Span, Failure> {
-        let _numbering = self.numbering.lock();
-        let number = (1..SPANS).find(|&number| self.spans[number].is_vacant()).ok_or(Failure::Regions)?;
-        self.spans.commit(number..number + 1).map_err(Failure::SideTables)?;
-        self.spans[number].claim(number, owner);
-        Ok(&self.spans[number])
+    /// The bytes of a grain that are in slabs, but not in their taken blocks. It may be out of date.
+    pub(super) fn spare_in(&self, grain: usize) -> usize {
+        self.sheet(grain * UNITS_PER_GRAIN).slabs.iter().map(Slab::spare).sum()
     }
 
-    pub(super) fn vacate_span(&self, span: &Span) {
-        let _numbering = self.numbering.lock();
-        span.claim(0, 0);
+    /// Gives back the table pages of grains that hold no block and no free extent.
+    pub(super) fn discard_sheets(&self, grains: Range<usize>) {
+        let sheets = self.space.tables_of(grains.start)..self.space.tables_of(grains.end);
+        // SAFETY: a sheet is atomics, for which a change to zero is an ordinary write. A refusal costs
+        // only memory, since all that is read before it is written is zero already.
+        _ = unsafe { memory::discard(sheets) };
     }
 
-    pub(crate) fn around_fork(&self, phase: Phase) {
-        phase.hold(&self.numbering);
+    /// The locks that come before any pool's.
+    pub(crate) fn hold_outer_locks(&self, phase: Phase) {
+        self.zones.hold_outer_locks(phase);
+    }
+
+    /// The locks that come after every pool's.
+    pub(crate) fn hold_inner_locks(&self, phase: Phase) {
+        self.zones.hold_inner_locks(self, phase);
         self.space.around_fork(phase);
     }
 }

@@ -1,28 +1,16 @@
-//! Putting the right kind of pages behind reserved addresses, and saying so when it is second best.
+//! Putting the right kind of pages at claimed addresses, and saying so when it is second best.
 
 use std::ops::Range;
 
 use super::{Failure, GRAIN};
-use crate::os::memory::{self, Advice, HugetlbError};
+use crate::os::memory::{self, Advice};
 use crate::os::notice::once;
-use crate::os::pages;
+use crate::os::{Errno, pages};
 use crate::settings::Pages;
 
 pub(super) struct Backer {
     /// The size of a transparent huge page, or why there are none.
     transparent: Result<usize, &'static str>,
-}
-
-pub(super) struct Refusal {
-    pub(super) failure: Failure,
-    /// Whether the range is a bare reservation, as it was. If not, it must never be used again.
-    pub(super) range_is_clean: bool,
-}
-
-impl From<Failure> for Refusal {
-    fn from(failure: Failure) -> Self {
-        Self { failure, range_is_clean: true }
-    }
 }
 
 impl Backer {
@@ -36,16 +24,12 @@ impl Backer {
         self.transparent.ok().filter(|&huge| huge <= len).unwrap_or(GRAIN)
     }
 
-    /// Backs a range that the caller has just claimed, and returns the pages that it got.
-    pub(super) fn back(
-        &self,
-        range: Range<usize>,
-        pages: Pages,
-        node: Option<u32>,
-    ) -> Result<Pages, Refusal> {
+    /// Maps a range that the caller has claimed, and returns the pages that it got. After an error,
+    /// nothing of ours is there.
+    pub(super) fn map(&self, range: Range<usize>, pages: Pages, node: Option<u32>) -> Result<Pages, Failure> {
         match (pages, self.transparent) {
             (Pages::Auto | Pages::Transparent, Ok(_)) => anonymous(range, Pages::Transparent, node),
-            (Pages::Transparent, Err(why)) => Err(Failure::NoTransparent(why).into()),
+            (Pages::Transparent, Err(why)) => Err(Failure::NoTransparent(why)),
             (Pages::Huge2M | Pages::Huge1G, _) => hugetlb(range, pages, node),
             (Pages::Base, _) => anonymous(range, Pages::Base, node),
             (Pages::Auto, Err(why)) => match hugetlb(range.clone(), Pages::Huge2M, node) {
@@ -56,7 +40,8 @@ impl Backer {
                     );
                     Ok(pages)
                 }
-                Err(Refusal { failure, range_is_clean: true }) => {
+                Err(Failure::Foreign) => Err(Failure::Foreign),
+                Err(failure) => {
                     once!(
                         Other,
                         "using base pages, which RDMA_HEAP_PAGES=base chooses without this line. \
@@ -64,49 +49,63 @@ impl Backer {
                     );
                     anonymous(range, Pages::Base, node)
                 }
-                Err(refusal) => Err(refusal),
             },
         }
     }
 }
 
-fn anonymous(range: Range<usize>, pages: Pages, node: Option<u32>) -> Result<Pages, Refusal> {
-    memory::make_writable(range.clone()).map_err(|errno| Failure::Commit { wanted: range.len(), errno })?;
+pub(super) fn map_tables(range: Range<usize>) -> Result<(), Failure> {
+    match anonymous(range, Pages::Base, None) {
+        Err(Failure::Commit { errno, .. }) => Err(Failure::SideTables(errno)),
+        result => result.map(drop),
+    }
+}
+
+/// Access comes last. After `mlockall` that is when the pages are faulted in, and they should be of the
+/// right size and on the right node.
+fn anonymous(range: Range<usize>, pages: Pages, node: Option<u32>) -> Result<Pages, Failure> {
+    let explain = |errno| match errno {
+        Errno(libc::EEXIST) => Failure::Foreign,
+        Errno(libc::EAGAIN) => Failure::Locked { wanted: range.len() },
+        _ => Failure::Commit { wanted: range.len(), errno },
+    };
+    memory::reserve(range.clone()).map_err(explain)?;
     place(range.clone(), node);
     if pages == Pages::Base {
         // A kernel that refuses has no transparent huge pages to keep off.
-        _ = memory::advise(range, Advice::BasePages);
-    } else if let Err(errno) = memory::advise(range, Advice::HugePages) {
+        _ = memory::advise(range.clone(), Advice::BasePages);
+    } else if let Err(errno) = memory::advise(range.clone(), Advice::HugePages) {
         once!(
             Other,
             "the kernel refused to put a region on transparent huge pages ({errno}); it may get base pages."
         );
     }
+    if let Err(errno) = memory::make_writable(range.clone()) {
+        // SAFETY: just mapped, and shown to nobody.
+        _ = unsafe { memory::unmap(range.clone()) };
+        return Err(explain(errno));
+    }
     Ok(pages)
 }
 
 /// Every page is faulted in here, where a shortage is an error and not a `SIGBUS`.
-fn hugetlb(range: Range<usize>, pages: Pages, node: Option<u32>) -> Result<Pages, Refusal> {
+fn hugetlb(range: Range<usize>, pages: Pages, node: Option<u32>) -> Result<Pages, Failure> {
     let (wanted, page) = (range.len(), pages.hugetlb_size().unwrap_or(GRAIN));
     let explain = |errno| match pages::hugetlb_available(page) {
+        _ if errno == Errno(libc::EEXIST) => Failure::Foreign,
+        _ if errno == Errno(libc::EAGAIN) => Failure::Locked { wanted },
         None => Failure::NoHugetlb { page },
         Some(free) if free < wanted / page => Failure::HugetlbPool { wanted, page, free },
         Some(_) => Failure::HugetlbDenied { wanted, page, errno },
     };
-    // SAFETY: the range was just claimed, and holds nothing.
-    match unsafe { memory::map_hugetlb(range.clone(), page) } {
-        Ok(()) => {}
-        Err(HugetlbError::Refused(errno)) => return Err(explain(errno).into()),
-        Err(HugetlbError::RangeLost(errno)) => {
-            return Err(Refusal { failure: explain(errno), range_is_clean: false });
-        }
-    }
+    memory::map_hugetlb(range.clone(), page).map_err(explain)?;
     place(range.clone(), node);
-    memory::populate(range.clone()).map(|()| pages).map_err(|errno| {
-        // SAFETY: as above.
-        let range_is_clean = unsafe { memory::decommit(range) }.is_ok();
-        Refusal { failure: explain(errno), range_is_clean }
-    })
+    if let Err(errno) = memory::populate(range.clone()) {
+        // SAFETY: just mapped, and shown to nobody.
+        _ = unsafe { memory::unmap(range) };
+        return Err(explain(errno));
+    }
+    Ok(pages)
 }
 
 fn place(range: Range<usize>, node: Option<u32>) {

@@ -2,18 +2,19 @@
 
 use std::fmt;
 
-use super::REGIONS;
 use crate::os::Errno;
 use crate::size::{GIB, Size};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Failure {
-    Reserve { size: usize, errno: Errno },
+    Window(Errno),
     SideTables(Errno),
     Limit { wanted: usize, held: usize, limit: usize },
+    Fragmented { wanted: usize, held: usize, in_use: usize, limit: usize },
     Addresses { wanted: usize, heap: usize },
     Occupied { offset: usize, len: usize, heap: usize },
-    Regions,
+    Foreign,
+    Locked { wanted: usize },
     Commit { wanted: usize, errno: Errno },
     NoTransparent(&'static str),
     NoHugetlb { page: usize },
@@ -21,12 +22,26 @@ pub(crate) enum Failure {
     HugetlbDenied { wanted: usize, page: usize, errno: Errno },
 }
 
+impl Failure {
+    /// Blames fragmentation for a refusal at the limit, if that is far above the bytes `in_use`.
+    pub(crate) fn given_use(self, in_use: usize, asked: usize) -> Self {
+        match self {
+            Self::Limit { wanted, held, limit } if in_use.saturating_add(asked) <= limit / 4 * 3 => {
+                Self::Fragmented { wanted, held, in_use, limit }
+            }
+            other => other,
+        }
+    }
+}
+
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
-            Self::Reserve { size, errno } => {
-                write!(f, "even {} of addresses cannot be reserved ({errno}). Raise `ulimit -v`.", Size(size))
-            }
+            Self::Window(errno) => write!(
+                f,
+                "the kernel gave no addresses for the heap ({errno}). Check `ulimit -v`, and `ulimit -l` if \
+                 the program calls mlockall."
+            ),
             Self::SideTables(errno) => write!(
                 f,
                 "the kernel gave no memory for the heap's own tables ({errno}). Check `ulimit -v`, \
@@ -39,10 +54,18 @@ impl fmt::Display for Failure {
                 Size(wanted),
                 Size(limit)
             ),
+            Self::Fragmented { wanted, held, in_use, limit } => write!(
+                f,
+                "the heap is fragmented: it holds {} for {} in use and needs {} more, but its limit is {}. \
+                 Copy the blocks that `should_move` names, or raise RDMA_HEAP_LIMIT.",
+                Size(held),
+                Size(in_use),
+                Size(wanted),
+                Size(limit)
+            ),
             Self::Addresses { wanted, heap } => write!(
                 f,
-                "the heap spans {} of addresses and has no free, aligned run of {}. Ask for less, \
-                 or raise `ulimit -v` if it is set.",
+                "the heap spans {} of addresses and has no free, aligned run of {}. Ask for less.",
                 Size(heap),
                 Size(wanted)
             ),
@@ -53,14 +76,16 @@ impl fmt::Display for Failure {
                 Size(len),
                 Size(heap)
             ),
-            Self::Regions => write!(
+            Self::Foreign => f.write_str("something else is mapped inside the heap; see /proc/PID/maps."),
+            Self::Locked { wanted } => write!(
                 f,
-                "the heap has all the regions that it can track ({REGIONS}, and a quarter of that in \
-                 one pool). Use fewer arenas, or raise RDMA_HEAP_LARGEST_REGION."
+                "the program has called mlockall(MCL_FUTURE), so all memory counts against the memlock limit, \
+                 which has no room for {} more. Raise `ulimit -l`, or leave MCL_FUTURE out.",
+                Size(wanted)
             ),
             Self::Commit { wanted, errno } => write!(
                 f,
-                "the kernel refused {} ({errno}). Check free memory, `ulimit -d`, \
+                "the kernel refused {} ({errno}). Check free memory, `ulimit -v`, `ulimit -d`, \
                  vm.overcommit_memory and vm.max_map_count.",
                 Size(wanted)
             ),

@@ -20,7 +20,7 @@ use crate::settings::Pages;
 pub struct Stats {
     /// In live blocks and buffers, each rounded up to its size class. The peak counts whole slabs.
     pub in_use: Usage,
-    /// In regions. Pages that were never touched or have been given back count too.
+    /// Mapped. Pages that were never touched or have been given back count too.
     pub committed: Usage,
     /// On huge pages by the kernel's count, as of the last [`measure_stats`](crate::measure_stats).
     pub huge: Option<Usage>,
@@ -30,7 +30,7 @@ pub struct Stats {
     pub limit: Option<usize>,
     /// The pages that the first region got, once there is one.
     pub pages: Option<Pages>,
-    /// The regions now.
+    /// The separate runs of memory that are mapped now.
     pub regions: usize,
     /// The registrations now.
     pub registrations: usize,
@@ -80,6 +80,7 @@ pub(crate) fn measure(global: &Global) {
 }
 
 pub(crate) fn snapshot(global: Option<&Global>) -> Stats {
+    let _essential = crate::os::Essential::begin();
     let notices = notice::kept().map(|(_, line)| line.into()).collect();
     let Some(global) = global else { return Stats { notices, ..Stats::default() } };
     let in_global_pool = global.in_use();
@@ -92,8 +93,8 @@ pub(crate) fn snapshot(global: Option<&Global>) -> Stats {
         huge: HUGE_IS_KNOWN.load(Relaxed).then(|| Usage::from(&HUGE)),
         registered: totals.registered,
         limit: global.settings.limit,
-        pages: global.first.get().map(|region| region.pages()),
-        regions: global.space().regions().count(),
+        pages: global.first.get().map(|first| first.pages),
+        regions: global.pool.tables.zones.regions(),
         registrations: totals.registrations,
         registrations_made: totals.registrations_made,
         devices,

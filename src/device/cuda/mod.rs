@@ -150,7 +150,8 @@ impl Device for Gpu {
     }
 
     fn limits(&self) -> Limits {
-        Limits { keyed: false, ..Limits::new() }
+        // Unpinning synchronises the GPU, and at a moment of our choosing that can hang a collective.
+        Limits { keyed: false, releases_in_background: false, ..Limits::new() }
     }
 
     fn identity(&self) -> Option<u128> {

@@ -1,5 +1,5 @@
-//! A view: an `ibv_mr` with the caller's address and length, and the keys of its region's one
-//! registration.
+//! A view: an `ibv_mr` with the caller's address and length, and the keys of a larger
+//! registration that it shares with its neighbours.
 //!
 //! Ending a view takes no lock that is ever held across a system call. UCX may do it from its
 //! `madvise` hook, on the very thread that is releasing the region.
@@ -100,14 +100,9 @@ pub(super) unsafe fn make(request: Request) -> Option<*mut Mr> {
     if !(is_ours && are_on() && loader::caller_is("libuct_ib")) {
         return None;
     }
-    // SAFETY: the caller's promise, and memory that is being registered is alive.
-    let keyed = unsafe {
-        attachment(pd, flags, access).and_then(|nic| {
-            let is_new = views::known_key(&nic, range.start, length).is_none();
-            Ok((views::key_and_hold(&nic, range)?, is_new))
-        })
-    };
-    let ((Keys { lkey, rkey }, hold), is_new) =
+    // SAFETY: the request's domain is alive, and it asks that peers get these rights.
+    let keyed = unsafe { attachment(pd, flags, access) }.and_then(|nic| views::key_and_hold(&nic, range));
+    let (Keys { lkey, rkey }, hold, is_new) =
         keyed.inspect_err(|error| say_once!("MPI registers its buffers one by one, since {error}")).ok()?;
     // SAFETY: the domain is alive.
     let context = unsafe { pd.as_ref() }.context;

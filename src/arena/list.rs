@@ -1,0 +1,66 @@
+//! Every arena that still has a handle or a buffer, for upkeep, statistics and `fork`.
+
+use std::sync::Arc;
+
+use super::ArenaStats;
+use super::store::Store;
+use crate::attach::{self, Keeper};
+use crate::os::Lock;
+use crate::os::fork::{self, Phase};
+
+struct List {
+    /// In order of their numbers.
+    arenas: Vec<(u64, Arc<Store>)>,
+    next_number: u64,
+}
+
+static LIST: Lock<List> = Lock::new(List { arenas: Vec::new(), next_number: 0 });
+
+pub(super) fn insert(store: Arc<Store>) {
+    fork::watch(fork::Layer::Arenas, hold_list);
+    fork::watch(fork::Layer::ArenaPools, hold_pools);
+    attach::on_shortage(Keeper::Arenas, empty_all_caches);
+    let mut list = LIST.lock();
+    let number = list.next_number;
+    list.next_number += 1;
+    list.arenas.push((number, store));
+}
+
+/// The caller has a reference of its own, so this drops no arena.
+pub(super) fn remove(store: &Store) {
+    let mut list = LIST.lock();
+    if let Some(position) = list.arenas.iter().rposition(|(_, listed)| std::ptr::eq(&**listed, store)) {
+        list.arenas.remove(position);
+    }
+}
+
+/// Empties the arenas' caches, and lets their zones drain. It does not allocate, and an arena that has been
+/// idle since the last call costs two loads.
+pub(crate) fn empty_all_caches() {
+    let mut next_number = 0;
+    loop {
+        let list = LIST.lock();
+        let from = list.arenas.partition_point(|(number, _)| *number < next_number);
+        let Some((number, store)) = list.arenas[from..].iter().find(|it| it.1.needs_upkeep()).cloned() else {
+            return;
+        };
+        drop(list);
+        next_number = number + 1;
+        store.upkeep();
+    }
+}
+
+pub(crate) fn all_stats() -> Vec<ArenaStats> {
+    LIST.lock().arenas.iter().map(|(_, store)| store.stats()).collect()
+}
+
+/// The locks under which a thread may allocate.
+fn hold_list(phase: Phase) {
+    phase.hold_and(&LIST, |list| list.arenas.iter().for_each(|(_, store)| store.hold_outer_locks(phase)));
+}
+
+fn hold_pools(phase: Phase) {
+    // SAFETY: this thread holds the lock, from `hold_list` before this call until `hold_list` after it.
+    let list = unsafe { &*LIST.data_ptr() };
+    list.arenas.iter().for_each(|(_, store)| store.hold_inner_locks(phase));
+}

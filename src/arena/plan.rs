@@ -1,0 +1,63 @@
+//! What the builder settled on, and what follows from it.
+
+use std::sync::Arc;
+
+use crate::attach::Audience;
+use crate::os::release;
+use crate::pool::{Profile, Purpose};
+use crate::settings::{Pages, Settings};
+use crate::space::{GRAIN, Source};
+
+#[derive(Clone)]
+pub(super) struct Plan {
+    pub(super) name: Arc<str>,
+    pub(super) reserve: usize,
+    pub(super) limit: usize,
+    pub(super) pages: Option<Pages>,
+    pub(super) numa_node: Option<u32>,
+    pub(super) fixed: Option<Fixed>,
+    pub(super) audience: Audience,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Fixed {
+    pub(super) offset: usize,
+    pub(super) size: usize,
+}
+
+impl Plan {
+    pub(super) fn purpose(&self) -> Purpose {
+        match &self.audience {
+            Audience::Named(names) if names.is_empty() => Purpose::ExposedLazily,
+            Audience::Named(_) => Purpose::Exposed,
+            Audience::Everyone
+                if self.pages.is_none() && self.numa_node.is_none() && self.fixed.is_none() =>
+            {
+                Purpose::Local
+            }
+            Audience::Everyone => Purpose::Placed,
+        }
+    }
+
+    /// What a zone of the arena's own is like.
+    pub(super) fn profile(&self, settings: &Settings) -> Profile {
+        let (purpose, mut pages) = (self.purpose(), self.pages.unwrap_or(settings.pages));
+        // A huge page would be many times the whole arena. Twice its limit leaves room for fragments.
+        let is_tiny =
+            self.limit <= GRAIN / 4 && self.fixed.is_none() && matches!(pages, Pages::Auto | Pages::Base);
+        if is_tiny {
+            pages = Pages::Base;
+        }
+        let numa_node = self.numa_node.or(settings.numa_node);
+        let is_lazy = purpose == Purpose::ExposedLazily;
+        Profile {
+            usable: if is_tiny { (2 * self.limit).next_multiple_of(GRAIN / 32) } else { GRAIN },
+            keeps_pages: true,
+            registers_whole: !is_lazy || settings.initial.is_some(),
+            // Before Linux 5.12, a page that a child shares is no longer the one that the NIC has, once the
+            // parent writes it. An MPI then hides what it registers from children, and relies on that.
+            hides_from_children: is_lazy && !release::copies_pinned_pages_on_fork(),
+            ..Profile::new(purpose, Source { pages, numa_node, is_limited: purpose == Purpose::Local })
+        }
+    }
+}

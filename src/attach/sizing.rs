@@ -1,0 +1,74 @@
+//! How much to register at once.
+//!
+//! A NIC caches few keys, so a large and busy heap should have few registrations. But sending a little should
+//! pin a little. So a block's registration is widened by 16 MiB, or by an eighth of what is pinned already.
+
+use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::cover::Asker;
+use super::refusal;
+use super::registrar::Registrar;
+use crate::device::Device;
+use crate::os::limits;
+use crate::size::MIB;
+use crate::space::GRAIN;
+
+const LEAST_WIDENING: usize = 16 * MIB / GRAIN;
+
+/// A block of more grains than this is likely to have its registration to itself.
+pub(super) const LARGEST_SHARING_BLOCK: usize = 4;
+
+/// What a device has room for at one moment. Sizes are in grains.
+pub(super) struct Room {
+    widening: usize,
+    /// The most that the device takes at once, and the most that widening may make.
+    longest: usize,
+    widest: usize,
+    /// The memlock limit and what is pinned, if there is a limit.
+    memlock: Option<(usize, usize)>,
+    has_registrations_to_spare: bool,
+}
+
+impl Room {
+    pub(super) fn of<D: Device>(registrar: &Registrar<D>, largest_region: usize) -> Self {
+        let (device, counters) = (registrar.limits, &registrar.counters);
+        let memlock = if device.pins { limits::memlock() } else { None };
+        Self {
+            widening: LEAST_WIDENING.max(counters.bytes.now() / 8 / GRAIN),
+            longest: device.max_len / GRAIN,
+            widest: device.max_len.min(largest_region) / GRAIN,
+            memlock: memlock.map(|limit| (limit.soft / GRAIN, refusal::pinned().div_ceil(GRAIN))),
+            has_registrations_to_spare: counters.live.load(Relaxed) < device.max_registrations / 2,
+        }
+    }
+
+    /// Whether the grains could be registered if nothing else were.
+    pub(super) fn ever_fits(&self, grains: &Range<usize>) -> bool {
+        grains.len() <= self.longest && self.memlock.is_none_or(|(limit, _)| grains.len() <= limit)
+    }
+
+    /// The most grains that a block's registration should have. For a large block it is a multiple of its
+    /// own, so that more like it would fill the rest.
+    pub(super) fn widest(&self, block: &Range<usize>, asker: Asker) -> usize {
+        let widest = match block.len() {
+            ..=2 => self.widening,
+            len @ ..=LARGEST_SHARING_BLOCK => self.widening / len * len,
+            len => len + self.widening / len * len,
+        };
+        widest.min(self.widest).min(self.left_of_half_the_limit(asker))
+    }
+
+    /// Whether the cache may leave these grains registered. It must be able to register any other value
+    /// afterwards, and they stay for as long as any block in them lives.
+    pub(super) fn spares_the_cache(&self, grains: &Range<usize>) -> bool {
+        let fits = self.ever_fits(grains) && grains.len() <= self.left_of_half_the_limit(Asker::Cache);
+        fits && self.has_registrations_to_spare
+    }
+
+    fn left_of_half_the_limit(&self, asker: Asker) -> usize {
+        // A value may straddle one grain more than its size suggests.
+        let margin = usize::from(asker == Asker::Cache);
+        self.memlock.map_or(usize::MAX, |(limit, pinned)| (limit / 2).saturating_sub(pinned + margin))
+    }
+}

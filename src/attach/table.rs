@@ -1,0 +1,125 @@
+//! One attachment's registrations of the heap, and the table of their keys.
+//!
+//! A registration is a run of grains. It is on the list from before the device is asked for it until after
+//! the device has let go, and the lock is never held across either call. So a slow registration holds up
+//! only the threads that need those very grains.
+//!
+//! ```text
+//! (none) -> Registering -> Live -> Deregistering -> (none)
+//! ```
+
+use std::cell::Cell;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::Terms;
+use super::registrar::{Registrar, Registration};
+use super::slot::Slot;
+use crate::device::Device;
+use crate::error::{Error, ErrorKind};
+use crate::global::Global;
+use crate::os::{List, Lock, Sparse, Zeroable};
+use crate::pool::Zone;
+use crate::space::{Failure, GRAIN};
+
+// SAFETY: an end of zero, and a key that need not be valid.
+unsafe impl<K> Zeroable for Slot<K> {}
+
+pub(super) struct KeyTable<D: Device> {
+    pub(super) global: &'static Global,
+    pub(super) registrar: Arc<Registrar<D>>,
+    pub(super) terms: Terms,
+    /// By grain. Written under the lock on `records`.
+    pub(super) slots: Sparse<Slot<D::Key>>,
+    /// A zone's lock may be taken inside this one.
+    pub(super) records: Lock<Records<D>>,
+}
+
+pub(super) struct Records<D: Device> {
+    /// In order of their ids.
+    pub(super) list: List<Record<D>>,
+    pub(super) next_id: u64,
+    /// The attachment has lost its last handle.
+    pub(super) is_closed: bool,
+}
+
+pub(super) struct Record<D: Device> {
+    pub(super) id: u64,
+    pub(super) zone: &'static Zone,
+    pub(super) grains: Range<usize>,
+    /// If it is for part of a block that is too large to register whole, that block's grains.
+    pub(super) part_of: Option<Range<usize>>,
+    pub(super) stage: Stage<D>,
+}
+
+pub(super) enum Stage<D: Device> {
+    Registering,
+    /// Since this time, in milliseconds.
+    Live(Registration<D>, u64),
+    Deregistering,
+}
+
+impl<D: Device> Records<D> {
+    /// The place of the first record whose id is `id` or more.
+    pub(super) fn position(&self, id: u64) -> usize {
+        self.list.partition_point(|record| record.id < id)
+    }
+}
+
+impl<D: Device> KeyTable<D> {
+    pub(super) fn new(global: &'static Global, device: D, terms: Terms) -> Result<Self, Error> {
+        let slots = Sparse::new(global.space().size() / GRAIN).map_err(Failure::SideTables)?;
+        let records = Lock::new(Records { list: List::new(), next_id: 0, is_closed: false });
+        Ok(Self { global, registrar: Registrar::new(device, global.pool.tables), terms, slots, records })
+    }
+
+    pub(super) fn clear_slots(&self, grains: Range<usize>) {
+        grains.filter_map(|grain| self.slots.get(grain)).for_each(Slot::clear);
+    }
+}
+
+thread_local! {
+    static IS_IN_DEVICE: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether this thread is inside a device's call for the heap. It must then wait for no registration.
+pub(crate) fn is_in_device() -> bool {
+    IS_IN_DEVICE.get()
+}
+
+pub(crate) fn refuse_if_in_device() -> Result<(), Error> {
+    const NESTED: &str = "a device called back into the heap for something that needs a registration. Inside \
+                          `register` and `deregister`, allocate and free only.";
+    if is_in_device() { Err(Error::fixed(ErrorKind::InvalidInput, NESTED)) } else { Ok(()) }
+}
+
+/// A device call for one record. Unless it is [kept](Self::keep), the record goes when this does, even if the
+/// device has panicked.
+pub(super) struct Call<'a, D: Device> {
+    table: &'a KeyTable<D>,
+    id: Option<u64>,
+    was_in_device: bool,
+}
+
+impl<'a, D: Device> Call<'a, D> {
+    pub(super) fn begin(table: &'a KeyTable<D>, id: u64) -> Self {
+        Self { table, id: Some(id), was_in_device: IS_IN_DEVICE.replace(true) }
+    }
+
+    pub(super) fn keep(mut self) {
+        self.id = None;
+    }
+}
+
+impl<D: Device> Drop for Call<'_, D> {
+    fn drop(&mut self) {
+        IS_IN_DEVICE.set(self.was_in_device);
+        // If the device has forked and this is the child, the lock may be another thread's.
+        if let Some(id) = self.id.filter(|_| self.table.registrar.check_process().is_ok()) {
+            let mut records = self.table.records.lock();
+            let position = records.position(id);
+            let record = records.list.remove(position);
+            debug_assert!(record.id == id && !matches!(record.stage, Stage::Live(..)));
+        }
+    }
+}

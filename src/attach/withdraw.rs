@@ -1,0 +1,149 @@
+//! Ending registrations of the heap.
+//!
+//! A key stays valid for as long as its block and its attachment live. So a registration ends only when its
+//! grains are empty, as seen under their zone's lock, or when its attachment or its arena has gone.
+
+use std::ptr;
+
+use super::table::{self, Call, KeyTable, Record, Stage};
+use crate::device::Device;
+use crate::error::Error;
+use crate::os::{back_off, clock, memory, thread};
+use crate::pool::{State, Zone};
+
+/// Late enough that a burst which comes back within a second finds its memory still registered.
+const STALE_MS: u64 = 1000;
+
+/// Why registrations should end, which decides which ones.
+#[derive(Clone, Copy)]
+pub(crate) enum Cause {
+    /// Those that have been empty for a while.
+    Age,
+    /// All that are empty, but the permanent ones.
+    Trim,
+    /// The same in one zone.
+    TrimZone(&'static Zone),
+    /// All that are empty, and that nobody was promised.
+    Shortage,
+    /// The empty ones in this zone that have fewer grains than this.
+    Outgrown(&'static Zone, usize),
+    /// All in a zone that is closed.
+    Closing(&'static Zone),
+    /// All.
+    Detach,
+}
+
+enum Verdict {
+    Stays,
+    StaysForNow,
+    Goes,
+}
+
+impl Cause {
+    fn concerns(self, zone: &Zone) -> bool {
+        match self {
+            Self::TrimZone(chosen) | Self::Outgrown(chosen, _) | Self::Closing(chosen) => {
+                ptr::eq(chosen, zone)
+            }
+            Self::Age | Self::Trim | Self::Shortage | Self::Detach => true,
+        }
+    }
+
+    /// Whether the caller counts on every registration concerned having ended.
+    fn is_final(self) -> bool {
+        matches!(self, Self::Closing(_) | Self::Detach)
+    }
+}
+
+impl<D: Device> KeyTable<D> {
+    /// Returns whether a later call for `Age` may find more, and the first failure.
+    pub(super) fn withdraw(&self, cause: Cause) -> (bool, Result<(), Error>) {
+        if thread::is_ours() && !self.registrar.limits.releases_in_background && !cause.is_final() {
+            return (false, Ok(()));
+        }
+        let (mut next_id, mut is_more_to_come, mut result, mut attempt) = (0, false, Ok(()), 0);
+        while self.registrar.check_process().is_ok() {
+            let mut records = self.records.lock();
+            records.is_closed |= matches!(cause, Cause::Detach);
+            let from = records.position(next_id);
+            let Some(record) = records.list[from..].iter_mut().find(|it| cause.concerns(it.zone)) else {
+                break;
+            };
+            next_id = record.id + 1;
+            let &Stage::Live(_, since) = &record.stage else {
+                // What another thread is about to free is as good as what we free ourselves.
+                let is_leaving = matches!(record.stage, Stage::Deregistering);
+                let waits = cause.is_final()
+                    || is_leaving && matches!(cause, Cause::Shortage | Cause::Trim | Cause::TrimZone(_));
+                if waits && !table::is_in_device() {
+                    next_id = record.id;
+                    drop(records);
+                    back_off(&mut attempt);
+                }
+                continue;
+            };
+            let mut zone = record.zone.lock();
+            match self.judge(record, since, &zone, cause) {
+                Verdict::Stays => continue,
+                Verdict::StaysForNow => {
+                    is_more_to_come = true;
+                    continue;
+                }
+                Verdict::Goes => {}
+            }
+            let (id, grains, is_empty) = (record.id, record.grains.clone(), !matches!(cause, Cause::Detach));
+            self.clear_slots(grains.clone());
+            let is_held = is_empty && zone.note_withdrawal(&grains);
+            let stage = std::mem::replace(&mut record.stage, Stage::Deregistering);
+            let mut on_failure = Condemn(is_empty.then(|| (zone.zone(), grains.clone())));
+            drop(zone);
+            drop(records);
+
+            let _call = Call::begin(self, id);
+            if is_held {
+                memory::announce_unmapping(self.global.space().addresses(grains));
+            }
+            if let Stage::Live(mut registration, _) = stage {
+                let ended = registration.end();
+                on_failure.0.take_if(|_| ended.is_ok());
+                result = result.and(ended);
+            }
+        }
+        (is_more_to_come, result)
+    }
+
+    fn judge(&self, record: &Record<D>, since: u64, zone: &State, cause: Cause) -> Verdict {
+        if cause.is_final() {
+            return Verdict::Goes;
+        }
+        let Some(empty_since) = zone.empty_since(&record.grains) else { return Verdict::Stays };
+        let is_permanent = zone.permanent_grains().contains(&record.grains.start);
+        let is_wanted = match cause {
+            Cause::Shortage => is_permanent && !self.terms.lazy,
+            Cause::Age => is_permanent || zone.is_awaited(&record.grains),
+            Cause::Outgrown(_, len) => {
+                is_permanent || zone.is_awaited(&record.grains) || record.grains.len() >= len
+            }
+            _ => is_permanent,
+        };
+        if is_wanted {
+            Verdict::Stays
+        } else if matches!(cause, Cause::Age) && clock::millis() < empty_since.max(since) + STALE_MS {
+            Verdict::StaysForNow
+        } else {
+            Verdict::Goes
+        }
+    }
+}
+
+/// If a device fails to let go of empty grains, or panics, it may still reach them. They stay pinned, and
+/// this keeps new blocks out of them.
+struct Condemn(Option<(&'static Zone, std::ops::Range<usize>)>);
+
+impl Drop for Condemn {
+    fn drop(&mut self) {
+        if let Some((zone, grains)) = self.0.take() {
+            zone.lock().condemn(grains);
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! Taking back what threads have cached, with no help from them, and the one budget that says when.
+//!
+//! The budget bounds the caches' capacity, which changes seldom, and not their contents. When it is passed,
+//! every cache is emptied. Those whose threads then go on allocating get room on top of the budget, so
+//! busy threads soon stop being swept, and idle ones keep nothing.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use super::Global;
+use super::cache::Cache;
+use super::threads::Threads;
+use crate::os::{UPKEEP, barrier, fork, notice};
+use crate::size::MIB;
+
+const BUDGET: usize = 8 * MIB;
+
+/// In bytes.
+#[derive(Default)]
+pub(super) struct Budget {
+    /// The sum of all caches' capacities.
+    capacity: AtomicUsize,
+    /// The room for the threads that have come back since the last sweep.
+    extra: AtomicUsize,
+}
+
+impl Budget {
+    pub(super) fn borrow(&self, bytes: usize) {
+        if self.capacity.fetch_add(bytes, Relaxed) == 0 {
+            UPKEEP.raise();
+        }
+    }
+
+    pub(super) fn repay(&self, bytes: usize) {
+        self.capacity.fetch_sub(bytes, Relaxed);
+    }
+
+    /// Twice over, so that caches which are still growing are swept only a few times.
+    pub(super) fn make_room_again(&self, bytes: usize) {
+        self.extra.fetch_add(2 * bytes, Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn is_exceeded(&self) -> bool {
+        self.capacity.load(Relaxed) > BUDGET + self.extra.load(Relaxed)
+    }
+}
+
+impl Global {
+    /// Empties every thread's cache, and the depot. Call it with no lock held, but perhaps `reshaping`.
+    #[cold]
+    pub(crate) fn sweep(&'static self) {
+        let _one_at_a_time = self.sweeping.lock();
+        self.swept_drains.set(self.zone.drains());
+        self.budget.extra.store(0, Relaxed);
+        let own = Threads::existing(self).map(|own| own.cache);
+        let is_other = |cache: &Cache| own.is_none_or(|own| !std::ptr::eq(own, cache));
+        let needs_sweeping = |cache: &&Cache| cache.gate.is_open() || cache.bytes() != 0;
+        // A fork handler cannot wait for threads that are waiting for the fork's locks.
+        let reaches = |cache: &&Cache| !is_other(cache) || !fork::is_under_way();
+
+        let mut has_others = false;
+        for cache in self.threads.all().filter(needs_sweeping).filter(reaches) {
+            cache.close();
+            has_others |= is_other(cache);
+        }
+        let may_take_others = has_others && barrier::heavy().inspect_err(report_no_barrier).is_ok();
+        for cache in self.threads.all().filter(|cache| may_take_others || !is_other(cache)) {
+            // SAFETY: the gate keeps the thread out, after a barrier if that is another thread. Only a
+            // sweep or the thread itself closes a cache, so none that is shut was closed after the barrier,
+            // unless by a thread that is done with it.
+            cache.gate.sweep_if_shut(|| unsafe { cache.empty(self) });
+        }
+        if has_others && !may_take_others {
+            self.budget.extra.store(self.budget.capacity.load(Relaxed), Relaxed);
+        }
+        self.drain_depot();
+    }
+
+    pub(crate) fn drain_depot(&self) {
+        // SAFETY: the depot holds only free blocks of this pool.
+        self.depot.drain(|class, blocks| unsafe { self.pool.give_blocks(class, blocks) });
+    }
+
+    /// Whether what the caches hold could be a real part of the memory beyond the first region.
+    pub(crate) fn caches_may_hold_memory(&self) -> bool {
+        let capacity = self.budget.capacity.load(Relaxed);
+        let beyond = if self.zone.has_grown() { self.zone.lock().taken_beyond_permanent() } else { 0 };
+        // One cached block keeps a whole slab.
+        capacity != 0 && (1..(16 * capacity).max(BUDGET)).contains(&beyond)
+    }
+}
+
+fn report_no_barrier(errno: &crate::os::Errno) {
+    notice::once!(
+        Other,
+        "idle threads keep what they have cached, up to 8 MiB each, since membarrier failed ({errno}). Allow \
+         it in the seccomp profile; it needs Linux 4.14."
+    );
+}

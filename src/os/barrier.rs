@@ -1,0 +1,29 @@
+//! A fence in two halves, of which one thread pays for both.
+//!
+//! A thread that stores, calls [`light`] and loads, and another that stores, calls [`heavy`] and loads,
+//! cannot both miss the other's store. The light half costs no instruction.
+
+use std::sync::atomic::{Ordering::SeqCst, compiler_fence};
+
+use super::Errno;
+
+fn membarrier(command: libc::c_int) -> Result<(), Errno> {
+    // SAFETY: the call takes no pointer.
+    Errno::check(unsafe { libc::syscall(libc::SYS_membarrier, command, 0, 0) })
+}
+
+/// Call it once, before [`heavy`]. It is quickest while the process has one thread, and children inherit it.
+pub(crate) fn prepare() {
+    // A failure shows again, and is reported, when the barrier is first needed.
+    _ = membarrier(libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED);
+}
+
+#[inline(always)]
+pub(crate) fn light() {
+    compiler_fence(SeqCst);
+}
+
+/// Has every running thread of this process execute a full fence. Needs Linux 4.14.
+pub(crate) fn heavy() -> Result<(), Errno> {
+    membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED)
+}

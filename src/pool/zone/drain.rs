@@ -1,0 +1,272 @@
+//! Emptying sparse memory while the program goes on working.
+//!
+//! When a zone has much more open than is live, a *review* closes every grain that is less than three
+//! quarters full, together with those that a registration joins it to. A block that is freed there goes to
+//! no cache, and new blocks go there only when the open grains are full, lowest first. So what is closed
+//! drains as its blocks are replaced, and can then be deregistered and unmapped.
+
+use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::grain::Flag;
+use super::{State, Urgency, Zone};
+use crate::os::{UPKEEP, clock};
+use crate::pool::class::{Fit, UNIT, UNITS_PER_GRAIN};
+use crate::size::MIB;
+use crate::space::GRAIN;
+
+/// This much may be open however little is live. It is also what a small registration may have.
+pub(super) const SLACK_GRAINS: usize = 16 * MIB / GRAIN;
+
+/// Reviews come in bursts of at most this many, and then one in each interval.
+const REVIEW_BURST: u64 = 48;
+const REVIEW_INTERVAL_MS: u64 = 25;
+
+/// For how long a large request shows that the program may make another.
+const LARGE_MEMORY_MS: u64 = 1000;
+
+/// How often a zone without upkeep looks after itself, while it has work outstanding.
+const ALARM_INTERVAL_MS: u64 = 250;
+
+#[derive(Default)]
+pub(super) struct History {
+    /// The units in slabs that are not in taken blocks, as the pool last said.
+    spare: usize,
+    /// The most that has been live since the last review.
+    peak_live: usize,
+    /// The fewest grains that have been open since then.
+    least_open: usize,
+    /// The time by which the reviews so far will have been paid for.
+    reviews_paid_at: u64,
+    /// The largest request of this period and of the one before, and this period's number.
+    largest: [usize; 2],
+    period: u64,
+}
+
+impl History {
+    #[inline]
+    pub(super) fn note_request(&mut self, fit: Fit) {
+        if fit.window().is_none() {
+            let period = clock::millis() / LARGE_MEMORY_MS;
+            self.largest = match period - self.period {
+                0 => self.largest,
+                1 => [0, self.largest[0]],
+                _ => [0, 0],
+            };
+            self.period = period;
+            self.largest[0] = self.largest[0].max(fit.units);
+        }
+    }
+}
+
+impl State {
+    #[inline]
+    pub(super) fn live(&self) -> usize {
+        self.taken.saturating_sub(self.drain.spare)
+    }
+
+    /// Whether this many open grains are too many for `live` units.
+    #[inline]
+    fn is_too_many(open: usize, live: usize) -> bool {
+        open > SLACK_GRAINS + (live + live / 4) / UNITS_PER_GRAIN
+    }
+
+    /// A review that found nothing to close is not repeated until something has changed by an eighth.
+    #[inline]
+    fn needs_review(&self) -> bool {
+        let (History { peak_live, least_open, .. }, open, live) =
+            (&self.drain, self.counts.open, self.live());
+        Self::is_too_many(open, live)
+            && (live < peak_live - peak_live / 8 || open > least_open + least_open / 8)
+    }
+
+    #[inline]
+    pub(super) fn note_growth_in_use(&mut self) {
+        self.drain.peak_live = self.drain.peak_live.max(self.live());
+        self.reservation.take_if(|reservation| reservation.is_used && self.taken >= reservation.goal);
+    }
+
+    #[inline]
+    pub(super) fn check_if_unsettled(&mut self) {
+        if self.needs_review() || !UPKEEP.is_heard() && self.is_over_budget() {
+            self.zone().is_unsettled.store(true, Relaxed);
+        }
+    }
+
+    /// The run of grains that registrations join this one to. They can be released only together.
+    pub(super) fn joined_to(&self, number: usize) -> Range<usize> {
+        let is_joined = |number| self.own(number).is_some_and(|grain| grain.joins.get() != 0);
+        let (mut start, mut end) = (number, number + 1);
+        while is_joined(start) {
+            start -= 1;
+        }
+        while is_joined(end) {
+            end += 1;
+        }
+        start..end
+    }
+
+    /// Whether to put a block among grains that are draining. One small block must not keep a registration
+    /// that was made for a far larger heap, or for a far larger block.
+    pub(super) fn is_worth_opening(&self, joined: &Range<usize>, fit: Fit) -> bool {
+        let large = if fit.window().is_none() { self.drain.largest[0].max(self.drain.largest[1]) } else { 0 };
+        joined.len() <= SLACK_GRAINS.max((self.counts.open + self.permanent.len()) / 4)
+            || !Self::is_too_many(joined.len(), large)
+            || !Self::is_too_many(self.counts.open + joined.len(), self.live() + fit.units)
+    }
+
+    /// Opens a grain, and those joined to it.
+    pub(super) fn open(&mut self, number: usize) {
+        if !self.profile.is_uncached {
+            self.joined_to(number).for_each(|number| self.set_open(number, true));
+        }
+    }
+
+    /// Opens the grain of a slab that is draining, unless that would be untidy. Returns whether it may be used.
+    pub(in crate::pool) fn reopen(&mut self, unit: usize, want: &super::Want) -> bool {
+        let number = unit / UNITS_PER_GRAIN;
+        let may_open = !want.tidy || self.is_worth_opening(&self.joined_to(number), want.fit);
+        if may_open {
+            self.open(number);
+        }
+        may_open
+    }
+
+    pub(super) fn set_open(&mut self, number: usize, is_open: bool) {
+        let grain = self.grain(number);
+        if !self.permanent.contains(&number) {
+            self.counts.open = self.counts.open + usize::from(is_open) - usize::from(grain.is_open());
+            self.drain.least_open = self.drain.least_open.min(self.counts.open);
+        }
+        grain.set(Flag::Open, is_open);
+        let is_detoured = !is_open || self.zone().alarm.load(Relaxed) != 0;
+        grain.set_detoured(self.tables.address(number * UNITS_PER_GRAIN), is_detoured);
+    }
+
+    /// Returns `false` if there have been too many reviews lately.
+    fn review(&mut self) -> bool {
+        let now = clock::millis();
+        if self.drain.reviews_paid_at > now + REVIEW_BURST * REVIEW_INTERVAL_MS {
+            return false;
+        }
+        self.drain.reviews_paid_at = self.drain.reviews_paid_at.max(now) + REVIEW_INTERVAL_MS;
+        // Closing what is empty disturbs no cache, and may be enough.
+        self.close_where(|state, joined| joined.clone().all(|number| state.grain(number).taken.get() == 0));
+        if Self::is_too_many(self.counts.open, self.live()) && self.close_where(Self::is_sparse) {
+            self.zone().drains.fetch_add(1, Relaxed);
+            self.zone().call_upkeep();
+        }
+        (self.drain.peak_live, self.drain.least_open) = (self.live(), self.counts.open);
+        true
+    }
+
+    fn is_sparse(&self, grains: &Range<usize>) -> bool {
+        let enough = grains.len() * GRAIN / 4 * 3;
+        let taken: usize = grains.clone().map(|it| usize::from(self.grain(it).taken.get()) * UNIT).sum();
+        // A grain that is all in one large block has no slabs to look at.
+        let has_slabs = |&number: &usize| {
+            let covers = |extent: Range<usize>| extent.end >= (number + 1) * UNITS_PER_GRAIN;
+            self.grain(number).taken.get() != 0 && !self.grain(number).straddler().is_some_and(covers)
+        };
+        let spare = || grains.clone().filter(has_slabs).map(|it| self.tables.spare_in(it)).sum::<usize>();
+        taken < enough || taken < enough + spare()
+    }
+
+    /// Returns whether it closed any.
+    fn close_where(&mut self, chosen: impl Fn(&Self, &Range<usize>) -> bool) -> bool {
+        let (mut number, mut any) = (self.bounds.start, false);
+        while number < self.bounds.end {
+            if self.permanent.contains(&number) {
+                number = self.permanent.end;
+            } else if self.own(number).is_some_and(|grain| grain.is_open()) {
+                let joined = self.joined_to(number);
+                if !self.is_reserved(&joined) && chosen(self, &joined) {
+                    joined.clone().for_each(|number| self.set_open(number, false));
+                    any = true;
+                }
+                number = joined.end;
+            } else {
+                number += 1;
+            }
+        }
+        any
+    }
+
+    pub(super) fn is_reserved(&self, grains: &Range<usize>) -> bool {
+        self.reservation
+            .as_ref()
+            .is_some_and(|it| it.grains.start < grains.end && grains.start < it.grains.end)
+    }
+
+    /// With no upkeep thread, nothing would bring the zone back to work that it has put off, since the
+    /// fast path calls nobody. So while the alarm is set, every free takes a detour past [`Zone::tick`].
+    fn set_alarm(&mut self, is_set: bool) {
+        let at = if is_set { clock::millis() + ALARM_INTERVAL_MS } else { 0 };
+        if (self.zone().alarm.swap(at, Relaxed) != 0) != is_set {
+            for number in self.bounds.clone() {
+                if let Some(grain) = self.own(number) {
+                    self.set_open(number, grain.is_open());
+                }
+            }
+        }
+    }
+}
+
+impl Zone {
+    /// Tells the zone how many of its taken bytes are free blocks in slabs.
+    pub(in crate::pool) fn note_spare(&self, bytes: usize) {
+        let mut state = self.lock();
+        state.drain.spare = bytes / UNIT;
+        state.note_growth_in_use();
+        state.check_if_unsettled();
+    }
+
+    #[inline]
+    pub(crate) fn is_unsettled(&self) -> bool {
+        self.is_unsettled.load(Relaxed)
+    }
+
+    /// Makes a review if one is due, and without upkeep gives back what is over the budget. Call it with no
+    /// lock held.
+    #[cold]
+    pub(in crate::pool) fn settle(&self) {
+        let mut state = self.lock();
+        self.is_unsettled.store(false, Relaxed);
+        let is_put_off = state.needs_review() && !state.review();
+        if UPKEEP.is_heard() {
+            if is_put_off {
+                self.is_unsettled.store(true, Relaxed);
+                self.call_upkeep();
+            }
+            return;
+        }
+        if state.is_over_budget() {
+            drop(state);
+            self.release(Urgency::Excess);
+            state = self.lock();
+        }
+        if (is_put_off || state.keeps_more_than_promised()) && self.alarm.load(Relaxed) == 0 {
+            state.set_alarm(true);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn has_alarm(&self) -> bool {
+        self.alarm.load(Relaxed) != 0
+    }
+
+    /// Does what was put off, if the alarm has gone.
+    pub(in crate::pool) fn tick(&self, spare: impl FnOnce() -> usize) {
+        let alarm = self.alarm.load(Relaxed);
+        if alarm == 0 || clock::millis() < alarm {
+            return;
+        }
+        self.note_spare(spare());
+        self.lock().set_alarm(true);
+        self.release(Urgency::Stale);
+        let mut state = self.lock();
+        let is_put_off = state.needs_review() && !state.review();
+        let is_needed = !UPKEEP.is_heard() && (is_put_off || state.keeps_more_than_promised());
+        state.set_alarm(is_needed);
+    }
+}

@@ -1,0 +1,183 @@
+//! What a zone knows of each of its grains.
+
+use std::ops::Range;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8};
+
+use super::Zone;
+use crate::os::{Relaxed8, Relaxed16, Relaxed32, Relaxed64, Zeroable};
+use crate::settings::Pages;
+use crate::space::GRAIN;
+
+/// Written under its zone's lock. "Its start" is the boundary between it and the grain before.
+#[repr(align(64))]
+pub(crate) struct Grain {
+    /// Null while it is in no zone.
+    zone: AtomicPtr<Zone>,
+    /// When it was mapped, or last fell empty, in milliseconds.
+    pub(super) emptied_at: Relaxed64,
+    /// The units of the extent that straddles its start, if one does.
+    straddler_start: Relaxed32,
+    straddler_end: Relaxed32,
+    /// While there are any, its pages stay.
+    pub(super) pins: Relaxed32,
+    /// The registrations that begin or end at its start. No new extent straddles that.
+    pub(super) fences: Relaxed32,
+    /// The registrations that have both it and the grain before.
+    pub(super) joins: Relaxed32,
+    /// The threads that are registering it for blocks to come. It does not count as empty meanwhile.
+    pub(super) claims: Relaxed32,
+    /// The units in extents.
+    pub(super) taken: Relaxed16,
+    /// The units from this one on have not been handed out since the kernel zeroed them.
+    pub(super) fresh_from: Relaxed16,
+    pages: Relaxed8,
+    was_ever_mapped: AtomicBool,
+    flags: Relaxed8,
+}
+
+// SAFETY: every field is an atomic.
+unsafe impl Zeroable for Grain {}
+
+#[derive(Clone, Copy)]
+#[repr(u8)]
+pub(super) enum Flag {
+    /// Its free blocks are in circulation. A grain without this is draining.
+    Open = 1,
+    /// It counts in [`DETOURS`].
+    Detoured = 2,
+    /// It is registered with every device that an arena's buffers must be.
+    Ready = 4,
+    /// Its pages are being dropped, so it must not be pinned.
+    Dropping = 8,
+    /// It is being registered for one large block, which smaller ones should not wait for.
+    Spoken = 16,
+    /// A device would not let go of it, so no block is put there again.
+    Condemned = 32,
+}
+
+/// For each grain, by the low bits of its address, non-zero if a free there must take the slow path.
+///
+/// Grains that are 128 GiB apart share a count. That can send a free the slow way, but never the fast.
+static DETOURS: [AtomicU8; 1 << 16] = [const { AtomicU8::new(0) }; _];
+
+#[inline(always)]
+fn detours_at(address: usize) -> &'static AtomicU8 {
+    &DETOURS[usize::from((address / GRAIN) as u16)]
+}
+
+/// Whether a freed block may go straight into a cache. One load, from a table that seldom changes.
+#[inline(always)]
+pub(crate) fn may_cache(block: usize) -> bool {
+    detours_at(block).load(Relaxed) == 0
+}
+
+impl Grain {
+    /// Without the zone's lock, the answer holds only for as long as a block there lives.
+    #[inline(always)]
+    pub(in crate::pool) fn zone(&self) -> Option<&'static Zone> {
+        // SAFETY: zones are never freed. Acquire: pairs with `enter`, so the zone is whole.
+        unsafe { self.zone.load(Acquire).as_ref() }
+    }
+
+    #[inline(always)]
+    pub(in crate::pool) fn was_ever_mapped(&self) -> bool {
+        self.was_ever_mapped.load(Relaxed)
+    }
+
+    pub(super) fn enter(&self, zone: &'static Zone, pages: Pages, now: u64) {
+        debug_assert!(self.zone().is_none() && self.taken.get() == 0 && self.pins.get() == 0);
+        self.flags.set(0);
+        // The pages of hugetlb are there from the start.
+        self.fresh_from.set(pages.hugetlb_size().is_some().into());
+        self.emptied_at.set(now);
+        self.pages.set(pages as u8);
+        self.was_ever_mapped.store(true, Relaxed);
+        self.zone.store(std::ptr::from_ref(zone).cast_mut(), Release);
+    }
+
+    pub(super) fn leave(&self) {
+        debug_assert!(self.taken.get() == 0 && self.pins.get() == 0 && !self.has(Flag::Detoured));
+        self.zone.store(std::ptr::null_mut(), Release);
+    }
+
+    #[inline(always)]
+    pub(super) fn has(&self, flag: Flag) -> bool {
+        self.flags.get() & flag as u8 != 0
+    }
+
+    pub(super) fn set(&self, flag: Flag, on: bool) {
+        self.flags.set(if on { self.flags.get() | flag as u8 } else { self.flags.get() & !(flag as u8) });
+    }
+
+    #[inline(always)]
+    pub(in crate::pool) fn is_open(&self) -> bool {
+        self.has(Flag::Open)
+    }
+
+    /// `address` is this grain's.
+    pub(super) fn set_detoured(&self, address: usize, on: bool) {
+        if self.has(Flag::Detoured) != on {
+            self.set(Flag::Detoured, on);
+            detours_at(address).fetch_add(if on { 1 } else { u8::MAX }, Relaxed);
+        }
+    }
+
+    /// What it really got: never `Auto`.
+    pub(super) fn pages(&self) -> Pages {
+        Pages::ALL.get(usize::from(self.pages.get())).copied().unwrap_or(Pages::Base)
+    }
+
+    /// A hugetlb page that was dropped may not be there to fault in again, which would be `SIGBUS`.
+    pub(super) fn is_purgeable(&self) -> bool {
+        self.pages().hugetlb_size().is_none()
+    }
+
+    /// It has pages, and nothing keeps them.
+    #[inline(always)]
+    pub(super) fn is_idle(&self) -> bool {
+        self.taken.get() == 0 && self.fresh_from.get() != 0 && self.pins.get() == 0
+    }
+
+    #[inline(always)]
+    pub(super) fn straddler(&self) -> Option<Range<usize>> {
+        let end = self.straddler_end.get() as usize;
+        (end != 0).then(|| self.straddler_start.get() as usize..end)
+    }
+
+    /// An empty range at zero stands for none.
+    #[inline(always)]
+    pub(super) fn set_straddler(&self, units: &Range<usize>) {
+        self.straddler_start.set(units.start as u32);
+        self.straddler_end.set(units.end as u32);
+    }
+}
+
+/// The parts of an extent, in units, that may not be zero.
+#[derive(Default)]
+pub(crate) struct Dirty {
+    runs: [Range<usize>; 8],
+    count: usize,
+}
+
+impl Dirty {
+    /// Runs come in rising order. When there are too many, the last one takes in the rest.
+    pub(in crate::pool) fn note(&mut self, run: Range<usize>) {
+        if run.is_empty() {
+            return;
+        }
+        let is_full = self.count == self.runs.len();
+        if let Some(last) = self.runs.get_mut(self.count.wrapping_sub(1))
+            && (is_full || last.end == run.start)
+        {
+            last.end = run.end;
+        } else if let Some(next) = self.runs.get_mut(self.count) {
+            *next = run;
+            self.count += 1;
+        }
+    }
+
+    pub(in crate::pool) fn runs(self) -> impl Iterator<Item = Range<usize>> {
+        self.runs.into_iter().take(self.count)
+    }
+}

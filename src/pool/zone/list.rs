@@ -1,0 +1,119 @@
+//! Every zone there has ever been.
+//!
+//! A pin may outlive the arena whose memory it is on, and a grain's zone is looked up with no lock. So a
+//! zone is never freed. One whose owner has gone is emptied by upkeep, and then serves the next.
+
+use std::mem::MaybeUninit;
+use std::ptr;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicPtr, AtomicUsize};
+
+use super::{Profile, State, Zone};
+use crate::os::fork::Phase;
+use crate::os::{Lock, memory};
+use crate::pool::tables::Tables;
+use crate::space::Failure;
+
+const ZONES_PER_MAPPING: usize = 16;
+
+pub(crate) struct Zones {
+    newest: AtomicPtr<Zone>,
+    /// Room for those to come. It is held to add a zone to the list.
+    room: Lock<&'static mut [MaybeUninit<Zone>]>,
+    /// The zones that have no owner.
+    abandoned: AtomicUsize,
+    /// Runs of grains, over all zones.
+    pub(super) runs: AtomicUsize,
+}
+
+impl Zones {
+    pub(in crate::pool) fn new() -> Self {
+        Self { newest: AtomicPtr::default(), room: Lock::new(&mut []), abandoned: 0.into(), runs: 0.into() }
+    }
+
+    /// Newest first.
+    pub(crate) fn all(&self) -> impl Iterator<Item = &'static Zone> + use<> {
+        // SAFETY: the links hold only null and zones, which are never freed. Acquire: pairs with `add`.
+        let follow = |link: &AtomicPtr<Zone>| unsafe { link.load(Acquire).as_ref() };
+        std::iter::successors(follow(&self.newest), move |zone: &&'static Zone| follow(&zone.older))
+    }
+
+    /// How many separate runs of memory the heap has.
+    pub(crate) fn regions(&self) -> usize {
+        self.runs.load(Relaxed)
+    }
+
+    fn reuse(&self, profile: Profile) -> Option<&'static Zone> {
+        if self.abandoned.load(Relaxed) == 0 {
+            return None;
+        }
+        for zone in self.all().filter(|zone| zone.held() == 0) {
+            let mut state = zone.lock();
+            if !state.has_owner && state.counts.held == 0 {
+                *state = State::new(zone.tables, Some(zone), profile);
+                self.abandoned.fetch_sub(1, Relaxed);
+                return Some(zone);
+            }
+        }
+        None
+    }
+
+    fn add(&self, tables: &'static Tables, profile: Profile) -> Result<&'static Zone, Failure> {
+        let mut room = self.room.lock();
+        if room.is_empty() {
+            // Not under the lock, since another library's `mmap` hook may allocate.
+            drop(room);
+            let fresh = memory::map_for_ever(ZONES_PER_MAPPING).map_err(Failure::SideTables)?;
+            room = self.room.lock();
+            *room = fresh;
+        }
+        let place = room.split_off_first_mut().ok_or(Failure::SideTables(crate::os::Errno(libc::ENOMEM)))?;
+        let zone: &'static Zone = place.write(Zone {
+            tables,
+            state: Lock::new(State::new(tables, None, profile)),
+            reshaping: Lock::new(()),
+            held: <_>::default(),
+            permanent: <_>::default(),
+            is_unsettled: false.into(),
+            wants_upkeep: false.into(),
+            alarm: 0.into(),
+            drains: 0.into(),
+            older: self.newest.load(Relaxed).into(),
+        });
+        zone.lock().zone = Some(zone);
+        self.newest.store(ptr::from_ref(zone).cast_mut(), Release);
+        Ok(zone)
+    }
+
+    pub(in crate::pool) fn hold_outer_locks(&self, phase: Phase) {
+        phase.hold(&self.room);
+        self.all().for_each(|zone| phase.hold(&zone.reshaping));
+    }
+
+    pub(in crate::pool) fn hold_inner_locks(&self, tables: &Tables, phase: Phase) {
+        if phase.is_child() {
+            // Two zones may have a fence on one grain, so all are cleared before any puts its own back.
+            let fenced = tables.grains.entries().filter(|(_, grain)| grain.fences.get() != 0);
+            fenced.for_each(|(_, grain)| grain.fences.set(0));
+        }
+        self.all().for_each(|zone| phase.hold_and(&zone.state, |state| state.around_fork(phase)));
+    }
+}
+
+impl Zone {
+    /// An empty zone.
+    pub(crate) fn create(tables: &'static Tables, profile: Profile) -> Result<&'static Self, Failure> {
+        match tables.zones.reuse(profile) {
+            Some(zone) => Ok(zone),
+            None => tables.zones.add(tables, profile),
+        }
+    }
+
+    /// Its owner has no extent left in it, and does not use it again.
+    pub(crate) fn abandon(&self) {
+        let mut state = self.lock();
+        debug_assert!(state.has_owner && state.is_closed);
+        state.has_owner = false;
+        self.tables.zones.abandoned.fetch_add(1, Relaxed);
+    }
+}

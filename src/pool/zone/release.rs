@@ -1,0 +1,277 @@
+//! Giving pages that nothing pins back to the kernel.
+//!
+//! A long run of free grains is unmapped and leaves the zone. A short one between blocks is only purged,
+//! since each hole would be one more of the process's limited mappings.
+
+use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::grain::Flag;
+use super::growth::Reshaping;
+use super::{State, Zone, units_of};
+use crate::os::{clock, memory, notice};
+use crate::pool::class::UNITS_PER_GRAIN;
+use crate::pool::tables::Tables;
+use crate::space::GRAIN;
+
+/// For how long a grain must have been empty before upkeep takes its pages.
+const STALE_MS: u64 = 600;
+
+/// The shortest hole that is worth a mapping, in grains.
+const LEAST_HOLE: usize = 8;
+
+/// The most grains with pages that go in one system call, which growth may be waiting for.
+const BATCH: usize = 32;
+
+/// Which free memory should go.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Urgency {
+    /// What is over the budget of a zone that has no upkeep.
+    Excess,
+    /// What has not been needed for a while.
+    Stale,
+    /// All that may.
+    All,
+}
+
+/// Free grains that are out of the zone's tree for the length of a system call.
+struct Run {
+    grains: Range<usize>,
+    is_unmapped: bool,
+}
+
+/// How far down a release has got, and what it has seen.
+struct Progress {
+    below: usize,
+    /// How many more idle grains should go.
+    wanted: usize,
+    /// The grains that have been empty since this time or longer may go.
+    empty_since: u64,
+    met_young_grains: bool,
+}
+
+impl Zone {
+    /// Returns whether anything is left that will be stale later. Call it with no lock held.
+    pub(crate) fn release(&self, urgency: Urgency) -> bool {
+        // Only upkeep and `trim` may wait. The others are frees.
+        let may_wait = urgency == Urgency::All || crate::os::thread::is_ours();
+        let Some(reshaping) = (if may_wait { Some(self.reshape()) } else { self.try_reshape() }) else {
+            return true;
+        };
+        let mut progress = self.begin_release(urgency);
+        let mut reshaping = Some(reshaping);
+        while let Some(held) = reshaping.take().or_else(|| may_wait.then(|| self.reshape()))
+            && self.release_run(&held, urgency, &mut progress)
+        {
+            // A thread that must grow gets its turn between two runs.
+            reshaping = (!may_wait).then_some(held);
+        }
+        progress.met_young_grains
+    }
+
+    pub(super) fn release_while(&self, reshaping: &Reshaping<'_>, urgency: Urgency) {
+        let mut progress = self.begin_release(urgency);
+        while self.release_run(reshaping, urgency, &mut progress) {}
+    }
+
+    /// Whether anything has changed since the last call that upkeep should look at.
+    pub(crate) fn take_call_for_upkeep(&self) -> bool {
+        self.wants_upkeep.load(Relaxed) && self.wants_upkeep.swap(false, Relaxed)
+    }
+
+    fn begin_release(&self, urgency: Urgency) -> Progress {
+        Progress {
+            below: usize::MAX / UNITS_PER_GRAIN,
+            wanted: if urgency == Urgency::Excess { self.lock().excess() } else { usize::MAX },
+            empty_since: match urgency {
+                Urgency::Stale => clock::millis().saturating_sub(STALE_MS),
+                Urgency::Excess | Urgency::All => u64::MAX,
+            },
+            met_young_grains: false,
+        }
+    }
+
+    /// Returns whether there may be more.
+    fn release_run(&self, _: &Reshaping<'_>, urgency: Urgency, progress: &mut Progress) -> bool {
+        let mut state = self.lock();
+        let idle_before = state.counts.idle;
+        let Some(Run { grains, is_unmapped }) = state.take_run(urgency, progress) else {
+            state.excuse_the_rest_unless(progress.met_young_grains);
+            return false;
+        };
+        let (is_limited, idle) = (state.profile.source.is_limited, idle_before - state.counts.idle);
+        if urgency == Urgency::Excess {
+            state.budget.note_purged(idle);
+        }
+        drop(state);
+
+        self.tables.discard_sheets(grains.clone());
+        if is_unmapped {
+            // SAFETY: the grains were free and not pinned, and no zone has them now.
+            unsafe { self.tables.space.unmap(grains, is_limited) };
+            return true;
+        }
+        // SAFETY: the grains are free, and while they are `Dropping` nothing can take or pin them.
+        let is_purged = unsafe { self.tables.purge(grains.clone()) };
+        let mut state = self.lock();
+        for grain in grains.clone().map(|number| self.tables.grain(number)) {
+            grain.set(Flag::Dropping, false);
+            state.edit(grain, |grain| {
+                grain.fresh_from.set(if is_purged { 0 } else { UNITS_PER_GRAIN as u16 })
+            });
+        }
+        state.free.merge(units_of(&grains));
+        if !is_purged {
+            state.excuse_the_rest();
+        }
+        true
+    }
+
+    /// Ends the owner's use of the zone. Nothing more is registered, and the permanent grains may go.
+    pub(crate) fn close(&self) {
+        let mut state = self.lock();
+        if std::mem::replace(&mut state.is_closed, true) {
+            return;
+        }
+        let permanent = state.permanent.clone();
+        if !permanent.is_empty() {
+            permanent.clone().for_each(|number| state.set_open(number, false));
+            state.fence(&permanent, -1);
+            state.count_runs(&permanent, false);
+            state.permanent = 0..0;
+            state.count_runs(&permanent, true);
+            self.permanent.set(0);
+        }
+    }
+}
+
+impl State {
+    fn excuse_the_rest_unless(&mut self, more_will_go: bool) {
+        if !more_will_go {
+            self.excuse_the_rest();
+        }
+    }
+
+    /// Takes out the highest run that should go.
+    fn take_run(&mut self, urgency: Urgency, progress: &mut Progress) -> Option<Run> {
+        while progress.wanted != 0 {
+            let free = self.free.last_before(progress.below * UNITS_PER_GRAIN, UNITS_PER_GRAIN)?;
+            let whole = free.start.div_ceil(UNITS_PER_GRAIN)..free.end / UNITS_PER_GRAIN;
+            let Some(run) = self.run_in(whole.clone(), urgency, progress) else {
+                progress.below = free.start / UNITS_PER_GRAIN;
+                continue;
+            };
+            progress.below = run.grains.start;
+            self.free.carve(free, units_of(&run.grains));
+            if run.is_unmapped {
+                self.count_runs(&run.grains, false);
+                self.set_held(self.counts.held - run.grains.len());
+            }
+            for number in run.grains.clone() {
+                let grain = self.grain(number);
+                progress.wanted = progress.wanted.saturating_sub(grain.is_idle().into());
+                self.edit(grain, |grain| grain.fresh_from.set(0));
+                if run.is_unmapped {
+                    self.set_open(number, false);
+                    grain.set_detoured(self.tables.address(number * UNITS_PER_GRAIN), false);
+                    grain.leave();
+                } else {
+                    grain.set(Flag::Dropping, true);
+                }
+            }
+            if run.is_unmapped && self.is_reserved(&run.grains) {
+                self.reservation = None;
+            }
+            return Some(run);
+        }
+        None
+    }
+
+    /// The highest run that should go among these free grains.
+    fn run_in(&self, whole: Range<usize>, urgency: Urgency, progress: &mut Progress) -> Option<Run> {
+        let is_edge = self.own(whole.start.wrapping_sub(1)).is_none() || self.own(whole.end).is_none();
+        let is_worth_a_hole = urgency == Urgency::All || whole.len() >= LEAST_HOLE || is_edge;
+        // `Some(true)` to unmap a grain, `Some(false)` to purge it, and `None` to leave it.
+        let mut fate = |number: usize| {
+            let grain = self.grain(number);
+            let is_permanent = self.permanent.contains(&number);
+            let unmaps = !is_permanent && (is_worth_a_hole || !grain.is_purgeable());
+            let purges =
+                grain.is_idle() && grain.is_purgeable() && !(is_permanent && self.profile.keeps_pages);
+            if grain.pins.get() != 0 || !(unmaps || purges) {
+                return None;
+            }
+            let is_young = grain.emptied_at.get() > progress.empty_since;
+            progress.met_young_grains |= is_young;
+            (!is_young).then_some(unmaps)
+        };
+        // Pages larger than a grain go whole or not at all.
+        let step = self.profile.source.pages.hugetlb_size().map_or(1, |page| page / GRAIN);
+        let mut end = whole.end.min(progress.below) / step * step;
+        let most_idle = BATCH.min(progress.wanted).max(step);
+        while end >= whole.start + step {
+            let (is_unmapped, mut start, mut idle) = (fate(end - 1), end, 0);
+            while is_unmapped.is_some()
+                && start > whole.start
+                && idle < most_idle
+                && fate(start - 1) == is_unmapped
+            {
+                start -= 1;
+                idle += usize::from(self.grain(start).is_idle());
+            }
+            match (is_unmapped, start.next_multiple_of(step)) {
+                (Some(is_unmapped), start) if start < end => {
+                    return Some(Run { grains: start..end, is_unmapped });
+                }
+                _ => end -= step,
+            }
+        }
+        None
+    }
+}
+
+impl Tables {
+    /// Returns whether the pages went.
+    ///
+    /// # Safety
+    /// The grains' contents are dead, and they are marked as `Dropping`.
+    unsafe fn purge(&self, grains: Range<usize>) -> bool {
+        let range = self.space.addresses(grains);
+        memory::announce_unmapping(range.clone());
+        // SAFETY: nobody needs the contents, and the mark keeps devices away.
+        let purged = unsafe { memory::discard(range) };
+        if let Err(errno) = purged {
+            notice::once!(
+                Other,
+                "idle pages cannot be given back to the kernel (madvise: {errno}). After mlockall, that needs \
+                 Linux 5.18."
+            );
+        }
+        purged.is_ok()
+    }
+
+    /// Drops the pages of the first run of whole grains in `range` that nothing pins, and returns the run.
+    ///
+    /// # Safety
+    /// The range is inside a block of the caller's, and its contents are dead.
+    pub(in crate::pool) unsafe fn drop_pages_in(&self, range: Range<usize>) -> Option<Range<usize>> {
+        let whole = self.space.grain_of(range.start + GRAIN - 1)..self.space.grain_of(range.end);
+        if whole.is_empty() {
+            return None;
+        }
+        let state = self.lock_zone_at(range.start)?;
+        let may_drop =
+            |&number: &usize| self.grain(number).pins.get() == 0 && self.grain(number).is_purgeable();
+        let start = whole.clone().find(may_drop)?;
+        let run = start..start + (start..whole.end).take_while(may_drop).count();
+        let mark = |on| run.clone().for_each(|number| self.grain(number).set(Flag::Dropping, on));
+        mark(true);
+        let zone = state.zone();
+        drop(state);
+        // SAFETY: the grains lie in the range, and have just been marked.
+        let is_purged = unsafe { self.purge(run.clone()) };
+        let _state = zone.lock();
+        mark(false);
+        is_purged.then(|| self.space.addresses(run))
+    }
+}

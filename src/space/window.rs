@@ -1,0 +1,122 @@
+//! Choosing the heap's size and address. The address is always a multiple of the size.
+//!
+//! The addresses are not reserved: `ulimit -v`, `mlockall` and core dumps would all count them. They are
+//! chosen far from where the kernel puts anything unasked, and mapped as they are needed.
+//!
+//! ```text
+//! base                 base + size / 2      base + size
+//! | fixed arenas       | everything else    | side tables | anchor
+//! ```
+//!
+//! The anchor is one page that stays mapped, so that a second copy of this crate looks elsewhere.
+
+use std::ops::Range;
+
+use super::{Failure, GRAIN, TABLE_BYTES};
+use crate::os::notice::once;
+use crate::os::{Errno, limits, memory, pages};
+use crate::size::Size;
+
+/// The same on most machines, so that one `BASE` and one set of offsets serve a whole cluster.
+const FULL_SIZE: usize = 1 << 40;
+
+/// The pool numbers its 4 KiB units in 32 bits.
+const LARGEST: usize = 8 << 40;
+const SMALLEST: usize = 1 << 28;
+
+/// How many places are tried for each size.
+const PLACES: usize = 8;
+
+/// `size` is a power of two.
+pub(super) fn choose(size: Option<usize>, base: Option<usize>) -> Result<Range<usize>, Failure> {
+    let mut size = size.unwrap_or_else(|| size_for(limits::ram()));
+    if let Some(base) = base
+        && take_chosen(base, size)
+    {
+        return Ok(base..base + size);
+    }
+    // A kernel with a small address space, or a sanitizer, may have no place for the first size.
+    let mut errno = Errno(libc::ENOMEM);
+    while size >= SMALLEST {
+        for base in places(size) {
+            match take(base, size) {
+                Ok(()) => return Ok(base..base + size),
+                Err(refusal) => errno = refusal,
+            }
+        }
+        size /= 2;
+    }
+    Err(Failure::Window(errno))
+}
+
+fn size_for(ram: usize) -> usize {
+    ram.saturating_mul(4).clamp(FULL_SIZE, LARGEST).next_power_of_two()
+}
+
+/// The kernel maps downwards from the top of the addresses. Under `ulimit -s unlimited` it maps down
+/// from a sixth of them, or up from a third. None of those ever gets to just below a third.
+fn places(size: usize) -> impl Iterator<Item = usize> {
+    let on_the_stack = 0u8;
+    let stack = (&raw const on_the_stack).addr();
+    let stride = 2 * size;
+    let highest = stack.next_power_of_two() / 16 * 5 / stride;
+    // As random as the kernel has made the stack's address.
+    let slots = (0..PLACES).map(move |turn| highest.saturating_sub((turn + (stack >> 24)) % PLACES));
+    // ThreadSanitizer leaves a program only the lowest.
+    slots.chain([1]).filter(|&slot| slot != 0).map(move |slot| slot * stride)
+}
+
+/// Drops the anchor, if the window is free.
+fn take(base: usize, size: usize) -> Result<(), Errno> {
+    let end = base.checked_add(size + size / GRAIN * TABLE_BYTES).ok_or(Errno(libc::ENOMEM))?;
+    let anchor = end..end + pages::base_size();
+    // A hint is let go both where it is taken and where there are no such addresses.
+    memory::reserve_by_hint(anchor.clone()).map_err(|_| Errno(libc::ENOMEM))?;
+    // The kernel looks for an overlap before it looks at any limit, so no other error matters.
+    let (spare, result) = match memory::reserve(base..end) {
+        Ok(()) => (base..end, Ok(())),
+        Err(errno @ Errno(libc::EEXIST)) => (anchor, Err(errno)),
+        Err(_) => return Ok(()),
+    };
+    // SAFETY: just mapped, and shown to nobody.
+    unsafe { memory::unmap(spare) }?;
+    result
+}
+
+fn take_chosen(base: usize, size: usize) -> bool {
+    let problem = if base == 0 || !base.is_multiple_of(size) {
+        "it must be a multiple of that size, and not 0"
+    } else {
+        match take(base, size) {
+            Ok(()) => return true,
+            Err(Errno(libc::EEXIST)) => "something else is mapped in that range (see /proc/PID/maps)",
+            Err(_) => "the kernel gives this process no such addresses",
+        }
+    };
+    let size = Size(size);
+    once!(
+        Setting,
+        "RDMA_HEAP_BASE={base:#x} cannot place a heap of {size}: {problem}. The heap is elsewhere. \
+         0x200000000000 is usually free."
+    );
+    false
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::size::GIB;
+
+    #[test]
+    fn the_size_is_a_power_of_two_above_ram() {
+        assert_eq!(size_for(8 * GIB), FULL_SIZE);
+        assert_eq!(size_for(768 * GIB), 4 * FULL_SIZE);
+        assert_eq!(size_for(usize::MAX), LARGEST);
+    }
+
+    #[test]
+    fn two_heaps_in_one_process_get_windows_apart() {
+        let [one, other] = [(); 2].map(|()| choose(None, None).unwrap());
+        assert!(one.start.abs_diff(other.start) >= 2 * one.len() && other.start.is_multiple_of(other.len()));
+    }
+}
