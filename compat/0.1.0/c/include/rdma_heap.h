@@ -1,0 +1,542 @@
+/* rdma-heap: a size-aligned slab heap on huge pages, registered once with the RDMA NIC.
+ *
+ * A call that returns `int` returns 0 or an errno. One that returns a block returns NULL and sets
+ * `errno`. Either way, `rdma_heap_last_error` then has the cause and the fix.
+ * Every call may be made from any thread.
+ *
+ * SPDX-License-Identifier: MIT OR Apache-2.0
+ * Generated from crates/c by `scripts/checks/c --header`. Do not edit. */
+
+#ifndef RDMA_HEAP_H
+#define RDMA_HEAP_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+struct ibv_pd;
+struct fid_domain;
+struct fi_info;
+
+/**
+ * The alignment that every block has.
+ */
+#define RDMA_HEAP_MIN_ALIGN 16
+
+/**
+ * The largest alignment that a block may ask for: 4 GiB.
+ */
+#define RDMA_HEAP_MAX_ALIGN 4294967296
+
+/**
+ * The local device may write the memory, as for a receive. It can always read.
+ * These four have the values of the `IBV_ACCESS_` flags of the same names.
+ */
+#define RDMA_HEAP_LOCAL_WRITE 1
+
+/**
+ * Peers may write the memory. Implies local writes.
+ */
+#define RDMA_HEAP_REMOTE_WRITE 2
+
+/**
+ * Peers may read the memory.
+ */
+#define RDMA_HEAP_REMOTE_READ 4
+
+/**
+ * Peers may do atomic operations on the memory. Implies local writes.
+ */
+#define RDMA_HEAP_REMOTE_ATOMIC 8
+
+/**
+ * For an arena's `pages`: transparent huge pages, else the 2 MiB hugetlb pool, else base pages.
+ */
+#define RDMA_HEAP_PAGES_AUTO 1
+
+/**
+ * Transparent huge pages, or failure.
+ */
+#define RDMA_HEAP_PAGES_TRANSPARENT 2
+
+/**
+ * 2 MiB pages from the hugetlb pool, or failure.
+ */
+#define RDMA_HEAP_PAGES_2M 3
+
+/**
+ * 1 GiB pages from the hugetlb pool, or failure.
+ */
+#define RDMA_HEAP_PAGES_1G 4
+
+/**
+ * The kernel's base pages.
+ */
+#define RDMA_HEAP_PAGES_BASE 5
+
+/**
+ * For an arena's `flags`: its `numa_node` is set.
+ */
+#define RDMA_HEAP_ARENA_NUMA_NODE 1
+
+/**
+ * For `rdma_heap_fabric_attach`: accepts the remote rights that some providers add unasked. A peer
+ * that has a key can then reach a whole region of the heap, or the pages of a cached foreign buffer.
+ */
+#define RDMA_HEAP_FABRIC_IMPLIED_RIGHTS 1
+
+/**
+ * A pool of blocks with a limit, whose memory goes back after a burst.
+ */
+typedef struct rdma_heap_arena rdma_heap_arena;
+
+/**
+ * A device with the heap registered on it.
+ */
+typedef struct rdma_heap_nic rdma_heap_nic;
+
+/**
+ * Describes an arena. Zero is the default for every field. Later versions may add fields at the end.
+ */
+typedef struct {
+    /**
+     * Names it in errors and statistics. It is copied.
+     */
+    const char *name;
+    /**
+     * The bytes to take and register at once, and to keep for its life.
+     */
+    size_t reserve;
+    /**
+     * The most bytes that its blocks may take.
+     */
+    size_t limit;
+    /**
+     * With `fixed_size`, a power of two of 2 MiB or more, makes it one region at this offset from
+     * `rdma_heap_base`. The same calls then give the same offsets in every process.
+     */
+    size_t fixed_offset;
+    /**
+     * See `fixed_offset`, which is a multiple of this.
+     */
+    size_t fixed_size;
+    /**
+     * The devices whose peers get `access` to it. It is registered on no other.
+     * An rkey reaches its whole region, and outlives the block that it was given out for.
+     */
+    rdma_heap_nic *const *expose;
+    /**
+     * How many there are in `expose`.
+     */
+    size_t expose_count;
+    /**
+     * The peers' rights: `RDMA_HEAP_REMOTE_` flags.
+     */
+    unsigned int access;
+    /**
+     * One of `RDMA_HEAP_PAGES_`, which gives it regions of its own.
+     */
+    unsigned int pages;
+    /**
+     * Gives it regions of its own on this node, if `flags` has `RDMA_HEAP_ARENA_NUMA_NODE`.
+     */
+    unsigned int numa_node;
+    /**
+     * `RDMA_HEAP_ARENA_` flags.
+     */
+    unsigned int flags;
+} rdma_heap_arena_options;
+
+/**
+ * The keys of some memory on a libfabric domain.
+ */
+typedef struct {
+    /**
+     * The `desc` argument of `fi_send`, `fi_write` and the rest.
+     */
+    void *desc;
+    /**
+     * The `key` argument of a peer's `fi_read` or `fi_write`.
+     */
+    uint64_t rkey;
+    /**
+     * The `addr` argument that goes with it: an address or an offset, as the domain's `mr_mode` has it.
+     */
+    uint64_t remote_addr;
+    /**
+     * For `rdma_heap_fabric_release`.
+     */
+    void *hold;
+} rdma_heap_fabric_keys;
+
+/**
+ * The keys of some memory on a protection domain.
+ */
+typedef struct {
+    /**
+     * For an `ibv_sge`.
+     */
+    uint32_t lkey;
+    /**
+     * For peers, who use it with the memory's own address.
+     */
+    uint32_t rkey;
+    /**
+     * For `rdma_heap_release`.
+     */
+    void *hold;
+} rdma_heap_keys;
+
+/**
+ * A number of bytes, and the most that it has been.
+ */
+typedef struct {
+    /**
+     * Now.
+     */
+    uint64_t current;
+    /**
+     * The most so far.
+     */
+    uint64_t peak;
+} rdma_heap_usage;
+
+/**
+ * The heap at one moment.
+ */
+typedef struct {
+    /**
+     * In live blocks, each rounded up to its size class. The peak counts whole slabs.
+     */
+    rdma_heap_usage in_use;
+    /**
+     * In regions, touched or not.
+     */
+    rdma_heap_usage committed;
+    /**
+     * On huge pages by the kernel's count, as of the last `rdma_heap_measure_stats`.
+     */
+    rdma_heap_usage huge;
+    /**
+     * Registered, foreign memory included. Each device counts the same memory again.
+     */
+    rdma_heap_usage registered;
+    /**
+     * The heap's limit, or 0 if it has none.
+     */
+    uint64_t limit;
+    /**
+     * The regions now.
+     */
+    uint64_t regions;
+    /**
+     * The registrations now.
+     */
+    uint64_t registrations;
+    /**
+     * The registrations ever made.
+     */
+    uint64_t registrations_made;
+} rdma_heap_stats;
+
+/**
+ * An arena at one moment.
+ */
+typedef struct {
+    /**
+     * In live blocks, each rounded up to its size class. The peak counts whole slabs.
+     */
+    rdma_heap_usage in_use;
+    /**
+     * Taken from the heap, in use or not.
+     */
+    rdma_heap_usage held;
+    /**
+     * Its limit, or 0 if it has none.
+     */
+    uint64_t limit;
+    /**
+     * The allocations that failed or timed out.
+     */
+    uint64_t refusals;
+} rdma_heap_arena_stats;
+
+/**
+ * One device's cache of registrations. Local access to the heap is neither a hit nor a miss.
+ */
+typedef struct {
+    /**
+     * Calls that an entry served.
+     */
+    uint64_t hits;
+    /**
+     * Calls that went to the device.
+     */
+    uint64_t misses;
+    /**
+     * Idle entries that went to make room.
+     */
+    uint64_t evictions;
+    /**
+     * Entries that went because their pages did.
+     */
+    uint64_t invalidations;
+    /**
+     * Misses whose memory could not be watched, and whose entry therefore went with its keys.
+     */
+    uint64_t unwatchable;
+    /**
+     * The entries now.
+     */
+    uint64_t entries;
+    /**
+     * The sum of their lengths.
+     */
+    uint64_t bytes;
+    /**
+     * 0 if no entry can outlive its keys, as where userfaultfd is forbidden. Otherwise 1.
+     */
+    uint64_t watching;
+} rdma_heap_cache_stats;
+
+#ifdef __cplusplus
+extern "C" {
+#endif // __cplusplus
+
+/**
+ * A block of at least `size` bytes, at a multiple of `align`, which is a power of two or 0 for 16.
+ * A size of 0 gets a block of its own.
+ *
+ * Fails with `ENOMEM`, or `EINVAL` for a bad alignment.
+ */
+void *rdma_heap_alloc(size_t size, size_t align);
+
+/**
+ * Like `rdma_heap_alloc`, with the `size` bytes set to zero.
+ */
+void *rdma_heap_alloc_zeroed(size_t size, size_t align);
+
+/**
+ * Gives a block a new size and alignment, and keeps its bytes. An arena's block stays in its arena.
+ * NULL gets a new block, and a size of 0 does not free. After a failure the block is as it was.
+ *
+ * # Safety
+ * After a success, use only the returned pointer.
+ */
+void *rdma_heap_realloc(void *block, size_t size, size_t align);
+
+/**
+ * Frees a block of the heap or of an arena, and leaves `errno` alone. NULL is ignored. Any other
+ * pointer that is not a live block gets one line on standard error, and changes nothing.
+ *
+ * # Safety
+ * Nothing uses the block afterwards, nor does a transfer that is still posted.
+ */
+void rdma_heap_free(void *block);
+
+/**
+ * The bytes that a block really has, all of which may be used. 0 if it is not the start of a block.
+ */
+size_t rdma_heap_usable_size(const void *block);
+
+/**
+ * Gives back now all the idle memory that may go, deregistering it first.
+ */
+void rdma_heap_trim(void);
+
+/**
+ * The heap's first address, a multiple of `rdma_heap_size`. NULL if the kernel gave no addresses.
+ */
+void *rdma_heap_base(void);
+
+/**
+ * The span of addresses that the heap has reserved, a power of two.
+ */
+size_t rdma_heap_size(void);
+
+/**
+ * Fails with `EINVAL` if one of the heap's environment variables could not be honoured.
+ */
+int rdma_heap_check_settings(void);
+
+/**
+ * Why this thread's last failed call failed, with the numbers and the fix. Never NULL: it is empty
+ * before the first failure. The next failure on this thread overwrites it.
+ */
+const char *rdma_heap_last_error(void);
+
+/**
+ * Deregisters everything and frees `nic`. Its domain may be destroyed afterwards.
+ *
+ * Fails with `EBUSY`, and changes nothing, while keys with a `hold` have not been released.
+ * After any other failure `nic` is freed all the same.
+ *
+ * # Safety
+ * No other call is using `nic`, and no transfer is using its keys.
+ */
+int rdma_heap_detach(rdma_heap_nic *nic);
+
+/**
+ * Makes `nic` forget its cached registrations of foreign memory that touch these bytes.
+ *
+ * `free`, `munmap` and the like are seen without this. It is for the few operations that the kernel
+ * does not report, such as `shmat` with `SHM_REMAP`.
+ *
+ * # Safety
+ * `nic` is attached.
+ */
+int rdma_heap_invalidate(rdma_heap_nic *nic, const void *addr, size_t len);
+
+/**
+ * Makes an arena. `size` is `sizeof *options`. NULL options give the defaults.
+ *
+ * Fails with `E2BIG` if the options set a field that this version of the library does not have.
+ *
+ * # Safety
+ * The devices in `expose` are attached.
+ */
+int rdma_heap_arena_create(const rdma_heap_arena_options *options, size_t size, rdma_heap_arena **arena);
+
+/**
+ * Like `rdma_heap_alloc`, from an arena. Free the block with `rdma_heap_free`.
+ *
+ * At the arena's limit it fails at once with `EAGAIN`, or with `EINVAL` if the block could never fit.
+ *
+ * # Safety
+ * `arena` has not been destroyed.
+ */
+void *rdma_heap_arena_alloc(rdma_heap_arena *arena, size_t size, size_t align);
+
+/**
+ * Like `rdma_heap_arena_alloc`, but at the limit it waits for a block to be freed, and fails with
+ * `ETIMEDOUT` after `milliseconds`.
+ *
+ * # Safety
+ * `arena` has not been destroyed.
+ */
+void *rdma_heap_arena_alloc_timeout(rdma_heap_arena *arena, size_t size, size_t align, uint64_t milliseconds);
+
+/**
+ * Frees `arena`. Its live blocks stay valid, and its memory goes with the last. NULL is ignored.
+ *
+ * # Safety
+ * No other call is using `arena`.
+ */
+void rdma_heap_arena_destroy(rdma_heap_arena *arena);
+
+/**
+ * Like `rdma_heap_attach`, for a libfabric domain. `info` is what was given to `fi_domain`, and is
+ * read during this call only. `flags` is 0 or `RDMA_HEAP_FABRIC_IMPLIED_RIGHTS`.
+ *
+ * Fails with `EOPNOTSUPP`, and names it, for a mode that cannot be served.
+ *
+ * # Safety
+ * `domain` stays open until `rdma_heap_detach`, and is never bound with `FI_REG_MR`.
+ */
+int rdma_heap_fabric_attach(struct fid_domain *domain,
+                            const struct fi_info *info,
+                            unsigned int flags,
+                            rdma_heap_nic **nic);
+
+/**
+ * Like `rdma_heap_register`, for a libfabric domain. `access` is made of `RDMA_HEAP_LOCAL_WRITE` and
+ * the `RDMA_HEAP_REMOTE_` flags, not of libfabric's.
+ *
+ * # Safety
+ * The memory is not freed or unmapped before `rdma_heap_fabric_release`.
+ */
+int rdma_heap_fabric_register(rdma_heap_nic *nic,
+                              const void *addr,
+                              size_t len,
+                              unsigned int access,
+                              rdma_heap_fabric_keys *keys);
+
+/**
+ * Like `rdma_heap_release`, for the keys of a libfabric domain.
+ *
+ * # Safety
+ * No transfer is using the keys, and no copy of them is released too.
+ */
+void rdma_heap_fabric_release(rdma_heap_fabric_keys *keys);
+
+/**
+ * Registers the heap in `pd`, for local access. Several domains may be attached at once.
+ *
+ * Fails with `ENOMEM` if the limit on pinned memory is too low. Allocation still works then.
+ *
+ * # Safety
+ * `pd` is from the shared libibverbs, and lives until `rdma_heap_detach`.
+ */
+int rdma_heap_attach(struct ibv_pd *pd, rdma_heap_nic **nic);
+
+/**
+ * Gets the keys for `len` bytes of any memory. `ibv_access` is 0 to send, `IBV_ACCESS_LOCAL_WRITE`
+ * to receive, and has `IBV_ACCESS_REMOTE_` flags to let peers in.
+ *
+ * Local access to the heap is a table look-up, and to other memory goes through a cache. Remote
+ * rights cost a registration of exactly these bytes, and end with `rdma_heap_release`.
+ * For a block of an exposed arena ask for local access only: its `rkey` has the arena's rights.
+ *
+ * # Safety
+ * The memory is not freed or unmapped before `rdma_heap_release`.
+ */
+int rdma_heap_register(rdma_heap_nic *nic,
+                       const void *addr,
+                       size_t len,
+                       unsigned int ibv_access,
+                       rdma_heap_keys *keys);
+
+/**
+ * Gives keys up and clears them, so that a second call does nothing. NULL is ignored.
+ *
+ * # Safety
+ * No transfer is using the keys, and no copy of them is released too.
+ */
+void rdma_heap_release(rdma_heap_keys *keys);
+
+/**
+ * Fills `stats`, with no system call. `size` is `sizeof *stats`.
+ *
+ * # Safety
+ * `stats` has `size` bytes.
+ */
+int rdma_heap_get_stats(rdma_heap_stats *stats, size_t size);
+
+/**
+ * Like `rdma_heap_get_stats`, after asking the kernel how much is on huge pages, which takes
+ * milliseconds in a large process.
+ *
+ * # Safety
+ * `stats` has `size` bytes.
+ */
+int rdma_heap_measure_stats(rdma_heap_stats *stats, size_t size);
+
+/**
+ * Writes the table that `RDMA_HEAP_REPORT=1` prints. As `snprintf` does, it terminates the text,
+ * cuts it to `size`, and returns its whole length.
+ *
+ * # Safety
+ * `text` is NULL, or has `size` bytes.
+ */
+size_t rdma_heap_format_stats(char *text, size_t size);
+
+/**
+ * Like `rdma_heap_get_stats`, for one arena.
+ *
+ * # Safety
+ * `arena` has not been destroyed, and `stats` has `size` bytes.
+ */
+int rdma_heap_get_arena_stats(const rdma_heap_arena *arena, rdma_heap_arena_stats *stats, size_t size);
+
+/**
+ * Like `rdma_heap_get_stats`, for one device's cache.
+ *
+ * # Safety
+ * `nic` is attached, and `stats` has `size` bytes.
+ */
+int rdma_heap_get_cache_stats(const rdma_heap_nic *nic, rdma_heap_cache_stats *stats, size_t size);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif  // __cplusplus
+
+#endif  /* RDMA_HEAP_H */
