@@ -5,6 +5,7 @@
 mod access;
 mod keys;
 mod loader;
+mod padded;
 mod segment;
 
 #[cfg(feature = "cuda")]

@@ -9,6 +9,7 @@ use std::{io, ptr};
 
 use super::library::Library;
 use super::{ffi, refused};
+use crate::device::padded::{Padded, SPARE};
 use crate::os::fork::Process;
 use crate::{Error, ErrorKind, Limits};
 
@@ -64,11 +65,11 @@ impl Context {
     }
 
     fn attributes(&self) -> Result<ffi::DeviceAttr, Error> {
-        let mut attributes = ffi::DeviceAttr::default();
+        let mut attributes = Padded::new(ffi::DeviceAttr::default());
         // SAFETY: the context is open, and the call writes one `ibv_device_attr`.
-        check(unsafe { (self.library.query_device)(self.raw, &mut attributes) })
+        check(unsafe { (self.library.query_device)(self.raw, attributes.as_mut_ptr()) })
             .map_err(|error| refused(&self.name, "describe itself", &error))?;
-        Ok(attributes)
+        Ok(attributes.value)
     }
 
     pub(super) fn limits(&self) -> Result<Limits, Error> {
@@ -95,26 +96,26 @@ impl Context {
         }
         let extended = self.raw.wrapping_byte_sub(offset_of!(ffi::ExtendedContext, context));
         let extended = extended.cast::<ffi::ExtendedContext>();
-        let mut attributes = ffi::DeviceAttrEx::default();
+        let mut attributes = Padded::new(ffi::DeviceAttrEx::default());
         // SAFETY: an extended context is preceded by its size, which says how far back its table of
-        // functions reaches. The function writes no more than the size that it is given.
+        // functions reaches. The function writes at most its own `ibv_device_attr_ex`, which fits the padding.
         let answered = unsafe {
             (*extended).sz >= size_of::<ffi::ExtendedContext>()
                 && (*extended).query_device_ex.is_some_and(|query| {
-                    query(self.raw, ptr::null(), &mut attributes, size_of::<ffi::DeviceAttrEx>()) == 0
+                    query(self.raw, ptr::null(), attributes.as_mut_ptr(), size_of::<ffi::DeviceAttrEx>()) == 0
                 })
         };
-        answered && attributes.general_caps & ffi::IBV_ODP_SUPPORT != 0
+        answered && attributes.value.general_caps & ffi::IBV_ODP_SUPPORT != 0
     }
 
     /// Each port, with its number.
     pub(super) fn ports(&self) -> Result<Vec<(u8, ffi::PortAttr)>, Error> {
         let query = |number| {
-            let mut port = ffi::PortAttr::default();
-            // SAFETY: the context is open, and the call writes no more than one `PortAttr`.
-            check(unsafe { (self.library.query_port)(self.raw, number, &mut port) })
+            let mut port = Padded::new(ffi::PortAttr::default());
+            // SAFETY: the context is open, and the call writes at most one `ibv_port_attr`.
+            check(unsafe { (self.library.query_port)(self.raw, number, port.as_mut_ptr()) })
                 .map_err(|error| refused(&self.name, "describe a port", &error))?;
-            Ok((number, port))
+            Ok((number, port.value))
         };
         (1..=self.attributes()?.phys_port_cnt).map(query).collect()
     }
@@ -142,10 +143,10 @@ impl Context {
             ErrorKind::Unsupported,
             "this libibverbs is too old to list GIDs with their types; install rdma-core 32 or later",
         ))?;
-        let mut entries = vec![ffi::GidEntry::default(); capacity.max(1)];
-        // SAFETY: the context is open, and the entries are as many and as large as we say.
-        let len =
-            unsafe { query(self.raw, entries.as_mut_ptr(), entries.len(), 0, size_of::<ffi::GidEntry>()) };
+        let (capacity, size) = (capacity.max(1), size_of::<ffi::GidEntry>());
+        let mut entries = vec![ffi::GidEntry::default(); capacity + SPARE / size];
+        // SAFETY: the context is open, and the entries are at least as many and as large as we say.
+        let len = unsafe { query(self.raw, entries.as_mut_ptr(), capacity, 0, size) };
         check(len.min(0) as c_int).map_err(|error| refused(&self.name, "list its GIDs", &error))?;
         entries.truncate(len as usize);
         Ok(entries)
