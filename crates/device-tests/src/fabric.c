@@ -5,6 +5,7 @@
 #include <rdma/fi_domain.h>
 #include <rdma/fi_endpoint.h>
 #include <rdma/fi_rma.h>
+#include <rdma/fi_tagged.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -30,6 +31,7 @@ struct side {
     struct fid_cq *cq;
     struct fid_ep *ep;
     fi_addr_t peer;
+    int keeps_endpoint;
 };
 
 /* Providers clear the mode bits that they can do without, so `mr_mode` is put back before the domain opens. */
@@ -42,12 +44,12 @@ struct side *side_open(const char *provider, const char *node, int mr_mode)
     mr_mode = old_local ? FI_MR_BASIC : mr_mode;
     hints->fabric_attr->prov_name = strdup(provider);
     hints->ep_attr->type = strcmp(provider, "verbs") ? FI_EP_RDM : FI_EP_MSG;
-    hints->caps = FI_MSG | FI_RMA;
+    hints->caps = strcmp(provider, "lnx") ? FI_MSG | FI_RMA : FI_TAGGED;
     hints->mode = FI_CONTEXT | FI_RX_CQ_DATA;
     hints->tx_attr->op_flags = strncmp(provider, "verbs", 5) ? FI_DELIVERY_COMPLETE : 0;
     hints->domain_attr->threading = FI_THREAD_SAFE;
     hints->domain_attr->mr_mode = mr_mode;
-    MUST(fi_getinfo(FI_VERSION(1, 9), node, NULL, FI_SOURCE, hints, &side->info));
+    MUST(fi_getinfo(FI_VERSION(1, 9), *node ? node : NULL, NULL, *node ? FI_SOURCE : 0, hints, &side->info));
     fi_freeinfo(hints);
     side->info->domain_attr->mr_mode |= mr_mode;
     side->info->mode |= old_local;
@@ -56,8 +58,19 @@ struct side *side_open(const char *provider, const char *node, int mr_mode)
     return side;
 }
 
+/* Has the fi_info claim to be another provider's. */
+void side_rename(struct side *side, const char *provider, const char *domain)
+{
+    free(side->info->fabric_attr->prov_name);
+    free(side->info->domain_attr->name);
+    side->info->fabric_attr->prov_name = strdup(provider);
+    side->info->domain_attr->name = strdup(domain);
+}
+
 static void open_endpoint(struct side *side)
 {
+    if (side->ep)
+        return;
     MUST(fi_av_open(side->domain, &(struct fi_av_attr){.type = FI_AV_MAP}, &side->av, NULL));
     MUST(fi_cq_open(side->domain, &(struct fi_cq_attr){.format = FI_CQ_FORMAT_CONTEXT}, &side->cq, NULL));
     MUST(fi_endpoint(side->domain, side->info, &side->ep, NULL));
@@ -66,9 +79,17 @@ static void open_endpoint(struct side *side)
     MUST(fi_enable(side->ep));
 }
 
+/* Opens the endpoint that every later transfer will use. */
+struct fid_ep *side_endpoint(struct side *side)
+{
+    open_endpoint(side);
+    side->keeps_endpoint = 1;
+    return side->ep;
+}
+
 static void close_endpoint(struct side *side)
 {
-    if (side->ep) {
+    if (side->ep && !side->keeps_endpoint) {
         MUST(fi_close(&side->ep->fid));
         MUST(fi_close(&side->cq->fid));
         MUST(fi_close(&side->av->fid));
@@ -79,6 +100,7 @@ static void close_endpoint(struct side *side)
 /* A domain refuses to close over a registration, so this also proves that none is left. */
 void side_close(struct side *side)
 {
+    side->keeps_endpoint = 0;
     close_endpoint(side);
     MUST(fi_close(&side->domain->fid));
     MUST(fi_close(&side->fabric->fid));
@@ -109,6 +131,8 @@ static ssize_t post(struct side *near, enum operation operation, struct segment 
                     void *context)
 {
     void *buf = (void *)local.address, *desc = (void *)local.key;
+    if (operation == SEND && !(near->info->caps & FI_MSG))
+        return fi_tsend(near->ep, buf, local.len, desc, near->peer, 0, context);
     if (operation == SEND)
         return fi_send(near->ep, buf, local.len, desc, near->peer, context);
     if (operation == WRITE)
@@ -120,14 +144,16 @@ static ssize_t post(struct side *near, enum operation operation, struct segment 
 int transfer(struct side *near, struct side *far, enum operation operation, struct segment local,
              struct segment remote)
 {
-    char name[FI_NAME_MAX];
+    char name[4096]; /* lnx has an address for each link */
     struct fi_context contexts[2];
     int posted = 0, sent = 0, received = operation != SEND;
     open_endpoint(near);
     open_endpoint(far);
     MUST(fi_getname(&far->ep->fid, name, &(size_t){sizeof name}));
     MUST(fi_av_insert(near->av, name, 1, &near->peer, 0, NULL));
-    if (operation == SEND)
+    if (operation == SEND && !(far->info->caps & FI_MSG))
+        MUST(fi_trecv(far->ep, (void *)remote.address, remote.len, (void *)remote.key, FI_ADDR_UNSPEC, 0, 0, &contexts[1]));
+    else if (operation == SEND)
         MUST(fi_recv(far->ep, (void *)remote.address, remote.len, (void *)remote.key, FI_ADDR_UNSPEC, &contexts[1]));
     for (time_t start = time(NULL); sent == 0 || (sent > 0 && received == 0); usleep(50)) {
         MUST(time(NULL) - start > PATIENCE ? -FI_ETIMEDOUT : 0);

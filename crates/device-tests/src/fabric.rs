@@ -18,6 +18,20 @@ pub mod ffi;
 static C: LazyLock<Native> =
     LazyLock::new(|| Native::compile("fabric", include_str!("fabric.c"), &["-lfabric"]));
 
+static PROVIDERS: LazyLock<Native> =
+    LazyLock::new(|| Native::compile("providers", include_str!("providers.c"), &["-lfabric"]));
+
+/// A provider that `providers.c` imitates.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum StandIn {
+    /// With `FI_CXI_PROV_KEY_CACHE=0`.
+    Cxi,
+    /// As cxi is by default.
+    CxiCachingKeys,
+    /// With one link.
+    Lnx,
+}
+
 /// The start of `struct side`.
 #[repr(C)]
 struct Raw {
@@ -51,6 +65,46 @@ impl Side {
             let open: unsafe extern "C" fn(*const c_char, *const c_char, c_int) -> _ = C.symbol(c"side_open");
             open(provider.as_ptr(), address.as_ptr(), mr_mode)
         }))
+    }
+
+    /// Makes the domain keep another provider's rules, and take its name.
+    pub fn imitating(self: Arc<Self>, provider: StandIn) -> Arc<Self> {
+        // SAFETY: that is its type, and the side owns both.
+        unsafe {
+            let imitate: unsafe extern "C" fn(*mut c_void, *mut ffi::Info, c_int) =
+                PROVIDERS.symbol(c"imitate");
+            imitate((*self.0).domain, (*self.0).info, provider as c_int);
+        }
+        self.rename(if provider == StandIn::Lnx { "lnx" } else { "cxi" }, "cxi0");
+        self
+    }
+
+    /// The regions that are open on a side that is [`imitating`](Self::imitating).
+    pub fn open_regions(&self) -> c_int {
+        // SAFETY: that is its type, and the domain is open.
+        unsafe {
+            PROVIDERS.symbol::<unsafe extern "C" fn(*mut c_void) -> c_int>(c"open_regions")((*self.0).domain)
+        }
+    }
+
+    /// Changes the names in the `fi_info`.
+    pub fn rename(&self, provider: &str, domain: &str) {
+        let [provider, domain] = [provider, domain].map(|text| CString::new(text).unwrap());
+        // SAFETY: that is its type, and the strings are terminated.
+        unsafe {
+            let rename: unsafe extern "C" fn(*mut Raw, *const c_char, *const c_char) =
+                C.symbol(c"side_rename");
+            rename(self.0, provider.as_ptr(), domain.as_ptr());
+        }
+    }
+
+    /// Gives a device of this side's the endpoint that its transfers use from now on.
+    pub fn with_endpoint(self: &Arc<Self>, device: Domain) -> Result<Domain, Error> {
+        // SAFETY: that is its type, and the endpoint stays open as long as the side.
+        unsafe {
+            let endpoint: unsafe extern "C" fn(*mut Raw) -> *mut c_void = C.symbol(c"side_endpoint");
+            device.with_endpoint(endpoint(self.0), self.clone())
+        }
     }
 
     /// Our device for this domain.

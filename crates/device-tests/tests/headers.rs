@@ -12,9 +12,10 @@ use rdma_heap_device_tests::fabric::ffi::*;
 fn every_libfabric_layout_and_constant_is_the_headers() {
     let claims = [
         fields!(Fid, "fid": fclass, context, ops),
-        fields!(Ops, "fi_ops": size, close),
+        fields!(Ops, "fi_ops": size, close, bind, control),
         fields!(FidDomain, "fid_domain": fid, ops, mr),
-        fields!(OpsMr, "fi_ops_mr": size, reg),
+        fields!(OpsMr, "fi_ops_mr": size, reg, regattr),
+        fields!(MrAttr, "fi_mr_attr": mr_iov, iov_count, access, offset, requested_key),
         fields!(FidMr, "fid_mr": fid, mem_desc, key),
         fields!(Info, "fi_info": next, caps, mode, domain_attr, fabric_attr),
         fields!(DomainAttr, "fi_domain_attr": domain, name, threading, control_progress, mr_mode, mr_key_size),
@@ -23,7 +24,7 @@ fn every_libfabric_layout_and_constant_is_the_headers() {
         constants!(FI_MR_BASIC, FI_MR_SCALABLE, FI_MR_LOCAL, FI_MR_RAW, FI_MR_VIRT_ADDR, FI_MR_ALLOCATED),
         constants!(FI_MR_PROV_KEY, FI_MR_MMU_NOTIFY, FI_MR_RMA_EVENT, FI_MR_ENDPOINT, FI_MR_HMEM),
         constants!(FI_MR_COLLECTIVE, FI_CLASS_DOMAIN, FI_THREAD_DOMAIN, FI_PROGRESS_MANUAL),
-        constants!(FI_ERRNO_OFFSET, FI_ENOKEY),
+        constants!(FI_ERRNO_OFFSET, FI_ENOKEY, FI_CLASS_EP, FI_ENABLE, FI_THREAD_SAFE),
     ];
     assert!(header::compiler_agrees("rdma/fi_domain.h", &claims.concat()));
 }

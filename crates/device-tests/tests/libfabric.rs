@@ -163,9 +163,8 @@ fn one_domain_attached_twice_is_registered_once_and_outlives_its_registrations()
 
 #[test]
 fn a_mode_that_we_cannot_serve_is_refused_by_name() {
-    let edits: [(fn(&mut DomainAttr), _); 7] = [
+    let edits: [(fn(&mut DomainAttr), _); 6] = [
         (|domain| domain.mr_mode = FI_MR_RAW, "FI_MR_RAW"),
-        (|domain| domain.mr_mode = FI_MR_ENDPOINT | FI_MR_LOCAL, "FI_MR_ENDPOINT"),
         (|domain| domain.mr_mode = FI_MR_MMU_NOTIFY, "FI_MR_MMU_NOTIFY"),
         (|domain| domain.mr_mode = 1 << 20 | FI_MR_LOCAL, "mr_mode 0x100000"),
         (|domain| domain.mr_key_size = 16, "keys of 16 bytes"),

@@ -1,7 +1,8 @@
 //! The parts of libfabric's ABI that we use, under their names in `rdma/fabric.h` and `rdma/fi_domain.h`.
 //!
-//! Its structures only ever grow at the end, and we only read them, so each stops at the last field
-//! that we need. A test holds every offset and constant against the headers.
+//! Its structures only ever grow at the end, so each stops at the last field that we need. The one
+//! that we make is passed in a `Padded`. A test holds every offset and constant against the headers, but
+//! for those of a later libfabric than Debian's.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 
@@ -26,12 +27,21 @@ pub const FI_MR_RMA_EVENT: c_int = 1 << 8;
 pub const FI_MR_ENDPOINT: c_int = 1 << 9;
 pub const FI_MR_HMEM: c_int = 1 << 10;
 pub const FI_MR_COLLECTIVE: c_int = 1 << 11;
+/// New after libfabric 2.6.
+pub const FI_MR_XPU_DESC: c_int = 1 << 12;
 
 pub const FI_CLASS_DOMAIN: usize = 2;
+pub const FI_CLASS_EP: usize = 3;
+pub const FI_ENABLE: c_int = 6;
+pub const FI_THREAD_SAFE: c_int = 1;
 pub const FI_THREAD_DOMAIN: c_int = 3;
 pub const FI_PROGRESS_MANUAL: c_int = 2;
 /// New in libfabric 1.21.
 pub const FI_PROGRESS_CONTROL_UNIFIED: c_int = FI_PROGRESS_MANUAL + 1;
+
+/// From `rdma/fi_cxi_ext.h`, since libfabric 1.21.
+pub const FI_OPT_CXI_GET_MR_MATCH_EVENTS: c_int = -(0xccc << 16) + 4;
+pub const FI_OPT_CXI_GET_PROV_KEY_CACHE: c_int = -(0xccc << 16) + 8;
 
 /// Error numbers from here on are libfabric's own, and those below are `errno`s.
 pub const FI_ERRNO_OFFSET: c_int = 256;
@@ -48,6 +58,8 @@ pub struct Fid {
 pub struct Ops {
     pub size: usize,
     pub close: unsafe extern "C" fn(*mut Fid) -> c_int,
+    pub bind: unsafe extern "C" fn(*mut Fid, *mut Fid, u64) -> c_int,
+    pub control: unsafe extern "C" fn(*mut Fid, c_int, *mut c_void) -> c_int,
 }
 
 #[repr(C)]
@@ -72,6 +84,17 @@ pub struct OpsMr {
         *mut *mut FidMr,
         *mut c_void,
     ) -> c_int,
+    _regv: *const c_void,
+    pub regattr: unsafe extern "C" fn(*mut Fid, *const MrAttr, u64, *mut *mut FidMr) -> c_int,
+}
+
+#[repr(C)]
+pub struct MrAttr {
+    pub mr_iov: *const libc::iovec,
+    pub iov_count: usize,
+    pub access: u64,
+    pub offset: u64,
+    pub requested_key: u64,
 }
 
 #[repr(C)]

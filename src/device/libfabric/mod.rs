@@ -15,8 +15,10 @@
 //! # Ok::<(), rdma_heap::Error>(())
 //! ```
 
+mod endpoint;
 mod ffi;
 mod mode;
+mod region;
 #[doc(hidden)]
 pub mod survey;
 
@@ -24,12 +26,14 @@ use std::ffi::{c_int, c_void};
 use std::hash::{BuildHasher, RandomState};
 use std::mem::ManuallyDrop;
 use std::ptr::{self, NonNull};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::{fmt, io};
 
 use crate::os::fork::Process;
 use crate::size::Size;
 use crate::{Access, Descriptor, Device, Error, ErrorKind, Limits, RemoteKey};
 use mode::{Implied, Mode};
+pub use region::MemoryRegion;
 
 /// How many keys we try before we take it that none is free.
 const ATTEMPTS: usize = 64;
@@ -45,11 +49,18 @@ pub struct Domain {
     message_flags: u64,
     /// Empty once the caller has accepted them.
     implied: Vec<Implied>,
+    accepts_implied: bool,
+    /// Only where the mode binds regions to one.
+    endpoint: Option<NonNull<ffi::Fid>>,
+    /// Whether a key of a bound region would reach more than that region.
+    caches_keys: bool,
     process: Process,
-    owner: ManuallyDrop<Box<dyn Send>>,
+    /// What keeps the endpoint open, and then the domain: the order in which they are dropped.
+    owners: ManuallyDrop<Vec<Box<dyn Send>>>,
 }
 
-// SAFETY: registering is thread-safe in every mode that `Mode::of` accepts, and `owner` is only dropped.
+// SAFETY: registering is thread-safe in every mode that `Mode::of` accepts, or else is done under `lock`.
+// The endpoint is kept only under `FI_THREAD_SAFE`, and the owners are only dropped.
 unsafe impl Send for Domain {}
 // SAFETY: as above.
 unsafe impl Sync for Domain {}
@@ -64,7 +75,8 @@ pub struct Key {
 }
 
 impl Key {
-    /// The `desc` argument of `fi_send`, `fi_write` and the rest. Null for an empty segment.
+    /// The `desc` argument of `fi_send`, `fi_write` and the rest. Null for an empty segment, and on an `lnx`
+    /// domain with several links.
     #[inline]
     pub fn desc(&self) -> *mut c_void {
         ptr::with_exposed_provenance_mut(self.desc)
@@ -86,13 +98,6 @@ impl RemoteKey for Key {
     }
 }
 
-/// A `struct fid_mr`.
-#[derive(Debug)]
-pub struct MemoryRegion(NonNull<ffi::FidMr>);
-
-// SAFETY: it may be closed on any thread, as for `Domain`.
-unsafe impl Send for MemoryRegion {}
-
 impl Domain {
     /// Uses a `struct fid_domain *`. `info` is the `struct fi_info *` that was given to `fi_domain`,
     /// and is read during this call only.
@@ -101,13 +106,14 @@ impl Domain {
     /// undone, on any thread, and never in a forked child.
     ///
     /// # Errors
-    /// [`Unsupported`](ErrorKind::Unsupported), with the name, for `FI_MR_RAW`, `FI_MR_ENDPOINT`,
-    /// `FI_MR_MMU_NOTIFY`, `FI_THREAD_DOMAIN` and `FI_PROGRESS_CONTROL_UNIFIED`, and for `ofi_rxm` with
-    /// `FI_MR_LOCAL` but not `FI_MR_VIRT_ADDR`.
+    /// [`Unsupported`](ErrorKind::Unsupported), with the name, for `FI_MR_RAW`, `FI_MR_MMU_NOTIFY`,
+    /// `FI_THREAD_DOMAIN` and `FI_PROGRESS_CONTROL_UNIFIED`; for `opx`; for `ofi_rxm` with `FI_MR_LOCAL` but not
+    /// `FI_MR_VIRT_ADDR`; and for `lnx` with `FI_MR_LOCAL` and several links.
     ///
     /// # Safety
     /// Each pointer is null or as described. The domain stays open until `owner` is dropped, and is
-    /// never bound to an event queue with `FI_REG_MR`, which would make registering asynchronous.
+    /// never bound to an event queue with `FI_REG_MR`, which would make registering asynchronous. On `lnx`,
+    /// which registers with no lock, the program opens and closes no region of its own in that time.
     pub unsafe fn from_raw(
         domain: *mut c_void,
         info: *const c_void,
@@ -129,7 +135,7 @@ impl Domain {
         let (attributes, info_mode, [provider, domain]) = described
             .ok_or(invalid("the fi_info or its domain_attr is null; pass the one given to fi_domain"))?;
         let name = format!("libfabric {provider} on {domain}");
-        let mode = Mode::of(&provider, attributes, info_mode)
+        let mode = Mode::of(&provider, &domain, attributes, info_mode)
             .map_err(|why| Error::new(ErrorKind::Unsupported, format_args!("{name} {why}")))?;
         let mut this = Self {
             raw,
@@ -137,8 +143,11 @@ impl Domain {
             mode,
             message_flags: mode::message_flags(&provider, mode),
             implied: Vec::new(),
+            accepts_implied: false,
+            endpoint: None,
+            caches_keys: false,
             process: Process::current(),
-            owner: ManuallyDrop::new(Box::new(owner)),
+            owners: ManuallyDrop::new(vec![Box::new(owner)]),
         };
         // A full cache would pass the probe, and the variables may have been set after libfabric read them.
         let cached =
@@ -152,8 +161,9 @@ impl Domain {
     ///
     /// The `verbs` provider opens every registration to remote reads and writes while its own cache is on.
     /// `efa`, and `ofi_rxm` under `FI_MR_LOCAL`, open to remote reads whatever may be sent, and `efa` opens to
-    /// remote writes whatever may be received into. Without this call, a registration that would get more than
-    /// it asks for is refused.
+    /// remote writes whatever may be received into. While `cxi` caches its keys, any key with remote rights
+    /// reads and writes all registered memory. Without this call, a registration that would get more than it
+    /// asks for is refused.
     ///
     /// # Safety
     /// As for [`attach_exposed`](crate::attach_exposed): a peer that learns or guesses a key reaches a
@@ -162,6 +172,7 @@ impl Domain {
     #[must_use]
     pub unsafe fn with_implied_rights(mut self) -> Self {
         self.implied.clear();
+        self.accepts_implied = true;
         self
     }
 
@@ -174,28 +185,27 @@ impl Domain {
     fn shares_keys(&self) -> bool {
         let Ok(page) = memmap2::MmapMut::map_anon(1) else { return true };
         // SAFETY: the page is ours, and both registrations are closed before it goes.
-        unsafe {
-            let tries = [(); 2].map(|()| self.reg(NonNull::from(&page[..]), ffi::FI_WRITE, 0));
-            let keys = tries.each_ref().map(|tried| tried.as_ref().map(|region| region.0.as_ref().key));
-            // ofi_rxm may refuse a key that it has seen.
-            let same = matches!(keys, [Ok(a), Ok(b)] if a == b) || keys[1] == Err(&ffi::FI_ENOKEY);
-            tries.into_iter().flatten().for_each(|region| _ = self.deregister(region));
-            same
-        }
+        let tries = [(); 2].map(|()| unsafe {
+            MemoryRegion::register(self.raw, NonNull::from(&page[..]), ffi::FI_WRITE, 0)
+        });
+        let keys = tries.each_ref().map(|tried| tried.as_ref().map(MemoryRegion::key));
+        // ofi_rxm may refuse a key that it has seen.
+        let same = matches!(keys, [Ok(a), Ok(b)] if a == b) || keys[1] == Err(&ffi::FI_ENOKEY);
+        tries.into_iter().flatten().for_each(|region| _ = region.close());
+        same
     }
 
-    /// `fi_mr_reg`. The error is libfabric's number, made positive.
-    ///
-    /// # Safety
-    /// As for [`Device::register`].
-    unsafe fn reg(&self, memory: NonNull<[u8]>, flags: u64, key: u64) -> Result<MemoryRegion, c_int> {
-        let (domain, mut region) = (self.raw.as_ptr(), ptr::null_mut());
-        let (start, len) = (memory.as_ptr().cast(), memory.len());
-        // SAFETY: the domain is open, and the caller answers for the memory.
-        let status = unsafe {
-            ((*(*domain).mr).reg)(domain.cast(), start, len, flags, 0, key, 0, &mut region, ptr::null_mut())
-        };
-        NonNull::new(region).filter(|_| status == 0).map(MemoryRegion).ok_or(status.saturating_abs())
+    fn check_process(&self) -> Result<(), Error> {
+        const FORKED: &str =
+            "this libfabric domain belongs to the parent of this forked process. Open a new one.";
+        if self.process.is_current() { Ok(()) } else { Err(Error::fixed(ErrorKind::Forked, FORKED)) }
+    }
+
+    /// Keeps our other threads out of a provider that has no lock of its own. The lock is the process's, since
+    /// one domain may be behind several of these values.
+    fn lock(&self) -> Option<MutexGuard<'static, ()>> {
+        static LOCK: Mutex<()> = Mutex::new(());
+        self.mode.needs_lock.then(|| LOCK.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
     fn check_rights(&self, access: Access) -> Result<(), Error> {
@@ -239,38 +249,40 @@ impl Device for Domain {
     }
 
     fn identity(&self) -> Option<u128> {
-        Some(u128::from(self.implied.is_empty()) << 64 | self.raw.addr().get() as u128)
+        let refuses_nothing = self.implied.is_empty() && (self.accepts_implied || !self.caches_keys);
+        // An endpoint is aligned, which leaves its lowest bit free.
+        let rights = self.endpoint.map_or(0, |endpoint| endpoint.addr().get()) | usize::from(refuses_nothing);
+        Some((rights as u128) << 64 | self.raw.addr().get() as u128)
     }
 
     unsafe fn register(&self, memory: NonNull<[u8]>, access: Access) -> io::Result<(Key, MemoryRegion)> {
-        if !self.process.is_current() {
-            let text = "this libfabric domain belongs to the parent of this forked process. Open a new one.";
-            return Err(io::Error::other(Error::fixed(ErrorKind::Forked, text)));
-        }
+        self.check_process().map_err(io::Error::other)?;
         self.check_rights(access).map_err(io::Error::other)?;
+        let endpoint = self.endpoint_for(access).map_err(io::Error::other)?;
+        let _lock = self.lock();
         let (flags, random) = (mode::flags(access, self.message_flags), RandomState::new());
         let attempts = if self.mode.key_mask.is_some() { ATTEMPTS } else { 1 };
-        let region = (0..attempts)
+        let mut region = (0..attempts)
             // A key of all ones is FI_KEY_NOTAVAIL.
             .map(|attempt| random.hash_one(attempt) % self.mode.key_mask.unwrap_or(1))
-            // SAFETY: the caller's promise.
-            .map(|key| unsafe { self.reg(memory, flags, key) })
+            // SAFETY: the domain outlasts its registrations, and the caller answers for the memory.
+            .map(|key| unsafe { MemoryRegion::register(self.raw, memory, flags, key) })
             .find(|tried| !matches!(tried, Err(ffi::FI_ENOKEY)))
             .unwrap_or(Err(ffi::FI_ENOKEY))
             .map_err(|code| self.refusal(code, memory.len()))?;
-        // SAFETY: it is open.
-        let ffi::FidMr { mem_desc, key, .. } = *unsafe { region.0.as_ref() };
+        if let Some(endpoint) = endpoint {
+            // SAFETY: both are this domain's.
+            region =
+                unsafe { self.bind_and_enable(region, endpoint, memory.len()) }.map_err(io::Error::other)?;
+        }
+        let desc = if self.mode.hides_descriptors { 0 } else { region.desc() };
         let origin = if self.mode.virtual_addresses { 0 } else { memory.addr().get() as u64 };
-        Ok((Key { desc: mem_desc.expose_provenance(), rkey: key, origin }, region))
+        Ok((Key { desc, rkey: region.key(), origin }, region))
     }
 
     unsafe fn deregister(&self, region: MemoryRegion) -> io::Result<()> {
-        let fid = region.0.as_ptr().cast::<ffi::Fid>();
-        // SAFETY: it is open, and this is `fi_close`.
-        match unsafe { ((*(*fid).ops).close)(fid) } {
-            0 => Ok(()),
-            status => Err(io::Error::from_raw_os_error(status.saturating_abs())),
-        }
+        let _lock = self.lock();
+        region.close().map_err(io::Error::from_raw_os_error)
     }
 }
 
@@ -278,7 +290,7 @@ impl Drop for Domain {
     fn drop(&mut self) {
         if self.process.is_current() {
             // SAFETY: dropped here only.
-            unsafe { ManuallyDrop::drop(&mut self.owner) };
+            unsafe { ManuallyDrop::drop(&mut self.owners) };
         }
     }
 }

@@ -5,25 +5,26 @@ use std::ffi::c_int;
 use super::ffi::*;
 use crate::Access;
 
-/// The bits that we serve. The last three bind only registrations that ask for counters, collectives
-/// or device memory, which ours never do.
+/// The bits that we serve. The last four concern only counters, collectives, device memory and transfers
+/// that a GPU starts, none of which our registrations ask for.
 const SERVED: c_int = FI_MR_BASIC
     | FI_MR_SCALABLE
     | FI_MR_LOCAL
     | FI_MR_VIRT_ADDR
     | FI_MR_ALLOCATED
     | FI_MR_PROV_KEY
+    | FI_MR_ENDPOINT
     | FI_MR_RMA_EVENT
     | FI_MR_COLLECTIVE
-    | FI_MR_HMEM;
+    | FI_MR_HMEM
+    | FI_MR_XPU_DESC;
 
-const REFUSED: [(c_int, &str); 3] = [
+const REFUSED: [(c_int, &str); 2] = [
     (FI_MR_RAW, "FI_MR_RAW, whose keys each peer must map first"),
-    (FI_MR_ENDPOINT, "FI_MR_ENDPOINT, which binds each registration to one endpoint"),
     (FI_MR_MMU_NOTIFY, "FI_MR_MMU_NOTIFY, which must be told of every change of pages"),
 ];
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Mode {
     /// Peers use our virtual addresses, not offsets into the registration.
     pub(super) virtual_addresses: bool,
@@ -32,15 +33,36 @@ pub(super) struct Mode {
     pub(super) pins: bool,
     /// Local buffers need descriptors.
     pub(super) local: bool,
+    /// Transfers are to be given null descriptors, since a real one is good for only one of the domain's links.
+    pub(super) hides_descriptors: bool,
+    /// A region with remote rights must be bound to an endpoint, and enabled.
+    pub(super) binds: bool,
+    /// An endpoint, too, may be used on any thread.
+    pub(super) thread_safe: bool,
+    /// It is cxi, with keys of its own choosing.
+    pub(super) may_cache_keys: bool,
+    /// It is lnx, which takes its regions from a pool that has no lock.
+    pub(super) needs_lock: bool,
 }
 
 impl Mode {
     /// `info_mode` is the `fi_info`'s own. The error is words that can follow the domain's name.
-    pub(super) fn of(provider: &str, attributes: &DomainAttr, info_mode: u64) -> Result<Self, String> {
+    pub(super) fn of(
+        provider: &str,
+        domain: &str,
+        attributes: &DomainAttr,
+        info_mode: u64,
+    ) -> Result<Self, String> {
         const ANOTHER: &str =
             "Leave it out of the hints' mr_mode, or choose another provider with FI_PROVIDER";
         const ANY_THREAD: &str = "but the heap registers and deregisters on any thread. Ask in the hints for";
         let (bits, key_size) = (attributes.mr_mode, attributes.mr_key_size);
+        // It reports whatever threading was asked for. Its data path reads that table too, so no lock of ours helps.
+        if has_layer(provider, "opx") {
+            return Err("is not supported: opx edits its table of keys with no lock, even under FI_THREAD_SAFE, \
+                        and the heap registers and deregisters on any thread. Choose psm2 or verbs with FI_PROVIDER."
+                .into());
+        }
         if let Some((_, name)) = REFUSED.iter().find(|(bit, _)| bits & bit != 0) {
             return Err(format!("needs {name}; that is not supported. {ANOTHER}."));
         }
@@ -74,6 +96,15 @@ impl Mode {
                  of its registration, wherever the buffer is. {ANOTHER}."
             ));
         }
+        // lnx ties a descriptor for good to the linked domain that first uses it, and then hands that domain's own
+        // descriptor to the others. Its name for itself is theirs, joined with `+`.
+        let has_several_links = provider == "lnx" && domain.contains('+');
+        if has_several_links && local {
+            return Err(format!(
+                "has FI_MR_LOCAL and several links. lnx makes a descriptor work on only the first link that uses \
+                 it, and the heap's serve many transfers. {ANOTHER}."
+            ));
+        }
         // A provider that names no size takes at least four bytes.
         let key_bits = 8 * if key_size == 0 { 4 } else { key_size };
         Ok(Self {
@@ -81,6 +112,11 @@ impl Mode {
             key_mask: (!has(FI_MR_PROV_KEY)).then_some(u64::MAX >> (64 - key_bits)),
             pins: has(FI_MR_ALLOCATED),
             local,
+            hides_descriptors: has_several_links,
+            binds: bits & FI_MR_ENDPOINT != 0,
+            thread_safe: attributes.threading == FI_THREAD_SAFE,
+            may_cache_keys: provider == "cxi" && has(FI_MR_PROV_KEY),
+            needs_lock: provider == "lnx",
         })
     }
 }
@@ -119,8 +155,12 @@ impl Implied {
     }
 }
 
+fn has_layer(provider: &str, name: &str) -> bool {
+    provider.split(';').any(|layer| layer == name)
+}
+
 fn is_rxm(provider: &str) -> bool {
-    provider.split(';').any(|layer| layer == "ofi_rxm")
+    has_layer(provider, "ofi_rxm")
 }
 
 /// The flags for sending and receiving messages, where they are of use.
@@ -150,7 +190,7 @@ mod tests {
     #[test]
     fn a_provider_that_fetches_large_messages_is_known_by_what_it_opens() {
         let implied = |provider, local| {
-            let mode = Mode { virtual_addresses: true, key_mask: None, pins: true, local };
+            let mode = Mode { virtual_addresses: true, pins: true, local, ..Mode::default() };
             Implied::by_rendezvous(provider, mode).map(|implied| implied.access)
         };
         for local in [false, true] {
