@@ -131,7 +131,7 @@ fn main() -> Outcome {
     println!("{SENDS} sends at once; device: {device}");
     match device.as_str() {
         "none" => run(sizes),
-        "verbs" => attach(Verbs::open_default()?).map(|_attached| run(sizes))?,
+        "verbs" => attach(Verbs::open_best()?).map(|_attached| run(sizes))?,
         "io_uring" => attach(Ring::new(io_uring::IoUring::new(8)?)?).map(|_attached| run(sizes))?,
         _ => Err(format!("{device:?} is not one of none, verbs and io_uring").into()),
     }

@@ -33,7 +33,7 @@ fn main() -> ExitCode {
     support::run(|| {
         let path = std::env::args_os().nth(1).map_or_else(std::env::current_exe, |path| Ok(path.into()))?;
         let file = open_regular(&path).map_err(|error| format!("{}: {error}", path.display()))?;
-        let port = Port::open_default()?;
+        let port = Port::open_best()?;
         let nic = rdma_heap::attach(port.verbs()?)?;
         let mut buffer = Arena::builder().build()?.alloc_aligned(CHUNK, ALIGN)?;
 

@@ -19,7 +19,7 @@ const MESSAGES: usize = 16;
 
 fn main() -> process::ExitCode {
     support::run(|| {
-        let port = Port::open_default()?;
+        let port = Port::open_best()?;
         let nic = rdma_heap::attach(port.verbs()?)?;
         let (cache, link) = (RegistrationCache::new(&nic)?, port.loopback()?);
         println!("{}; {}", port.route, cache.stats().mode);

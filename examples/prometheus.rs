@@ -23,7 +23,7 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     // Something to report on.
     let _nic =
-        Verbs::open_default().and_then(rdma_heap::attach).inspect_err(|why| eprintln!("no device: {why}"));
+        Verbs::open_best().and_then(rdma_heap::attach).inspect_err(|why| eprintln!("no device: {why}"));
     let send = Arena::builder().name("send").limit(16 << 20).build()?;
     let receive = Arena::builder().name("receive").build()?;
     let _buffers = (send.alloc(1 << 20)?, receive.alloc(64 << 10)?);

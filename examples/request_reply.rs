@@ -23,7 +23,7 @@ const LEN: usize = 64 << 10;
 
 fn main() -> ExitCode {
     support::run(|| {
-        let port = Port::open_default()?;
+        let port = Port::open_best()?;
         let mut peer = Peer::start()?;
         let channel = Channel {
             link: port.connect(&mut peer)?,

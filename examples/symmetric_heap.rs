@@ -24,7 +24,7 @@ const ADDITIONS: u64 = 100;
 
 fn main() -> ExitCode {
     support::run(|| {
-        let port = Port::open_default()?;
+        let port = Port::open_best()?;
         let nic = rdma_heap::attach(port.verbs()?)?;
         let mut peer = Peer::start()?;
         let link = port.connect(&mut peer)?;

@@ -26,14 +26,17 @@ pub struct Port {
 }
 
 impl Port {
-    /// Opens the first device that is up, with its most routable GID.
-    pub fn open_default() -> Result<Self> {
+    /// Opens the device that `Verbs::open_best` would, with its most routable GID.
+    pub fn open_best() -> Result<Self> {
         Self::open(None, None)
     }
 
     /// Opens a device, choosing whatever is left as `None`.
     pub fn open(device: Option<&str>, gid_index: Option<u32>) -> Result<Self> {
-        let route = survey::route(device, gid_index)?;
+        let route = match device {
+            Some(_) => survey::route(device, gid_index)?,
+            None => survey::route(Some(&survey::best()?.name), gid_index)?,
+        };
         let name = &route.nic.name;
         if route.nic.iwarp || route.port.number != 1 {
             return Err(format!(

@@ -86,7 +86,7 @@ impl From<&Route> for End {
         Self {
             host: rdma_heap_cli::host().into(),
             device: Text::from(&nic.name),
-            software: rdma_heap_cli::is_software(&nic.name),
+            software: rdma_heap::internal::survey::is_software(&nic.name),
             gid_index: gid.index,
             gid_kind: gid.kind.to_string().into(),
             gid: gid.address,

@@ -40,7 +40,7 @@ pub struct Options {
     #[arg(long, value_name = "HOST[:PORT]", value_parser = address)]
     pub connect: Option<String>,
 
-    /// The device [default: the first with a port up]
+    /// The device [default: RDMA_HEAP_DEVICE, or the first with a port up]
     #[arg(short, long, value_name = "NAME")]
     pub device: Option<String>,
 

@@ -5,7 +5,6 @@ pub mod flags;
 
 use std::fmt::Display;
 use std::io::{self, Write};
-use std::path::Path;
 use std::{fs, process};
 
 use anstyle::{AnsiColor, Style};
@@ -41,10 +40,4 @@ pub fn complain(error: impl Display) {
 pub fn host() -> String {
     let name = fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or("unknown".into());
     name.trim().escape_debug().to_string()
-}
-
-/// Whether the kernel does this device's work on the CPU. Soft-RoCE and Soft-iWARP are on no bus.
-pub fn is_software(device: &str) -> bool {
-    let folder = Path::new("/sys/class/infiniband").join(device);
-    folder.join("parent").exists() || folder.exists() && !folder.join("device").exists()
 }

@@ -40,7 +40,7 @@ fn main() -> ExitCode {
 }
 
 fn default_address() -> Result<Ipv4Addr> {
-    let route = survey::route(None, None)?;
+    let route = survey::route(Some(&survey::best()?.name), None)?;
     Ok(route.gid.address.to_ipv4_mapped().ok_or(format!("{route} is not IPv4; give the NIC's address"))?)
 }
 

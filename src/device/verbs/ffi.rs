@@ -1,7 +1,8 @@
 //! The parts of `<infiniband/verbs.h>` that we use, so that building needs no header.
 //!
 //! Fields keep their C names, and a test holds each offset against the header. A struct that only the
-//! library allocates is cut short after the last field that we read.
+//! library allocates is cut short after the last field that we read. One that we allocate and the library
+//! fills is always passed in a `Padded`.
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
@@ -82,7 +83,7 @@ pub(crate) struct DeviceAttr {
     pub(crate) phys_port_cnt: u8,
 }
 
-/// The start of `ibv_device_attr_ex`. The call that fills it is told its size.
+/// The start of `ibv_device_attr_ex`.
 #[derive(Default)]
 #[repr(C)]
 pub(crate) struct DeviceAttrEx {
@@ -119,5 +120,6 @@ pub(crate) struct GidEntry {
     pub(crate) gid_index: u32,
     pub(crate) port_num: u32,
     pub(crate) gid_type: u32,
-    _ndev_ifindex: u32,
+    /// 0 if it belongs to no network interface.
+    pub(crate) ndev_ifindex: u32,
 }

@@ -1,12 +1,13 @@
 //! A port's addresses, and which of them a peer is most likely to reach.
 //!
 //! No index is assumed: a table has holes once addresses have come and gone, and in a container its
-//! only entries may be far from the start.
+//! only entries may be far from the start. They may also stand beside the host's.
 
 use std::fmt;
 use std::net::Ipv6Addr;
 
 use super::ffi;
+use super::interfaces::Interfaces;
 use crate::{Error, ErrorKind};
 
 /// An entry of a port's GID table.
@@ -18,6 +19,8 @@ pub struct Gid {
     pub kind: GidKind,
     /// The GID itself. RoCE maps an IPv4 address into it.
     pub address: Ipv6Addr,
+    /// Whether its interface is in another network namespace, as the host's is from a container.
+    pub foreign: bool,
 }
 
 /// The protocol of a GID, the most routable first.
@@ -32,17 +35,21 @@ pub enum GidKind {
 }
 
 impl Gid {
-    pub(super) fn new(entry: &ffi::GidEntry) -> Self {
+    pub(super) fn new(entry: &ffi::GidEntry, interfaces: Option<&Interfaces>) -> Self {
         let kind = match entry.gid_type {
             ffi::IBV_GID_TYPE_ROCE_V2 => GidKind::RoceV2,
             ffi::IBV_GID_TYPE_ROCE_V1 => GidKind::RoceV1,
             _ => GidKind::InfiniBand,
         };
-        Self { index: entry.gid_index, kind, address: entry.gid.into() }
+        let address = entry.gid.into();
+        // Only RoCE makes its GIDs from an interface's addresses.
+        let has_interface = kind != GidKind::InfiniBand && entry.ndev_ifindex != 0;
+        let foreign = has_interface && interfaces.is_some_and(|ours| !ours.own(entry.ndev_ifindex, address));
+        Self { index: entry.gid_index, kind, address, foreign }
     }
 
-    /// Takes the entry at `index`, or with `None` the best: RoCE v2 before v1, an address that leaves the
-    /// link before one that does not, and IPv4 before IPv6.
+    /// Takes the entry at `index`, or with `None` the best: one of this network namespace before any other,
+    /// RoCE v2 before v1, an address that leaves the link before one that does not, and IPv4 before IPv6.
     ///
     /// # Errors
     /// If the table is empty, or has nothing at `index`. The message lists what it has.
@@ -50,7 +57,7 @@ impl Gid {
         let rank = |gid: &&Self| {
             let v4 = gid.address.to_ipv4_mapped();
             let link_local = v4.map_or(gid.address.is_unicast_link_local(), |v4| v4.is_link_local());
-            (gid.kind, link_local, v4.is_none(), gid.index)
+            (gid.foreign, gid.kind, link_local, v4.is_none(), gid.index)
         };
         let best = table.iter().min_by_key(rank).ok_or(Error::fixed(
             ErrorKind::PortDown,
@@ -68,7 +75,8 @@ impl Gid {
 /// Prints as `3 (RoCE v2, 192.0.2.1)`.
 impl fmt::Display for Gid {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} ({}, {})", self.index, self.kind, self.address.to_canonical())
+        let whose = if self.foreign { ", of another network namespace" } else { "" };
+        write!(f, "{} ({}, {}{whose})", self.index, self.kind, self.address.to_canonical())
     }
 }
 
@@ -88,8 +96,12 @@ mod tests {
     use super::*;
 
     fn table(entries: &[(u32, GidKind, &str)]) -> Vec<Gid> {
-        let gid =
-            |&(index, kind, address): &(_, _, &str)| Gid { index, kind, address: address.parse().unwrap() };
+        let gid = |&(index, kind, address): &(_, _, &str)| Gid {
+            index,
+            kind,
+            address: address.parse().unwrap(),
+            foreign: false,
+        };
         entries.iter().map(gid).collect()
     }
 

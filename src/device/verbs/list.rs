@@ -7,8 +7,8 @@ use std::path::Path;
 use std::{fs, io, slice};
 
 use super::context::{Context, name_of};
-use super::ffi;
 use super::library::Library;
+use super::{ffi, sysfs};
 use crate::{Error, ErrorKind};
 
 pub(super) struct List {
@@ -37,7 +37,7 @@ impl List {
 
     /// Every device that the library or the kernel knows, in order of name. Never empty.
     pub(super) fn names(&self) -> Result<Vec<String>, Error> {
-        let mut names = entries("/sys/class/infiniband");
+        let mut names = sysfs::devices();
         names.extend(self.offered().map(|(name, _)| name));
         // By length first, so that mlx5_2 comes before mlx5_10.
         names.sort_by(|a, b| (a.len(), a).cmp(&(b.len(), b)));
@@ -66,15 +66,29 @@ impl List {
         Err(Error::new(ErrorKind::NoDevice, message))
     }
 
-    /// Opens the named device, or else the first by name, that has a port up.
-    pub(super) fn open_active(&self, name: Option<&str>) -> Result<Context, Error> {
-        let open = |name: &str| self.open(name).and_then(|context| context.active_port().map(|_| context));
-        if let Some(name) = name {
-            return open(name);
-        }
+    /// Those of [`names`](Self::names) that may be chosen for a program. Never empty: if none can carry data,
+    /// it has them all, so that opening them gives the reason.
+    pub(super) fn data_devices(&self) -> Result<Vec<String>, Error> {
+        let (data, management): (Vec<_>, _) =
+            self.names()?.into_iter().partition(|name| !is_management(name));
+        Ok(if data.is_empty() { management } else { data })
+    }
+
+    /// Opens a device if it has a port up.
+    pub(super) fn open_active(&self, name: &str) -> Result<Context, Error> {
+        let context = self.open(name)?;
+        context.active_port()?;
+        Ok(context)
+    }
+
+    /// Opens the first of these that has a port up. There must be at least one name.
+    pub(super) fn open_first_active<'a>(
+        &self,
+        names: impl Iterator<Item = &'a str>,
+    ) -> Result<Context, Error> {
         let mut refusals = Vec::new();
-        for name in self.names()? {
-            match open(&name) {
+        for name in names {
+            match self.open_active(name) {
                 Ok(context) => return Ok(context),
                 Err(refusal) => refusals.push(refusal),
             }
@@ -95,22 +109,23 @@ impl Drop for List {
     }
 }
 
-fn entries(folder: &str) -> Vec<String> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect()
-}
-
-/// The file under `/dev` through which programs reach this device.
-fn node_of(name: &str) -> Option<String> {
-    const NODES: &str = "/sys/class/infiniband_verbs";
-    let serves =
-        |node: &String| fs::read_to_string(format!("{NODES}/{node}/ibdev")).is_ok_and(|it| it.trim() == name);
-    entries(NODES).into_iter().find(serves).map(|node| format!("/dev/infiniband/{node}"))
+/// Whether the device is there only to manage the fabric, as a ConnectX-8's `smi` devices are. Linux gives those
+/// no uverbs file. UCX has met them in libibverbs' list all the same, so their usual names count too.
+pub fn is_management(name: &str) -> bool {
+    name.strip_prefix("smi").is_some_and(|number| number.parse::<u32>().is_ok())
+        || sysfs::uverbs_is_loaded() && sysfs::uverbs_file(name).is_none()
 }
 
 /// Why the library passed over a device that the kernel has.
 fn not_offered(name: &str) -> Error {
-    match node_of(name) {
+    match sysfs::uverbs_file(name) {
+        None if is_management(name) => Error::new(
+            ErrorKind::NoDevice,
+            format_args!(
+                "{name} carries no program's data: like the smi devices that manage a ConnectX-8's ports, it has \
+                 no uverbs file. Choose a device that `ibv_devices` lists"
+            ),
+        ),
         None => Error::new(
             ErrorKind::NoDevice,
             format_args!(
@@ -135,7 +150,7 @@ fn not_offered(name: &str) -> Error {
 }
 
 fn not_opened(name: &str, error: &io::Error) -> Error {
-    let node = node_of(name).unwrap_or_else(|| "its file in /dev/infiniband".into());
+    let node = sysfs::uverbs_file(name).unwrap_or_else(|| "its file in /dev/infiniband".into());
     // The library may try other things after the `open` that failed, so its errno is not the last word.
     let denied = |error: &io::Error| error.kind() == io::ErrorKind::PermissionDenied;
     let own = fs::File::options().read(true).write(true).open(&node).err();

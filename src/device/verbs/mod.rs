@@ -1,12 +1,16 @@
 //! InfiniBand, RoCE and iWARP devices, through libibverbs.
 
+mod choice;
 mod context;
 mod domain;
 pub(crate) mod ffi;
 mod gid;
+mod interfaces;
 mod library;
 mod list;
+mod numa;
 pub mod survey;
+mod sysfs;
 
 use std::ffi::{c_uint, c_void};
 use std::ptr::NonNull;
@@ -42,12 +46,34 @@ pub struct Verbs {
 }
 
 impl Verbs {
-    /// Opens the first device, in order of name, that has a port up, and makes a protection domain.
+    /// Opens the best device for this thread that has a port up, and makes a protection domain.
+    ///
+    /// Hardware comes before software devices, then the NUMA node nearest to the CPUs that the thread may run
+    /// on, then the fastest link, and then the name. In a container, a NIC on which it has an address
+    /// comes before one on which only the host has.
+    ///
+    /// `RDMA_HEAP_DEVICE` overrides the choice, and `rdma-heap doctor` shows it with its reason. Whether peers
+    /// can be reached from the device is not considered.
+    ///
+    /// ```no_run
+    /// let nic = rdma_heap::attach(rdma_heap::Verbs::open_best()?)?;
+    /// # Ok::<(), rdma_heap::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`open`](Self::open).
+    pub fn open_best() -> Result<Self, Error> {
+        Self::new(Domain::allocate(choice::open_best(&List::new()?)?)?)
+    }
+
+    /// Opens the device that `RDMA_HEAP_DEVICE` names, or else the first that has a port up, and makes a
+    /// protection domain. Shorter names come first, so `rxe0` comes before `mlx5_0`: most programs want
+    /// [`open_best`](Self::open_best).
     ///
     /// # Errors
     /// As for [`open`](Self::open).
     pub fn open_default() -> Result<Self, Error> {
-        Self::new(Domain::allocate(List::new()?.open_active(None)?)?)
+        Self::new(Domain::allocate(choice::open_default(&List::new()?)?)?)
     }
 
     /// Opens the device that `ibv_devices` calls `name`, and makes a protection domain.
@@ -58,7 +84,7 @@ impl Verbs {
     /// [`PermissionDenied`](ErrorKind::PermissionDenied) or [`PortDown`](ErrorKind::PortDown), each with
     /// what to change.
     pub fn open(name: &str) -> Result<Self, Error> {
-        Self::new(Domain::allocate(List::new()?.open_active(Some(name))?)?)
+        Self::new(Domain::allocate(List::new()?.open_active(name)?)?)
     }
 
     /// Uses a `struct ibv_pd *` of the caller's, from any verbs binding or from librdmacm.

@@ -2,12 +2,16 @@
 //!
 //! Looking registers nothing and leaves nothing open.
 
-use std::{fmt, fs};
+use std::fmt;
 
+pub use super::choice::{Choice, DEVICE_VARIABLE, best, named_device};
 use super::context::{self, Context};
-use super::ffi;
 pub use super::gid::{Gid, GidKind};
+use super::interfaces::Interfaces;
 use super::list::List;
+pub use super::list::is_management;
+pub use super::sysfs::{driver, is_software};
+use super::{choice, ffi, sysfs};
 use crate::{Error, Limits};
 
 /// The libibverbs that this process gets.
@@ -98,7 +102,8 @@ pub fn nic(name: &str) -> Result<Nic, Error> {
 /// # Errors
 /// Those of `Verbs::open` and of [`Gid::pick`].
 pub fn route(name: Option<&str>, gid_index: Option<u32>) -> Result<Route, Error> {
-    let context = List::new()?.open_active(name)?;
+    let list = List::new()?;
+    let context = name.map_or_else(|| choice::open_default(&list), |name| list.open_active(name))?;
     let (nic, number) = (describe(&context)?, context.active_port()?);
     let port = nic.ports[usize::from(number) - 1].clone();
     let gid = Gid::pick(&port.gids, gid_index)
@@ -106,9 +111,11 @@ pub fn route(name: Option<&str>, gid_index: Option<u32>) -> Result<Route, Error>
     Ok(Route { nic, port, gid })
 }
 
-fn describe(context: &Context) -> Result<Nic, Error> {
+pub(super) fn describe(context: &Context) -> Result<Nic, Error> {
     let ports = context.ports()?;
     let gids = context.gids(ports.iter().map(|(_, port)| port.gid_tbl_len.max(0) as usize).sum())?;
+    let interfaces = Interfaces::list();
+    let gid = |entry| Gid::new(entry, interfaces.as_ref());
     let port = |(number, port): (u8, ffi::PortAttr)| Port {
         number,
         active: context::is_active(&port),
@@ -117,14 +124,12 @@ fn describe(context: &Context) -> Result<Nic, Error> {
         mtu: 128 << port.active_mtu.clamp(1, 5),
         max_message: port.max_msg_sz as usize,
         lid: port.lid,
-        gids: gids.iter().filter(|entry| entry.port_num == number.into()).map(Gid::new).collect(),
+        gids: gids.iter().filter(|entry| entry.port_num == number.into()).map(gid).collect(),
     };
-    // The file holds -1 where there is no answer, and a software device has none.
-    let node = fs::read_to_string(format!("/sys/class/infiniband/{}/device/numa_node", context.name));
     Ok(Nic {
         name: context.name.clone(),
         iwarp: context.is_iwarp(),
-        numa_node: node.ok().and_then(|node| node.trim().parse().ok()),
+        numa_node: sysfs::numa_node(&context.name),
         limits: context.limits()?,
         on_demand_paging: context.pages_on_demand(),
         ports: ports.into_iter().map(port).collect(),

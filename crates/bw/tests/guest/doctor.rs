@@ -145,3 +145,80 @@ fn each_way_to_have_no_device_gets_its_own_diagnosis() {
     assert_problem(&doctor("", "-d a0"), &["PortDown", "Use rxe0, which is up"]);
     assert_eq!(doctor("", "")["routes"][0]["device"], "rxe0", "a spare port that is down is no problem");
 }
+
+/// Runs a command with a made-up `/sys/class/infiniband`, where `nic NAME NODE GBPS` describes hardware.
+/// The machine has NUMA nodes 0 and 2 with a CPU each, and node 3 with none, which is nearer to node 2.
+fn pretending(setup: &str) -> String {
+    let script = format!(
+        r#"mount -t tmpfs none /sys/devices/system/node; mount -t tmpfs none /sys/class/infiniband
+        node() {{ cd /sys/devices/system/node; mkdir node$1; echo "$2" >node$1/cpulist; echo "$3" >node$1/distance; }}
+        nic() {{
+            mkdir -p /sys/class/infiniband/$1/ports/1 /sys/class/infiniband/$1/device; cd /sys/class/infiniband/$1
+            echo $2 >device/numa_node; echo "$3 Gb/sec (4X)" >ports/1/rate; echo "4: ACTIVE" >ports/1/state
+            ln -s ../../bus/pci/drivers/mlx5_core device/driver
+        }}
+        (node 0 0 "10 32 40"; node 2 1 "32 10 12"; node 3 "" "40 12 10"; {setup}); exec "$@""#
+    );
+    format!("unshare --mount sh -ec '{script}' -")
+}
+
+#[test]
+fn the_best_device_is_hardware_then_near_then_fast_and_not_the_shortest_name() {
+    for (setup, cpus, why) in [
+        ("nic rxe1 2 2.5; nic rxe0 0 400; rm -r device", "0", "it is hardware, and rxe0 is software"),
+        ("nic rxe0 0 400; nic rxe1 3 100", "1", "it is nearer than rxe0: NUMA distance 12 against 32"),
+        ("nic rxe0 0 2.5; nic rxe1 2 100", "0,1", "it is faster than rxe0: 100 Gb/s against 2.5"),
+    ] {
+        let report = doctor(&format!("{} taskset -c {cpus}", pretending(setup)), "");
+        assert_has(check(&report, "choice"), &["best device is rxe1", why, "RDMA_HEAP_DEVICE=rxe1"]);
+        assert_eq!(report["routes"][0]["device"], "rxe0", "the default stays the first by name");
+    }
+}
+
+#[test]
+fn a_software_device_never_stands_in_for_hardware_silently() {
+    let _down = Change::shell(
+        "ip link add eth2 type veth peer name eth3; rdma link add a0 type rxe netdev eth2",
+        "rdma link delete a0; ip link delete eth2",
+    );
+    let report =
+        doctor(&pretending("nic a0 0 400; nic rxe0 0 10; rm -r device; nic rxe1 0 10; rm -r device"), "");
+    assert_has(&report["stats"]["notices"], &["no hardware RDMA device can be used", "software device rxe0"]);
+    assert_eq!(check(&report, "heap")["status"], "ok");
+}
+
+#[test]
+fn the_variable_chooses_the_device_and_a_bad_one_is_a_problem() {
+    let report = doctor("RDMA_HEAP_DEVICE=rxe1", "--strict");
+    assert_has(check(&report, "choice"), &["rxe1, since RDMA_HEAP_DEVICE names it"]);
+    assert_eq!((&report["ok"], &report["routes"][0]["device"]), (&json!(true), &json!("rxe1")));
+    assert_problem(&doctor("RDMA_HEAP_DEVICE=rxe9", ""), &["RDMA_HEAP_DEVICE names it", "has rxe0, rxe1"]);
+}
+
+#[test]
+fn a_management_device_is_not_blamed_on_a_missing_module() {
+    let machine = pretending("nic a0 0 800");
+    let report = doctor(&machine, "");
+    assert_has(check(&report, "device"), &["\"note\"", "a0 carries no program's data"]);
+    assert_has(check(&report, "choice"), &["best device is rxe0", "as fast as rxe1, and first by name"]);
+    assert!(report["ok"] == true && !report.to_string().contains("modprobe"), "{report:#}");
+    let no_module = doctor(&format!("{machine} {}", hiding("/sys/class/infiniband_verbs")), "-d a0");
+    assert_problem(&no_module, &["modprobe ib_uverbs"]);
+}
+
+#[test]
+fn the_limit_is_halved_where_ucx_would_pin_twice() {
+    let epyc = r#"nic rxe0 0 100; printf "vendor_id: AuthenticAMD\ncpu family: 25\n" >/run/cpuinfo
+        mount --bind /run/cpuinfo /proc/cpuinfo"#;
+    let report = doctor(&format!("{} {AS_USER}", pretending(epyc)), "");
+    assert_has(check(&report, "memlock"), &["twice, which leaves an MPI on it 4 MiB", "RELAXED_ORDERING=no"]);
+}
+
+#[test]
+fn a_container_that_has_only_its_hosts_gids_is_warned() {
+    let report = doctor("unshare --net", "");
+    assert_has(
+        check(&report, "device"),
+        &["\"warning\"", "192.0.2.1, of another network namespace", "macvlan"],
+    );
+}

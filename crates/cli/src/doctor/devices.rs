@@ -3,7 +3,6 @@
 use rdma_heap::internal::Size;
 use rdma_heap::internal::survey::{self, Gid, Nic, Route};
 use rdma_heap::{Error, ErrorKind};
-use rdma_heap_cli::is_software;
 use serde::Serialize;
 
 use super::Options;
@@ -34,14 +33,17 @@ pub(super) fn check(options: &Options) -> (Vec<Finding>, Vec<Chosen>) {
             return (findings, vec![]);
         }
     };
-    let first_up = present
+    let for_data: Vec<_> = present.iter().filter(|name| !survey::is_management(name)).cloned().collect();
+    let first_up = for_data
         .iter()
         .find(|name| survey::nic(name).is_ok_and(|nic| nic.ports.iter().any(|port| port.active)));
+    let named = survey::named_device();
     // If none is up, the trouble with each of them is a problem.
-    let wanted = match first_up {
+    let wanted = match named.as_ref().or(first_up) {
         _ if !options.device.is_empty() => options.device.clone(),
         Some(name) => vec![name.clone()],
-        None => present.clone(),
+        None if for_data.is_empty() => present.clone(),
+        None => for_data.clone(),
     };
     let unknown = wanted.iter().filter(|name| !present.contains(name));
     let mut chosen = Vec::new();
@@ -60,17 +62,40 @@ pub(super) fn check(options: &Options) -> (Vec<Finding>, Vec<Chosen>) {
                 finding
             }
             Ok(route) => Finding::new("device", Status::Ok, format_args!("{route}; not tried")),
-            Err(error) if is_wanted => unusable(&error, first_up.filter(|other| *other != name)),
+            Err(error) if is_wanted => {
+                let finding = unusable(&error, first_up.filter(|other| *other != name));
+                match named.as_ref() == Some(name) {
+                    true => finding.detail(format_args!("{} names it", survey::DEVICE_VARIABLE)),
+                    false => finding,
+                }
+            }
             Err(error) => Finding::from_message("device", Status::Note, &error.to_string()),
         });
     }
+    findings.extend(choice(named.as_ref().or(first_up)));
     (findings, chosen)
+}
+
+/// What a program gets when it names no device. Nothing if it gets an error, which is the device's finding.
+fn choice(default: Option<&String>) -> Option<Finding> {
+    let survey::Choice { name, reason } = survey::best().ok()?;
+    let finding =
+        Finding::new("choice", Status::Ok, format_args!("the best device is {name}, since {reason}"));
+    Some(match default.filter(|default| **default != name) {
+        None => finding,
+        Some(default) => finding
+            .at_least(Status::Note)
+            .detail(format_args!(
+                "open_best takes it, but open_default, bw and doctor take {default}, the first by name"
+            ))
+            .fix(format_args!("{}={name} has them all take it", survey::DEVICE_VARIABLE)),
+    })
 }
 
 fn usable(route: &Route, gid_was_named: bool) -> Finding {
     let Route { nic, port, gid } = route;
     let mut finding = Finding::new("device", Status::Ok, route);
-    if is_software(&nic.name) {
+    if survey::is_software(&nic.name) {
         finding = finding.detail("a software device: real verbs, at the speed of the CPU");
     }
     if port.gids.len() > 1 {
@@ -84,6 +109,20 @@ fn usable(route: &Route, gid_was_named: bool) -> Finding {
     finding = finding.detail(abilities(nic));
 
     let best = Gid::pick(&port.gids, None).unwrap_or(*gid);
+    if gid.foreign {
+        finding = finding
+            .at_least(Status::Warning)
+            .detail(
+                "no interface here has this GID's address, so peers would see another's, such as the host's",
+            )
+            .fix(match best.foreign {
+                false => format!("Use GID {best}"),
+                true => {
+                    "Give the container an interface on this NIC, such as a macvlan, or the host's network"
+                        .into()
+                }
+            });
+    }
     let stays_on_link =
         |gid: &Gid| gid.kind == survey::GidKind::RoceV1 || gid.address.is_unicast_link_local();
     if port.link_layer != "Ethernet" || nic.iwarp || !stays_on_link(gid) {

@@ -106,9 +106,9 @@ fn mapped(size: usize, pages: Pages, stats: &Stats, options: &Options) -> Findin
         finding = finding.detail("that is its first region; --size tries as much as your program needs");
     }
     let settings = system::setting_notices();
-    // A warning about `fork` is the business of that check.
-    let fallbacks =
-        stats.notices.iter().filter(|it| !settings.contains(&it.as_str()) && !it.contains("on fork"));
+    // Warnings about `fork` and the choice of a device are the business of those checks.
+    let is_anothers = |notice: &str| notice.contains("on fork") || notice.contains("software device");
+    let fallbacks = stats.notices.iter().filter(|it| !settings.contains(&it.as_str()) && !is_anothers(it));
     finding = fallbacks.fold(finding, |finding, notice| finding.at_least(Status::Warning).detail(notice));
     if pages != Pages::Transparent && setting("RDMA_HEAP_PAGES").is_some_and(|asked| asked == "auto") {
         finding = finding

@@ -5,6 +5,7 @@ use std::fs;
 use rdma_heap::internal::{Size, system};
 
 use super::finding::{Finding, Status};
+use super::ucx;
 
 /// Below this, a limit is a distribution's default and not somebody's choice.
 const ROOMY: usize = 1 << 30;
@@ -17,6 +18,12 @@ pub(super) fn memlock(devices: usize) -> Finding {
     let summary = format!("this process may pin {} (hard limit: {hard_text})", Size(soft));
     let mut finding =
         Finding::new("memlock", if soft < ROOMY { Status::Warning } else { Status::Ok }, summary);
+    if let Some(why) = ucx::why_it_pins_twice() {
+        let left = Size(soft / 2 / devices.max(1));
+        finding = finding
+            .detail(format_args!("{why}, UCX pins each buffer twice, which leaves an MPI on it {left}"))
+            .fix(ucx::FIX);
+    }
     if devices > 1 {
         let each = Size(soft / devices);
         finding = finding.detail(format_args!(

@@ -10,6 +10,7 @@ mod heap;
 mod memory;
 mod settings;
 mod software;
+mod ucx;
 
 use std::process::ExitCode;
 
@@ -40,7 +41,7 @@ pub(crate) struct Options {
     #[arg(long, value_name = "KIND", value_parser = flags::setting("RDMA_HEAP_PAGES"))]
     pages: Option<String>,
 
-    /// A device that must work. May be repeated [default: the first with a port up]
+    /// A device that must work. May be repeated [default: RDMA_HEAP_DEVICE, or the first with a port up]
     #[arg(short, long, value_name = "NAME")]
     device: Vec<String>,
 

@@ -2,6 +2,7 @@
 
 use std::env;
 
+use rdma_heap::internal::survey::{self, DEVICE_VARIABLE};
 use rdma_heap::internal::{self, VARIABLES, switch, system};
 
 use super::Options;
@@ -68,13 +69,15 @@ fn in_force(options: &Options) -> Finding {
         let on = env::var(name).ok().and_then(|value| switch(value.trim()));
         lines.extend(on.map(|on| format!("{name} is {}", u8::from(on))));
     }
+    lines.extend(survey::named_device().map(|name| format!("{DEVICE_VARIABLE} is {name:?}")));
     let summary = if lines.is_empty() { "the defaults" } else { "the defaults, and as understood:" };
     lines.into_iter().fold(Finding::new("settings", Status::Ok, summary), Finding::detail)
 }
 
 /// The slip may be in the prefix too, as in `RDMAHEAP_LIMIT`.
 fn misspelt(name: &str) -> Option<Finding> {
-    let known = || VARIABLES.iter().map(|variable| variable.name).chain(MPI_SWITCHES);
+    let known =
+        || VARIABLES.iter().map(|variable| variable.name).chain(MPI_SWITCHES).chain([DEVICE_VARIABLE]);
     let upper = name.to_ascii_uppercase();
     let (distance, nearest) = known().map(|known| (strsim::osa_distance(&upper, known), known)).min()?;
     if name == nearest || distance > 2 && !upper.starts_with(PREFIX) {

@@ -28,7 +28,7 @@ fn every_layout_and_constant_is_the_headers() {
         fields!(DeviceAttr, "ibv_device_attr": max_mr_size, max_mr, phys_port_cnt),
         fields!(DeviceAttrEx, "ibv_device_attr_ex": general_caps = "odp_caps.general_caps"),
         fields!(PortAttr, "ibv_port_attr": state, active_mtu, gid_tbl_len, max_msg_sz, lid, link_layer),
-        fields!(GidEntry, "ibv_gid_entry": gid, gid_index, port_num, gid_type),
+        fields!(GidEntry, "ibv_gid_entry": gid, gid_index, port_num, gid_type, ndev_ifindex),
         fields!(Sge, "ibv_sge": addr, length, lkey),
         fields!(RecvWr, "ibv_recv_wr": wr_id, next, sg_list, num_sge),
         fields!(SendWr, "ibv_send_wr": wr_id, next, sg_list, num_sge, opcode, send_flags, imm_data, wr),

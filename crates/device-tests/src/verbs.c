@@ -1,0 +1,96 @@
+/* A stand-in for libibverbs, with what Soft-RoCE cannot show. It makes no transfers.
+ *
+ * Like mlx5 in rdma-core 32, it fills whole structs whatever size it is told, and its own are longer than
+ * any release's yet. Its port has GIDs of several network namespaces, as a shared NIC's does. */
+
+#include <arpa/inet.h>
+#include <infiniband/verbs.h>
+#include <net/if.h>
+#include <stdlib.h>
+#include <string.h>
+
+#undef ibv_query_port
+#undef ibv_reg_mr
+
+enum { GROWTH = 512 };
+
+static struct ibv_device devices[] = {
+    {.name = "smi0"}, {.name = "down0"}, {.name = "host0"}, {.name = "nic_10"}, {.name = "nic_2"}};
+static struct ibv_device *list[] = {&devices[0], &devices[1], &devices[2], &devices[3], &devices[4], NULL};
+
+static void fill(void *to, const void *from, size_t size)
+{
+    memset(mempcpy(to, from, size), 0xA5, GROWTH);
+}
+
+static int query_device_ex(struct ibv_context *context, const struct ibv_query_device_ex_input *input,
+                           struct ibv_device_attr_ex *attr, size_t size)
+{
+    fill(attr, &(struct ibv_device_attr_ex){.odp_caps.general_caps = IBV_ODP_SUPPORT}, sizeof *attr);
+    return 0;
+}
+
+int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *attr)
+{
+    fill(attr, &(struct ibv_device_attr){.max_mr_size = 1 << 30, .max_mr = 77, .phys_port_cnt = 1}, sizeof *attr);
+    return 0;
+}
+
+int ibv_query_port(struct ibv_context *context, uint8_t number, struct _compat_ibv_port_attr *attr)
+{
+    struct ibv_port_attr port = {.state = strcmp(context->device->name, "down0") ? IBV_PORT_ACTIVE : IBV_PORT_DOWN,
+                                 .gid_tbl_len = 3, .link_layer = IBV_LINK_LAYER_ETHERNET};
+    fill(attr, &port, sizeof port);
+    return 0;
+}
+
+/* The first two are other namespaces': one's interface has the index of one here, and the other's has not.
+ * host0 has only those. */
+ssize_t _ibv_query_gid_table(struct ibv_context *context, struct ibv_gid_entry *entries, size_t most,
+                             uint32_t flags, size_t size)
+{
+    const char *addresses[] = {"::ffff:192.0.2.201", "::ffff:192.0.2.202", "::ffff:127.0.0.1"};
+    struct ibv_gid_entry table[3];
+    for (int i = 0; i < 3; i++) {
+        table[i] = (struct ibv_gid_entry){.gid_index = i, .port_num = 1, .gid_type = IBV_GID_TYPE_ROCE_V2,
+                                          .ndev_ifindex = i == 1 ? 1 << 30 : if_nametoindex("lo")};
+        inet_pton(AF_INET6, addresses[i], &table[i].gid);
+    }
+    fill(entries, table, sizeof table);
+    return strcmp(context->device->name, "host0") ? 3 : 2;
+}
+
+struct ibv_device **ibv_get_device_list(int *count)
+{
+    *count = sizeof devices / sizeof *devices;
+    return list;
+}
+
+struct ibv_context *ibv_open_device(struct ibv_device *device)
+{
+    struct verbs_context *whole = malloc(sizeof *whole);
+    *whole = (struct verbs_context){.query_device_ex = query_device_ex, .sz = sizeof *whole,
+                                    .context = {.device = device, .abi_compat = __VERBS_ABI_IS_EXTENDED}};
+    return &whole->context;
+}
+
+int ibv_close_device(struct ibv_context *context)
+{
+    free(verbs_get_ctx(context));
+    return 0;
+}
+
+struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
+{
+    return memcpy(malloc(sizeof(struct ibv_pd)), &(struct ibv_pd){context}, sizeof(struct ibv_pd));
+}
+
+int ibv_dealloc_pd(struct ibv_pd *pd)
+{
+    free(pd);
+    return 0;
+}
+
+void ibv_free_device_list(struct ibv_device **devices) {}
+struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *start, size_t len, int access) { abort(); }
+int ibv_dereg_mr(struct ibv_mr *mr) { abort(); }
