@@ -15,6 +15,7 @@
 
 struct ibv_pd;
 struct fid_domain;
+struct fid_ep;
 struct fi_info;
 
 /**
@@ -430,12 +431,27 @@ void rdma_heap_arena_destroy(rdma_heap_arena *arena);
  * Fails with `EOPNOTSUPP`, and names it, for a mode that cannot be served.
  *
  * # Safety
- * `domain` stays open until `rdma_heap_detach`, and is never bound with `FI_REG_MR`.
+ * `domain` stays open until `rdma_heap_detach`, and is never bound with `FI_REG_MR`. On `lnx`, which
+ * registers with no lock, the program opens and closes no region of its own in that time.
  */
 int rdma_heap_fabric_attach(struct fid_domain *domain,
                             const struct fi_info *info,
                             unsigned int flags,
                             rdma_heap_nic **nic);
+
+/**
+ * Like `rdma_heap_fabric_attach`, and also takes the endpoint through which peers will reach memory.
+ * A provider that asks for `FI_MR_ENDPOINT`, as Slingshot's `cxi` does, gives remote rights only this
+ * way, and only under `FI_THREAD_SAFE`. Other providers have no use for the endpoint.
+ *
+ * # Safety
+ * As for `rdma_heap_fabric_attach`. `endpoint` is the domain's, and stays open as long.
+ */
+int rdma_heap_fabric_attach_endpoint(struct fid_domain *domain,
+                                     const struct fi_info *info,
+                                     struct fid_ep *endpoint,
+                                     unsigned int flags,
+                                     rdma_heap_nic **nic);
 
 /**
  * Like `rdma_heap_register`, for a libfabric domain. `access` is made of `RDMA_HEAP_LOCAL_WRITE` and
@@ -457,6 +473,19 @@ int rdma_heap_fabric_register(rdma_heap_nic *nic,
  * No transfer is using the keys, and no copy of them is released too.
  */
 void rdma_heap_fabric_release(rdma_heap_fabric_keys *keys);
+
+/**
+ * Writes the name of the best device for this thread, as `ibv_get_device_name` has it. 64 bytes are
+ * always enough.
+ *
+ * That is the device that `RDMA_HEAP_DEVICE` names. Otherwise, of those with a port up, hardware comes
+ * first, then the nearest NUMA node, then the fastest link. Fails with `ENODEV` or `ENETDOWN` if there is
+ * none, and with `ERANGE` if the name does not fit.
+ *
+ * # Safety
+ * `name` has room for `size` bytes.
+ */
+int rdma_heap_best_device(char *name, size_t size);
 
 /**
  * Registers the heap in `pd`, for local access. Several domains may be attached at once.

@@ -3,7 +3,7 @@
  *   cc send.c $(pkg-config --cflags --libs rdma-heap libibverbs) -Wl,-rpath,PREFIX/lib -o send
  *   ./send [GID_INDEX]
  *
- * One queue pair on port 1 of the first device sends to itself. On RoCE, give a GID index.
+ * One queue pair on port 1 of the best device sends to itself. On RoCE, give a GID index.
  */
 #include <errno.h>
 #include <infiniband/verbs.h>
@@ -74,12 +74,15 @@ static void show(const char *what) {
 }
 
 int main(int argc, char **argv) {
-    struct ibv_device **devices = ibv_get_device_list(NULL);
-    require(devices && *devices, "there is no RDMA device", "`rdma-heap doctor` says why");
+    char name[IBV_SYSFS_NAME_MAX];
+    HEAP(!rdma_heap_best_device(name, sizeof name));
+    struct ibv_device **devices = ibv_get_device_list(NULL), **best = devices;
+    while (best && *best && strcmp(ibv_get_device_name(*best), name)) best++;
+    require(best && *best, name, "the device has just been removed");
     struct ibv_context *context;
     struct ibv_pd *pd;
     struct ibv_cq *cq;
-    VERBS((context = ibv_open_device(*devices)) && (pd = ibv_alloc_pd(context)));
+    VERBS((context = ibv_open_device(*best)) && (pd = ibv_alloc_pd(context)));
     VERBS(cq = ibv_create_cq(context, 2, NULL, NULL, 0));
     struct ibv_qp *qp = connect_to_self(pd, cq, argc > 1 ? atoi(argv[1]) : 0);
 

@@ -11,6 +11,9 @@ use crate::nic::{Kind, Nic, rdma_heap_nic};
 /// From `<rdma/fi_domain.h>`.
 pub enum fid_domain {}
 
+/// From `<rdma/fi_endpoint.h>`.
+pub enum fid_ep {}
+
 /// From `<rdma/fabric.h>`.
 pub enum fi_info {}
 
@@ -38,7 +41,8 @@ pub struct rdma_heap_fabric_keys {
 /// Fails with `EOPNOTSUPP`, and names it, for a mode that cannot be served.
 ///
 /// # Safety
-/// `domain` stays open until `rdma_heap_detach`, and is never bound with `FI_REG_MR`.
+/// `domain` stays open until `rdma_heap_detach`, and is never bound with `FI_REG_MR`. On `lnx`, which
+/// registers with no lock, the program opens and closes no region of its own in that time.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_heap_fabric_attach(
     domain: *mut fid_domain,
@@ -47,22 +51,49 @@ pub unsafe extern "C" fn rdma_heap_fabric_attach(
     nic: *mut *mut rdma_heap_nic,
 ) -> c_int {
     status(|| {
-        // SAFETY: the caller's promise.
+        // SAFETY: `nic` is null or has room for a pointer, and the domain outlasts the attachment.
         let (nic, device) =
             unsafe { (output(nic, "nic")?, Domain::from_raw(domain.cast(), info.cast(), ())?) };
-        let device = match flags {
-            0 => device,
-            // SAFETY: the caller has accepted them.
-            RDMA_HEAP_FABRIC_IMPLIED_RIGHTS => unsafe { device.with_implied_rights() },
-            _ => {
-                return Err(Failure::invalid(format_args!(
-                    "flags {flags:#x} are not 0 or RDMA_HEAP_FABRIC_IMPLIED_RIGHTS."
-                )));
-            }
-        };
-        *nic = rdma_heap_nic::boxed(Kind::Fabric(Nic::attach(device)?));
+        *nic = attach(device, flags)?;
         Ok(())
     })
+}
+
+/// Like `rdma_heap_fabric_attach`, and also takes the endpoint through which peers will reach memory.
+/// A provider that asks for `FI_MR_ENDPOINT`, as Slingshot's `cxi` does, gives remote rights only this
+/// way, and only under `FI_THREAD_SAFE`. Other providers have no use for the endpoint.
+///
+/// # Safety
+/// As for `rdma_heap_fabric_attach`. `endpoint` is the domain's, and stays open as long.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rdma_heap_fabric_attach_endpoint(
+    domain: *mut fid_domain,
+    info: *const fi_info,
+    endpoint: *mut fid_ep,
+    flags: c_uint,
+    nic: *mut *mut rdma_heap_nic,
+) -> c_int {
+    status(|| {
+        // SAFETY: `nic` is null or has room for a pointer, and the domain outlasts the attachment.
+        let (nic, device) =
+            unsafe { (output(nic, "nic")?, Domain::from_raw(domain.cast(), info.cast(), ())?) };
+        // SAFETY: so does the endpoint, which is that domain's.
+        *nic = attach(unsafe { device.with_endpoint(endpoint.cast(), ()) }?, flags)?;
+        Ok(())
+    })
+}
+
+fn attach(device: Domain, flags: c_uint) -> Result<*mut rdma_heap_nic, Failure> {
+    let device = match flags {
+        0 => device,
+        // SAFETY: the flag is how a C caller takes on that call's conditions.
+        RDMA_HEAP_FABRIC_IMPLIED_RIGHTS => unsafe { device.with_implied_rights() },
+        _ => {
+            let message = format_args!("flags {flags:#x} are not 0 or RDMA_HEAP_FABRIC_IMPLIED_RIGHTS.");
+            return Err(Failure::invalid(message));
+        }
+    };
+    Ok(rdma_heap_nic::boxed(Kind::Fabric(Nic::attach(device)?)))
 }
 
 /// Like `rdma_heap_register`, for a libfabric domain. `access` is made of `RDMA_HEAP_LOCAL_WRITE` and

@@ -1,7 +1,8 @@
 //! Attaching a protection domain, and getting its keys.
 
-use std::ffi::{c_int, c_uint, c_void};
+use std::ffi::{c_char, c_int, c_uint, c_void};
 
+use rdma_heap::internal::survey;
 use rdma_heap::{Keys, Verbs};
 
 use crate::boundary::{Failure, output, required, status};
@@ -20,6 +21,33 @@ pub struct rdma_heap_keys {
     pub rkey: u32,
     /// For `rdma_heap_release`.
     pub hold: *mut c_void,
+}
+
+/// Writes the name of the best device for this thread, as `ibv_get_device_name` has it. 64 bytes are
+/// always enough.
+///
+/// That is the device that `RDMA_HEAP_DEVICE` names. Otherwise, of those with a port up, hardware comes
+/// first, then the nearest NUMA node, then the fastest link. Fails with `ENODEV` or `ENETDOWN` if there is
+/// none, and with `ERANGE` if the name does not fit.
+///
+/// # Safety
+/// `name` has room for `size` bytes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rdma_heap_best_device(name: *mut c_char, size: usize) -> c_int {
+    status(|| {
+        if size != 0 {
+            // SAFETY: it is null or has room for a byte. A failure then leaves an empty string.
+            unsafe { output(name, "name") }?;
+        }
+        let best = survey::best()?.name + "\0";
+        if best.len() > size {
+            let message = format_args!("the name takes {} bytes, and `size` is {size}. Pass 64.", best.len());
+            return Err(Failure::new(libc::ERANGE, message));
+        }
+        // SAFETY: `size` is not zero, so `name` was found not to be null, and it has room for that many bytes.
+        unsafe { name.copy_from_nonoverlapping(best.as_ptr().cast(), best.len()) };
+        Ok(())
+    })
 }
 
 /// Registers the heap in `pd`, for local access. Several domains may be attached at once.

@@ -42,6 +42,23 @@ static void write_to(rdma_heap_nic *nic, char *target, unsigned access, int byte
     rdma_heap_fabric_release(&from);
 }
 
+/* tcp cannot bind a region, so its refusal shows that it was asked to. */
+static void a_provider_that_binds_regions_gets_the_endpoint(struct fid_domain *domain, struct fi_info *real) {
+    struct fi_info *info = fi_dupinfo(real);
+    rdma_heap_fabric_keys keys;
+    rdma_heap_nic *nic;
+    char *block = rdma_heap_alloc(SIZE, 0);
+    info->domain_attr->mr_mode |= FI_MR_ENDPOINT;
+    REFUSED(rdma_heap_fabric_attach_endpoint(domain, info, NULL, 0, &nic), EINVAL, "fid_ep");
+    CHECK(!rdma_heap_fabric_attach(domain, info, 0, &nic) && !rdma_heap_fabric_register(nic, block, SIZE, 0, &keys));
+    rdma_heap_fabric_release(&keys);
+    REFUSED(rdma_heap_fabric_register(nic, block, SIZE, RDMA_HEAP_REMOTE_READ, &keys), EOPNOTSUPP, "attach_endpoint");
+    CHECK(!rdma_heap_detach(nic) && !rdma_heap_fabric_attach_endpoint(domain, info, endpoint, 0, &nic));
+    REFUSED(rdma_heap_fabric_register(nic, block, SIZE, RDMA_HEAP_REMOTE_READ, &keys), ENOSYS, "fi_mr_bind");
+    CHECK(!rdma_heap_detach(nic));
+    fi_freeinfo(info);
+}
+
 static void run(int mr_mode) {
     struct fi_info *hints = fi_allocinfo(), *info;
     struct fid_fabric *fabric;
@@ -61,6 +78,10 @@ static void run(int mr_mode) {
 
     REFUSED(rdma_heap_fabric_attach(domain, info, 2, &nic), EINVAL, "0x2");
     CHECK(!rdma_heap_fabric_attach(domain, info, RDMA_HEAP_FABRIC_IMPLIED_RIGHTS, &nic) && !rdma_heap_detach(nic));
+    a_provider_that_binds_regions_gets_the_endpoint(domain, info);
+    CHECK(!rdma_heap_fabric_attach_endpoint(domain, info, endpoint, 0, &nic));
+    write_to(nic, rdma_heap_alloc(SIZE, 0), RDMA_HEAP_REMOTE_WRITE, 4);
+    CHECK(!rdma_heap_detach(nic));
     CHECK(!rdma_heap_fabric_attach(domain, info, 0, &nic) || !puts(rdma_heap_last_error()));
     REFUSED(rdma_heap_register(nic, &keys, 1, 0, &keys), EINVAL, "rdma_heap_fabric_register");
 

@@ -95,7 +95,21 @@ static void bad_ranges_and_flags_are_errors(void) {
     rdma_heap_release(&keys);
 }
 
+static void the_best_device_follows_the_variable_and_never_overflows_its_buffer(void) {
+    char name[5];
+    CHECK(rdma_heap_best_device(name, 5) == 0 && !strcmp(name, "rxe0"));
+    REFUSED(rdma_heap_best_device(name, 4), ERANGE, "5 bytes");
+    CHECK(name[0] == 0);
+    REFUSED(rdma_heap_best_device(NULL, 5), EINVAL, "NULL");
+    REFUSED(rdma_heap_best_device(NULL, 0), ERANGE, "is 0");
+    CHECK(!setenv("RDMA_HEAP_DEVICE", "rxe1", 1) && rdma_heap_best_device(name, 5) == 0 && !strcmp(name, "rxe1"));
+    setenv("RDMA_HEAP_DEVICE", "rxe9", 1);
+    REFUSED(rdma_heap_best_device(name, 5), ENODEV, "RDMA_HEAP_DEVICE");
+    unsetenv("RDMA_HEAP_DEVICE");
+}
+
 int main(void) {
+    the_best_device_follows_the_variable_and_never_overflows_its_buffer();
     CHECK(RDMA_HEAP_LOCAL_WRITE == IBV_ACCESS_LOCAL_WRITE && RDMA_HEAP_REMOTE_WRITE == IBV_ACCESS_REMOTE_WRITE);
     CHECK(RDMA_HEAP_REMOTE_READ == IBV_ACCESS_REMOTE_READ && RDMA_HEAP_REMOTE_ATOMIC == IBV_ACCESS_REMOTE_ATOMIC);
     struct ibv_pd *pd = ibv_alloc_pd(ibv_open_device(*ibv_get_device_list(NULL)));
