@@ -71,6 +71,7 @@ pub(crate) fn run(options: &Options) -> ExitCode {
         complain(error);
         return 125.into();
     }
+    command.env("ASAN_OPTIONS", sanitizer_options());
     let error = command.exec();
     let is_here = !program.as_bytes().contains(&b'/') && Path::new(program).is_file();
     let missing = error.kind() == io::ErrorKind::NotFound;
@@ -116,7 +117,24 @@ fn preload(command: &mut Command, library: &Path) -> Result<(), String> {
     Ok(())
 }
 
-/// Ours goes last, since a sanitizer's library must be first.
+/// AddressSanitizer stops a program unless its own library is the first one loaded, which any preload spoils.
+/// That check guards its `malloc`, which our library leaves alone. It is turned off for every program, since
+/// this one may be a script that starts the sanitized one. The user's own options follow, and so win.
+fn sanitizer_options() -> OsString {
+    const UNCHECKED: &str = "verify_asan_link_order=0";
+    let theirs = env::var_os("ASAN_OPTIONS").unwrap_or_default();
+    if theirs.as_bytes().starts_with(UNCHECKED.as_bytes()) {
+        return theirs;
+    }
+    let mut options = OsString::from(UNCHECKED);
+    if !theirs.is_empty() {
+        options.push(":");
+        options.push(theirs);
+    }
+    options
+}
+
+/// Ours goes last, so that a sanitizer or a profiler that the user has preloaded stays in front of it.
 fn append(command: &mut Command, variable: &str, entry: &OsStr) {
     let mut list = env::var_os(variable).unwrap_or_default();
     if !env::split_paths(&list).any(|present| present == entry) {

@@ -165,6 +165,24 @@ fn run_adds_to_the_preloads_once_and_turns_flags_into_settings() {
 }
 
 #[test]
+fn run_turns_off_only_the_sanitizers_check_of_order_and_lets_the_users_options_win() {
+    let prefix = Prefix::named("plain");
+    assert_says(&mut prefix.run(&["env"]), 0, "ASAN_OPTIONS=verify_asan_link_order=0\n");
+    let mut twice = prefix.run(&[prefix.program.to_str().unwrap(), "run", "env"]);
+    twice.env("ASAN_OPTIONS", "log_path='a b'");
+    assert_says(&mut twice, 0, "ASAN_OPTIONS=verify_asan_link_order=0:log_path='a b'\n");
+}
+
+#[test]
+fn the_device_variable_is_known_and_a_slip_in_it_is_flagged() {
+    let report = report(doctor(&["--size=2M"]).env("RDMA_HEAP_DEVICE", "none").env("RDMA_HEAP_DEVICES", "1"));
+    assert!(found(&report, "settings", "ok").contains(r#"RDMA_HEAP_DEVICE is \"none\""#), "{report}");
+    let warnings = found(&report, "settings", "warning");
+    assert!(warnings.matches("nothing reads").count() == 1 && warnings.contains("mean RDMA_HEAP_DEVICE?"));
+    assert_eq!(report["ok"], false);
+}
+
+#[test]
 fn run_leaves_the_program_its_arguments_status_and_signals() {
     let prefix = Prefix::named("plain");
     let arguments = ["printf", "<%s>", "--limit", "--help", "--", "$HOME; x", ""];
