@@ -28,6 +28,8 @@ pub(crate) static MADE: Counter = Counter::new();
 pub(crate) static SAVED: Counter = Counter::new();
 /// Those that passed through.
 pub(crate) static PASSED: Counter = Counter::new();
+/// Those among them that were for the heap's memory, and asked for on-demand paging.
+pub(crate) static PASSED_ON_DEMAND: Counter = Counter::new();
 /// The bytes of those that passed through and are still registered, and the most that they have been.
 pub(crate) static PASSED_BYTES: Counter = Counter::new();
 pub(crate) static PASSED_PEAK: Counter = Counter::new();

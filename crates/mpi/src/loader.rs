@@ -78,6 +78,11 @@ unsafe impl Sync for Library {}
 impl Library {
     /// The first library after us that defines `name` itself, or else the first before us.
     pub(crate) fn next_with(name: &CStr) -> Option<Self> {
+        Self::all_with(name).next()
+    }
+
+    /// Every library that defines `name` itself: those after us, and then those before us.
+    pub(crate) fn all_with(name: &CStr) -> impl Iterator<Item = Self> {
         let (mut before, mut after, mut past_us) = (Vec::new(), Vec::new(), false);
         find_object::<()>(|path, object| {
             let list = if past_us { &mut after } else { &mut before };
@@ -88,7 +93,7 @@ impl Library {
             }
             None
         });
-        after.into_iter().chain(before).find_map(|(path, object)| {
+        after.into_iter().chain(before).filter_map(move |(path, object)| {
             // SAFETY: the path is terminated, and `RTLD_NOLOAD` loads nothing.
             let handle =
                 NonNull::new(unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) })?;
@@ -101,10 +106,15 @@ impl Library {
         })
     }
 
+    /// Its own definition of `name`, or else that of a library which it depends on.
+    pub(crate) fn symbol_or_inherited(self, name: &CStr) -> Option<NonNull<c_void>> {
+        // SAFETY: the handle is never closed while a `Library` has it.
+        unsafe { symbol(self.handle.as_ptr(), name) }
+    }
+
     /// Its own definition of `name`, never that of a library which it depends on.
     pub(crate) fn symbol(self, name: &CStr) -> Option<NonNull<c_void>> {
-        // SAFETY: the handle is open.
-        let found = unsafe { symbol(self.handle.as_ptr(), name) }?;
+        let found = self.symbol_or_inherited(name)?;
         (object_at(found.addr().get()) == Some(self.object)).then_some(found)
     }
 

@@ -20,6 +20,9 @@ pub(crate) const SUCCESS: c_int = 0;
 /// Not zero, and so an error in every ABI.
 pub(crate) const FAILED: c_int = 1;
 
+/// A function that every MPI defines, and no profiler.
+const MARK_OF_AN_MPI: &CStr = c"PMPI_Comm_call_errhandler";
+
 /// The errors that we raise.
 #[derive(Clone, Copy)]
 pub(crate) enum Class {
@@ -69,7 +72,7 @@ impl Mpi {
     pub(crate) fn get() -> Option<&'static Self> {
         static MPI: OnceLock<Option<Mpi>> = OnceLock::new();
         let recognise = || {
-            let mpi = Library::next_with(c"PMPI_Comm_call_errhandler").and_then(Self::load);
+            let mpi = Library::next_with(MARK_OF_AN_MPI).and_then(Self::load);
             if mpi.is_none() {
                 say_once!(
                     "this MPI has none of the ABIs of MPICH, Open MPI and MPI 5, so every call passes through \
@@ -88,17 +91,21 @@ impl Mpi {
             (unsafe { library.function::<VersionQuery>(name)?(&mut major, &mut minor) } == SUCCESS)
                 .then_some(major)
         };
-        let abi = Abi::recognise(major(c"PMPI_Abi_get_version"), |name| library.symbol(name).is_some())?;
+        // Open MPI 6 keeps its variables in libopen_mpi.so, which its MPI libraries depend on. But an MPI that wraps
+        // another inherits that one's variables too, and has handles of its own.
+        let stands_alone = Library::all_with(MARK_OF_AN_MPI).nth(1).is_none();
+        let find =
+            |name: &CStr| if stands_alone { library.symbol_or_inherited(name) } else { library.symbol(name) };
+        let abi = Abi::recognise(major(c"PMPI_Abi_get_version"), |name| find(name).is_some())?;
         let handle = |constant| match constant {
             Constant::Number(number) => Some(Handle(number)),
             // The program may have its own copy of the variable, which the library then uses too.
-            Constant::Address(name) => loader::global(name)
-                .or_else(|| library.symbol(name))
-                .map(|it| Handle(it.expose_provenance().get())),
+            Constant::Address(name) => {
+                loader::global(name).or_else(|| find(name)).map(|it| Handle(it.expose_provenance().get()))
+            }
         };
         // Open MPI 5 has the new rule, and a switch for the old one, but calls itself MPI 3.1.
-        let raises_on_self =
-            major(c"PMPI_Get_version")? >= 4 || library.symbol(c"ompi_mpi_compat_mpi3").is_some();
+        let raises_on_self = major(c"PMPI_Get_version")? >= 4 || find(c"ompi_mpi_compat_mpi3").is_some();
         // SAFETY: each field has the type that the standard gives the function of that name.
         unsafe {
             Some(Self {

@@ -14,6 +14,7 @@ pub(super) enum Figure {
     Made,
     Saved,
     Passed,
+    OnDemand,
     PassedBytes,
     PeakPassedBytes,
     Packets,
@@ -22,7 +23,7 @@ pub(super) enum Figure {
 use Figure::*;
 
 /// In the order of the enum.
-const ROWS: [(Figure, &str); 11] = [
+const ROWS: [(Figure, &str); 12] = [
     (Served, "allocations served"),
     (LeftToMpi, "allocations left to MPI"),
     (InUse, "in use"),
@@ -31,6 +32,7 @@ const ROWS: [(Figure, &str); 11] = [
     (Made, "registrations made"),
     (Saved, "registrations saved"),
     (Passed, "MPI's own registrations"),
+    (OnDemand, "MPI's own, of the heap on demand"),
     (PassedBytes, "MPI's own, bytes"),
     (PeakPassedBytes, "MPI's own, peak"),
     (Packets, "packets on the node's RDMA ports"),
@@ -41,6 +43,8 @@ const UNKNOWN: u64 = u64::MAX;
 
 const NO_ALLOCATION: &str = "no allocation reached the heap: only MPI_Alloc_mem does, not malloc, Fortran's \
                              allocate or MPI_Win_allocate";
+const ON_DEMAND: &str = "UCX registered the heap's buffers on demand, as it does by default on Grace, and so got no \
+                         views: to have them, set UCX_REG_NONBLOCK_MEM_TYPES to cuda-managed or to nothing";
 const NO_PORT: &str = "no RDMA port with counters was found";
 const NO_PACKET: &str = "the RDMA ports' counters did not move: MPI used shared memory or TCP";
 
@@ -69,16 +73,17 @@ impl Figures {
     }
 
     /// What the numbers alone might not make a reader notice.
-    fn warnings(&self) -> [Option<&'static str>; 3] {
+    fn warnings(&self) -> [Option<&'static str>; 4] {
         [
             (self.get(PeakInUse) == Some(0)).then_some(NO_ALLOCATION),
+            (self.get(OnDemand) > Some(0)).then_some(ON_DEMAND),
             self.get(Packets).is_none().then_some(NO_PORT),
             (self.get(Packets) == Some(0)).then_some(NO_PACKET),
         ]
     }
 
     pub(super) fn line(&self, rank: usize) -> String {
-        let [served, left, in_use, peak, huge, made, saved, passed, bytes, most, packets] = ROWS
+        let [served, left, in_use, peak, huge, made, saved, passed, _, bytes, most, packets] = ROWS
             .map(|(figure, _)| self.get(figure).map(|value| figure.show(value as f64)).unwrap_or_default());
         let mut line = format!(
             "rdma-heap: rank {rank}: allocations {served} served, {left} left to MPI; in use {in_use}, peak {peak}"
@@ -119,7 +124,7 @@ pub(super) fn table(ranks: &[[u64; ROWS.len()]]) -> String {
             cells.as_ref().map_or(["-"; 4], |cells| cells.each_ref().map(String::as_str)),
         );
     }
-    for warning in [NO_ALLOCATION, NO_PORT, NO_PACKET] {
+    for warning in [NO_ALLOCATION, ON_DEMAND, NO_PORT, NO_PACKET] {
         let count = ranks.iter().filter(|figures| figures.warnings().contains(&Some(warning))).count();
         if count != 0 {
             _ = writeln!(text, "  On {count} of {} ranks, {warning}.", ranks.len());

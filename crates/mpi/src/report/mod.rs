@@ -8,7 +8,9 @@ use std::sync::{Mutex, OnceLock};
 
 use rdma_heap::internal::{self, Report, views};
 
-use crate::counters::{LEFT_TO_MPI, MADE, PASSED, PASSED_BYTES, PASSED_PEAK, SAVED, SERVED};
+use crate::counters::{
+    LEFT_TO_MPI, MADE, PASSED, PASSED_BYTES, PASSED_ON_DEMAND, PASSED_PEAK, SAVED, SERVED,
+};
 use crate::mpi::Mpi;
 use figures::{Figure, Figures};
 
@@ -55,6 +57,7 @@ fn measure(due: &Due) -> Figures {
         Figure::Made => Some(MADE.get()),
         Figure::Saved => Some(SAVED.get()),
         Figure::Passed => Some(PASSED.get()),
+        Figure::OnDemand => Some(PASSED_ON_DEMAND.get()),
         Figure::PassedBytes => Some(PASSED_BYTES.get()),
         Figure::PeakPassedBytes => Some(PASSED_PEAK.get()),
         Figure::Packets => Some(ports::packets()?.saturating_sub(due.packets_at_start?)),

@@ -10,9 +10,10 @@ use std::ffi::{c_int, c_uint, c_void};
 use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
 
+use rdma_heap::internal::views;
 use rdma_heap_c::boundary::{guarded, set_errno};
 
-use crate::counters::{self, PASSED};
+use crate::counters::{self, PASSED, PASSED_ON_DEMAND};
 use crate::loader::{self, next};
 use roll::Roll;
 
@@ -105,9 +106,16 @@ unsafe fn register(request: Request) -> *mut Mr {
         if request.flags & ON_DEMAND == 0 {
             // SAFETY: just made.
             unsafe { count(mr) };
+        } else if could_have_had_a_view(request) {
+            PASSED_ON_DEMAND.count();
         }
     }
     mr
+}
+
+fn could_have_had_a_view(request: Request) -> bool {
+    let start = request.addr.addr();
+    views::owner(&(start..start.saturating_add(request.length))).is_some() && loader::caller_is("libuct_ib")
 }
 
 /// # Safety
