@@ -1,7 +1,7 @@
 //! What a cache keeps under its lock: who owns each slot, and the entries in order of address and of use.
 //!
 //! An entry is in the directory and in `by_address` exactly while its slot is open. The watched ones
-//! among those are also in `by_use`, and never add up to more than the caps.
+//! among those are also in `by_use`, have a lease, and never add up to more than the caps.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -10,6 +10,7 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use super::directory::level;
 use super::entries::Entries;
 use super::slot::{Claim, Request};
+use super::watch::Lease;
 use super::{CacheStats, overlap};
 use crate::attach::Registration;
 use crate::device::{Access, Device};
@@ -18,10 +19,9 @@ use crate::device::{Access, Device};
 const HELD_TO_SKIP: usize = 64;
 
 /// Why a new entry may serve later calls.
-#[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Tenure {
     /// The monitor watches its pages.
-    Watched,
+    Watched(Lease),
     /// Its first holder promises that the pages stay until that hold ends, even if it never does.
     Anchored,
     /// It may not. A borrow is no such promise, because it ends when a guard is forgotten.
@@ -32,6 +32,8 @@ struct Record<D: Device> {
     registration: Registration<D>,
     /// Its place in `by_use`, which hits do not update: the slot's own time may be later.
     queued: u64,
+    /// Keeps its pages watched while it is open.
+    lease: Option<Lease>,
 }
 
 pub(super) struct Books<D: Device> {
@@ -59,6 +61,11 @@ impl<D: Device> Books<D> {
         }
     }
 
+    /// For a cache that is being dropped, and so will serve no more hits.
+    pub(super) fn drop_leases(&mut self) {
+        self.records.iter_mut().flatten().for_each(|record| record.lease = None);
+    }
+
     fn record(&mut self, number: u32) -> &mut Record<D> {
         self.records[number as usize].as_mut().expect("a slot in use has a record")
     }
@@ -70,6 +77,8 @@ pub(super) struct Editor<'a, D: Device> {
     pub(super) books: &'a mut Books<D>,
     /// To be deregistered once the lock is released.
     pub(super) dismissed: Vec<Registration<D>>,
+    /// To be dropped then too, by when their entries are closed.
+    pub(super) leases: Vec<Lease>,
 }
 
 impl<D: Device> Editor<'_, D> {
@@ -109,17 +118,19 @@ impl<D: Device> Editor<'_, D> {
             u32::try_from(books.records.len() - 1).expect("no device has 2^32 registrations")
         });
         let (slot, range, now) = (entries.slots.get(number), registration.range.clone(), entries.tick());
-        let watched = tenure == Tenure::Watched;
+        let (private, anchored) = (matches!(tenure, Tenure::Private), matches!(tenure, Tenure::Anchored));
+        let lease = if let Tenure::Watched(lease) = tenure { Some(lease) } else { None };
+        let watched = lease.is_some();
         // A private slot is open for a moment, and a late reader may be offered it: so it serves nothing.
-        let offered = if tenure == Tenure::Private { 0..0 } else { range.clone() };
+        let offered = if private { 0..0 } else { range.clone() };
         slot.used.set(now);
         // SAFETY: a vacant slot is new or was dismissed, and we hold the lock.
         unsafe { slot.open(&Request::new(offered, access), watched, registration.key) };
-        books.records[number as usize] = Some(Record { registration, queued: now });
+        books.records[number as usize] = Some(Record { registration, queued: now, lease });
         books.opened += 1;
         books.stats.entries += 1;
         books.stats.bytes += range.len();
-        if tenure == Tenure::Private {
+        if private {
             slot.close();
         } else {
             entries.directory.insert(&range, slot.into());
@@ -130,7 +141,7 @@ impl<D: Device> Editor<'_, D> {
             books.watched_bytes += range.len();
         }
         // SAFETY: opening took the hold, and a guard keeps the cache.
-        unsafe { Claim::new(slot.into(), tenure == Tenure::Anchored) }
+        unsafe { Claim::new(slot.into(), anchored) }
     }
 
     /// Has an entry serve no more hits. It is dismissed now if it is idle, or else by its last holder.
@@ -150,7 +161,9 @@ impl<D: Device> Editor<'_, D> {
         self.entries.directory.remove(&range, slot.into());
         self.books.by_address.remove(&(level(range.len()), range.start, number));
         if slot.is_watched() {
-            let queued = self.books.record(number).queued;
+            let record = self.books.record(number);
+            let queued = record.queued;
+            self.leases.push(record.lease.take().expect("an open watched entry has a lease"));
             self.books.by_use.remove(&(queued, number));
             self.books.watched_bytes -= range.len();
         }
@@ -181,6 +194,15 @@ impl<D: Device> Editor<'_, D> {
                 self.close(number);
                 self.books.stats.invalidations += 1;
             }
+        }
+    }
+
+    /// Closes every watched entry, held or not.
+    pub(super) fn close_watched(&mut self) {
+        while let Some(&(_, number)) = self.books.by_use.first() {
+            assert!(self.entries.slots.get(number).is_open(), "only open entries are listed");
+            self.close(number);
+            self.books.stats.evictions += 1;
         }
     }
 

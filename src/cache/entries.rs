@@ -164,10 +164,13 @@ impl<D: Device> Entries<D> {
 
     fn try_edit<T>(&self, change: impl FnOnce(&mut Editor<'_, D>) -> T) -> Option<(T, Result<(), Error>)> {
         let mut books = self.process.is_current().then(|| self.busy.books.lock())?;
-        let mut editor = Editor { entries: self, books: &mut books, dismissed: Vec::new() };
-        let (result, dismissed) = (change(&mut editor), editor.dismissed);
+        let mut editor =
+            Editor { entries: self, books: &mut books, dismissed: Vec::new(), leases: Vec::new() };
+        let result = change(&mut editor);
+        let Editor { dismissed, leases, .. } = editor;
         let _departure = Departure::of(dismissed.len(), &self.busy);
         drop(books);
+        drop(leases);
         let ended = dismissed.into_iter().map(|mut registration| registration.end());
         Some((result, ended.fold(Ok(()), Result::and)))
     }
@@ -196,6 +199,20 @@ impl<D: Device> Entries<D> {
 impl<D: Device> Listener for Entries<D> {
     fn catch_up(&self) {
         self.edit(|editor| editor.catch_up());
+    }
+
+    fn close_watched(&self) {
+        self.edit(|editor| editor.close_watched());
+    }
+}
+
+/// The watches go with the cache. A forked child never gets here, since it leaks its parent's entries.
+impl<D: Device> Drop for Entries<D> {
+    fn drop(&mut self) {
+        if let Some(monitor) = self.monitor {
+            self.busy.books.get_mut().drop_leases();
+            monitor.sweep();
+        }
     }
 }
 

@@ -9,13 +9,22 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use crate::os::back_off;
+use crate::os::userfaultfd::{Change, Event};
 
 const RING: u64 = 4096;
 
 pub(super) const EVERYTHING: Range<usize> = 0..usize::MAX;
 
+/// Stands for events that nobody can know any more.
+pub(super) const LOST: Event = Event { range: EVERYTHING, change: Change::Discarded };
+
+/// The changes that have no address, as words that no page starts at.
+const DISCARDED: usize = 1;
+const UNMAPPED: usize = 2;
+
 pub(super) struct Journal {
-    ring: Box<[[AtomicUsize; 2]]>,
+    /// The start, the end and the change.
+    ring: Box<[[AtomicUsize; 3]]>,
     /// The events so far.
     head: AtomicU64,
     /// Odd while the writer may have an event from the kernel that is not in the ring yet.
@@ -28,15 +37,21 @@ impl Journal {
     }
 
     /// Adds the event that `fetch` takes from the kernel, if any. For one thread only.
-    pub(super) fn record(&self, fetch: impl FnOnce() -> Option<Range<usize>>) {
+    pub(super) fn record(&self, fetch: impl FnOnce() -> Option<Event>) {
         // SeqCst: whoever learns from the kernel that the event was taken sees this.
         self.fetches.fetch_add(1, SeqCst);
-        if let Some(range) = fetch() {
+        if let Some(Event { range, change }) = fetch() {
             let head = self.head.load(Relaxed);
-            let [start, end] = &self.ring[(head % RING) as usize];
+            let [start, end, how] = &self.ring[(head % RING) as usize];
+            let change = match change {
+                Change::Discarded => DISCARDED,
+                Change::Unmapped => UNMAPPED,
+                Change::MovedTo(address) => address,
+            };
             // Release: a reader that sees these in place of an older event also sees that it is late.
             start.store(range.start, Release);
             end.store(range.end, Release);
+            how.store(change, Release);
             self.head.store(head + 1, Release);
         }
         self.fetches.fetch_add(1, Release);
@@ -57,17 +72,27 @@ impl Journal {
         self.head()
     }
 
-    /// Ranges that cover these events.
-    pub(super) fn ranges(&self, events: Range<u64>) -> impl Iterator<Item = Range<usize>> {
+    /// These events. [`LOST`] takes the place of the first that has been overwritten, and of the rest.
+    pub(super) fn events(&self, events: Range<u64>) -> impl Iterator<Item = Event> {
         let mut lost = false;
         events.map_while(move |event| {
             (!lost).then(|| {
-                let [start, end] = &self.ring[(event % RING) as usize];
+                let [start, end, how] = &self.ring[(event % RING) as usize];
                 let range = start.load(Acquire)..end.load(Acquire);
+                let change = match how.load(Acquire) {
+                    DISCARDED => Change::Discarded,
+                    UNMAPPED => Change::Unmapped,
+                    address => Change::MovedTo(address),
+                };
                 lost = self.head() - event >= RING;
-                if lost { EVERYTHING } else { range }
+                if lost { LOST } else { Event { range, change } }
             })
         })
+    }
+
+    /// Ranges that cover these events.
+    pub(super) fn ranges(&self, events: Range<u64>) -> impl Iterator<Item = Range<usize>> {
+        self.events(events).map(|event| event.range)
     }
 
     /// Whether any of these events may have touched `range`.
@@ -84,7 +109,9 @@ mod tests {
     #[test]
     fn a_reader_that_falls_behind_is_told_that_everything_changed() {
         let journal = Journal::new();
-        (0..RING as usize + 9).for_each(|event| journal.record(|| Some(event..event + 1)));
+        for event in 0..RING as usize + 9 {
+            journal.record(|| Some(Event { range: event..event + 1, change: Change::Unmapped }));
+        }
         let head = journal.settled_head();
         assert!(journal.ranges(9..head).eq([EVERYTHING]));
         assert!(journal.ranges(10..head).eq((10..head as usize).map(|event| event..event + 1)));

@@ -12,9 +12,13 @@ mod guard;
 mod journal;
 mod monitor;
 mod obtain;
+mod probe;
+mod ranges;
 mod slot;
+mod splits;
 mod stats;
 mod trial;
+mod unwatch;
 mod watch;
 
 use std::borrow::Cow;
@@ -228,9 +232,12 @@ impl<D: Device> RegistrationCache<D> {
         });
     }
 
-    /// Deregisters every idle entry.
+    /// Deregisters every idle entry, and stops watching the mappings that have no entry left.
     pub fn flush(&self) {
         self.0.entries.make_way(usize::MAX, 0);
+        if let Ok(monitor) = self.0.monitor {
+            monitor.sweep();
+        }
     }
 
     /// The counts so far, and the mode in force. Takes time in proportion to the entries.

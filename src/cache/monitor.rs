@@ -1,9 +1,9 @@
 //! The process's one userfaultfd, and the two threads behind it.
 //!
-//! A mapping can have one watcher, so all caches share it. It is never closed: a watch lasts as long as
-//! its mapping, and an `munmap` there waits until the *monitor* thread has moved its event into the
-//! journal. That thread does nothing else. The *reaper* thread then has each cache deregister what went
-//! stale, which may allocate, free and unmap, and so wait for the monitor in its turn.
+//! A mapping can have one watcher, so all caches share it. It is never closed. An `munmap` of watched
+//! memory waits until the *monitor* thread has moved its event into the journal. That thread does nothing
+//! else. The *reaper* thread then has each cache deregister what went stale, and ends the watches that no
+//! entry needs. It may allocate, free and unmap, and so wait for the monitor in its turn.
 
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::AtomicBool;
@@ -11,10 +11,11 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, OnceLock};
 use std::thread::Thread;
 
-use super::journal::{EVERYTHING, Journal};
-use super::watch::Recent;
+use super::journal::{Journal, LOST};
+use super::probe::Prober;
+use super::watch::Watches;
 use super::{Unwatchable, trial};
-use crate::os::fork::{self, Delay, Phase};
+use crate::os::fork::{self, Delay, Phase, Process};
 use crate::os::userfaultfd::Userfaultfd;
 use crate::os::{Lock, back_off, mappings, notice, thread};
 
@@ -22,6 +23,9 @@ use crate::os::{Lock, back_off, mappings, notice, thread};
 pub(super) trait Listener: Send + Sync {
     /// Applies the journal's new events.
     fn catch_up(&self);
+
+    /// Closes every watched entry, so that no mapping needs its watch.
+    fn close_watched(&self);
 }
 
 /// Locked while the reaper is in the cache.
@@ -30,7 +34,9 @@ type Seat = Arc<Lock<Option<Arc<dyn Listener>>>>;
 pub(super) struct Monitor {
     pub(super) kernel: Userfaultfd,
     pub(super) journal: Journal,
-    pub(super) recent: Lock<Recent>,
+    pub(super) watches: Lock<Watches>,
+    pub(super) process: Process,
+    prober: Prober,
     seats: Lock<Vec<Seat>>,
     reaper: OnceLock<Thread>,
     listening: AtomicBool,
@@ -55,7 +61,9 @@ impl Monitor {
         let monitor = Arc::new(Self {
             kernel,
             journal: Journal::new(),
-            recent: Lock::default(),
+            watches: Lock::new(Watches::new()),
+            process: Process::current(),
+            prober: Prober::default(),
             seats: Lock::default(),
             reaper: OnceLock::new(),
             listening: false.into(),
@@ -94,7 +102,7 @@ impl Monitor {
             self.journal.record(|| {
                 self.kernel.read().unwrap_or_else(|_| {
                     self.lost.store(true, Relaxed);
-                    Some(EVERYTHING)
+                    Some(LOST)
                 })
             });
             reaper.unpark();
@@ -104,22 +112,40 @@ impl Monitor {
 
     fn reap(&self) {
         _ = self.reaper.set(std::thread::current());
+        let mut next_sweep = None;
         while self.check().is_ok() {
-            std::thread::park();
-            let seats = self.seats.lock().clone();
-            for seat in seats {
-                if let Some(cache) = &*seat.lock() {
-                    // One device's panic has been printed, and must not stop us for the others.
-                    _ = panic::catch_unwind(AssertUnwindSafe(|| cache.catch_up()));
-                }
+            match next_sweep {
+                Some(delay) => std::thread::park_timeout(delay),
+                None => std::thread::park(),
+            }
+            self.for_each_cache(|cache| cache.catch_up());
+            next_sweep = self.sweep_if_due();
+            if self.must_stop_watching() {
+                self.for_each_cache(|cache| cache.close_watched());
+                self.sweep();
             }
         }
     }
 
-    /// A head of the journal that counts every change so far, or `None` while one is under way.
+    fn for_each_cache(&self, call: fn(&dyn Listener)) {
+        let seats = self.seats.lock().clone();
+        for seat in seats {
+            if let Some(cache) = &*seat.lock() {
+                // One device's panic has been printed, and must not stop us for the others.
+                _ = panic::catch_unwind(AssertUnwindSafe(|| call(&**cache)));
+            }
+        }
+    }
+
+    pub(super) fn wake_reaper(&self) {
+        self.reaper.wait().unpark();
+    }
+
+    /// A head of the journal that counts every change so far, or `None` if changes were under way for as
+    /// long as it is worth waiting.
     #[inline]
     pub(super) fn complete_head(&self) -> Option<u64> {
-        self.kernel.is_quiet().then(|| self.journal.settled_head())
+        self.prober.finds_quiet(|| self.kernel.probe()).then(|| self.journal.settled_head())
     }
 
     pub(super) fn subscribe(&'static self, cache: Arc<dyn Listener>) -> Subscription {

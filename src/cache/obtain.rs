@@ -99,16 +99,20 @@ impl<D: Device> Shared<D> {
 
         let key = registration.key;
         let watched = self.entries.edit(|editor| {
-            if let Some(Err(reason)) = watch {
-                editor.books.stats.unwatchable += 1;
-                editor.books.stats.last_unwatchable = Some(reason);
-            }
             match watch {
-                Some(Ok(since)) if editor.admit(&Request::new(registration.range.clone(), access), since) => {
-                    Ok(editor.insert(registration, access, Tenure::Watched))
+                Some(Ok(lease)) => {
+                    if editor.admit(&Request::new(registration.range.clone(), access), lease.since) {
+                        return Ok(editor.insert(registration, access, Tenure::Watched(lease)));
+                    }
+                    editor.leases.push(lease);
                 }
-                _ => Err(registration),
+                Some(Err(reason)) => {
+                    editor.books.stats.unwatchable += 1;
+                    editor.books.stats.last_unwatchable = Some(reason);
+                }
+                None => {}
             }
+            Err(registration)
         });
         let is_shareable = promise == Promise::Contract && !access.is_remote() && limits.keyed;
         let tenure =

@@ -17,7 +17,7 @@ pub struct CacheStats {
     pub hits: u64,
     /// Calls that went to the device, adoptions apart.
     pub misses: u64,
-    /// Idle entries that went for a cap, a full device or a flush.
+    /// Entries that went for a cap, a full device or a flush.
     pub evictions: u64,
     /// Entries that were closed because their pages went, or by `invalidate`.
     pub invalidations: u64,
@@ -80,6 +80,8 @@ pub enum Unwatchable {
     WatchedByAnother,
     /// The kernel does not watch this kind of mapping.
     Unsupported,
+    /// Watching has kept many of the process's mappings from merging, and one more watch could add to them.
+    TooManyMappings,
 }
 
 impl Unwatchable {
@@ -116,6 +118,10 @@ impl fmt::Display for Unwatchable {
             Self::WatchedByAnother => "another userfaultfd watches the mapping; adopt it or hold a guard",
             Self::Unsupported => {
                 "the kernel does not watch this kind of mapping (hugetlb needs Linux 5.19); adopt it or hold a guard"
+            }
+            Self::TooManyMappings => {
+                "watching has split the process's memory into many mappings, which count against \
+                 vm.max_map_count; allocate buffers before registering any, reuse them, or adopt them"
             }
         })
     }

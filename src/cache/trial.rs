@@ -12,7 +12,7 @@ use libc::{MAP_ANONYMOUS, MAP_FIXED, MAP_PRIVATE, PROT_READ, PROT_WRITE};
 use memmap2::{MmapMut, MmapRaw};
 
 use super::Unwatchable;
-use crate::os::userfaultfd::Userfaultfd;
+use crate::os::userfaultfd::{Probe, Userfaultfd};
 use crate::os::{back_off, pages, thread};
 
 /// Has two threads replace a watched page each, and checks the probe as their events are read.
@@ -27,7 +27,7 @@ pub(super) fn run(kernel: &Userfaultfd) -> Result<(), Unwatchable> {
         wait_until(|| first_byte(&page).load(Relaxed) == 0 || count() != 0);
     }
     for read in 1..=2 {
-        expect(count() < read && !kernel.is_quiet())?;
+        expect(count() < read && kernel.probe() == Probe::Changing)?;
         let mut event = Ok(None);
         wait_until(|| {
             event = kernel.read();
@@ -36,7 +36,7 @@ pub(super) fn run(kernel: &Userfaultfd) -> Result<(), Unwatchable> {
         expect(matches!(event, Ok(Some(_))))?;
         wait_until(|| count() >= read);
     }
-    expect(kernel.is_quiet())
+    expect(kernel.probe() == Probe::Quiet)
 }
 
 fn start_replacing(kernel: &Userfaultfd, returned: Arc<AtomicUsize>) -> Result<Arc<MmapRaw>, Unwatchable> {

@@ -2,77 +2,180 @@
 //!
 //! Only private anonymous memory loses its pages in ways that all have an event. Whole mappings are
 //! watched, because a part would be split off, which fails its owner's `mremap`.
+//!
+//! Pages under a [`Lease`] stay watched. Watches begin and end only under the lock of [`Watches`].
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
+use std::time::Instant;
 
-use super::Unwatchable;
 use super::monitor::Monitor;
-use crate::os::{Errno, mappings};
+use super::ranges::Ranges;
+use super::splits::Splits;
+use super::{Unwatchable, overlap};
+use crate::os::Errno;
+use crate::os::mappings::{self, Mapping};
 
 const REMEMBERED: usize = 32;
 /// Going through more events than this is no quicker than asking the kernel.
 const EVENTS_TO_CHECK: u64 = 1024;
 
-/// Mappings that were watched as of some event of the journal, newest first. Before Linux 6.11, asking the
-/// kernel about one mapping means reading about all those below it.
-pub(super) type Recent = VecDeque<(Range<usize>, u64)>;
+/// What the process watches, and who needs it to.
+pub(super) struct Watches {
+    /// How many leases there are on each start and end.
+    pub(super) leases: BTreeMap<(usize, usize), usize>,
+    /// Mappings that were watched as of some event of the journal, newest first. Before Linux 6.11, asking
+    /// the kernel about one mapping means reading about all those below it.
+    recent: VecDeque<(Range<usize>, u64)>,
+    /// Where to look for watches to end. It trails the kernel, so no entry's freshness may rest on it.
+    pub(super) watched: Ranges,
+    /// The journal's events before this one have been applied to `watched`.
+    pub(super) applied: u64,
+    /// Events were lost, so `watched` may have addresses that are another userfaultfd's by now.
+    pub(super) lost_events: bool,
+    /// Since when some watch may have had no lease.
+    pub(super) unneeded_since: Option<Instant>,
+    pub(super) splits: Splits,
+}
+
+impl Watches {
+    pub(super) fn new() -> Self {
+        Self {
+            leases: BTreeMap::new(),
+            recent: VecDeque::new(),
+            watched: Ranges::default(),
+            applied: 0,
+            lost_events: false,
+            unneeded_since: None,
+            splits: Splits::new(),
+        }
+    }
+
+    pub(super) fn forget(&mut self, range: &Range<usize>) {
+        self.recent.retain(|(mapping, _)| !overlap(mapping, range));
+    }
+}
+
+/// Keeps some pages watched. An entry is closed before its lease is dropped.
+pub(super) struct Lease {
+    monitor: &'static Monitor,
+    range: Range<usize>,
+    /// From this event on, the journal tells of every loss of the pages.
+    pub(super) since: u64,
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        // In a forked child, the lock may belong to a thread that is gone.
+        if !self.monitor.process.is_current() {
+            return;
+        }
+        let (mut watches, key) = (self.monitor.watches.lock(), (self.range.start, self.range.end));
+        let count = watches.leases.get_mut(&key).expect("every lease is counted");
+        *count -= 1;
+        if *count == 0 {
+            watches.leases.remove(&key);
+            self.monitor.sweep_soon(&mut watches);
+        }
+    }
+}
 
 impl Monitor {
-    /// Gives an event from which on the journal tells of every loss of the pages of `range`. The caller
-    /// keeps them mapped meanwhile. Nothing in `heap` is watched, even if it is in the same mapping.
-    pub(super) fn watch(&self, range: &Range<usize>, heap: &Range<usize>) -> Result<u64, Unwatchable> {
+    /// Watches the pages of `range`, which the caller keeps mapped meanwhile. Nothing in `heap` is watched,
+    /// even if it is in the same mapping.
+    pub(super) fn watch(
+        &'static self,
+        range: &Range<usize>,
+        heap: &Range<usize>,
+    ) -> Result<Lease, Unwatchable> {
         self.check()?;
-        if let Some(head) = self.complete_head().filter(|&head| self.remembers(range, head)) {
-            return Ok(head);
-        }
+        // This waits for the event of the last mapping at these addresses, which would close the new entry.
+        let head = self.complete_head();
+        let mut watches = self.watches.lock();
+        let since = match head {
+            Some(head) if self.remembers(&watches, range, head) => head,
+            _ => self.watch_mappings(&mut watches, range, heap)?,
+        };
+        *watches.leases.entry((range.start, range.end)).or_default() += 1;
+        Ok(Lease { monitor: self, range: range.clone(), since })
+    }
+
+    /// Has the next `watch` of these addresses ask the kernel again.
+    pub(super) fn forget(&self, range: &Range<usize>) {
+        self.watches.lock().forget(range);
+    }
+
+    fn remembers(&self, watches: &Watches, range: &Range<usize>, head: u64) -> bool {
+        let contains =
+            |(mapping, _): &&(Range<usize>, u64)| mapping.start <= range.start && range.end <= mapping.end;
+        let since = watches.recent.iter().find(contains).map(|found| found.1);
+        since.is_some_and(|since| head < since + EVENTS_TO_CHECK && !self.journal.touches(since..head, range))
+    }
+
+    /// Gives an event from which on the journal tells of every loss of the pages of `range`.
+    fn watch_mappings(
+        &self,
+        watches: &mut Watches,
+        range: &Range<usize>,
+        heap: &Range<usize>,
+    ) -> Result<u64, Unwatchable> {
         // Settled, or the event of the caller's own last `munmap` could count against its new mapping.
         let since = self.journal.settled_head();
+        self.apply_events(watches);
+        if watches.splits.is_due_for_a_count() {
+            self.sweep_and_count(watches);
+        }
         let mut whole = range.start..range.start;
         while whole.end < range.end {
-            // A second try, because the mapping's other pages may have been replaced under the first.
-            whole = self.watch_mapping(whole.end, heap).or_else(|reason| match reason {
-                Unwatchable::Unsupported => self.watch_mapping(whole.end, heap),
-                _ => Err(reason),
-            })?;
+            let mut watched = self.watch_mapping(watches, whole.end, heap);
+            if watched == Err(Unwatchable::Unsupported) {
+                // A second try, because the mapping's other pages may have been replaced under the first.
+                watched = self.watch_mapping(watches, whole.end, heap);
+            }
+            if watched.is_err() && !whole.is_empty() {
+                // The mappings before this one were watched for nothing.
+                self.sweep_soon(watches);
+            }
+            whole = watched?;
         }
         // For the same reason, only a second look shows what is watched besides the caller's pages.
         if whole.len() / 2 > range.len()
             && let Ok(watched) = watchable_at(range.end - 1, heap)
         {
-            let mut recent = self.recent.lock();
-            recent.retain(|(older, _)| !super::overlap(older, &watched));
-            recent.truncate(REMEMBERED - 1);
-            recent.push_front((watched, since));
+            watches.forget(&watched.range);
+            watches.recent.truncate(REMEMBERED - 1);
+            watches.recent.push_front((watched.range, since));
         }
         Ok(since)
     }
 
-    /// Has the next `watch` of these addresses ask the kernel again.
-    pub(super) fn forget(&self, range: &Range<usize>) {
-        self.recent.lock().retain(|(mapping, _)| !super::overlap(mapping, range));
-    }
-
-    fn remembers(&self, range: &Range<usize>, head: u64) -> bool {
-        let contains =
-            |(mapping, _): &&(Range<usize>, u64)| mapping.start <= range.start && range.end <= mapping.end;
-        let since = self.recent.lock().iter().find(contains).map(|found| found.1);
-        since.is_some_and(|since| head < since + EVENTS_TO_CHECK && !self.journal.touches(since..head, range))
-    }
-
-    fn watch_mapping(&self, address: usize, heap: &Range<usize>) -> Result<Range<usize>, Unwatchable> {
-        let whole = watchable_at(address, heap)?;
-        self.kernel.watch(whole.clone()).map(|()| whole).map_err(|errno| match errno {
+    fn watch_mapping(
+        &self,
+        watches: &mut Watches,
+        address: usize,
+        heap: &Range<usize>,
+    ) -> Result<Range<usize>, Unwatchable> {
+        let mapping = watchable_at(address, heap)?;
+        let is_new = !watches.watched.overlaps(&mapping.range);
+        if is_new && !watches.splits.allows_a_watch_for(address) {
+            return Err(Unwatchable::TooManyMappings);
+        }
+        self.kernel.watch(mapping.range.clone()).map_err(|errno| match errno {
             Errno(libc::EBUSY) => Unwatchable::WatchedByAnother,
             Errno(libc::ENOMEM) => Unwatchable::NoResources,
             Errno(libc::EBADF | libc::ENOTTY) => Unwatchable::Closed,
             _ => Unwatchable::Unsupported,
-        })
+        })?;
+        if is_new {
+            watches.splits.add_edges_of(&mapping);
+        }
+        watches.watched.insert(mapping.range.clone());
+        Ok(mapping.range)
     }
 }
 
 /// The mapping at `address`, less any part of the heap that the kernel has merged with it.
-fn watchable_at(address: usize, heap: &Range<usize>) -> Result<Range<usize>, Unwatchable> {
+fn watchable_at(address: usize, heap: &Range<usize>) -> Result<Mapping, Unwatchable> {
     let mapping = mappings::at(address).ok_or(Unwatchable::UnknownMapping)?;
     let Range { start, end } = mapping.range;
     if mapping.shared {
@@ -82,9 +185,9 @@ fn watchable_at(address: usize, heap: &Range<usize>) -> Result<Range<usize>, Unw
     } else if !mapping.readable {
         Err(Unwatchable::DeviceMemory)
     } else if address < heap.start {
-        Ok(start..end.min(heap.start))
+        Ok(Mapping { range: start..end.min(heap.start), ..mapping })
     } else {
-        Ok(start.max(heap.end)..end)
+        Ok(Mapping { range: start.max(heap.end)..end, ..mapping })
     }
 }
 
@@ -97,7 +200,7 @@ mod tests {
         let merged = memmap2::MmapMut::map_anon(3 << 20).unwrap();
         let start = merged.as_ptr().addr();
         let heap = start + (1 << 20)..start + (2 << 20);
-        assert_eq!(watchable_at(start, &heap).unwrap().end, heap.start);
-        assert_eq!(watchable_at(heap.end, &heap).unwrap().start, heap.end);
+        assert_eq!(watchable_at(start, &heap).unwrap().range.end, heap.start);
+        assert_eq!(watchable_at(heap.end, &heap).unwrap().range.start, heap.end);
     }
 }

@@ -40,19 +40,39 @@ struct Query {
     build_id: u64,
 }
 
-/// `None` if nothing is there, or `/proc` cannot be read.
-pub(crate) fn at(address: usize) -> Option<Mapping> {
-    match query(address) {
-        Ok(mapping) => Some(mapping),
-        Err(_) => scan(address),
+impl Mapping {
+    /// Whether `next` starts where this ends, and nothing that we can see keeps the two from being one.
+    pub(crate) fn could_merge_with(&self, next: &Self) -> bool {
+        let kind = |it: &Self| (it.anonymous && !it.shared).then_some((it.readable, it.writable));
+        self.range.end == next.range.start && kind(self).is_some() && kind(self) == kind(next)
     }
 }
 
+/// `None` if nothing is there, or `/proc` cannot be read.
+pub(crate) fn at(address: usize) -> Option<Mapping> {
+    at_or_above(address).filter(|mapping| mapping.range.start <= address)
+}
+
+/// The lowest mapping that ends above `address`.
+pub(crate) fn at_or_above(address: usize) -> Option<Mapping> {
+    query(address).ok().or_else(|| scan(address))
+}
+
+/// Calls `each` with every mapping, from the lowest. Takes about a millisecond for each thousand.
+pub(crate) fn for_each(mut each: impl FnMut(Mapping)) {
+    file::find_line(c"/proc/self/maps", |line| {
+        each(parse(line)?);
+        None::<()>
+    });
+}
+
 fn query(address: usize) -> Result<Mapping, Errno> {
+    const COVERING_OR_NEXT: u64 = 0x10;
     let maps = File::open("/proc/self/maps").map_err(|_| Errno::last())?;
     let mut name = [0u8; libc::PATH_MAX as usize];
     let mut query = Query {
         size: size_of::<Query>() as u64,
+        query_flags: COVERING_OR_NEXT,
         address: address as u64,
         name_size: name.len() as u32,
         name: name.as_mut_ptr().expose_provenance() as u64,
@@ -75,7 +95,6 @@ fn query(address: usize) -> Result<Mapping, Errno> {
 
 fn scan(address: usize) -> Option<Mapping> {
     file::find_line(c"/proc/self/maps", |line| parse(line).filter(|mapping| mapping.range.end > address))
-        .filter(|mapping| mapping.range.start <= address)
 }
 
 /// Reads a line such as `7f00-7f80 rw-p 00000000 00:00 0   [name]`.
@@ -130,12 +149,16 @@ mod tests {
     fn old_and_new_kernels_get_the_same_answers() {
         static CONSTANT: u8 = 1;
         let local = 0u8;
-        for find in [at, scan] {
-            let kind = |byte: *const u8| find(byte.addr()).map(|it| (it.writable, it.shared, it.anonymous));
+        for find in [at_or_above, scan] {
+            let kind = |byte: *const u8| {
+                let found = find(byte.addr()).unwrap();
+                found.range.contains(&byte.addr()).then_some((found.writable, found.shared, found.anonymous))
+            };
             assert_eq!(kind(&CONSTANT), Some((false, false, false)));
             assert_eq!(kind(&local), Some((true, false, true)));
             assert_eq!(kind(std::ptr::null()), None);
         }
+        assert_eq!(at(0), None);
         assert_eq!(page_size((&raw const local).addr()), Some(crate::os::pages::base_size()));
     }
 }

@@ -22,6 +22,7 @@ const EVENT_UNMAP: u8 = 0x16;
 #[repr(u32)]
 enum Request {
     Register = 0x00,
+    Unregister = 0x01,
     WriteProtect = 0x06,
     Api = 0x3F,
 }
@@ -33,6 +34,34 @@ struct Message {
     event: u8,
     reserved: [u8; 7],
     arguments: [u64; 3],
+}
+
+/// A change to watched pages.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Event {
+    /// The addresses that lose their pages.
+    pub(crate) range: Range<usize>,
+    pub(crate) change: Change,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Change {
+    /// The mapping stays, and is still watched.
+    Discarded,
+    Unmapped,
+    /// The pages are now at this address, and watched there. Unmapping the old ones is a second event.
+    MovedTo(usize),
+}
+
+/// What the probe found.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Probe {
+    /// Every change to watched pages so far has had its event read.
+    Quiet,
+    /// Some thread has begun a change, and has not yet woken from the reading of its event.
+    Changing,
+    /// The answer was neither, as from a descriptor that the program has closed.
+    Failed,
 }
 
 pub(crate) struct Userfaultfd(OwnedFd);
@@ -61,7 +90,7 @@ impl Userfaultfd {
         if high < 0 { self } else { Self(unsafe { OwnedFd::from_raw_fd(high) }) }
     }
 
-    /// Watches these pages until they are unmapped. `EBUSY` means that another userfaultfd does.
+    /// Watches these pages. `EBUSY` means that another userfaultfd does.
     pub(crate) fn watch(&self, pages: Range<usize>) -> Result<(), Errno> {
         // SAFETY: `struct uffdio_register` is four words.
         unsafe {
@@ -69,14 +98,27 @@ impl Userfaultfd {
         }
     }
 
-    /// The probe: whether every change to watched pages so far has had its event read.
+    /// Ends the watch on any of these pages. The range may have holes, and mappings that nobody watches,
+    /// unless they are of a kind that nobody could. Older kernels end another userfaultfd's watch too.
+    pub(crate) fn unwatch(&self, pages: Range<usize>) -> Result<(), Errno> {
+        let request = libc::_IOR::<[u64; 2]>(API as u32, Request::Unregister as u32);
+        let words = [pages.start as u64, pages.len() as u64];
+        // SAFETY: the kernel reads a `struct uffdio_range`, which is two words, and changes no byte.
+        Errno::check(unsafe { libc::ioctl(self.0.as_raw_fd(), request, words.as_ptr()) })
+    }
+
+    /// Asks whether a change to watched pages is under way.
     ///
     /// The kernel answers `EAGAIN` to this request during a change, before it looks at the range. Ours
     /// is empty, so the other answer is `EINVAL`, and neither takes a lock.
     #[inline]
-    pub(crate) fn is_quiet(&self) -> bool {
+    pub(crate) fn probe(&self) -> Probe {
         // SAFETY: `struct uffdio_writeprotect` is three words.
-        unsafe { self.call(Request::WriteProtect, [0; 3]) == Err(Errno(libc::EINVAL)) }
+        match unsafe { self.call(Request::WriteProtect, [0; 3]) } {
+            Err(Errno(libc::EINVAL)) => Probe::Quiet,
+            Err(Errno(libc::EAGAIN)) => Probe::Changing,
+            _ => Probe::Failed,
+        }
     }
 
     /// Sleeps until there may be an event.
@@ -86,15 +128,17 @@ impl Userfaultfd {
         unsafe { libc::poll(&mut request, 1, -1) };
     }
 
-    /// The addresses whose pages one event took away, if there is one. Its thread goes on at once.
-    pub(crate) fn read(&self) -> Result<Option<Range<usize>>, Errno> {
+    /// Takes one event, if there is one. Its thread goes on at once.
+    pub(crate) fn read(&self) -> Result<Option<Event>, Errno> {
         let mut message = Message::default();
         // SAFETY: the message is as long as we say, and any bytes are valid in it.
         let read = unsafe { libc::read(self.0.as_raw_fd(), (&raw mut message).cast(), size_of::<Message>()) };
         let [start, end, len] = message.arguments.map(|word| word as usize);
+        let event = |range, change| Ok(Some(Event { range, change }));
         match (Errno::check(read as i64), message.event) {
-            (Ok(()), EVENT_UNMAP | EVENT_REMOVE) => Ok(Some(start..end)),
-            (Ok(()), EVENT_REMAP) => Ok(Some(start..start.saturating_add(len))),
+            (Ok(()), EVENT_REMOVE) => event(start..end, Change::Discarded),
+            (Ok(()), EVENT_UNMAP) => event(start..end, Change::Unmapped),
+            (Ok(()), EVENT_REMAP) => event(start..start.saturating_add(len), Change::MovedTo(end)),
             (Ok(()), _) => Err(Errno(libc::EBADMSG)),
             (Err(Errno(libc::EAGAIN | libc::EINTR)), _) => Ok(None),
             (Err(errno), _) => Err(errno),

@@ -52,7 +52,6 @@ fn a_buffer_larger_than_the_cap_works_and_evicts_nothing() {
 fn a_hundred_thousand_different_buffers_level_off() {
     alone(|| {
         let ((cache, device), pages) = (cache(), Pages::new(200_000));
-        let mappings = || std::fs::read_to_string("/proc/self/maps").unwrap().lines().count();
         let before = mappings();
         pages.chunks(2 * page()).for_each(|pair| assert!(!is_hit(&cache, &pair[..1])));
         assert_eq!(device.live().len(), 1 + cache.stats().max_entries);

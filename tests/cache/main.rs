@@ -1,13 +1,14 @@
 //! The registration cache, against the real kernel. Where bytes matter, the pins are io_uring's.
 //!
-//! Each test runs alone in a new process: a process has one monitor, and one test's unmapping would turn
-//! another's hits into misses.
+//! Each test runs alone in a new process: a process has one monitor, and one test's mappings would count
+//! against another's.
 
 mod adoption;
 mod caps;
 mod devices;
 mod fork;
 mod freshness;
+mod mappings;
 mod model;
 mod modes;
 mod race;

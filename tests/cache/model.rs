@@ -28,6 +28,10 @@ enum Step {
     Forget(Index),
     Invalidate(Range<usize>),
     Flush,
+    /// Another cache registers these pages, and so shares their watch.
+    Share(Range<usize>),
+    /// It gives its entries up, which ends every watch that ours do not need.
+    FlushOther,
 }
 
 fn step() -> impl Strategy<Value = Step> {
@@ -44,6 +48,8 @@ fn step() -> impl Strategy<Value = Step> {
         1 => any::<Index>().prop_map(Step::Forget),
         1 => range().prop_map(Step::Invalidate),
         1 => Just(Step::Flush),
+        1 => range().prop_map(Step::Share),
+        3 => Just(Step::FlushOther),
     ]
 }
 
@@ -63,6 +69,7 @@ impl Guard<'_> {
 
 struct World<'a> {
     cache: &'a RegistrationCache<Ring>,
+    other: RegistrationCache<Ring>,
     pages: Pages,
     held: Vec<(Range<usize>, Guard<'a>)>,
     forgotten: usize,
@@ -123,6 +130,8 @@ impl<'a> World<'a> {
                 self.cache.flush();
                 assert_eq!(self.cache.stats().entries, self.cache.stats().held);
             }
+            Step::Share(range) => drop(self.other.register(self.pages.part(range)).unwrap()),
+            Step::FlushOther => self.other.flush(),
         }
     }
 
@@ -155,13 +164,19 @@ fn every_held_key_reads_what_the_cpu_wrote() {
             failure_persistence: None,
             ..Default::default()
         };
-        let outcome = TestRunner::new(config).run(&prop::collection::vec(step(), 0..80), |steps| {
+        let outcome = TestRunner::new(config).run(&prop::collection::vec(step(), 0..96), |steps| {
             let (pins, totals) = &mut *state.borrow_mut();
             let pinned = pins.pinned();
             let caps = RegistrationCache::builder().max_entries(MAX_ENTRIES).max_bytes(MAX_PAGES * page());
-            let cache = caps.build(&pins.nic).unwrap();
-            let mut world =
-                World { cache: &cache, pages: Pages::new(PAGES), held: Vec::new(), forgotten: 0, calls: 0 };
+            let (cache, other) = (caps.clone().build(&pins.nic).unwrap(), caps.build(&pins.nic).unwrap());
+            let mut world = World {
+                cache: &cache,
+                other,
+                pages: Pages::new(PAGES),
+                held: Vec::new(),
+                forgotten: 0,
+                calls: 0,
+            };
             for (stamp, step) in (1..).zip(steps) {
                 let release_at_once = matches!(step, Step::Borrow(_, false));
                 world.take(step);
@@ -171,8 +186,11 @@ fn every_held_key_reads_what_the_cpu_wrote() {
             let stats = cache.stats();
             *totals = [totals[0] + stats.hits, totals[1] + stats.evictions, totals[2] + stats.invalidations];
             world.held.clear();
+            let pages = std::mem::replace(&mut world.pages, Pages::new(1));
             drop(world);
             drop(cache);
+            prop_assert_eq!(watched_mappings(), 0, "a watch outlasted every cache");
+            drop(pages);
             prop_assert_eq!(pins.pinned(), pinned);
             Ok(())
         });

@@ -1,8 +1,10 @@
 //! The race that the probe closes. `munmap` frees an address before its event is read, so another thread
 //! can map that address and ask for a key while the old entry is still there.
 
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::thread;
+use std::time::Duration;
 
 use rdma_heap::RegistrationCache;
 use rdma_heap::io_uring::Ring;
@@ -75,6 +77,94 @@ fn an_address_that_is_mapped_again_before_its_event_is_read_never_hits() {
 #[ignore = "takes minutes"]
 fn nor_does_it_in_a_million_races() {
     no_stale_hit_in(1_000_000);
+}
+
+/// Runs `body` while other threads each repeat `work`.
+fn among_threads(threads: usize, work: impl Fn() + Sync, body: impl FnOnce()) {
+    let stop = AtomicBool::new(false);
+    thread::scope(|scope| {
+        for _ in 0..threads {
+            scope.spawn(|| {
+                while !stop.load(SeqCst) {
+                    work();
+                }
+            });
+        }
+        let outcome = catch_unwind(AssertUnwindSafe(body));
+        stop.store(true, SeqCst);
+        outcome.unwrap_or_else(|panic| resume_unwind(panic));
+    });
+}
+
+/// Their probes answer the racing call's wait, and their flushes end watches around it.
+#[test]
+fn nor_does_it_while_other_threads_probe_and_end_watches() {
+    alone(|| {
+        let (mut pins, (other, _), pages) = (Pins::new(), cache(), Pages::new(1));
+        let cache = RegistrationCache::new(&pins.nic).unwrap();
+        let probe_and_flush = || {
+            (0..16).for_each(|_| drop(other.register(&pages).unwrap()));
+            other.flush();
+            thread::sleep(Duration::from_micros(20));
+        };
+        among_threads(1, probe_and_flush, || {
+            assert_eq!(race(&cache, &mut pins, |counts| counts.races == 500).stale, 0);
+        });
+    });
+}
+
+#[test]
+fn a_watch_that_ends_as_an_entry_is_made_never_leaves_that_entry_unwatched() {
+    alone(|| {
+        let (mut pins, mut pages) = (Pins::new(), Pages::new(8));
+        let (cache, (other, _)) = (RegistrationCache::new(&pins.nic).unwrap(), cache());
+        among_threads(
+            1,
+            || other.flush(),
+            || {
+                for stamp in 1..=1000u64 {
+                    pages[..8].copy_from_slice(&stamp.to_ne_bytes());
+                    assert_eq!(pins.peek(cache.register(pages.part(0..1)).unwrap().source(), 0), stamp);
+                    pages.advise(0..1, libc::MADV_DONTNEED);
+                }
+            },
+        );
+        assert_eq!((cache.stats().hits, cache.stats().unwatchable), (0, 0));
+    });
+}
+
+#[test]
+fn an_unchanged_buffer_hits_while_other_threads_free_watched_memory() {
+    alone(|| {
+        let ((cache, _), (other, _), pages) = (cache(), cache(), Pages::new(1));
+        let frees = AtomicU64::new(0);
+        let free = || {
+            drop(other.register(&Pages::new(1)).unwrap());
+            frees.fetch_add(1, SeqCst);
+        };
+        assert!(!is_hit(&cache, &pages));
+        among_threads(3, free, || {
+            // One call for each free at most, so that calls made while those threads have no CPU do not count.
+            let missed = (0..300).filter(|_| {
+                let before = frees.load(SeqCst);
+                eventually("there was another free", || frees.load(SeqCst) != before);
+                !is_hit(&cache, &pages)
+            });
+            // The wait has a limit, which a very busy machine can pass.
+            let misses = missed.count();
+            assert!(misses < 60, "{misses} of 300 calls missed");
+        });
+    });
+}
+
+#[test]
+fn a_change_that_never_ends_makes_a_call_miss_and_not_hang() {
+    alone(|| {
+        let ((cache, _), pages) = (cache(), Pages::new(1));
+        assert!(!is_hit(&cache, &pages));
+        fail_on_this_thread(libc::SYS_ioctl, Some(libc::_IOWR::<[u64; 3]>(0xAA, 0x06) as u32), libc::EAGAIN);
+        (0..20).for_each(|_| assert!(!is_hit(&cache, &pages)));
+    });
 }
 
 /// Seccomp takes the probe out: it gives the kernel's answer for "nothing is pending", without asking.

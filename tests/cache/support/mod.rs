@@ -59,6 +59,16 @@ pub fn is_watched(address: *const u8) -> bool {
     has_flag(address, "uw")
 }
 
+pub fn watched_mappings() -> usize {
+    let smaps = std::fs::read_to_string("/proc/self/smaps").unwrap();
+    let flags = smaps.lines().filter_map(|line| line.strip_prefix("VmFlags:"));
+    flags.filter(|flags| flags.split(' ').any(|flag| flag == "uw")).count()
+}
+
+pub fn mappings() -> usize {
+    std::fs::read_to_string("/proc/self/maps").unwrap().lines().count()
+}
+
 /// The seeded numbers of SplitMix64.
 pub struct Random(pub u64);
 
