@@ -88,10 +88,12 @@ impl<D: Device> Registrar<D> {
         let start =
             start.ok_or(Error::fixed(ErrorKind::InvalidInput, "a null pointer cannot be registered."))?;
         let _no_fork = Delay::new();
+        let unwritten = mappings::Unwritten::around(&range);
         // SAFETY: the caller's promise, and the pin keeps heap pages in place.
         let registered =
             unsafe { self.device.register(NonNull::slice_from_raw_parts(start, range.len()), access) };
         let (key, raw) = registered.map_err(|error| refusal::explain(self, range.len(), &error))?;
+        unwritten.rejoin();
         // After `ibv_fork_init`, libibverbs hides what it registers from children, who would then fault
         // on a `Box`, their stack or `malloc`'s books. It may have hidden the whole of a hugetlb page.
         let show = |page| {

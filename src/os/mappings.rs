@@ -3,10 +3,11 @@
 use std::fs::File;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
 
 use super::fork::Delay;
 use super::memory::{self, Advice};
-use super::{Errno, file};
+use super::{Errno, file, pages};
 
 /// The file that the kernel puts behind anonymous hugetlb pages. No path leads to it.
 const ANONYMOUS_HUGETLB: &str = "/anon_hugepage (deleted)";
@@ -131,6 +132,60 @@ pub(crate) fn hidden_from_children<T>(pages: Range<usize>, work: impl FnOnce() -
     result
 }
 
+/// The mappings at the two ends of a range, if they are private and may never have been written.
+///
+/// After `ibv_fork_init`, libibverbs splits off what it registers, to hide it from children. If the pin then
+/// gives that piece the mapping's first private page, Linux 6.1 does not merge it back when it is shown
+/// again. It does merge the other pieces into that one, when it is they that change.
+pub(crate) struct Unwritten {
+    /// The pages that are to be registered.
+    pages: Range<usize>,
+    mappings: [Option<Range<usize>>; 2],
+}
+
+impl Unwritten {
+    /// Call it before the device registers `range`, which is not empty.
+    pub(crate) fn around(range: &Range<usize>) -> Self {
+        let page = pages::base_size();
+        let pages = range.start / page * page..range.end.next_multiple_of(page);
+        let pagemap = File::open("/proc/self/pagemap").ok();
+        let find = |address| {
+            // This spares most calls the look-up, which is slow before Linux 6.11.
+            if pagemap.as_ref().is_some_and(|pagemap| has_private_page(pagemap, address)) {
+                return None;
+            }
+            at(address).filter(|mapping| !mapping.shared).map(|mapping| mapping.range)
+        };
+        let (first, last_page) = (find(pages.start), pages.end - page);
+        let is_same = last_page == pages.start || first.as_ref().is_some_and(|it| it.contains(&last_page));
+        let last = if is_same { None } else { find(last_page) };
+        Self { pages, mappings: [first, last] }
+    }
+
+    /// Makes each mapping that the device has split one piece again, which children can see. Call it while
+    /// the registered piece is still hidden.
+    pub(crate) fn rejoin(self) {
+        for whole in self.mappings.into_iter().flatten() {
+            // A split anywhere else is the program's own doing.
+            let piece = whole.start.max(self.pages.start)..whole.end.min(self.pages.end);
+            if piece != whole && at(piece.start).is_some_and(|now| now.range == piece) {
+                hidden_from_children(whole, || ());
+            }
+        }
+    }
+}
+
+/// Whether the page at `address` is in memory, anonymous, and mapped only here.
+fn has_private_page(pagemap: &File, address: usize) -> bool {
+    const PRESENT: u64 = 1 << 63;
+    const FILE_OR_SHARED: u64 = 1 << 61;
+    const EXCLUSIVE: u64 = 1 << 56;
+    let mut entry = [0; 8];
+    let offset = address / pages::base_size() * entry.len();
+    pagemap.read_exact_at(&mut entry, offset as u64).is_ok()
+        && u64::from_ne_bytes(entry) & (PRESENT | FILE_OR_SHARED | EXCLUSIVE) == PRESENT | EXCLUSIVE
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -159,6 +214,6 @@ mod tests {
             assert_eq!(kind(std::ptr::null()), None);
         }
         assert_eq!(at(0), None);
-        assert_eq!(page_size((&raw const local).addr()), Some(crate::os::pages::base_size()));
+        assert_eq!(page_size((&raw const local).addr()), Some(pages::base_size()));
     }
 }

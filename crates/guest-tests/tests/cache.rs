@@ -3,6 +3,7 @@
 
 use std::alloc::Layout;
 use std::fs::{self, File};
+use std::os::fd::FromRawFd;
 use std::{ptr, slice, thread};
 
 use memmap2::{Mmap, MmapMut};
@@ -199,6 +200,53 @@ fn a_peer_reaches_exactly_the_exposed_bytes_and_only_while_the_guard_lives() {
         drop(exposed);
         assert_eq!(target, [&[0; 100], &message[..], &[0; 100]].concat());
         write(remote).unwrap_err();
+    });
+}
+
+#[test]
+fn after_ibv_fork_init_parts_of_an_untouched_mapping_leave_it_in_one_piece() {
+    const PAGES: usize = 200;
+    let pieces = |memory: &[u8]| {
+        let (maps, range) = (fs::read_to_string("/proc/self/maps").unwrap(), memory.as_ptr_range());
+        let starts = maps.lines().map(|line| usize::from_str_radix(line.split_once('-').unwrap().0, 16));
+        1 + starts
+            .flatten()
+            .filter(|start| (range.start.addr() + 1..range.end.addr()).contains(start))
+            .count()
+    };
+    small_heap().env("RDMAV_FORK_SAFE", "1").run(|| {
+        let mut rig = Rig::new();
+        let (kept, exposed, only_read) = (Pages::new(PAGES), Pages::new(PAGES), Pages::new(PAGES));
+        assert!(only_read.iter().step_by(page()).all(|byte| *std::hint::black_box(byte) == 0));
+        // In memory, because the kernel never merges mappings of the files that the guest shares.
+        // SAFETY: the name is terminated, and the new descriptor is ours.
+        let file = unsafe { File::from_raw_fd(libc::memfd_create(c"untouched".as_ptr(), 0)) };
+        file.set_len((PAGES * page()) as u64).unwrap();
+        // SAFETY: nothing else has the file.
+        let file = unsafe { memmap2::MmapOptions::new().map_copy_read_only(&file) }.unwrap();
+        for index in (1..PAGES).step_by(4) {
+            let part = index * page()..(index + 1) * page();
+            for memory in [&kept[..], &only_read, &file] {
+                rig.send(&memory[part.clone()]);
+            }
+            rig.cache.expose(&exposed[part]).unwrap().release().unwrap();
+        }
+        let all = [&kept[..], &exposed, &only_read, &file];
+        assert_eq!(all.map(pieces), [1; 4]);
+        let mut status = -1;
+        // SAFETY: the child only reads, and exits.
+        unsafe {
+            match libc::fork() {
+                0 => {
+                    all.iter()
+                        .flat_map(|it| it.chunks(page()))
+                        .for_each(|it| _ = it.as_ptr().read_volatile());
+                    libc::_exit(0)
+                }
+                child => libc::waitpid(child, &mut status, 0),
+            };
+        }
+        assert_eq!(status, 0, "a child lost some of them");
     });
 }
 
