@@ -109,7 +109,8 @@ impl<D: Device> Entries<D> {
         self.monitor.is_some_and(|monitor| {
             // Acquire: the entries that the applied events touched are closed.
             let untouched = |head| !monitor.journal.touches(self.applied.load(Acquire)..head, range);
-            monitor.complete_head().is_some_and(untouched)
+            // The first look only spares an entry that is known to be stale the wait.
+            untouched(monitor.journal.head()) && monitor.complete_head().is_some_and(untouched)
         })
     }
 

@@ -148,6 +148,11 @@ impl Monitor {
         self.prober.finds_quiet(|| self.kernel.probe()).then(|| self.journal.settled_head())
     }
 
+    /// Like [`complete_head`](Self::complete_head), but waits only so that other calls' waits can end.
+    pub(super) fn complete_head_for_a_miss(&self) -> Option<u64> {
+        self.prober.finds_quiet_with_others(|| self.kernel.probe()).then(|| self.journal.settled_head())
+    }
+
     pub(super) fn subscribe(&'static self, cache: Arc<dyn Listener>) -> Subscription {
         let seat = Arc::new(Lock::new(Some(cache)));
         self.seats.lock().push(seat.clone());

@@ -40,6 +40,16 @@ impl Prober {
         }
     }
 
+    /// Like [`finds_quiet`](Self::finds_quiet), for a caller that can do without. It waits only if another
+    /// call does, because a thread that registers new memory is likely to be the one that frees it.
+    pub(super) fn finds_quiet_with_others(&self, mut probe: impl FnMut() -> Probe) -> bool {
+        match self.ask(&mut probe) {
+            Probe::Quiet => true,
+            Probe::Changing => self.answered.load(Relaxed) < self.tickets.load(Relaxed) && self.wait(probe),
+            Probe::Failed => false,
+        }
+    }
+
     /// Writes nothing unless a call is waiting.
     #[inline]
     fn ask(&self, probe: &mut impl FnMut() -> Probe) -> Probe {

@@ -89,8 +89,7 @@ impl Monitor {
         heap: &Range<usize>,
     ) -> Result<Lease, Unwatchable> {
         self.check()?;
-        // This waits for the event of the last mapping at these addresses, which would close the new entry.
-        let head = self.complete_head();
+        let head = self.complete_head_for_a_miss();
         let mut watches = self.watches.lock();
         let since = match head {
             Some(head) if self.remembers(&watches, range, head) => head,
