@@ -11,7 +11,7 @@ use super::list;
 use super::store::Store;
 use crate::attach::{self, Cause, prefault};
 use crate::error::Error;
-use crate::os::fork::{Delay, Process};
+use crate::os::fork::{NoFork, Process};
 use crate::os::{Essential, UPKEEP};
 use crate::pool::{Claim, Fit, Growth, LARGE_SLAB, UNIT, Urgency, Want, Zone};
 use crate::size::MIB;
@@ -141,7 +141,7 @@ impl Store {
 
     /// Makes one place ready. Returns `false` if there is none within the limit.
     fn prepare(&self, want: &Want, effort: Effort) -> Result<bool, Error> {
-        let _no_fork = Delay::new();
+        let _no_fork = NoFork::new();
         let Some(claim) = self.claim(want).map_err(|it| self.global.explain(it, want.fit.bytes()))? else {
             return Ok(false);
         };
@@ -226,7 +226,7 @@ impl Store {
         if fit.units == 0 {
             return Ok(());
         }
-        let _no_fork = Delay::new();
+        let _no_fork = NoFork::new();
         let for_slabs = Fit { align: (LARGE_SLAB / UNIT).min(1 << fit.units.ilog2()), ..fit };
         if !(self.borrow(for_slabs)? || self.borrow(fit)?) {
             let own = self.own_zone()?;

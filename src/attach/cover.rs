@@ -10,7 +10,7 @@ use super::withdraw::Cause;
 use super::{prefault, refusal, registry, sizing};
 use crate::device::{Access, Device};
 use crate::error::{Error, ErrorKind};
-use crate::os::fork::{Delay, Process};
+use crate::os::fork::{NoFork, Process};
 use crate::os::{Essential, back_off, clock};
 use crate::pool::{Pin, Purpose, State};
 use crate::space::{Failure, Hold};
@@ -86,7 +86,7 @@ impl<D: Device> KeyTable<D> {
     /// and need not be a live block: the answer is then of no use, but does no harm.
     pub(super) fn cover(&self, range: &Range<usize>, asker: Asker) -> Result<Option<Covered<D::Key>>, Error> {
         let _essential = Essential::begin();
-        let _no_fork = (asker != Asker::Peek).then(Delay::new);
+        let _no_fork = (asker != Asker::Peek).then(NoFork::new);
         let (mut cut, mut retries, mut attempt) = (Cut::Permanent, RETRIES, 0);
         loop {
             self.registrar.check_process()?;

@@ -11,7 +11,7 @@ use super::withdraw::Cause;
 use crate::device::Device;
 use crate::error::{Error, ErrorKind};
 use crate::global::Global;
-use crate::os::fork::Delay;
+use crate::os::fork::NoFork;
 use crate::os::{Essential, back_off, notice};
 use crate::pool::{Purpose, Zone};
 
@@ -24,7 +24,7 @@ pub(super) struct Handle<D: Device> {
 impl<D: Device> Handle<D> {
     pub(super) fn find_or_make(global: &'static Global, device: D, terms: Terms) -> Result<Arc<Self>, Error> {
         table::refuse_if_in_device()?;
-        let (_essential, _no_fork) = (Essential::begin(), Delay::new());
+        let (_essential, _no_fork) = (Essential::begin(), NoFork::new());
         let identity = device.identity().map(|identity| (TypeId::of::<D>(), identity));
         let table = Arc::new(KeyTable::new(global, device, terms)?);
 
@@ -84,7 +84,7 @@ impl<D: Device> Handle<D> {
     }
 
     pub(super) fn close(&self) -> Result<(), Error> {
-        let (_essential, _no_fork) = (Essential::begin(), Delay::new());
+        let (_essential, _no_fork) = (Essential::begin(), NoFork::new());
         if self.table.registrar.check_process().is_err() {
             return Ok(());
         }

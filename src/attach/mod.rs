@@ -23,7 +23,7 @@ use std::sync::Arc;
 pub(crate) use cover::Asker;
 pub(crate) use registrar::{Counters, Registrar, Registration, TOTALS};
 pub(crate) use registry::{
-    Audience, Keeper, for_each_device, is_any_busy, make_ready, make_room, on_shortage, watch_forks, withdraw,
+    Audience, Keeper, for_each_device, is_any_busy, make_ready, on_shortage, watch_forks, withdraw,
 };
 pub(crate) use table::is_in_device;
 pub(crate) use withdraw::Cause;
@@ -32,7 +32,8 @@ use crate::Verbs;
 use crate::device::{Access, Device, Sink, Source};
 use crate::error::{Error, ErrorKind};
 use crate::global::Global;
-use crate::os::SparseRef;
+use crate::os::fork::NoFork;
+use crate::os::{Essential, SparseRef};
 use crate::space::{GRAIN, Hold};
 use handle::Handle;
 use slot::Slot;
@@ -249,6 +250,12 @@ impl<D: Device> Attachment<D> {
     /// If the device refuses to deregister. That memory is then never released.
     pub fn detach(self) -> Result<(), Error> {
         Arc::into_inner(self.handle).map_or(Ok(()), |handle| handle.close())
+    }
+
+    /// Ends idle registrations of every kind, and returns whether there were any.
+    pub(crate) fn make_room(&self) -> bool {
+        let (_essential, _no_fork) = (Essential::begin(), NoFork::new());
+        registry::make_room(self.handle.table.global)
     }
 
     pub(crate) fn registrar(&self) -> &Arc<Registrar<D>> {

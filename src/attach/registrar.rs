@@ -10,7 +10,7 @@ use super::refusal;
 use crate::device::{Access, Device, Limits};
 use crate::error::{Error, ErrorKind};
 use crate::gauge::Gauge;
-use crate::os::fork::{Delay, Process};
+use crate::os::fork::{NoFork, Process};
 use crate::os::memory::{self, Advice};
 use crate::os::{Essential, back_off, mappings, notice, pages};
 use crate::pool::{Pin, Tables};
@@ -77,7 +77,7 @@ impl<D: Device> Registrar<D> {
         range: Range<usize>,
         access: Access,
     ) -> Result<Registration<D>, Error> {
-        let _no_fork = Delay::new();
+        let _no_fork = NoFork::new();
         self.check_process()?;
         let space = &self.tables.space;
         let is_in_heap = range.start < space.base() + space.size() && space.base() < range.end;
@@ -112,7 +112,9 @@ impl<D: Device> Registrar<D> {
         let start = NonNull::new(memory::pointer(range.start));
         let start =
             start.ok_or(Error::fixed(ErrorKind::InvalidInput, "a null pointer cannot be registered."))?;
-        let (_essential, _no_fork) = (Essential::begin(), Delay::new());
+        let (_essential, _no_fork) = (Essential::begin(), NoFork::new());
+        let shows_children = pin.as_ref().is_none_or(|pin| pin.zone().lock().shows_children_its_pages());
+        let unwritten = mappings::Unwritten::around(&range);
         let registering = Registering::begin(&self.registering);
         // SAFETY: the caller answers for the range and the rights, and the pin keeps heap pages in place.
         let registered =
@@ -124,7 +126,8 @@ impl<D: Device> Registrar<D> {
         let show = |page| {
             memory::advise(range.start / page * page..range.end.next_multiple_of(page), Advice::KeepInChild)
         };
-        if pin.as_ref().is_none_or(|pin| pin.zone().lock().shows_children_its_pages()) {
+        if shows_children {
+            unwritten.rejoin();
             _ = show(pages::base_size())
                 .or_else(|errno| mappings::page_size(range.start).map_or(Err(errno), show));
         }
@@ -178,7 +181,7 @@ impl<D: Device> Registration<D> {
     pub(crate) fn end(&mut self) -> Result<(), Error> {
         let Some((raw, pin)) = self.undo.take() else { return Ok(()) };
         let pin = ManuallyDrop::new(pin);
-        let (_essential, _no_fork) = (Essential::begin(), Delay::new());
+        let (_essential, _no_fork) = (Essential::begin(), NoFork::new());
         if !self.registrar.process.is_current() {
             std::mem::forget(raw);
             return Ok(());

@@ -16,7 +16,7 @@ use super::{Terms, slot::Slot};
 use crate::device::{Access, Device};
 use crate::error::{Error, ErrorKind};
 use crate::global::Global;
-use crate::os::fork::{self, Delay, Phase};
+use crate::os::fork::{self, NoFork, Phase};
 use crate::os::{Essential, Lock, UPKEEP, notice};
 use crate::pool::Claim;
 
@@ -107,7 +107,7 @@ fn visit(mut each: impl FnMut(&Entry) -> Result<(), Error>) -> Result<(), Error>
             VISITS.set(VISITS.get() - 1);
         }
     }
-    let (_essential, _no_fork, _visit) = (Essential::begin(), Delay::new(), Visit);
+    let (_essential, _no_fork, _visit) = (Essential::begin(), NoFork::new(), Visit);
     VISITS.set(VISITS.get() + 1);
     let mut next_serial = 0;
     loop {

@@ -8,7 +8,7 @@ use super::table::{self, KeyTable};
 use crate::device::Device;
 use crate::error::{Error, ErrorKind};
 use crate::os::Essential;
-use crate::os::fork::{Delay, Process};
+use crate::os::fork::{NoFork, Process};
 use crate::pool::{Fit, Want};
 use crate::size::{MIB, Size};
 use crate::space::GRAIN;
@@ -35,7 +35,7 @@ impl<D: Device> KeyTable<D> {
         loop {
             let claim =
                 global.grow_for(fit, |tidy| global.zone.lock().claim(&Want::new(fit, tidy), process))?;
-            let (_essential, _no_fork) = (Essential::begin(), Delay::new());
+            let (_essential, _no_fork) = (Essential::begin(), NoFork::new());
             match self.register_in_parts(claim.range.clone()) {
                 // Another registration has put a fence through the claim.
                 Err(error) if error.kind() == ErrorKind::NotInHeap => continue,

@@ -14,7 +14,7 @@ use super::cover::Asker;
 use super::table::KeyTable;
 use crate::device::Device;
 use crate::error::{Error, ErrorKind};
-use crate::os::fork::{Delay, Phase};
+use crate::os::fork::{NoFork, Phase};
 use crate::os::{Essential, Lock, thread};
 
 const MOST_WORKERS: usize = 4;
@@ -39,7 +39,7 @@ struct Outcome<K> {
 pub(super) async fn cover<D: Device>(table: &Arc<KeyTable<D>>, range: Range<usize>) -> Result<D::Key, Error> {
     let outcome = submit(Arc::downgrade(table), range)?;
     poll_fn(|context| {
-        let (_no_fork, waker) = (Delay::new(), context.waker().clone());
+        let (_no_fork, waker) = (NoFork::new(), context.waker().clone());
         table.registrar.check_process()?;
         let mut outcome = outcome.lock();
         let (old_waker, result) = (outcome.waker.replace(waker), outcome.result.take());
@@ -75,7 +75,7 @@ fn submit<D: Device>(
         true
     };
 
-    let _no_fork = Delay::new();
+    let _no_fork = NoFork::new();
     let mut queue = QUEUE.lock();
     if queue.workers < MOST_WORKERS {
         match thread::spawn("rdma-heap-pin", work) {

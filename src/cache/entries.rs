@@ -15,7 +15,7 @@ use super::slot::{Claim, Request, Slot, Slots};
 use crate::device::Device;
 use crate::error::Error;
 use crate::os::fork::Process;
-use crate::os::{Lock, back_off, notice};
+use crate::os::{Essential, Lock, back_off, notice};
 
 /// The most that idle registrations may add up to.
 #[derive(Clone, Copy)]
@@ -109,7 +109,8 @@ impl<D: Device> Entries<D> {
         self.monitor.is_some_and(|monitor| {
             // Acquire: the entries that the applied events touched are closed.
             let untouched = |head| !monitor.journal.touches(self.applied.load(Acquire)..head, range);
-            monitor.complete_head().is_some_and(untouched)
+            // The first look only spares an entry that is known to be stale the wait.
+            untouched(monitor.journal.head()) && monitor.complete_head().is_some_and(untouched)
         })
     }
 
@@ -163,11 +164,15 @@ impl<D: Device> Entries<D> {
     }
 
     fn try_edit<T>(&self, change: impl FnOnce(&mut Editor<'_, D>) -> T) -> Option<(T, Result<(), Error>)> {
+        let _essential = Essential::begin();
         let mut books = self.process.is_current().then(|| self.busy.books.lock())?;
-        let mut editor = Editor { entries: self, books: &mut books, dismissed: Vec::new() };
-        let (result, dismissed) = (change(&mut editor), editor.dismissed);
+        let mut editor =
+            Editor { entries: self, books: &mut books, dismissed: Vec::new(), leases: Vec::new() };
+        let result = change(&mut editor);
+        let Editor { dismissed, leases, .. } = editor;
         let _departure = Departure::of(dismissed.len(), &self.busy);
         drop(books);
+        drop(leases);
         let ended = dismissed.into_iter().map(|mut registration| registration.end());
         Some((result, ended.fold(Ok(()), Result::and)))
     }
@@ -194,8 +199,26 @@ impl<D: Device> Entries<D> {
 }
 
 impl<D: Device> Listener for Entries<D> {
+    fn evict_idle(&self) {
+        self.make_way(usize::MAX, 0);
+    }
+
     fn catch_up(&self) {
         self.edit(|editor| editor.catch_up());
+    }
+
+    fn close_watched(&self) {
+        self.edit(|editor| editor.close_watched());
+    }
+}
+
+/// The watches go with the cache. A forked child never gets here, since it leaks its parent's entries.
+impl<D: Device> Drop for Entries<D> {
+    fn drop(&mut self) {
+        if let Some(monitor) = self.monitor {
+            self.busy.books.get_mut().drop_leases();
+            monitor.sweep();
+        }
     }
 }
 

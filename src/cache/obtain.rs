@@ -9,7 +9,7 @@ use super::{Shared, overlap};
 use crate::attach::{Asker, Registration};
 use crate::device::{Access, Device};
 use crate::error::{Error, ErrorKind};
-use crate::os::{mappings, pages};
+use crate::os::{Essential, mappings, pages};
 use crate::size::Size;
 
 /// What keeps the caller's pages in place.
@@ -83,7 +83,7 @@ impl<D: Device> Shared<D> {
     ) -> Result<Found<D::Key>, Error> {
         #[cfg(feature = "cuda")]
         crate::device::cuda::refuse_gpu_memory(range.start)?;
-        let limits = self.nic.registrar().limits;
+        let (_essential, limits) = (Essential::begin(), self.nic.registrar().limits);
         let worth_watching = promise != Promise::Ownership
             && !overlap(&range, &self.heap)
             && (!access.is_remote() || self.keeps_remote)
@@ -99,16 +99,20 @@ impl<D: Device> Shared<D> {
 
         let key = registration.key;
         let watched = self.entries.edit(|editor| {
-            if let Some(Err(reason)) = watch {
-                editor.books.stats.unwatchable += 1;
-                editor.books.stats.last_unwatchable = Some(reason);
-            }
             match watch {
-                Some(Ok(since)) if editor.admit(&Request::new(registration.range.clone(), access), since) => {
-                    Ok(editor.insert(registration, access, Tenure::Watched))
+                Some(Ok(lease)) => {
+                    if editor.admit(&Request::new(registration.range.clone(), access), lease.since) {
+                        return Ok(editor.insert(registration, access, Tenure::Watched(lease)));
+                    }
+                    editor.leases.push(lease);
                 }
-                _ => Err(registration),
+                Some(Err(reason)) => {
+                    editor.books.stats.unwatchable += 1;
+                    editor.books.stats.last_unwatchable = Some(reason);
+                }
+                None => {}
             }
+            Err(registration)
         });
         let is_shareable = promise == Promise::Contract && !access.is_remote() && limits.keyed;
         let tenure =
@@ -166,6 +170,7 @@ impl<D: Device> Shared<D> {
         // As much as we need, then more, and at last everything, for as long as other threads take the room.
         let mut evictions =
             [1, 4].map(|times| range.len().saturating_mul(times)).into_iter().chain([usize::MAX; 8]);
+        let mut may_ask_others = true;
         loop {
             let mark = self.entries.departed();
             // SAFETY: the caller's promise.
@@ -173,6 +178,13 @@ impl<D: Device> Shared<D> {
                 Err(error)
                     if is_full(&error)
                         && evictions.next().is_some_and(|bytes| self.entries.make_way(bytes, mark)) => {}
+                // Empty registrations of the heap, and other caches' entries, may be what is in the way.
+                Err(error) if is_full(&error) && may_ask_others => {
+                    may_ask_others = false;
+                    if !self.nic.make_room() {
+                        return Err(error);
+                    }
+                }
                 result => return result,
             }
         }

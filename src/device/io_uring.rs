@@ -30,7 +30,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::ptr::{self, NonNull};
 use std::{fmt, io};
 
-use crate::os::fork::{Delay, Process};
+use crate::os::fork::{NoFork, Process};
 use crate::os::{Lock, notice, release};
 use crate::size::{GIB, Size};
 use crate::{Access, Device, Error, ErrorKind, Limits};
@@ -115,7 +115,7 @@ impl Ring {
             let text = "this ring belongs to the parent of this forked process. Make a new one.";
             return Err(Error::fixed(ErrorKind::Forked, text));
         }
-        let _no_fork = Delay::new();
+        let _no_fork = NoFork::new();
         loop {
             let Some(slot) = self.slots.lock().deferred.pop() else { return Ok(()) };
             self.empty(slot).map_err(|error| explain(&self.name, &error))?;

@@ -5,7 +5,7 @@ use std::mem::discriminant;
 use std::time::Duration;
 
 use super::{FirstRegion, Global};
-use crate::os::fork::{self, Delay};
+use crate::os::fork::{self, NoFork};
 use crate::os::{UPKEEP, limits, notice, thread};
 use crate::pool::{Class, Fit, Growth, Urgency, Want};
 use crate::size::{MIB, Size};
@@ -34,7 +34,7 @@ impl Global {
         // Empty registrations and the arenas' caches count against the limit too, and only upkeep may call a
         // device. It cannot while this thread is forking, and may be waiting for a device that this one is in.
         let may_help = matches!(result, Err(Failure::Limit { wanted, limit, .. }) if wanted <= limit);
-        if may_help && !Delay::is_held() && !fork::is_under_way() && !thread::is_ours() {
+        if may_help && !NoFork::is_held() && !fork::is_under_way() && !thread::is_ours() {
             UPKEEP.urge(Duration::from_secs(1));
             result = self.grow_and_take(fit, &take);
         }

@@ -110,7 +110,7 @@ impl Process {
     }
 }
 
-/// The threads that hold a [`Delay`], and `FORKING`.
+/// The threads that hold a [`NoFork`], and `FORKING`.
 static GUARDS: AtomicUsize = AtomicUsize::new(0);
 const FORKING: usize = 1 << (usize::BITS - 1);
 /// The process that last began to fork.
@@ -121,9 +121,9 @@ thread_local! {
 }
 
 /// Makes other threads' forks wait while it lives. Take it before any lock. It nests.
-pub(crate) struct Delay(PhantomData<*const ()>);
+pub(crate) struct NoFork(PhantomData<*const ()>);
 
-impl Delay {
+impl NoFork {
     /// Whether this thread holds one, as it does throughout every device call.
     pub(crate) fn is_held() -> bool {
         DEPTH.get() != 0
@@ -145,7 +145,7 @@ impl Delay {
     }
 }
 
-impl Drop for Delay {
+impl Drop for NoFork {
     fn drop(&mut self) {
         if DEPTH.replace(DEPTH.get() - 1) == 1 {
             // Release: the fork that waited for us copies finished work.

@@ -3,10 +3,11 @@
 use std::fs::File;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
 
-use super::fork::Delay;
+use super::fork::NoFork;
 use super::memory::{self, Advice};
-use super::{Errno, file};
+use super::{Errno, file, pages};
 
 /// The file that the kernel puts behind anonymous hugetlb pages. No path leads to it.
 const ANONYMOUS_HUGETLB: &str = "/anon_hugepage (deleted)";
@@ -40,19 +41,39 @@ struct Query {
     build_id: u64,
 }
 
-/// `None` if nothing is there, or `/proc` cannot be read.
-pub(crate) fn at(address: usize) -> Option<Mapping> {
-    match query(address) {
-        Ok(mapping) => Some(mapping),
-        Err(_) => scan(address),
+impl Mapping {
+    /// Whether `next` starts where this ends, and nothing that we can see keeps the two from being one.
+    pub(crate) fn could_merge_with(&self, next: &Self) -> bool {
+        let kind = |it: &Self| (it.anonymous && !it.shared).then_some((it.readable, it.writable));
+        self.range.end == next.range.start && kind(self).is_some() && kind(self) == kind(next)
     }
 }
 
+/// `None` if nothing is there, or `/proc` cannot be read.
+pub(crate) fn at(address: usize) -> Option<Mapping> {
+    at_or_above(address).filter(|mapping| mapping.range.start <= address)
+}
+
+/// The lowest mapping that ends above `address`.
+pub(crate) fn at_or_above(address: usize) -> Option<Mapping> {
+    query(address).ok().or_else(|| scan(address))
+}
+
+/// Calls `each` with every mapping, from the lowest. Takes about a millisecond for each thousand.
+pub(crate) fn for_each(mut each: impl FnMut(Mapping)) {
+    file::find_line(c"/proc/self/maps", |line| {
+        each(parse(line)?);
+        None::<()>
+    });
+}
+
 fn query(address: usize) -> Result<Mapping, Errno> {
+    const COVERING_OR_NEXT: u64 = 0x10;
     let maps = File::open("/proc/self/maps").map_err(|_| Errno::last())?;
     let mut name = [0u8; libc::PATH_MAX as usize];
     let mut query = Query {
         size: size_of::<Query>() as u64,
+        query_flags: COVERING_OR_NEXT,
         address: address as u64,
         name_size: name.len() as u32,
         name: name.as_mut_ptr().expose_provenance() as u64,
@@ -75,7 +96,6 @@ fn query(address: usize) -> Result<Mapping, Errno> {
 
 fn scan(address: usize) -> Option<Mapping> {
     file::find_line(c"/proc/self/maps", |line| parse(line).filter(|mapping| mapping.range.end > address))
-        .filter(|mapping| mapping.range.start <= address)
 }
 
 /// Reads a line such as `7f00-7f80 rw-p 00000000 00:00 0   [name]`.
@@ -104,12 +124,66 @@ pub(crate) fn page_size(address: usize) -> Option<usize> {
 
 /// Runs `work` with these pages marked `MADV_DONTFORK`, and with no fork meanwhile.
 pub(crate) fn hidden_from_children<T>(pages: Range<usize>, work: impl FnOnce() -> T) -> T {
-    let _no_fork = Delay::new();
+    let _no_fork = NoFork::new();
     // SAFETY: it changes no byte, and no child is made while it holds.
     unsafe { libc::madvise(memory::pointer(pages.start).cast(), pages.len(), libc::MADV_DONTFORK) };
     let result = work();
     _ = memory::advise(pages, Advice::KeepInChild);
     result
+}
+
+/// The mappings at the two ends of a range, if they are private and may never have been written.
+///
+/// After `ibv_fork_init`, libibverbs splits off what it registers, to hide it from children. If the pin then
+/// gives that piece the mapping's first private page, Linux 6.1 does not merge it back when it is shown
+/// again. It does merge the other pieces into that one, when it is they that change.
+pub(crate) struct Unwritten {
+    /// The pages that are to be registered.
+    pages: Range<usize>,
+    mappings: [Option<Range<usize>>; 2],
+}
+
+impl Unwritten {
+    /// Call it before the device registers `range`, which is not empty.
+    pub(crate) fn around(range: &Range<usize>) -> Self {
+        let page = pages::base_size();
+        let pages = range.start / page * page..range.end.next_multiple_of(page);
+        let pagemap = File::open("/proc/self/pagemap").ok();
+        let find = |address| {
+            // This spares most calls the look-up, which is slow before Linux 6.11.
+            if pagemap.as_ref().is_some_and(|pagemap| has_private_page(pagemap, address)) {
+                return None;
+            }
+            at(address).filter(|mapping| !mapping.shared).map(|mapping| mapping.range)
+        };
+        let (first, last_page) = (find(pages.start), pages.end - page);
+        let is_same = last_page == pages.start || first.as_ref().is_some_and(|it| it.contains(&last_page));
+        let last = if is_same { None } else { find(last_page) };
+        Self { pages, mappings: [first, last] }
+    }
+
+    /// Makes each mapping that the device has split one piece again, which children can see. Call it while
+    /// the registered piece is still hidden.
+    pub(crate) fn rejoin(self) {
+        for whole in self.mappings.into_iter().flatten() {
+            // A split anywhere else is the program's own doing.
+            let piece = whole.start.max(self.pages.start)..whole.end.min(self.pages.end);
+            if piece != whole && at(piece.start).is_some_and(|now| now.range == piece) {
+                hidden_from_children(whole, || ());
+            }
+        }
+    }
+}
+
+/// Whether the page at `address` is in memory, anonymous, and mapped only here.
+fn has_private_page(pagemap: &File, address: usize) -> bool {
+    const PRESENT: u64 = 1 << 63;
+    const FILE_OR_SHARED: u64 = 1 << 61;
+    const EXCLUSIVE: u64 = 1 << 56;
+    let mut entry = [0; 8];
+    let offset = address / pages::base_size() * entry.len();
+    pagemap.read_exact_at(&mut entry, offset as u64).is_ok()
+        && u64::from_ne_bytes(entry) & (PRESENT | FILE_OR_SHARED | EXCLUSIVE) == PRESENT | EXCLUSIVE
 }
 
 #[cfg(test)]
@@ -130,12 +204,16 @@ mod tests {
     fn old_and_new_kernels_get_the_same_answers() {
         static CONSTANT: u8 = 1;
         let local = 0u8;
-        for find in [at, scan] {
-            let kind = |byte: *const u8| find(byte.addr()).map(|it| (it.writable, it.shared, it.anonymous));
+        for find in [at_or_above, scan] {
+            let kind = |byte: *const u8| {
+                let found = find(byte.addr()).unwrap();
+                found.range.contains(&byte.addr()).then_some((found.writable, found.shared, found.anonymous))
+            };
             assert_eq!(kind(&CONSTANT), Some((false, false, false)));
             assert_eq!(kind(&local), Some((true, false, true)));
             assert_eq!(kind(std::ptr::null()), None);
         }
-        assert_eq!(page_size((&raw const local).addr()), Some(crate::os::pages::base_size()));
+        assert_eq!(at(0), None);
+        assert_eq!(page_size((&raw const local).addr()), Some(pages::base_size()));
     }
 }
