@@ -13,16 +13,18 @@ fn alloc(bytes: usize) -> *mut u8 {
 }
 
 #[test]
-fn a_region_that_is_split_on_the_way_gives_the_key_and_the_hold_of_the_right_part() {
+fn a_key_that_another_library_holds_is_for_its_block_and_its_addresses_stay_out_of_use() {
     let (hole, block) = (alloc(400 * MIB), alloc(70 * MIB));
     // SAFETY: the blocks are ours, each is freed once, and the device has no peers.
     unsafe {
         let nic = views::attach_lazily(TestDevice::new(), Access::REMOTE_READ).unwrap();
         raw::free(hole).unwrap();
-        let regions = rdma_heap::stats().regions;
-        let (keys, hold) = views::key_and_hold(&nic, block.addr()..block.addr() + MIB).unwrap();
-        assert!(rdma_heap::stats().regions > regions, "the region was not split");
-        assert_eq!(nic.device().check_local(block.addr() as u64, MIB, keys.lkey, Access::LOCAL_READ), Ok(()));
+        let (keys, hold, is_new) = views::key_and_hold(&nic, block.addr()..block.addr() + MIB).unwrap();
+        assert!(is_new && nic.device().registered_bytes() == 70 * MIB);
+        assert_eq!(
+            nic.device().check_local(block.addr() as u64, 70 * MIB, keys.lkey, Access::LOCAL_READ),
+            Ok(())
+        );
 
         raw::free(block).unwrap();
         rdma_heap::trim();

@@ -179,6 +179,11 @@ unsafe impl<D: Device> Sync for Registration<D> {}
 impl<D: Device> Registration<D> {
     /// Deregisters now. If that fails, or panics, the pin is never released.
     pub(crate) fn end(&mut self) -> Result<(), Error> {
+        self.end_and(drop)
+    }
+
+    /// Like [`end`](Self::end), and gives the pin to `unpin` if that succeeds.
+    pub(super) fn end_and(&mut self, unpin: impl FnOnce(Pin)) -> Result<(), Error> {
         let Some((raw, pin)) = self.undo.take() else { return Ok(()) };
         let pin = ManuallyDrop::new(pin);
         let (_essential, _no_fork) = (Essential::begin(), NoFork::new());
@@ -189,7 +194,9 @@ impl<D: Device> Registration<D> {
         // SAFETY: it came from this device.
         let ended = unsafe { self.registrar.device.deregister(raw) };
         ended.map_err(|error| refusal::cannot_deregister(&self.registrar.name, self.range.len(), &error))?;
-        drop(ManuallyDrop::into_inner(pin));
+        if let Some(pin) = ManuallyDrop::into_inner(pin) {
+            unpin(pin);
+        }
         for counters in [&*self.registrar.counters, &TOTALS] {
             counters.bytes.sub(self.range.len());
             counters.live.fetch_sub(1, Relaxed);

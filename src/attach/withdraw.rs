@@ -9,7 +9,7 @@ use super::table::{self, Call, KeyTable, Record, Stage};
 use crate::device::Device;
 use crate::error::Error;
 use crate::os::{back_off, clock, memory, thread};
-use crate::pool::{State, Zone};
+use crate::pool::{Pin, State, Zone};
 
 /// Late enough that a burst which comes back within a second finds its memory still registered.
 const STALE_MS: u64 = 1000;
@@ -93,9 +93,8 @@ impl<D: Device> KeyTable<D> {
             }
             let (id, grains, is_empty) = (record.id, record.grains.clone(), !matches!(cause, Cause::Detach));
             self.clear_slots(grains.clone());
-            let is_held = is_empty && zone.note_withdrawal(&grains);
+            let is_held = is_empty && zone.begin_withdrawal(&grains);
             let stage = std::mem::replace(&mut record.stage, Stage::Deregistering);
-            let mut on_failure = Condemn(is_empty.then(|| (zone.zone(), grains.clone())));
             drop(zone);
             drop(records);
 
@@ -104,8 +103,7 @@ impl<D: Device> KeyTable<D> {
                 memory::announce_unmapping(self.global.space().addresses(grains));
             }
             if let Stage::Live(mut registration, _) = stage {
-                let ended = registration.end();
-                on_failure.0.take_if(|_| ended.is_ok());
+                let ended = registration.end_and(if is_empty { Pin::end_withdrawal } else { drop });
                 result = result.and(ended);
             }
         }
@@ -132,18 +130,6 @@ impl<D: Device> KeyTable<D> {
             Verdict::StaysForNow
         } else {
             Verdict::Goes
-        }
-    }
-}
-
-/// If a device fails to let go of empty grains, or panics, it may still reach them. They stay pinned, and
-/// this keeps new blocks out of them.
-struct Condemn(Option<(&'static Zone, std::ops::Range<usize>)>);
-
-impl Drop for Condemn {
-    fn drop(&mut self) {
-        if let Some((zone, grains)) = self.0.take() {
-            zone.lock().condemn(grains);
         }
     }
 }

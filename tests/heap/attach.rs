@@ -234,9 +234,10 @@ fn freeing_memory_after_a_refused_registration_lets_the_next_succeed() {
     alone().set("INITIAL", "4M").run(|| {
         let nic = attach(TestDevice::new().with_max_bytes(40 * MIB)).unwrap();
         let mut blocks = vec![vec![0u8; 3 * MIB]; 50];
-        assert!(nic.locate(&blocks[2]).is_err());
-        blocks.drain(3..49);
-        nic.device().check_source(&nic.locate(&blocks[2]).unwrap()).unwrap();
+        let refused = blocks.iter().position(|block| nic.locate(block).is_err()).unwrap();
+        assert!((10..=13).contains(&refused), "{refused}");
+        blocks.drain(..refused);
+        nic.device().check_source(&nic.locate(&blocks[0]).unwrap()).unwrap();
     });
 }
 
@@ -244,10 +245,10 @@ fn freeing_memory_after_a_refused_registration_lets_the_next_succeed() {
 fn pages_freed_under_a_passing_pin_go_back_when_it_ends() {
     alone().run(|| {
         let cache = rdma_heap::RegistrationCache::new(&attach(TestDevice::new()).unwrap()).unwrap();
-        let (before, mut blocks) = (resident(), vec![vec![1u8; 3 * MIB]; 60]);
-        let kept = blocks.swap_remove(40);
-        let guard = cache.expose(&kept).unwrap();
-        drop(blocks);
+        let (before, block) = (resident(), vec![1u8; 100 * MIB]);
+        // SAFETY: not quite, since the block goes first. The test device never touches it.
+        let guard = unsafe { cache.register_raw(block.as_ptr(), block.len(), Access::REMOTE_READ) }.unwrap();
+        drop(block);
         trim();
         assert!(resident() > before + 80 * MIB, "pinned pages were dropped");
         // Long enough for upkeep to find nothing that it may do, and go to sleep.

@@ -27,6 +27,8 @@ pub(crate) struct Grain {
     pub(super) joins: Relaxed32,
     /// The threads that are registering it for blocks to come. It does not count as empty meanwhile.
     pub(super) claims: Relaxed32,
+    /// The empty registrations of it that are ending, or that failed to. It gets no new block meanwhile.
+    pub(super) withdrawals: Relaxed32,
     /// The units in extents.
     pub(super) taken: Relaxed16,
     /// The units from this one on have not been handed out since the kernel zeroed them.
@@ -52,8 +54,6 @@ pub(super) enum Flag {
     Dropping = 8,
     /// It is being registered for one large block, which smaller ones should not wait for.
     Spoken = 16,
-    /// A device would not let go of it, so no block is put there again.
-    Condemned = 32,
 }
 
 /// For each grain, by the low bits of its address, non-zero if a free there must take the slow path.

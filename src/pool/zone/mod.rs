@@ -34,7 +34,6 @@ use super::tables::Tables;
 use super::tree::Tree;
 use crate::os::{Guard, Lock, RelaxedUsize, UPKEEP, clock};
 use crate::space::{GRAIN, Source};
-use grain::Flag;
 
 /// Whose a zone is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -355,6 +354,6 @@ impl State {
     /// Whether no block may be put in a grain.
     #[inline]
     fn is_barred(&self, number: usize) -> bool {
-        self.grain(number).has(Flag::Condemned) || self.tables.space.is_expired(number)
+        self.grain(number).withdrawals.get() != 0 || self.tables.space.is_expired(number)
     }
 }

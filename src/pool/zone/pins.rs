@@ -180,19 +180,18 @@ impl State {
         self.is_reserved(grains) && self.reservation.as_ref().is_some_and(|it| !it.is_used)
     }
 
-    /// Notes that an empty registration of these grains is ending. Returns whether another library must be
-    /// told, because it has their key.
-    pub(crate) fn note_withdrawal(&mut self, grains: &Range<usize>) -> bool {
-        grains.clone().for_each(|number| self.grain(number).set(Flag::Ready, false));
+    /// Keeps new blocks out of the grains of an empty registration that is about to end. If the device fails
+    /// to let go, it may still reach them, and that is for good. Returns whether another library must be told,
+    /// because it has their key.
+    pub(crate) fn begin_withdrawal(&mut self, grains: &Range<usize>) -> bool {
+        for grain in grains.clone().map(|number| self.grain(number)) {
+            grain.set(Flag::Ready, false);
+            adjust(&grain.withdrawals, 1);
+        }
         if self.is_reserved(grains) {
             self.reservation = None;
         }
         self.tables.space.expire(grains.clone())
-    }
-
-    /// Keeps new blocks out of pinned grains for good.
-    pub(crate) fn condemn(&mut self, grains: Range<usize>) {
-        grains.for_each(|number| self.grain(number).set(Flag::Condemned, true));
     }
 
     /// Claims the place where an extent would go.
@@ -264,9 +263,9 @@ impl State {
                 self.edit(grain, |grain| grain.pins.set(0));
                 grain.joins.set(0);
                 grain.claims.set(0);
-                [Flag::Dropping, Flag::Spoken, Flag::Condemned]
-                    .into_iter()
-                    .for_each(|it| grain.set(it, false));
+                grain.withdrawals.set(0);
+                grain.set(Flag::Dropping, false);
+                grain.set(Flag::Spoken, false);
             }
         }
         if !self.permanent.is_empty() {
@@ -279,6 +278,14 @@ impl State {
 impl Pin {
     pub(crate) fn zone(&self) -> &'static Zone {
         self.zone
+    }
+
+    /// The device has let go. See [`State::begin_withdrawal`].
+    pub(crate) fn end_withdrawal(self) {
+        if self.process.is_current() {
+            let state = self.zone.lock();
+            self.grains.clone().for_each(|number| adjust(&state.grain(number).withdrawals, -1));
+        }
     }
 
     /// The pages that the grains really got.
