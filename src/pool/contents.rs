@@ -21,9 +21,10 @@ impl Tables {
     pub(crate) unsafe fn zero(&self, mut range: Range<usize>, size: usize) {
         // SAFETY: each part lies in the range, which the caller lets us overwrite.
         let write = |part: Range<usize>| unsafe { memory::pointer(part.start).write_bytes(0, part.len()) };
-        // SAFETY: what is left of the range is still the caller's, and dead.
+        // SAFETY: whatever is left of the range is still the caller's, and dead.
+        let drop_pages = |rest: Range<usize>| unsafe { self.drop_pages_in(rest) };
         while size >= LEAST_TO_DROP
-            && let Some(dropped) = unsafe { self.drop_pages_in(range.clone()) }
+            && let Some(dropped) = drop_pages(range.clone())
         {
             write(range.start..dropped.start);
             range.start = dropped.end;

@@ -12,7 +12,6 @@ impl State {
     /// Returns the taken extents, as the page map has them.
     pub(in crate::pool) fn check(&self, registered: &[Range<usize>]) -> Vec<Range<usize>> {
         let free = self.free.checked_extents();
-        assert!(free.windows(2).all(|pair| pair[0].end < pair[1].start), "free extents touch");
         let mut free: BTreeMap<_, _> = free.into_iter().map(|extent| (extent.start, extent.end)).collect();
         let grains: Vec<_> = self.bounds.clone().filter(|&number| self.own(number).is_some()).collect();
 

@@ -70,6 +70,7 @@ impl Zone {
         let (grains, pages) = self.map(growth)?;
         let mut state = self.lock();
         state.permanent = grains.clone();
+        state.free.set_permanent(units_of(&grains));
         state.profile.sets_aside &= grains.len() >= 16;
         state.add(grains.clone(), pages);
         state.fence(&grains, 1);
@@ -84,7 +85,7 @@ impl Zone {
         let state = self.lock();
         let start = self.tables.unit(start);
         let mut end = start + self.tables.page(start).footprint();
-        if let Some(free) = state.free.first_after(end, 1).filter(|free| free.start == end) {
+        if let Some(free) = state.free_after(end) {
             end = free.end;
         }
         let is_last = end.is_multiple_of(UNITS_PER_GRAIN) && state.own(end / UNITS_PER_GRAIN).is_none();
@@ -129,7 +130,7 @@ impl State {
             _ => self.bounds.start.min(grains.start)..self.bounds.end.max(grains.end),
         };
         self.set_held(self.counts.held + grains.len());
-        self.free.merge(units_of(&grains));
+        self.add_free(units_of(&grains));
     }
 
     pub(super) fn set_held(&mut self, grains: usize) {

@@ -3,7 +3,7 @@
 //! The global pool has one, and so has each arena that outgrows its share of that. A zone knows no size
 //! class, no thread and no device. It knows which of its grains are pinned, and keeps these rules:
 //!
-//! - Every unit of its grains is in exactly one extent, free or taken, and no two free ones touch.
+//! - Every unit of its grains is in exactly one extent, free or taken.
 //! - A new extent straddles no fence, so it is wholly inside any registration that it touches.
 //! - Pages are dropped only from a grain that is not pinned, and no grain is pinned while they are.
 //! - Every grain that has had an extent taken from it since the last review is open.
@@ -12,6 +12,7 @@ mod budget;
 #[cfg(test)]
 mod check;
 mod drain;
+mod free;
 mod grain;
 mod growth;
 mod list;
@@ -31,7 +32,6 @@ pub(crate) use release::Urgency;
 
 use super::class::{UNIT, UNITS_PER_GRAIN};
 use super::tables::Tables;
-use super::tree::Tree;
 use crate::os::{Guard, Lock, RelaxedUsize, UPKEEP, clock};
 use crate::space::{GRAIN, Source};
 
@@ -113,7 +113,7 @@ pub(crate) struct State {
     has_owner: bool,
     /// Its owner is going, and nothing more may be registered.
     is_closed: bool,
-    free: Tree,
+    free: free::Free,
     /// Grains. Every one of the zone's is in here, among other zones'.
     bounds: Range<usize>,
     /// Grains that stay for the owner's life, and are always open.
@@ -210,7 +210,7 @@ impl State {
             profile,
             has_owner: true,
             is_closed: false,
-            free: Tree::new(tables),
+            free: free::Free::new(tables),
             bounds: 0..0,
             permanent: 0..0,
             reservation: None,
@@ -302,6 +302,19 @@ impl State {
         self.note_growth_in_use();
     }
 
+    #[inline]
+    fn add_free(&mut self, extent: Range<usize>) {
+        let (tables, zone) = (self.tables, self.zone());
+        let is_ours =
+            |number| tables.grains.get(number).and_then(Grain::zone).is_some_and(|it| std::ptr::eq(it, zone));
+        self.free.merge(extent, is_ours);
+    }
+
+    /// The free extent that begins where a taken one ends.
+    fn free_after(&self, end: usize) -> Option<Range<usize>> {
+        self.own(end / UNITS_PER_GRAIN).and_then(|_| self.free.beginning_on(end))
+    }
+
     /// Frees an extent that [`take`](Self::take) gave.
     #[inline]
     pub(in crate::pool) fn give(&mut self, extent: Range<usize>) {
@@ -311,7 +324,7 @@ impl State {
     /// Frees `part`, the end of the extent that begins on `start`.
     #[inline]
     fn vacate(&mut self, start: usize, part: Range<usize>) {
-        self.free.merge(part.clone());
+        self.add_free(part.clone());
         self.taken -= part.len();
         let mut now = None;
         for number in grains_of(&(start..part.end)) {
@@ -338,10 +351,7 @@ impl State {
         if end < extent.end {
             self.vacate(extent.start, end..extent.end);
         } else if end > extent.end {
-            let next = self.free.first_after(extent.end, 1);
-            let Some(free) = next.filter(|free| free.start == extent.end && free.end >= end) else {
-                return false;
-            };
+            let Some(free) = self.free_after(extent.end).filter(|free| free.end >= end) else { return false };
             let is_barred = |number: usize| self.grain(number).fences.get() != 0 || self.is_barred(number);
             if (grains_of(&extent).end..end.div_ceil(UNITS_PER_GRAIN)).any(is_barred) {
                 return false;

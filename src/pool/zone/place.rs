@@ -1,6 +1,7 @@
-//! Choosing where an extent goes: the lowest place that will do, in an open grain if one is at hand.
+//! Choosing where an extent goes.
 //!
-//! Taking the lowest packs the blocks that live together, so that the rest of the zone can drain.
+//! The permanent grains come first, then the open ones, and last the lowest of those that are draining. That
+//! packs the blocks that live together, so that the rest of the zone can empty.
 //!
 //! A registration can end only where no block straddles, so there should be such a place every few
 //! grains. A *tidy* extent therefore crosses no multiple of its window, which is about eight times its
@@ -9,13 +10,19 @@
 
 use std::ops::Range;
 
+use super::free::Walk;
 use super::grain::Flag;
 use super::{Dirty, State, grains_of, units_of};
 use crate::pool::class::{Fit, UNIT, UNITS_PER_GRAIN};
 
-/// After this many places that are long enough but will not do, only much longer ones are tried. All are,
-/// before the zone is called full.
-const NEAR_MISSES: usize = 8;
+/// After this many places that are long enough but will not do, longer ones are tried. All are, before the
+/// zone is called full.
+const NEAR_MISSES: usize = 4;
+
+/// How many extents are tried for an open grain, once there is a place in one that is draining.
+const TRIES_FOR_OPEN: usize = 4;
+
+const EVERYWHERE: Range<usize> = 0..usize::MAX;
 
 /// What an extent must be like, and where it may be.
 #[derive(Clone, Copy)]
@@ -71,33 +78,66 @@ impl State {
     }
 
     /// Whether [`take`](Self::take) would succeed.
-    pub(crate) fn has_room_for(&self, want: &Want) -> bool {
+    pub(crate) fn has_room_for(&mut self, want: &Want) -> bool {
         self.find(want).is_some()
     }
 
     #[inline]
-    pub(super) fn find(&self, want: &Want) -> Option<Place> {
+    pub(super) fn find(&mut self, want: &Want) -> Option<Place> {
         // Alignment is reckoned on offsets, which holds for addresses only up to the heap's own.
         if want.fit.align_bytes() > self.tables.space.size() {
             return None;
         }
-        if want.permanent {
-            return self.search(want, units_of(&self.permanent), usize::MAX);
+        if let Some(reservation) = self.reservation.as_ref().filter(|it| it.is_preferred && !want.permanent) {
+            let within = units_of(&reservation.grains);
+            if let Some(place) = self.search_tree(want, within, NEAR_MISSES) {
+                return Some(place);
+            }
         }
-        if let Some(reservation) = self.reservation.as_ref().filter(|it| it.is_preferred)
-            && let Some(place) = self.search(want, units_of(&reservation.grains), NEAR_MISSES)
-        {
-            return Some(place);
-        }
-        self.search(want, 0..usize::MAX, NEAR_MISSES).or_else(|| self.search(want, 0..usize::MAX, usize::MAX))
+        self.search(want, NEAR_MISSES).or_else(|| self.search_everything(want))
     }
 
-    #[inline]
-    fn search(&self, want: &Want, within: Range<usize>, mut near_misses: usize) -> Option<Place> {
+    #[cold]
+    fn search_everything(&mut self, want: &Want) -> Option<Place> {
+        self.search(want, usize::MAX)
+    }
+
+    #[inline(always)]
+    fn search(&mut self, want: &Want, near_misses: usize) -> Option<Place> {
+        let mut place = self.search_lists(want, true, near_misses);
+        if place.is_none() && self.free.permanent_in_tree != 0 {
+            place = self.search_tree(want, units_of(&self.permanent), near_misses);
+        }
+        if place.is_some() || want.permanent {
+            return place;
+        }
+        self.search_lists(want, false, near_misses)
+            .or_else(|| self.search_tree(want, EVERYWHERE, near_misses))
+    }
+
+    /// A good fit in an open grain. The extents that it finds draining are parked.
+    #[inline(always)]
+    fn search_lists(&mut self, want: &Want, is_permanent: bool, near_misses: usize) -> Option<Place> {
+        let len = want.fit.units.checked_mul(want.room).filter(|&len| len < UNITS_PER_GRAIN)?;
+        let mut walk = Walk::new(is_permanent, len, near_misses);
+        while let Some(free) = walk.next(&self.free) {
+            if !self.grain(free.start / UNITS_PER_GRAIN).is_open() {
+                self.free.park(free);
+            } else if free.len() >= len
+                && let Some(extent) = self.place_in(want, free.clone())
+            {
+                return Some(Place { free, extent });
+            }
+        }
+        None
+    }
+
+    /// The lowest place, or one in an open grain if that comes soon after.
+    fn search_tree(&self, want: &Want, within: Range<usize>, mut near_misses: usize) -> Option<Place> {
         let (mut from, mut len) = (within.start, want.fit.units.checked_mul(want.room)?);
         // The lowest place in a grain that is draining, and how many more are tried for an open one.
-        let (mut draining, mut tries) = (None, NEAR_MISSES);
-        while let Some(free) = self.free.first_after(from, len).filter(|free| free.start < within.end) {
+        let (mut draining, mut tries) = (None, TRIES_FOR_OPEN);
+        while let Some(free) = self.free.tree.first_after(from, len).filter(|free| free.start < within.end) {
             let part = free.start.max(from)..free.end.min(within.end);
             from = free.end;
             match self.place_in(want, part) {
@@ -125,7 +165,7 @@ impl State {
     }
 
     /// The lowest extent in `free` that will do.
-    #[inline]
+    #[inline(always)]
     fn place_in(&self, want: &Want, free: Range<usize>) -> Option<Range<usize>> {
         let mut start = free.start;
         loop {
@@ -149,7 +189,7 @@ impl State {
     }
 
     /// The first extent from `start` on that is as tidy as it needs to be.
-    #[inline]
+    #[inline(always)]
     fn lay_out(&self, want: &Want, start: usize) -> Range<usize> {
         let (units, number) = (want.fit.units, start / UNITS_PER_GRAIN);
         if !want.tidy
@@ -169,7 +209,7 @@ impl State {
     }
 
     /// If the extent may not be where it is, the next grain that it could begin on.
-    #[inline]
+    #[inline(always)]
     fn obstacle(&self, want: &Want, extent: &Range<usize>) -> Option<usize> {
         let grains = grains_of(extent);
         if self.profile.usable < UNITS_PER_GRAIN * UNIT

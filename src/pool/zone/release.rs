@@ -34,7 +34,7 @@ pub(crate) enum Urgency {
     All,
 }
 
-/// Free grains that are out of the zone's tree for the length of a system call.
+/// Free grains that are out of the zone's free extents for the length of a system call.
 struct Run {
     grains: Range<usize>,
     is_unmapped: bool,
@@ -120,7 +120,7 @@ impl Zone {
                 grain.fresh_from.set(if is_purged { 0 } else { UNITS_PER_GRAIN as u16 })
             });
         }
-        state.free.merge(units_of(&grains));
+        state.add_free(units_of(&grains));
         if !is_purged {
             state.excuse_the_rest();
         }
@@ -155,7 +155,7 @@ impl State {
     /// Takes out the highest run that should go.
     fn take_run(&mut self, urgency: Urgency, progress: &mut Progress) -> Option<Run> {
         while progress.wanted != 0 {
-            let free = self.free.last_before(progress.below * UNITS_PER_GRAIN, UNITS_PER_GRAIN)?;
+            let free = self.free.tree.last_before(progress.below * UNITS_PER_GRAIN, UNITS_PER_GRAIN)?;
             let whole = free.start.div_ceil(UNITS_PER_GRAIN)..free.end / UNITS_PER_GRAIN;
             let Some(run) = self.run_in(whole.clone(), urgency, progress) else {
                 progress.below = free.start / UNITS_PER_GRAIN;
