@@ -11,6 +11,7 @@ use crate::attach::{Attachment, Audience};
 use crate::device::{Access, Device};
 use crate::error::{Error, ErrorKind};
 use crate::global::Global;
+use crate::os::Essential;
 use crate::settings::Pages;
 use crate::size::Size;
 use crate::space::GRAIN;
@@ -24,7 +25,7 @@ pub struct ArenaBuilder<B = Buffer> {
 
 impl ArenaBuilder {
     pub(super) fn new() -> Self {
-        let audience = Audience::Everyone;
+        let (_essential, audience) = (Essential::begin(), Audience::Everyone);
         let plan = Plan {
             name: "".into(),
             reserve: 0,
@@ -41,6 +42,7 @@ impl ArenaBuilder {
 impl<B> ArenaBuilder<B> {
     /// Names it in errors and statistics. The default is `arena-1`, `arena-2` and so on.
     pub fn name(mut self, name: impl AsRef<str>) -> Self {
+        let _essential = Essential::begin();
         self.plan.name = name.as_ref().into();
         self
     }
@@ -99,6 +101,7 @@ impl<B> ArenaBuilder<B> {
     }
 
     pub(crate) fn exposed_on(mut self, name: Option<(u64, Access)>) -> ArenaBuilder<ExposedBuffer> {
+        let _essential = Essential::begin();
         let earlier = if let Audience::Named(names) = &self.plan.audience { &names[..] } else { &[] };
         let others = earlier.iter().copied().filter(|earlier| name.is_none_or(|name| name.0 != earlier.0));
         self.plan.audience = Audience::Named(others.chain(name).collect());
@@ -107,7 +110,7 @@ impl<B> ArenaBuilder<B> {
 
     pub(crate) fn build_in(self, global: &'static Global) -> Result<Arena<B>, Error> {
         static UNNAMED: AtomicUsize = AtomicUsize::new(1);
-        let _essential = crate::os::Essential::begin();
+        let _essential = Essential::begin();
         let mut plan = self.plan;
         if plan.name.is_empty() {
             plan.name = format!("arena-{}", UNNAMED.fetch_add(1, Relaxed)).into();

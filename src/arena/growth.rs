@@ -33,9 +33,11 @@ pub(super) enum Effort {
 /// A twelfth of what is held, in whole grains, and for very large blocks in whole blocks.
 fn step(held: usize, fit: Fit, largest: usize) -> usize {
     let step = (held / 12).max(held.min(LEAST_STEP)).min(largest);
-    let multiple =
-        if fit.window().is_none() { fit.bytes().div_ceil(GRAIN).saturating_mul(GRAIN) } else { GRAIN };
-    (step / multiple).max(1) * multiple
+    if fit.window().is_some() {
+        return (step / GRAIN).max(1) * GRAIN;
+    }
+    let block = fit.bytes().div_ceil(GRAIN).saturating_mul(GRAIN);
+    step.div_ceil(block).min(largest / block).max(1) * block
 }
 
 impl Store {
@@ -273,7 +275,7 @@ mod tests {
         let step = |held, block: usize| step(held, Fit { units: block / UNIT, align: 1 }, GIB);
         assert_eq!([0, 4 * MIB, 100 * MIB].map(|held| step(held, UNIT)), [GRAIN, 4 * MIB, 16 * MIB]);
         assert_eq!(step(384 * MIB, UNIT), 32 * MIB);
-        assert_eq!(step(384 * MIB, 9 * MIB), 30 * MIB);
+        assert_eq!(step(384 * MIB, 9 * MIB), 40 * MIB);
         assert_eq!(step(64 * GIB, UNIT), GIB);
         assert_eq!(step(0, 3 * GIB), 3 * GIB);
     }

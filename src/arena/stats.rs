@@ -24,6 +24,7 @@ pub struct ArenaStats {
 
 impl Store {
     pub(super) fn stats(&self) -> ArenaStats {
+        let _essential = crate::os::Essential::begin();
         ArenaStats {
             name: self.plan.name.to_string(),
             in_use: Usage::new(self.in_use(), self.pool.peak()),

@@ -106,10 +106,17 @@ impl<D: Device> KeyTable<D> {
             if asker == Asker::Cache || !(error.is_shortage() || is_too_long) {
                 return Err(error);
             }
-            if error.is_shortage() && retries > 0 && registry::make_room(self.global) {
+            if !error.is_shortage() || retries == 0 {
+                (cut, retries) = (smaller.ok_or(error)?, RETRIES);
+                continue;
+            }
+            // Its message may be the one block in a registration that is otherwise empty.
+            drop(error);
+            if registry::make_room(self.global) {
                 retries -= 1;
             } else {
-                (cut, retries) = (smaller.ok_or(error)?, RETRIES);
+                // With nothing smaller to try, one more refusal gives the error again.
+                (cut, retries) = smaller.map_or((cut, 0), |smaller| (smaller, RETRIES));
             }
         }
     }

@@ -62,6 +62,7 @@ impl CacheBuilder {
     /// # Errors
     /// [`Forked`](crate::ErrorKind::Forked), if the attachment is a parent process's.
     pub fn build<D: Device>(self, nic: &Attachment<D>) -> Result<RegistrationCache<D>, Error> {
+        let _essential = crate::os::Essential::begin();
         nic.registrar().check_process()?;
         let (device, space) = (nic.registrar().limits, Global::get().expect("it is attached").space());
         let memlock = limits::memlock().filter(|_| device.pins).map_or(usize::MAX, |limit| limit.soft);

@@ -181,9 +181,9 @@ impl<D: Device> Shared<D> {
                 // Empty registrations of the heap, and other caches' entries, may be what is in the way.
                 Err(error) if is_full(&error) && may_ask_others => {
                     may_ask_others = false;
-                    if !self.nic.make_room() {
-                        return Err(error);
-                    }
+                    // Its message may be the one block in a registration that is otherwise empty.
+                    drop(error);
+                    self.nic.make_room();
                 }
                 result => return result,
             }

@@ -27,6 +27,9 @@ use threads::Threads;
 
 const MOST_DEPOT_SHARDS: usize = 16;
 
+/// Under a memlock limit this low, one grain that stays pinned for a stray block is a large share of it.
+const TIGHT_MEMLOCK: usize = 16 * GRAIN;
+
 static GLOBAL: OnceLock<Global> = OnceLock::new();
 
 pub(crate) struct Global {
@@ -169,7 +172,12 @@ impl Global {
         let profile = Profile::new(Purpose::Local, source);
         let zone = Zone::create(
             tables,
-            Profile { registers_whole: is_preallocated, sets_aside: !is_preallocated, ..profile },
+            Profile {
+                registers_whole: is_preallocated,
+                sets_aside: !is_preallocated,
+                keeps_large_apart: limits::memlock().is_some_and(|limit| limit.soft <= TIGHT_MEMLOCK),
+                ..profile
+            },
         )?;
         let source = Source { pages: Pages::Base, numa_node: None, is_limited: false };
         let essential_zone = Zone::create(tables, Profile { source, is_uncached: true, ..profile })?;

@@ -1,8 +1,7 @@
-use std::pin::{Pin, pin};
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::pin::pin;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Wake, Waker};
-use std::thread::{self, Thread, ThreadId};
+use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
 use rdma_heap::testing::TestDevice;
@@ -10,45 +9,6 @@ use rdma_heap::{Access, Arena, Device, ErrorKind, attach};
 
 use crate::fill;
 use crate::support::*;
-
-/// Counts its wake-ups, and unparks the thread that made it.
-struct Task(AtomicUsize, Thread);
-
-impl Wake for Task {
-    fn wake(self: Arc<Self>) {
-        self.0.fetch_add(1, SeqCst);
-        self.1.unpark();
-    }
-}
-
-impl Task {
-    fn new() -> Arc<Self> {
-        Arc::new(Self(AtomicUsize::new(0), thread::current()))
-    }
-
-    fn poll<F: Future>(self: &Arc<Self>, future: Pin<&mut F>) -> Poll<F::Output> {
-        future.poll(&mut Context::from_waker(&Waker::from(self.clone())))
-    }
-
-    fn was_woken(&self) -> bool {
-        self.0.swap(0, SeqCst) != 0
-    }
-}
-
-/// Polls again only when woken, so that a lost wake-up is a failure.
-fn block_on<F: Future>(future: F) -> F::Output {
-    let (task, mut future) = (Task::new(), pin!(future));
-    loop {
-        if let Poll::Ready(output) = task.poll(future.as_mut()) {
-            return output;
-        }
-        let start = Instant::now();
-        while !task.was_woken() {
-            assert!(start.elapsed() < Duration::from_secs(60), "a wake-up was lost");
-            thread::park_timeout(Duration::from_secs(1));
-        }
-    }
-}
 
 #[test]
 fn a_blocked_alloc_times_out_with_the_numbers() {
@@ -167,4 +127,39 @@ fn a_task_hears_of_a_failure_to_grow_and_a_later_one_tries_again() {
             100
         );
     });
+}
+
+#[test]
+fn each_of_thousands_of_waiters_is_polled_a_few_times_and_none_is_lost() {
+    struct Queued(usize, Arc<Mutex<Vec<usize>>>);
+    impl Wake for Queued {
+        fn wake(self: Arc<Self>) {
+            self.1.lock().unwrap().push(self.0);
+        }
+    }
+    const TASKS: usize = 5000;
+    let (arena, mut random) =
+        (Arena::builder().reserve(32 * MIB).limit(32 * MIB).build().unwrap(), Random(1));
+    let mut held = std::collections::VecDeque::from(fill(&arena, MIB));
+    let ready = Arc::new(Mutex::new(Vec::from_iter(0..TASKS)));
+    let mut tasks = Vec::from_iter((0..TASKS).map(|_| Some(Box::pin(arena.alloc_async(random.size(22))))));
+    let mut polls = 0;
+    loop {
+        let woken = std::mem::take(&mut *ready.lock().unwrap());
+        if woken.is_empty() && held.pop_front().is_none() {
+            break;
+        }
+        for number in woken {
+            let Some(task) = &mut tasks[number] else { continue };
+            polls += 1;
+            let waker = Waker::from(Arc::new(Queued(number, ready.clone())));
+            if let Poll::Ready(buffer) = task.as_mut().poll(&mut Context::from_waker(&waker)) {
+                held.push_back(buffer.unwrap());
+                tasks[number] = None;
+            } else if random.below(4) == 0 {
+                tasks[random.below(TASKS)] = None;
+            }
+        }
+    }
+    assert!(tasks.iter().all(Option::is_none) && polls < 6 * TASKS, "{polls} polls");
 }

@@ -7,6 +7,7 @@ mod attach;
 mod fork;
 mod hostile_device;
 mod layouts;
+mod process;
 mod raw;
 mod release;
 mod settings;

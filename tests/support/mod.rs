@@ -3,13 +3,14 @@
 #![allow(dead_code, reason = "each test binary uses its own part")]
 
 mod seccomp;
+mod task;
 
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
 #[allow(unused_imports, reason = "each test binary uses its own part")]
-pub use seccomp::fail_on_this_thread;
+pub use {seccomp::fail_on_this_thread, task::*};
 
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;
@@ -40,6 +41,25 @@ impl Alone {
         self.label += &format!("{name}={:?} ", value.as_ref());
         self.command.env(format!("RDMA_HEAP_{name}"), value);
         self
+    }
+
+    /// Leaves the size of the first region to the heap.
+    pub fn with_defaults(mut self) -> Self {
+        self.command.env_remove("RDMA_HEAP_INITIAL");
+        self
+    }
+
+    /// As a user who may pin `bytes`. Root gives up its exemption from the limit.
+    pub fn with_memlock(self, bytes: u64) -> Self {
+        const CAP_IPC_LOCK: usize = 14;
+        // SAFETY: the first call reads one `rlimit`, and the second takes no pointer.
+        self.before(move || unsafe {
+            assert_eq!(
+                libc::setrlimit(libc::RLIMIT_MEMLOCK, &libc::rlimit { rlim_cur: bytes, rlim_max: bytes }),
+                0
+            );
+            libc::prctl(libc::PR_CAPBSET_DROP, CAP_IPC_LOCK);
+        })
     }
 
     /// Tells apart two runs of one test that have the same variables.
@@ -102,16 +122,17 @@ pub fn assert_mentions(text: &dyn std::fmt::Display, words: &[&str]) {
     words.iter().for_each(|word| assert!(text.contains(word), "{word:?} is not in: {text}"));
 }
 
+/// The number in a line of `/proc/self/status`, in bytes if it is in kB.
+pub fn status(label: &str) -> usize {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let text = status.lines().find_map(|line| line.strip_prefix(label)).unwrap_or("0").trim();
+    text.strip_suffix(" kB")
+        .map_or_else(|| text.parse().unwrap(), |number| number.parse::<usize>().unwrap() * KIB)
+}
+
 /// The kernel's count of this process's anonymous memory.
 pub fn resident() -> usize {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    let kilobytes =
-        |label| status.lines().find_map(|line| line.strip_prefix(label)?.trim().strip_suffix(" kB"));
-    ["RssAnon:", "HugetlbPages:"]
-        .iter()
-        .filter_map(kilobytes)
-        .map(|text| text.parse::<usize>().unwrap() * KIB)
-        .sum()
+    status("RssAnon:") + status("HugetlbPages:")
 }
 
 pub fn mappings() -> usize {
@@ -180,7 +201,11 @@ impl Random {
 
 /// For [`Alone::before`]: as under `ulimit -v`.
 pub fn with_512_mib_of_addresses() {
-    let limit = libc::rlimit { rlim_cur: 512 << 20, rlim_max: 512 << 20 };
+    limit_addresses(512 * MIB);
+}
+
+pub fn limit_addresses(bytes: usize) {
+    let limit = libc::rlimit { rlim_cur: bytes as u64, rlim_max: bytes as u64 };
     // SAFETY: reads one `rlimit`.
     assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_AS, &limit) }, 0);
 }

@@ -70,7 +70,7 @@ impl State {
                 self.own(number - 1).is_some() && self.permanent.contains(&(number - 1)) == is_permanent;
             counts.runs += usize::from(!continues);
         }
-        assert_eq!(self.counts, counts);
+        assert_eq!((self.counts, self.registrations), (counts, registered.len()));
         taken
     }
 }

@@ -62,6 +62,9 @@ pub(crate) struct Profile {
     /// Its last permanent grain is kept for the first slab of each class. A program's few long-lived
     /// odds and ends would otherwise land wherever a burst had got to, and keep that memory pinned.
     pub(crate) sets_aside: bool,
+    /// The process may pin only a few grains. Once any is registered, a block of half a grain or more
+    /// shares none, so that nothing keeps its registration when it has gone.
+    pub(crate) keeps_large_apart: bool,
     /// Its grains are never opened, so no cache gets its blocks.
     pub(crate) is_uncached: bool,
     /// What libibverbs has hidden from children stays hidden. The rest of the heap is shown to them again,
@@ -78,6 +81,7 @@ impl Profile {
             keeps_pages: false,
             registers_whole: false,
             sets_aside: false,
+            keeps_large_apart: false,
             is_uncached: false,
             hides_from_children: false,
         }
@@ -119,6 +123,8 @@ pub(crate) struct State {
     /// Grains that stay for the owner's life, and are always open.
     permanent: Range<usize>,
     reservation: Option<place::Reservation>,
+    /// The pins that have fences.
+    registrations: usize,
     taken: usize,
     counts: Counts,
     drain: drain::History,
@@ -214,6 +220,7 @@ impl State {
             bounds: 0..0,
             permanent: 0..0,
             reservation: None,
+            registrations: 0,
             taken: 0,
             counts: Counts::default(),
             drain: drain::History::default(),

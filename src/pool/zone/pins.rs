@@ -152,6 +152,7 @@ impl State {
         }
         if is_fenced {
             self.fence(grains, change);
+            self.registrations = self.registrations.wrapping_add_signed(change as isize);
         }
     }
 
@@ -258,6 +259,7 @@ impl State {
 
     /// In a forked child, whose pages are copies that no device has pinned.
     fn forget_pins(&mut self) {
+        self.registrations = 0;
         for number in self.bounds.clone() {
             if let Some(grain) = self.own(number) {
                 self.edit(grain, |grain| grain.pins.set(0));

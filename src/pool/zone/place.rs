@@ -32,6 +32,8 @@ pub(crate) struct Want {
     pub(crate) tidy: bool,
     /// Only where every device that should has registered it.
     pub(crate) ready: bool,
+    /// Only where some device has registered it.
+    pub(crate) registered: bool,
     /// Only in the permanent grains.
     pub(crate) permanent: bool,
     /// Only at the front of a free extent that is this many times as long.
@@ -44,7 +46,16 @@ pub(crate) struct Want {
 
 impl Want {
     pub(crate) fn new(fit: Fit, tidy: bool) -> Self {
-        Self { fit, tidy, ready: false, permanent: false, room: 1, is_rare: false, opens_below: usize::MAX }
+        Self {
+            fit,
+            tidy,
+            ready: false,
+            registered: false,
+            permanent: false,
+            room: 1,
+            is_rare: false,
+            opens_below: usize::MAX,
+        }
     }
 }
 
@@ -93,6 +104,15 @@ impl State {
             if let Some(place) = self.search_tree(want, within, NEAR_MISSES) {
                 return Some(place);
             }
+        }
+        // A very large block would need a registration to itself, beside the one that it passed over.
+        if want.fit.window().is_none()
+            && self.registrations != 0
+            && !want.permanent
+            && !want.ready
+            && let Some(place) = self.search(&Want { registered: true, ..*want }, NEAR_MISSES)
+        {
+            return Some(place);
         }
         self.search(want, NEAR_MISSES).or_else(|| self.search_everything(want))
     }
@@ -192,13 +212,15 @@ impl State {
     #[inline(always)]
     fn lay_out(&self, want: &Want, start: usize) -> Range<usize> {
         let (units, number) = (want.fit.units, start / UNITS_PER_GRAIN);
-        if !want.tidy
-            || self.permanent.contains(&number)
-            || self.grain(number).joins_or_begins_a_registration()
-        {
+        if !want.tidy || self.permanent.contains(&number) {
             return start..start + units;
         }
-        match want.fit.window() {
+        let is_apart =
+            units >= UNITS_PER_GRAIN / 2 && self.profile.keeps_large_apart && self.registrations != 0;
+        if !is_apart && self.grain(number).joins_or_begins_a_registration() {
+            return start..start + units;
+        }
+        match want.fit.window().filter(|_| !is_apart) {
             Some(window) if (start & (window - 1)) + units <= window => start..start + units,
             Some(window) => start.next_multiple_of(window)..start.next_multiple_of(window) + units,
             None => {
@@ -229,7 +251,8 @@ impl State {
             if number > grains.start && grain.fences.get() != 0 {
                 return Some(number);
             }
-            let is_unready = want.ready && !grain.has(Flag::Ready);
+            let is_unready =
+                want.ready && !grain.has(Flag::Ready) || want.registered && grain.pins.get() == 0;
             if is_unready || want.tidy && grain.has(Flag::Spoken) || self.is_barred(number) {
                 return Some(number + 1);
             }
