@@ -11,7 +11,11 @@ use loom::thread::{JoinHandle, spawn};
 use crate::os::{fork::Phase, thread};
 use crate::pool::{Class, Pool, Shape};
 use crate::shards::Shards;
-use crate::waiters::{Waiter, Waiters};
+use crate::waiters::{Need, Waiter, Waiters};
+
+const SMALL: Need = Need { align: 1, bytes: 1 };
+/// More than the arena's one block.
+const LARGE: Need = Need { align: 1, bytes: 2 };
 
 #[derive(Default)]
 struct Bell(Mutex<bool>, Condvar);
@@ -43,15 +47,21 @@ impl Arena {
     }
 
     fn take(&self) -> Option<usize> {
-        self.shards.refill(&self.pool, Class, || self.waiters.is_pressed())
+        self.shards.refill(&self.pool, Class, true, || self.waiters.is_pressed())
     }
 
     fn free(&self, block: usize) {
         if !self.shards.home().push(Class, block) {
-            // SAFETY: blocks are only numbers here.
-            unsafe { self.shards.give(&self.pool, block, Shape::Small(Class), || self.waiters.is_pressed()) };
-            self.waiters.wake();
+            self.give(block, true);
         }
+    }
+
+    /// A block in a grain that is draining comes straight here, and may not be kept.
+    fn give(&self, block: usize, may_keep: bool) {
+        let is_pressed = || self.waiters.is_pressed();
+        // SAFETY: blocks are only numbers here.
+        unsafe { self.shards.give(&self.pool, block, Shape::Small(Class), may_keep, is_pressed) };
+        self.waiters.wake(Some(SMALL.bytes));
     }
 
     fn press(&self) -> Waiter<'_> {
@@ -64,7 +74,7 @@ impl Arena {
     fn wait_for_block(&self) -> usize {
         let (mut waiter, bell) = (self.press(), std::sync::Arc::new(Bell::default()));
         loop {
-            waiter.arm(1, &Waker::from(bell.clone()));
+            waiter.arm(SMALL, &Waker::from(bell.clone()));
             if let Some(block) = self.take() {
                 return block;
             }
@@ -84,13 +94,6 @@ impl Arena {
     }
 }
 
-/// Three threads have too many interleavings, so these stop at this many preemptions.
-fn bounded(test: fn()) {
-    let mut builder = loom::model::Builder::new();
-    builder.preemption_bound = Some(3);
-    builder.check(test);
-}
-
 #[test]
 fn a_free_reaches_a_waiter_from_an_open_or_a_shut_shard() {
     for (freer, waiter) in [(0, 0), (0, 1), (1, 0)] {
@@ -106,7 +109,7 @@ fn a_free_reaches_a_waiter_from_an_open_or_a_shut_shard() {
 
 #[test]
 fn one_block_gets_round_two_waiters() {
-    bounded(|| {
+    crate::bounded(3, || {
         let (arena, block) = Arena::full();
         let waiting = [0, 1].map(|shard| arena.on_shard(shard, |arena| arena.free(arena.wait_for_block())));
         arena.free(block);
@@ -116,12 +119,24 @@ fn one_block_gets_round_two_waiters() {
 
 #[test]
 fn a_waiter_that_gives_up_does_not_take_the_wake_up_with_it() {
-    bounded(|| {
+    crate::bounded(3, || {
         let (arena, block) = Arena::full();
-        let quitter = arena.on_shard(1, |arena| arena.press().arm(1, Waker::noop()));
+        let quitter = arena.on_shard(1, |arena| arena.press().arm(SMALL, Waker::noop()));
         let waiting = arena.on_shard(1, |arena| assert_eq!(arena.wait_for_block(), 7));
         arena.free(block);
         quitter.join().unwrap();
+        waiting.join().unwrap();
+    });
+}
+
+#[test]
+fn a_free_in_a_draining_grain_reaches_the_waiter_behind_one_that_needs_more() {
+    loom::model(|| {
+        let (arena, block) = Arena::full();
+        let mut hopeless = arena.press();
+        hopeless.arm(LARGE, Waker::noop());
+        let waiting = arena.on_shard(1, |arena| assert_eq!(arena.wait_for_block(), 7));
+        arena.give(block, false);
         waiting.join().unwrap();
     });
 }

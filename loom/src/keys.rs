@@ -1,31 +1,63 @@
-//! Publishing a key, and `locate` against purge, release and detach. Loom fails any test in which a
-//! key or the pages are written while another thread may be reading them.
+//! A grain's key against everything that ends its registration. Loom fails any test in which the key or the
+//! pages are written while another thread may be reading them.
+//!
+//! The slot is the real one. The rest takes the steps of `attach::cover`, `attach::withdraw` and the zone's
+//! release, under the same locks.
 
 use std::mem::MaybeUninit;
 
 use loom::cell::UnsafeCell;
-use loom::sync::{Arc, Mutex};
+use loom::sync::{Arc, Condvar, Mutex};
 use loom::thread::spawn;
 
-use crate::pins::Pins;
 use crate::slot::Slot;
 
-struct Region {
-    pins: Pins,
+const GRAIN: usize = 4;
+
+#[derive(Default)]
+struct Zone {
+    blocks: usize,
+    pins: usize,
+    is_withdrawing: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Record {
+    None,
+    Registering,
+    Live(u32),
+    Deregistering,
+}
+
+struct Grain {
     slot: Slot<u32>,
     /// Changes whenever the pages are dropped. A key is the value that it was registered with.
     pages: UnsafeCell<u32>,
-    /// The pool's lock, and its count of blocks here. `None` once the region has left the pool.
-    blocks: Mutex<Option<usize>>,
+    /// The device's side: the key that it would accept.
+    valid: UnsafeCell<Option<u32>>,
+    record: Mutex<Record>,
+    /// The real code polls, but loom would let two pollers starve a third thread.
+    changed: Condvar,
+    zone: Mutex<Zone>,
 }
 
-impl Region {
-    fn new(blocks: usize) -> Arc<Self> {
-        let slot = Slot { grains: <_>::default(), key: UnsafeCell::new(MaybeUninit::uninit()) };
-        let region =
-            Self { pins: Pins::default(), slot, pages: UnsafeCell::new(1), blocks: Mutex::new(Some(blocks)) };
-        region.pins.open();
-        Arc::new(region)
+impl Grain {
+    fn new() -> Arc<Self> {
+        Arc::new(Self {
+            slot: Slot { end: <_>::default(), key: UnsafeCell::new(MaybeUninit::uninit()) },
+            pages: UnsafeCell::new(1),
+            valid: UnsafeCell::new(None),
+            record: Mutex::new(Record::None),
+            changed: Condvar::new(),
+            zone: Mutex::default(),
+        })
+    }
+
+    /// One that is registered, and empty.
+    fn used() -> Arc<Self> {
+        let grain = Self::new();
+        grain.send_a_block();
+        grain
     }
 
     fn pages(&self) -> u32 {
@@ -33,108 +65,106 @@ impl Region {
         self.pages.with(|pages| unsafe { *pages })
     }
 
-    fn drop_pages(&self) {
+    fn set_valid(&self, key: Option<u32>) {
         // SAFETY: loom checks it.
-        self.pages.with_mut(|pages| unsafe { *pages += 1 });
+        self.valid.with_mut(|valid| unsafe { *valid = key });
     }
 
-    fn register(&self) {
-        assert!(self.pins.pin());
-        // SAFETY: each test has one thread that registers.
-        unsafe { self.slot.publish(self.pages(), 4..6) };
+    /// Allocates, unless the grain is barred. Then locates, uses the key, and frees.
+    fn send_a_block(&self) {
+        let mut zone = self.zone.lock().unwrap();
+        if zone.is_withdrawing {
+            return;
+        }
+        zone.blocks += 1;
+        drop(zone);
+        // SAFETY: we have a block in the grain.
+        let key = unsafe { self.slot.get(GRAIN) }.unwrap_or_else(|| self.cover());
+        // SAFETY: loom checks it.
+        assert_eq!((key, self.valid.with(|valid| unsafe { *valid })), (self.pages(), Some(key)));
+        self.zone.lock().unwrap().blocks -= 1;
     }
 
-    /// Asserts that any key that it finds is fresh.
-    fn locate(&self) -> Option<u32> {
-        // SAFETY: each caller has a block in the region.
-        unsafe { self.slot.get(4, 5) }.inspect(|&key| assert_eq!(key, self.pages()))
-    }
-
-    fn deregister(&self) {
-        self.slot.clear();
-        self.pins.unpin();
-    }
-}
-
-#[test]
-fn a_key_is_whole_and_fresh_whenever_it_is_seen_beside_a_purge() {
-    loom::model(|| {
-        let region = Region::new(1);
-        let [purging, reading] = [region.clone(), region.clone()];
-        let purger = spawn(move || drop(purging.pins.exclude().inspect(|_| purging.drop_pages())));
-        let reader = spawn(move || _ = reading.locate());
-        region.register();
-        assert!(region.locate().is_some());
-        purger.join().unwrap();
-        reader.join().unwrap();
-    });
-}
-
-#[test]
-fn locate_never_meets_the_release_of_its_region_or_the_reuse_of_its_number() {
-    loom::model(|| {
-        let region = Region::new(1);
-        region.register();
-        let theirs = region.clone();
-        let user = spawn(move || {
-            assert_eq!(theirs.locate(), Some(1));
-            *theirs.blocks.lock().unwrap() = Some(0);
-            // A second block, from whichever region has this number now.
-            if theirs.blocks.lock().unwrap().as_mut().map(|blocks| *blocks += 1).is_some() {
-                theirs.locate();
+    fn cover(&self) -> u32 {
+        loop {
+            let mut record = self.record.lock().unwrap();
+            match *record {
+                Record::Live(key) => {
+                    // SAFETY: under the lock on the record.
+                    unsafe { self.slot.publish(key, GRAIN + 1) };
+                    return key;
+                }
+                Record::Registering | Record::Deregistering => drop(self.changed.wait(record)),
+                Record::None => {
+                    self.zone.lock().unwrap().pins += 1;
+                    *record = Record::Registering;
+                    drop(record);
+                    let key = self.pages();
+                    self.set_valid(Some(key));
+                    *self.record.lock().unwrap() = Record::Live(key);
+                    self.changed.notify_all();
+                }
             }
-        });
-        if region.blocks.lock().unwrap().take_if(|blocks| *blocks == 0).is_some() {
-            region.deregister();
-            assert!(region.pins.close());
-            region.drop_pages();
-            region.pins.open();
-            *region.blocks.lock().unwrap() = Some(0);
-            region.register();
-        }
-        user.join().unwrap();
-    });
-}
-
-#[test]
-fn locate_never_meets_a_detach_or_the_purge_that_follows_it() {
-    struct Handle(Arc<Region>);
-    impl Drop for Handle {
-        fn drop(&mut self) {
-            self.0.deregister();
         }
     }
+
+    fn withdraw(&self) {
+        let (mut record, mut zone) = (self.record.lock().unwrap(), self.zone.lock().unwrap());
+        if !matches!(*record, Record::Live(_)) || zone.blocks != 0 {
+            return;
+        }
+        self.slot.clear();
+        (*record, zone.is_withdrawing) = (Record::Deregistering, true);
+        drop((zone, record));
+        self.set_valid(None);
+        let mut zone = self.zone.lock().unwrap();
+        (zone.pins, zone.is_withdrawing) = (zone.pins - 1, false);
+        drop(zone);
+        *self.record.lock().unwrap() = Record::None;
+        self.changed.notify_all();
+    }
+
+    fn release(&self) {
+        let zone = self.zone.lock().unwrap();
+        if zone.blocks == 0 && zone.pins == 0 {
+            // SAFETY: loom checks it.
+            self.pages.with_mut(|pages| unsafe { *pages += 1 });
+        }
+    }
+}
+
+#[test]
+fn a_key_is_whole_whichever_thread_registered_it() {
     loom::model(|| {
-        let region = Region::new(1);
-        region.register();
-        let handle = Arc::new(Handle(region.clone()));
-        let users =
-            [handle.clone(), handle].map(|handle| spawn(move || assert_eq!(handle.0.locate(), Some(1))));
-        drop(region.pins.exclude().inspect(|_| region.drop_pages()));
-        users.into_iter().for_each(|user| user.join().unwrap());
+        let grain = Grain::new();
+        let theirs = grain.clone();
+        let sender = spawn(move || theirs.send_a_block());
+        grain.send_a_block();
+        sender.join().unwrap();
     });
 }
 
 #[test]
-fn a_region_is_either_pinned_or_closed() {
-    loom::model(|| {
-        let region = Region::new(0);
-        let theirs = region.clone();
-        let pinner = spawn(move || theirs.pins.pin());
-        assert_ne!(region.pins.close(), pinner.join().unwrap());
-    });
-}
-
-#[test]
-fn a_reader_whose_block_was_split_off_never_takes_the_next_key_in_the_old_slot() {
-    for reused_at in [0..4, 6..9] {
+fn a_key_stays_valid_while_its_block_lives_whenever_upkeep_comes() {
+    for start in [Grain::new, Grain::used] {
         loom::model(move || {
-            let region = Region::new(0);
-            let theirs = region.clone();
-            let reader = spawn(move || assert_eq!(theirs.locate(), None));
-            // SAFETY: the slot is clear.
-            unsafe { region.slot.publish(9, reused_at.clone()) };
-            reader.join().unwrap();
+            let grain = start();
+            let theirs = grain.clone();
+            let sender = spawn(move || (0..2).for_each(|_| theirs.send_a_block()));
+            grain.withdraw();
+            grain.release();
+            sender.join().unwrap();
         });
     }
+}
+
+#[test]
+fn a_reader_never_sees_the_old_key_of_a_grain_that_another_thread_registers_again() {
+    crate::bounded(2, || {
+        let grain = Grain::used();
+        let senders = [grain.clone(), grain.clone()].map(|grain| spawn(move || grain.send_a_block()));
+        grain.withdraw();
+        grain.release();
+        senders.into_iter().for_each(|sender| sender.join().unwrap());
+    });
 }

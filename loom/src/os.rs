@@ -1,7 +1,6 @@
 //! The `os` layer's names, on loom.
 
 use std::cell::OnceCell;
-use std::ops::Index;
 
 pub mod sync {
     pub use loom::cell::UnsafeCell;
@@ -9,6 +8,19 @@ pub mod sync {
 
     pub fn back_off(_: &mut u32) {
         loom::thread::yield_now();
+    }
+}
+
+/// The kernel makes a fence of the light half whenever it matters.
+pub mod barrier {
+    use loom::sync::atomic::{Ordering::SeqCst, fence};
+
+    pub fn light() {
+        fence(SeqCst);
+    }
+
+    pub fn heavy() {
+        fence(SeqCst);
     }
 }
 
@@ -73,6 +85,27 @@ macro_rules! relaxed {
 relaxed! {
     Relaxed8(AtomicU8, u8);
     Relaxed16(AtomicU16, u16);
+    Relaxed32(AtomicU32, u32);
+    RelaxedUsize(AtomicUsize, usize);
+}
+
+impl Relaxed32 {
+    pub fn publish(&self, value: u32) {
+        self.0.get_or_init(Box::default).store(value, sync::Ordering::Release);
+    }
+
+    pub fn observe(&self) -> u32 {
+        self.0.get_or_init(Box::default).load(sync::Ordering::Acquire)
+    }
+}
+
+impl RelaxedUsize {
+    pub unsafe fn edit<T>(values: &[Self], change: impl FnOnce(&mut [usize]) -> T) -> T {
+        let mut plain = Vec::from_iter(values.iter().map(Self::get));
+        let result = change(&mut plain);
+        values.iter().zip(plain).for_each(|(value, new)| value.set(new));
+        result
+    }
 }
 
 #[derive(Default)]
@@ -111,16 +144,10 @@ impl<T: Zeroable> Table<T> {
     }
 }
 
-impl<T> Table<T> {
-    pub fn as_slice(&self) -> &[T] {
+impl<T> std::ops::Deref for Table<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
         &self.0
-    }
-}
-
-impl<T> Index<usize> for Table<T> {
-    type Output = T;
-
-    fn index(&self, index: usize) -> &T {
-        &self.0[index % self.0.len()]
     }
 }

@@ -20,7 +20,7 @@ impl Class {
         0
     }
 
-    /// So large that a shard holds four.
+    /// So large that a shard, a stack or the depot holds four.
     pub const fn size(self) -> usize {
         32 << 10
     }
@@ -37,16 +37,15 @@ pub struct Fit;
 pub struct Pool(pub Lock<Vec<usize>>);
 
 impl Pool {
-    pub fn take_blocks<'a>(&self, _: Class, out: &'a mut [usize]) -> &'a [usize] {
+    pub fn take_blocks<'a>(&self, _: Class, out: &'a mut [usize], _tidy: bool) -> &'a [usize] {
         let mut free = self.0.lock();
         let count = out.len().min(free.len());
         out[..count].fill_with(|| free.pop().unwrap());
         &out[..count]
     }
 
-    pub unsafe fn give_blocks(&self, _: Class, blocks: &[usize]) -> usize {
+    pub unsafe fn give_blocks(&self, _: Class, blocks: &[usize]) {
         self.0.lock().extend(blocks);
-        0
     }
 
     pub unsafe fn give_extent(&self, _: usize) {
