@@ -22,7 +22,7 @@ use crate::{start, upkeep};
 /// static HEAP: rdma_heap::RdmaHeap = rdma_heap::RdmaHeap::new();
 ///
 /// fn main() -> Result<(), rdma_heap::Error> {
-///     let nic = rdma_heap::attach(rdma_heap::Verbs::open_default()?)?;
+///     let nic = rdma_heap::attach(rdma_heap::Verbs::open_best()?)?;
 ///     let data = vec![7u8; 1 << 20];
 ///     let source = nic.locate(&data[100..])?;
 ///     println!("{} bytes at {:#x}, lkey {}", source.len(), source.addr(), source.lkey());
@@ -44,7 +44,7 @@ pub fn attach<D: Device>(device: D) -> Result<Attachment<D>, Error> {
 /// As for `attach`.
 ///
 /// # Safety
-/// One rkey reaches a whole region, with the program's every secret and pointer in it. Peers must
+/// One rkey reaches a whole registration, with the program's every secret and pointer in it. Peers must
 /// read and write only memory that the program has set aside for that, while it is set aside.
 pub unsafe fn attach_exposed<D: Device>(device: D, access: Access) -> Result<Attachment<D>, Error> {
     let terms = Terms { access: access | Access::LOCAL_WRITE, lazy: false };

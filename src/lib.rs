@@ -8,7 +8,7 @@
 //! static HEAP: RdmaHeap = RdmaHeap::new();
 //!
 //! fn main() -> Result<(), rdma_heap::Error> {
-//!     let nic = rdma_heap::attach(Verbs::open_default()?)?;
+//!     let nic = rdma_heap::attach(Verbs::open_best()?)?;
 //!     let data = vec![7u8; 1 << 20];
 //!     let source = nic.locate(&data[100..])?; // address, length, keys: a table look-up
 //!

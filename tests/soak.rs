@@ -1,4 +1,4 @@
-//! Everything at once, with every block stamped and checked: threads coming and going, forks, arenas,
+//! Everything at once, with every block stamped and checked, and its key too: threads coming and going, forks, arenas,
 //! attach and detach, trim, and the cache. What the process holds must level off.
 //!
 //! It runs for 15 s. For longer: `SOAK_SECONDS=1200 SOAK_SEED=7 cargo test --test soak -- --nocapture`
@@ -20,13 +20,22 @@ enum Stamped {
     Buffer(Buffer),
 }
 
+/// A block, and the key that it was given when it was made.
+struct Kept(Stamped, Option<u32>);
+
+impl Stamped {
+    fn bytes(&self) -> &[u8] {
+        match self {
+            Self::Block(block) => block,
+            Self::Buffer(buffer) => buffer,
+        }
+    }
+}
+
 /// Every byte of a block is the low byte of its length.
 impl Drop for Stamped {
     fn drop(&mut self) {
-        let bytes: &[u8] = match self {
-            Self::Block(block) => block,
-            Self::Buffer(buffer) => buffer,
-        };
+        let bytes = self.bytes();
         assert!(
             bytes[0] == bytes.len() as u8 && bytes[1..] == bytes[..bytes.len() - 1],
             "a block was overwritten"
@@ -35,7 +44,7 @@ impl Drop for Stamped {
 }
 
 struct World {
-    slots: Vec<Mutex<Option<Stamped>>>,
+    slots: Vec<Mutex<Option<Kept>>>,
     arena: Mutex<Arena>,
     nic: Attachment<TestDevice>,
     cache: RegistrationCache<TestDevice>,
@@ -49,24 +58,22 @@ impl World {
     fn step(&self, random: &mut Random) {
         let bits = if random.below(200) == 0 { 24 } else { 15 };
         let (size, device) = (random.size(bits), self.nic.device());
-        let stamped = match random.below(1000) {
+        let kept = match random.below(1000) {
             0..550 => {
                 let mut block = vec![0u8; random.size(bits)];
                 assert!(block.iter().step_by(512).all(|&byte| byte == 0), "a zeroed block is not zero");
                 block.fill(size as u8);
                 block.resize(size, size as u8);
-                if random.below(8) == 0 {
-                    device.check_source(&self.nic.locate(&block).unwrap()).unwrap();
-                }
-                Stamped::Block(block)
+                let key = (random.below(8) == 0).then(|| self.nic.locate(&block).unwrap().lkey());
+                Kept(Stamped::Block(block), key)
             }
             550..950 => {
                 let arena = self.arena.lock().unwrap().clone();
                 match arena.alloc_timeout(size, Duration::from_micros(100)) {
                     Ok(mut buffer) => {
                         buffer.resize(size, size as u8).unwrap();
-                        device.check_source(&self.nic.try_locate(&buffer).unwrap()).unwrap();
-                        Stamped::Buffer(buffer)
+                        let key = self.nic.try_locate(&buffer).unwrap().lkey();
+                        Kept(Stamped::Buffer(buffer), Some(key))
                     }
                     Err(error) => {
                         return assert!(
@@ -84,12 +91,30 @@ impl World {
             }
             _ => return self.upheaval(random),
         };
-        let old = self.slots[random.below(self.slots.len())].lock().unwrap().replace(stamped);
-        drop(old);
+        let old = self.slots[random.below(self.slots.len())].lock().unwrap().replace(kept);
+        self.retire(old);
+    }
+
+    /// A key must be as good on its block's last day as on its first.
+    fn retire(&self, kept: Option<Kept>) {
+        if let Some(Kept(block, Some(key))) = kept {
+            let (address, len) = (block.bytes().as_ptr() as u64, block.bytes().len());
+            self.nic.device().check_local(address, len, key, Access::LOCAL_WRITE).unwrap();
+        }
     }
 
     fn upheaval(&self, random: &mut Random) {
-        match random.below(8) {
+        match random.below(9) {
+            8 => {
+                // A peak, whose survivors the other threads replace as the heap drains.
+                let burst = Vec::from_iter((0..300).map(|_| random.size(19)).map(|it| vec![it as u8; it]));
+                for block in burst.into_iter().step_by(10) {
+                    let key = self.nic.locate(&block).unwrap().lkey();
+                    let slot = &self.slots[random.below(self.slots.len())];
+                    let old = slot.lock().unwrap().replace(Kept(Stamped::Block(block), Some(key)));
+                    self.retire(old);
+                }
+            }
             0 | 1 => trim(),
             2 | 3 => drop(std::mem::replace(&mut *self.arena.lock().unwrap(), new_arena(random))),
             4 => {
@@ -104,7 +129,7 @@ impl World {
                 .slots
                 .iter()
                 .take(random.below(self.slots.len()))
-                .for_each(|slot| drop(slot.lock().unwrap().take())),
+                .for_each(|slot| self.retire(slot.lock().unwrap().take())),
             _ => {
                 let child = || {
                     let blocks =
@@ -131,7 +156,7 @@ impl World {
                 [(); 6].map(&mut spawn).into_iter().for_each(|thread| thread.join().unwrap());
             });
         }
-        self.slots.iter().for_each(|slot| drop(slot.lock().unwrap().take()));
+        self.slots.iter().for_each(|slot| self.retire(slot.lock().unwrap().take()));
         *self.arena.lock().unwrap() = Arena::builder().build().unwrap();
         self.cache.flush();
         trim();

@@ -44,6 +44,14 @@ pub mod fork {
         pub fn hold<T>(self, lock: &super::Lock<T>) {
             drop(lock.lock());
         }
+
+        pub fn hold_and<T>(self, lock: &super::Lock<T>, inside: impl FnOnce(&mut T)) {
+            inside(&mut lock.lock());
+        }
+
+        pub fn is_child(self) -> bool {
+            false
+        }
     }
 }
 

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::block::Block;
 use super::list;
 use super::store::Store;
-use crate::attach::{self, Cause, prefault};
+use crate::attach::{self, Asker, Cause, prefault};
 use crate::error::Error;
 use crate::os::fork::{NoFork, Process};
 use crate::os::{Essential, UPKEEP};
@@ -25,6 +25,8 @@ const LEAST_STEP: usize = 16 * MIB;
 pub(super) enum Effort {
     /// It calls no device. Where it would have to, it fails with `NotRegistered`.
     NoDevice,
+    /// It registers, but fails the same way where it would wait for another thread's registration.
+    NoWaiting,
     Register,
     /// It also faults the pages in, for a task that must not.
     FaultIn,
@@ -166,7 +168,11 @@ impl Store {
         };
         let range = state.addresses(claimed);
         drop(state);
-        attach::make_ready(claim, &self.plan.audience, ahead, effort != Effort::NoDevice)?;
+        let asker = |access| match effort {
+            Effort::NoDevice => Asker::Peek,
+            _ => Asker::Arena { access, may_wait: effort != Effort::NoWaiting },
+        };
+        attach::make_ready(claim, &self.plan.audience, ahead, asker)?;
         if effort == Effort::FaultIn {
             prefault::populate(range);
         }
@@ -240,8 +246,11 @@ impl Store {
                 mapped = own.grow_permanent(growth).map_err(Error::from);
             }
             mapped?;
-            let claim = own.lock().claim(&Want::new(fit, false), Process::current());
-            claim.map_or(Ok(()), |claim| self.make_ready(&claim, Effort::Register))?;
+            // A device that is attached meanwhile leaves it unready.
+            while own.lock().next_ready(0).is_none() {
+                let Some(claim) = own.lock().claim(&Want::new(fit, false), Process::current()) else { break };
+                self.make_ready(&claim, Effort::Register)?;
+            }
         }
         self.reserved.set(self.pool.shares().held());
         self.held.set(self.reserved.get());

@@ -150,7 +150,10 @@ impl Store {
         }
         let _pressure = self.press();
         match self.grow_and_take(layout, Effort::Register) {
-            Ok(Some(block)) => Ok(block),
+            Ok(Some(block)) => {
+                self.share_what_is_left(layout);
+                Ok(block)
+            }
             Ok(None) => Err(self.refuse(ErrorKind::ArenaFull, layout)),
             Err(error) => {
                 self.count_refusal();
@@ -171,11 +174,15 @@ impl Store {
             // A failure to grow is met again, and reported, once the caches have been emptied.
             block = self.grow_and_take(layout, effort).unwrap_or(None);
         }
-        if block.is_some() && self.waiters.is_pressed() {
-            // It may have opened a slab, or made more ready than it needed.
-            self.wake(layout.size());
+        Ok(block.inspect(|_| self.share_what_is_left(layout)))
+    }
+
+    /// Call it after taking a block other than as a waiter. That may have opened a slab, or made more ready
+    /// than it needed.
+    pub(super) fn share_what_is_left(&self, layout: Layout) {
+        if self.waiters.is_pressed() {
+            self.wake(layout.pad_to_align().size());
         }
-        Ok(block)
     }
 
     /// The class whose slabs serve a layout. Blocks of a page or more lose little as extents, and a slab of

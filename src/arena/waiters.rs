@@ -37,6 +37,8 @@ pub(super) struct Waiters {
 #[derive(Default)]
 struct Queue {
     issued: u64,
+    /// The tickets up to this one were issued before a fork. Their waiters may not have come along.
+    inherited: u64,
     armed: BTreeMap<Ticket, Waker>,
 }
 
@@ -69,16 +71,24 @@ impl Waiters {
         if !self.is_pressed() {
             return None;
         }
-        let mut queue = self.queue.lock();
-        let ticket = *queue.armed.range((least, 0)..).next().filter(|(ticket, _)| wanted(ticket.0))?.0;
-        let waker = queue.armed.remove(&ticket)?;
-        drop(queue);
-        waker.wake();
-        Some(ticket.0)
+        loop {
+            let mut queue = self.queue.lock();
+            let ticket = *queue.armed.range((least, 0)..).next().filter(|(ticket, _)| wanted(ticket.0))?.0;
+            let (waker, will_pass_it_on) = (queue.armed.remove(&ticket)?, ticket.1 > queue.inherited);
+            drop(queue);
+            waker.wake();
+            if will_pass_it_on {
+                return Some(ticket.0);
+            }
+        }
     }
 
     pub(super) fn around_fork(&self, phase: Phase) {
-        phase.hold(&self.queue);
+        phase.hold_and(&self.queue, |queue| {
+            if phase.is_child() {
+                queue.inherited = queue.issued;
+            }
+        });
     }
 }
 
@@ -93,9 +103,10 @@ impl Waiter<'_> {
         let waker = waker.clone();
         let mut queue = self.waiters.queue.lock();
         queue.issued += 1;
+        let stale = self.ticket.take_if(|it| it.1 <= queue.inherited).and_then(|it| queue.armed.remove(&it));
         let ticket = *self.ticket.get_or_insert((need, queue.issued));
         let replaced = queue.armed.insert(ticket, waker);
-        drop((queue, replaced));
+        drop((queue, stale, replaced));
     }
 }
 

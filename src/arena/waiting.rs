@@ -54,13 +54,18 @@ fn need_of(layout: Layout) -> Need {
 }
 
 impl Handle {
+    fn take_at_once(&self, layout: Layout) -> Option<Block> {
+        self.take_cached(layout)
+            .or_else(|| self.take(layout, true).inspect(|_| self.share_what_is_left(layout)))
+    }
+
     pub(super) fn alloc_timeout(&self, layout: Layout, timeout: Duration) -> Result<Block, Error> {
-        if let Some(block) = self.take_cached(layout).or_else(|| self.take(layout, true)) {
+        if let Some(block) = self.take_at_once(layout) {
             return Ok(block);
         }
         let (_essential, start) = (Essential::begin(), Instant::now());
         let effort =
-            || if attach::is_any_busy(&self.plan.audience) { Effort::NoDevice } else { Effort::Register };
+            || if attach::is_any_busy(&self.plan.audience) { Effort::NoDevice } else { Effort::NoWaiting };
         if let Some(block) = self.take_or_grow(layout, effort())? {
             return Ok(block);
         }
@@ -71,8 +76,10 @@ impl Handle {
             let effort = effort();
             let outcome = match self.grow_and_take(layout, effort) {
                 Ok(Some(block)) => return Ok(block),
-                Err(error) if effort == Effort::Register => Err(error),
-                Ok(None) if effort == Effort::Register => Ok(None),
+                Err(error) if effort == Effort::NoWaiting && error.kind() != ErrorKind::NotRegistered => {
+                    Err(error)
+                }
+                Ok(None) if effort == Effort::NoWaiting => Ok(None),
                 Ok(None) | Err(_) => self.look(layout, first_round),
             };
             if let Some(block) = outcome.inspect_err(|_| self.count_refusal())? {
@@ -91,7 +98,7 @@ impl Handle {
     }
 
     pub(super) async fn alloc_async(&self, layout: Layout) -> Result<Block, Error> {
-        if let Some(block) = self.take_cached(layout).or_else(|| self.take(layout, true)) {
+        if let Some(block) = self.take_at_once(layout) {
             return Ok(block);
         }
         self.check_possible(layout)?;

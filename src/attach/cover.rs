@@ -30,8 +30,9 @@ pub(crate) enum Asker {
     Library,
     /// A new attachment, or `reserve`, for whatever blocks there are.
     Attach,
-    /// An arena, for blocks that must never miss. It alone says what rights exposed memory gets.
-    Arena(Access),
+    /// An arena, for blocks that must never miss. It alone says what rights exposed memory gets. One
+    /// that may not wait for another thread gets `NotRegistered`.
+    Arena { access: Access, may_wait: bool },
     /// `reserve`: these grains and no others.
     Reserve,
 }
@@ -93,6 +94,12 @@ impl<D: Device> KeyTable<D> {
             let plan = match self.next_step(range, asker, cut)? {
                 Some(Step::Found(covered)) => return Ok(Some(covered)),
                 Some(Step::Register(plan)) => plan,
+                Some(Step::Wait) if matches!(asker, Asker::Arena { may_wait: false, .. }) => {
+                    return Err(Error::fixed(
+                        ErrorKind::NotRegistered,
+                        "another thread is registering this.",
+                    ));
+                }
                 Some(Step::Wait) if asker != Asker::Worker => {
                     back_off(&mut attempt);
                     continue;
@@ -160,7 +167,7 @@ impl<D: Device> KeyTable<D> {
                 None => table::refuse_if_in_device()?,
             }
             let is_exposed = matches!(zone.profile.purpose, Purpose::Exposed | Purpose::ExposedLazily);
-            if is_exposed && !self.terms.lazy && !matches!(asker, Asker::Arena(_)) {
+            if is_exposed && !self.terms.lazy && !matches!(asker, Asker::Arena { .. }) {
                 return Err(Error::fixed(ErrorKind::NotRegistered, UNNAMED));
             }
             let Some(room) = &room else {
@@ -253,7 +260,7 @@ impl<D: Device> KeyTable<D> {
         if limits.pins && range.len() <= limits.max_len && refusal::over_memlock(range.len()).is_none() {
             prefault::prepare(range.clone(), pin.pages());
         }
-        let access = if let Asker::Arena(access) = asker { access } else { self.terms.access };
+        let access = if let Asker::Arena { access, .. } = asker { access } else { self.terms.access };
         // SAFETY: the pin keeps the pages there. Remote access comes only from an exposed arena, whose
         // buffers are never plain slices, or from an `unsafe` attach.
         let registration = unsafe { self.registrar.register_pinned(range, access, Some(pin)) }?;

@@ -88,13 +88,14 @@ impl<D: Device> Handle<D> {
         if self.table.registrar.check_process().is_err() {
             return Ok(());
         }
+        // It stays listed meanwhile, so that an arena which closes waits for its keys to die.
+        let (_, result) = self.table.withdraw(Cause::Detach);
         let mut registry = REGISTRY.lock();
         let position = registry.entries.iter().position(|entry| entry.serial == self.serial);
         let entry = position.map(|position| registry.entries.remove(position));
         drop(registry);
         drop(entry);
 
-        let (_, result) = self.table.withdraw(Cause::Detach);
         // The device is dropped by the thread that detaches it, unless that thread would wait for itself.
         let mut attempt = 0;
         while Arc::strong_count(&self.table) > 1 && !registry::is_visiting() && !table::is_in_device() {

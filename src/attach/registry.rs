@@ -140,19 +140,19 @@ pub(crate) fn make_ready(
     claim: &Claim,
     audience: &Audience,
     ahead: Range<usize>,
-    may_register: bool,
+    asker: impl Fn(Access) -> Asker,
 ) -> Result<(), Error> {
     let (attachments, mut covered) = (REGISTRY.lock().next_serial, None::<Range<usize>>);
     let visited = visit(|entry| {
         let Some(access) = audience.access(entry) else { return Ok(()) };
-        let asker = if may_register { Asker::Arena(access) } else { Asker::Peek };
+        let asker = asker(access);
         match entry.member.cover_range(&claim.range, asker)? {
             Some(grains) => {
                 let so_far = covered.take().unwrap_or(grains.clone());
                 covered = Some(so_far.start.max(grains.start)..so_far.end.min(grains.end));
             }
             // It is being detached.
-            None if may_register => {}
+            None if asker != Asker::Peek => {}
             None => {
                 return Err(Error::fixed(ErrorKind::NotRegistered, "the arena must register more memory."));
             }

@@ -53,7 +53,9 @@ impl Room {
     pub(super) fn widest(&self, block: &Range<usize>, asker: Asker) -> usize {
         let widest = match block.len() {
             ..=2 => self.widening,
-            len @ ..=LARGEST_SHARING_BLOCK if !matches!(asker, Asker::Arena(_)) => self.widening / len * len,
+            len @ ..=LARGEST_SHARING_BLOCK if !matches!(asker, Asker::Arena { .. }) => {
+                self.widening / len * len
+            }
             len => len + self.widening / len * len,
         };
         widest.min(self.widest).min(self.left_of_half_the_limit(asker))

@@ -58,7 +58,9 @@ impl Cause {
 impl<D: Device> KeyTable<D> {
     /// Returns whether a later call for `Age` may find more, and the first failure.
     pub(super) fn withdraw(&self, cause: Cause) -> (bool, Result<(), Error>) {
-        if thread::is_ours() && !self.registrar.limits.releases_in_background && !cause.is_final() {
+        // An arena trims its zone only for an allocation of the program's, which would otherwise never end.
+        let is_asked_for = cause.is_final() || matches!(cause, Cause::TrimZone(_));
+        if thread::is_ours() && !self.registrar.limits.releases_in_background && !is_asked_for {
             return (false, Ok(()));
         }
         let (mut next_id, mut is_more_to_come, mut result, mut attempt) = (0, false, Ok(()), 0);

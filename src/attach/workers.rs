@@ -58,12 +58,14 @@ fn submit<D: Device>(
     let outcome = Arc::new(Lock::new(Outcome { result: None, waker: None }));
     let shared = Arc::downgrade(&outcome);
     let job = move || {
+        // Before the table is in hand: a detach waits for the table, and a fork for the detach.
+        let no_fork = NoFork::new();
         // A task that was cancelled needs nothing.
         let (Some(outcome), Some(table)) = (shared.upgrade(), table.upgrade()) else { return true };
         let panicked = Error::fixed(ErrorKind::Device, "a device panicked while it registered memory.");
         let covered = catch_unwind(AssertUnwindSafe(|| table.cover(&range, Asker::Worker)));
         // The waker may detach, which waits for the table to be let go.
-        drop(table);
+        drop((table, no_fork));
         let Some(result) = covered.unwrap_or(Err(panicked)).transpose() else { return false };
         let mut outcome = outcome.lock();
         outcome.result = Some(result.map(|covered| covered.key));

@@ -61,6 +61,10 @@ impl Cache {
         self.gate.shut(|| self.stacks.close());
     }
 
+    pub(super) fn capacity(&self) -> usize {
+        self.capacity.get()
+    }
+
     /// Gives everything back to the pool.
     ///
     /// # Safety

@@ -34,6 +34,10 @@ impl Budget {
         self.capacity.fetch_sub(bytes, Relaxed);
     }
 
+    pub(super) fn reset(&self, capacity: usize) {
+        self.capacity.store(capacity, Relaxed);
+    }
+
     /// Twice over, so that caches which are still growing are swept only a few times.
     pub(super) fn make_room_again(&self, bytes: usize) {
         self.extra.fetch_add(2 * bytes, Relaxed);

@@ -160,6 +160,8 @@ impl Threads {
             unsafe { retire(cache, global) };
             self.lists.lock().vacate(cache);
         }
+        // One of them may have been between raising its capacity and borrowing it.
+        global.budget.reset(own.map_or(0, Cache::capacity));
     }
 }
 

@@ -81,7 +81,8 @@ unsafe fn claim(pointer: *mut u8) -> Result<Owned, Misuse> {
         return if global.just_freed(pointer.addr(), shape) {
             Err(Misuse::AlreadyFree)
         } else {
-            Ok(Owned::Global(global, shape))
+            // A sweep may have moved it from the cache to its pool between those two looks.
+            identify(pointer).map(|_| Owned::Global(global, shape))
         };
     };
     // SAFETY: the page map gave the shape and the owner, and the block is the caller's.

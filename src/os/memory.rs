@@ -137,6 +137,12 @@ pub(crate) fn advise(range: Range<usize>, advice: Advice) -> Result<(), Errno> {
     Errno::check(unsafe { libc::madvise(void(range.start), range.len(), advice as i32) })
 }
 
+/// [`Advice::KeepInChild`] for a caller that holds locks. It goes round libc, where a hook might allocate.
+pub(crate) fn keep_in_child_unhooked(range: Range<usize>) {
+    // SAFETY: the advice changes no byte.
+    unsafe { libc::syscall(libc::SYS_madvise, range.start, range.len(), libc::MADV_DOFORK) };
+}
+
 /// Faults the range in for writing. Where a touch would raise `SIGBUS`, this returns an error.
 pub(crate) fn populate(range: Range<usize>) -> Result<(), Errno> {
     match advise(range.clone(), Advice::Populate) {

@@ -166,13 +166,18 @@ impl Space {
         let align = request.align.max(step).max(self.backer.alignment(len));
         let grains = self.claim(len, align, request)?;
         let Source { pages, numa_node, is_limited } = request.source;
-        let mapped = self
-            .map_tables(grains.clone())
-            .and_then(|()| self.backer.map(self.addresses(grains.clone()), pages, numa_node));
+        let mut is_stuck = false;
+        // Tables stay for good, so they come last: a huge request that is refused must leave none.
+        let mapped = self.backer.map(self.addresses(grains.clone()), pages, numa_node).and_then(|pages| {
+            // SAFETY: just mapped, and shown to nobody.
+            let undo =
+                |_: &Failure| is_stuck = unsafe { memory::unmap(self.addresses(grains.clone())) }.is_err();
+            self.map_tables(grains.clone()).inspect_err(undo).map(|()| pages)
+        });
         match mapped {
             Ok(_) => self.committed.add(len),
             Err(Failure::Foreign) => self.disclaim(grains.clone(), is_limited, false),
-            Err(_) => self.disclaim(grains.clone(), is_limited, true),
+            Err(_) => self.disclaim(grains.clone(), is_limited, !is_stuck),
         }
         Ok((grains, mapped?))
     }

@@ -163,3 +163,39 @@ fn each_of_thousands_of_waiters_is_polled_a_few_times_and_none_is_lost() {
     }
     assert!(tasks.iter().all(Option::is_none) && polls < 6 * TASKS, "{polls} polls");
 }
+
+#[test]
+fn a_slab_that_a_newcomer_opens_is_offered_to_those_who_wait() {
+    let newcomers: [fn(&Arena) -> rdma_heap::Buffer; 4] = [
+        |arena| arena.alloc(1024).unwrap(),
+        |arena| arena.alloc_aligned(16, 1024).unwrap(),
+        |arena| arena.alloc_timeout(1024, Duration::ZERO).unwrap(),
+        |arena| block_on(arena.alloc_async(1024)).unwrap(),
+    ];
+    for newcomer in newcomers {
+        let arena = Arena::builder().limit(64 * KIB).reserve(64 * KIB).build().unwrap();
+        let (held, tasks) = (arena.alloc(64 * KIB).unwrap(), [Task::new(), Task::new()]);
+        let (mut least, mut same) = (pin!(arena.alloc_async(16)), pin!(arena.alloc_async(1024)));
+        assert!(tasks[0].poll(least.as_mut()).is_pending() && tasks[1].poll(same.as_mut()).is_pending());
+        drop(held);
+        let _taken = newcomer(&arena);
+        assert!(tasks[1].was_woken() && tasks[1].poll(same.as_mut()).is_ready());
+    }
+}
+
+#[test]
+fn waiters_that_a_fork_left_behind_take_no_wake_up() {
+    alone().run(|| {
+        let arena = Arena::builder().limit(MIB).reserve(MIB).build().unwrap();
+        let mut held = Some(arena.alloc(MIB).unwrap());
+        let mut left_behind = pin!(arena.alloc_async(MIB));
+        assert!(Task::new().poll(left_behind.as_mut()).is_pending());
+        let child = || {
+            let (task, mut waiter) = (Task::new(), pin!(arena.alloc_async(MIB)));
+            assert!(task.poll(waiter.as_mut()).is_pending());
+            held = None;
+            assert!(task.was_woken() && task.poll(waiter.as_mut()).is_ready());
+        };
+        assert_eq!(in_fork(child), 0);
+    });
+}

@@ -218,3 +218,38 @@ fn a_device_that_asks_for_it_is_never_called_by_upkeep() {
         assert_eq!(particular.device().deregistrations(), 1);
     });
 }
+
+#[test]
+fn a_task_gets_an_empty_arenas_memory_from_a_device_that_upkeep_may_not_call() {
+    alone().run(|| {
+        let mut limits = Limits::new();
+        (limits.pins, limits.releases_in_background) = (false, false);
+        let _nic = attach(TestDevice::new().with_limits(limits)).unwrap();
+        let arena = Arena::builder().pages(rdma_heap::Pages::Base).limit(8 * MIB).build().unwrap();
+        drop([(); 8].map(|()| arena.alloc(MIB).unwrap()));
+        block_on(arena.alloc_async(6 * MIB)).unwrap();
+    });
+}
+
+#[test]
+fn timeouts_are_kept_by_threads_that_all_want_the_same_new_memory() {
+    alone().run(|| {
+        let nic = Slow::attach();
+        for _ in 0..20 {
+            let arena = Arena::builder().pages(rdma_heap::Pages::Base).build().unwrap();
+            let (start, returned) = (std::sync::Barrier::new(6), AtomicUsize::new(0));
+            nic.device().stuck_from.store(0, SeqCst);
+            nic.device().threads.lock().unwrap().clear();
+            std::thread::scope(|scope| {
+                let want = || {
+                    (start.wait(), arena.alloc_timeout(100, Duration::ZERO), returned.fetch_add(1, SeqCst))
+                };
+                (0..6).for_each(|_| drop(scope.spawn(want)));
+                // Only those that are themselves in the device stay.
+                let in_device = || nic.device().threads.lock().unwrap().len();
+                eventually("the others time out", || returned.load(SeqCst) + in_device() >= 6);
+                nic.device().let_go();
+            });
+        }
+    });
+}

@@ -104,3 +104,19 @@ fn a_hook_on_munmap_hears_of_every_page_that_goes() {
         });
     }
 }
+
+#[test]
+fn a_huge_request_that_is_refused_leaves_nothing_mapped() {
+    let limit = || {
+        let limit = libc::rlimit { rlim_cur: 8 << 30, rlim_max: 8 << 30 };
+        // SAFETY: the call reads one `rlimit`.
+        assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_AS, &limit) }, 0);
+    };
+    alone().before(limit).run(|| {
+        let before = status("VmSize:");
+        for size in [20 * GIB, 100 * GIB] {
+            assert!(Vec::<u8>::new().try_reserve_exact(size).is_err());
+        }
+        assert!(status("VmSize:") < before + 16 * MIB);
+    });
+}

@@ -69,6 +69,11 @@ impl Zone {
     pub(crate) fn grow_permanent(&self, growth: Growth) -> Result<Pages, Failure> {
         let (grains, pages) = self.map(growth)?;
         let mut state = self.lock();
+        if !state.permanent.is_empty() {
+            // A hook on that `mmap` allocated, and its call got here first.
+            state.add(grains, pages);
+            return Ok(pages);
+        }
         state.permanent = grains.clone();
         state.free.set_permanent(units_of(&grains));
         state.profile.sets_aside &= grains.len() >= 16;

@@ -7,7 +7,7 @@ use super::grain::Flag;
 use super::{Grain, State, Want, Zone, grains_of};
 use crate::os::Relaxed32;
 use crate::os::fork::{Phase, Process};
-use crate::os::memory::{self, Advice};
+use crate::os::memory;
 use crate::pool::class::{UNIT, UNITS_PER_GRAIN};
 use crate::settings::Pages;
 use crate::space::GRAIN;
@@ -245,7 +245,7 @@ impl State {
             let mut next = self.bounds.start;
             while let Some(start) = (next..self.bounds.end).find(|&number| self.own(number).is_some()) {
                 next = start + (start..self.bounds.end).take_while(|&it| self.own(it).is_some()).count();
-                _ = memory::advise(self.tables.space.addresses(start..next), Advice::KeepInChild);
+                memory::keep_in_child_unhooked(self.tables.space.addresses(start..next));
             }
         }
         if phase.is_child() {
