@@ -81,6 +81,14 @@ pub extern "C" fn rdma_heap_usable_size(block: *const c_void) -> usize {
     boundary::guarded(|| raw::usable_size(block.cast()).map_err(refuse)).unwrap_or(0)
 }
 
+/// 1 if copying this block to a new one, and freeing it, would help sparse memory to go, and otherwise 0.
+/// A cache that has evicted most of its values should pass over the rest, and move those that this names.
+/// Any pointer may be asked about, and it never blocks. `rdma_heap_realloc` does not do the move.
+#[unsafe(no_mangle)]
+pub extern "C" fn rdma_heap_should_move(block: *const c_void) -> c_int {
+    rdma_heap::should_move(block).into()
+}
+
 /// Gives back now all the idle memory that may go, deregistering it first.
 #[unsafe(no_mangle)]
 pub extern "C" fn rdma_heap_trim() {

@@ -170,6 +170,27 @@ static void trim_gives_a_burst_back(void) {
     CHECK(stats().committed.current <= before);
 }
 
+static void a_cache_compacts_itself(void) {
+    enum { VALUES = 40000, SIZE = 8000, KEPT = 20 };
+    static char *values[VALUES];
+    for (int i = 0; i < VALUES; i++) CHECK((values[i] = rdma_heap_alloc(SIZE, 0)) != NULL);
+    CHECK(!rdma_heap_should_move(values[VALUES / 2]) && !rdma_heap_should_move(NULL) && !rdma_heap_should_move(values));
+    for (int i = 0; i < VALUES; i++)
+        if (i % KEPT) rdma_heap_free(values[i]);
+    rdma_heap_trim();
+    CHECK(stats().committed.current > 280 * MIB);
+    for (int i = 0; i < VALUES; i += KEPT) {
+        if (!rdma_heap_should_move(values[i])) continue;
+        char *moved = rdma_heap_alloc(SIZE, 0);
+        CHECK(moved != NULL);
+        rdma_heap_free(values[i]);
+        values[i] = moved;
+    }
+    rdma_heap_trim();
+    CHECK(stats().committed.current <= (64 + 16) * MIB + VALUES / KEPT * SIZE * 3 / 2);
+    for (int i = 0; i < VALUES; i += KEPT) rdma_heap_free(values[i]);
+}
+
 static void the_table_is_cut_like_snprintf(void) {
     char text[12];
     memset(text, 'x', sizeof text);
@@ -188,5 +209,6 @@ int main(void) {
     arena_options_are_checked();
     older_and_newer_structs_work();
     trim_gives_a_burst_back();
+    a_cache_compacts_itself();
     the_table_is_cut_like_snprintf();
 }
