@@ -9,7 +9,7 @@ mod sample;
 mod threads;
 
 pub use micro::replace_large_with;
-pub use sample::{Random, Sample, time};
+pub use sample::{Random, Sample, proc_bytes, time};
 
 /// Runs the workload that the first argument names.
 pub fn main() {

@@ -16,7 +16,8 @@ pub struct Sample {
     pub live: f64,
 }
 
-fn proc_bytes(file: &str, label: &str) -> f64 {
+/// The bytes on a line of a file in `/proc/self`.
+pub fn proc_bytes(file: &str, label: &str) -> f64 {
     let text = std::fs::read_to_string(format!("/proc/self/{file}")).unwrap();
     let line = text.lines().find_map(|line| line.strip_prefix(label)).unwrap();
     1024.0 * line.trim_end_matches("kB").trim().parse::<f64>().unwrap()

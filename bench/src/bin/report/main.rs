@@ -5,6 +5,7 @@
 mod chart;
 mod measure;
 mod sections;
+mod timeline;
 
 use std::path::Path;
 
@@ -50,6 +51,7 @@ fn main() -> std::io::Result<()> {
         .map(|(a, b)| (a.0, b.1))
         .expect("the page has both marks");
     std::fs::write(&page, format!("{before}{BEGIN}\n\n{text}\n{END}{after}"))?;
+    std::fs::write(Path::new(&docs).join("pinned.svg"), &runner.timeline)?;
     std::fs::write(Path::new(&docs).join("performance.svg"), chart::draw(&runner.bars))
 }
 

@@ -46,6 +46,8 @@ impl Runs {
 pub struct Runner {
     pub rounds: usize,
     pub bars: Vec<Bar>,
+    /// The chart of pinned memory, as SVG.
+    pub timeline: String,
 }
 
 /// A workload's runs on this crate, and on each peer under the better of its settings.
@@ -78,7 +80,7 @@ pub fn command(profile: &str, program: &str, arguments: &[&str]) -> Command {
 
 impl Runner {
     pub fn new(rounds: usize) -> Self {
-        Self { rounds, bars: Vec::new() }
+        Self { rounds, bars: Vec::new(), timeline: String::new() }
     }
 
     /// Runs the commands in turn, round after round, so that a slow spell falls on all alike. Each

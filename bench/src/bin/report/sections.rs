@@ -9,7 +9,8 @@ use crate::measure::{PEERS, Race, Runner, Runs, command};
 
 type Section = fn(&mut Runner) -> String;
 
-pub const ALL: [(&str, Section); 7] = [
+pub const ALL: [(&str, Section); 8] = [
+    ("timeline", crate::timeline::section),
     ("lto", |runner| five(runner, "lto", "With LTO", (0.60, 1.00))),
     ("no-lto", |runner| five(runner, "release", "Without LTO", (0.80, 1.10))),
     ("more", more),
@@ -19,9 +20,9 @@ pub const ALL: [(&str, Section); 7] = [
     ("start", start),
 ];
 
-const MIB: f64 = (1 << 20) as f64;
+pub const MIB: f64 = (1 << 20) as f64;
 
-fn table(title: &str, columns: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
+pub fn table(title: &str, columns: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
     let rows: String = rows.into_iter().map(|cells| format!("| {} |\n", cells.join(" | "))).collect();
     format!("### {title}\n\n| {} |\n|---{}|\n{rows}", columns.join(" | "), "|--:".repeat(columns.len() - 1))
 }
