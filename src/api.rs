@@ -9,6 +9,7 @@ use crate::error::{Error, ErrorKind};
 use crate::global::Global;
 use crate::os::memory;
 use crate::os::notice::{self, Topic};
+use crate::settings::Settings;
 use crate::stats::{self, Stats};
 use crate::{start, upkeep};
 
@@ -38,6 +39,35 @@ pub fn attach<D: Device>(device: D) -> Result<Attachment<D>, Error> {
     unsafe { attach_exposed(device, Access::LOCAL_WRITE) }
 }
 
+/// Like [`attach`], but registers nothing until it is asked, so that a protection domain for each tenant costs
+/// what that tenant uses.
+///
+/// [`locate`](Attachment::locate) registers the 2 MiB around its first block, and later at most as much again as
+/// is pinned already. That goes for the buffers of local arenas too, so locating one may block. An arena that is
+/// [exposed](ArenaBuilder::expose) on this attachment is registered as it grows, as on any other.
+///
+/// It shares no registration with an [`attach`] of the same device.
+///
+/// ```
+/// use rdma_heap::{Access, Arena, testing::TestDevice};
+///
+/// let tenant = rdma_heap::attach_lazily(TestDevice::new())?;
+/// assert_eq!(tenant.device().registered_bytes(), 0);
+///
+/// let mailboxes = Arena::builder().limit(32 << 10).expose(&tenant, Access::REMOTE_WRITE).build()?;
+/// let mailbox = mailboxes.alloc_zeroed(4096)?;
+/// assert_eq!(tenant.device().registered_bytes(), 64 << 10);
+/// # Ok::<(), rdma_heap::Error>(())
+/// ```
+///
+/// # Errors
+/// Only if the kernel gives no memory for the heap's tables. A device's refusal comes at the first use.
+pub fn attach_lazily<D: Device>(device: D) -> Result<Attachment<D>, Error> {
+    let terms = Terms { access: Access::LOCAL_WRITE, lazy: true, for_library: false };
+    // SAFETY: the access is local.
+    unsafe { Attachment::new(start::heap_with_upkeep()?, device, terms) }
+}
+
 /// Like [`attach`], but gives peers `access` to the whole heap: every `Vec` and every local arena.
 ///
 /// # Errors
@@ -47,7 +77,7 @@ pub fn attach<D: Device>(device: D) -> Result<Attachment<D>, Error> {
 /// One rkey reaches a whole region, with the program's every secret and pointer in it. Peers must
 /// read and write only memory that the program has set aside for that, while it is set aside.
 pub unsafe fn attach_exposed<D: Device>(device: D, access: Access) -> Result<Attachment<D>, Error> {
-    let terms = Terms { access: access | Access::LOCAL_WRITE, lazy: false };
+    let terms = Terms { access: access | Access::LOCAL_WRITE, lazy: false, for_library: false };
     // SAFETY: the caller's promise.
     unsafe { Attachment::new(start::heap_with_upkeep()?, device, terms) }
 }
@@ -109,6 +139,20 @@ pub fn trim() {
 #[inline]
 pub fn should_move<T: ?Sized>(value: *const T) -> bool {
     Global::get().is_some_and(|global| global.pool.tables.is_draining(value.addr()))
+}
+
+/// The settings in force: the program's, as the `RDMA_HEAP_*` variables have changed them.
+///
+/// ```
+/// let limit = rdma_heap::settings()?.get_limit().unwrap_or(1 << 30);
+/// let sends = rdma_heap::Arena::builder().limit(limit / 4).build()?;
+/// # Ok::<(), rdma_heap::Error>(())
+/// ```
+///
+/// # Errors
+/// If the kernel gave the heap no addresses.
+pub fn settings() -> Result<Settings, Error> {
+    Ok(start::heap()?.settings)
 }
 
 /// Whether every setting is in force. A program that depends on one, such as the base address,

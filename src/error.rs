@@ -74,7 +74,19 @@ pub enum ErrorKind {
 }
 
 impl Error {
-    pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
+    /// An error of your own, for a [`Device`](crate::Device) that has more to say than an `errno`. Returned from
+    /// [`register`](crate::Device::register), it reaches the caller as it is. The heap takes `OutOfMemory` and
+    /// `Memlock` as the cue to release idle registrations and try again.
+    ///
+    /// ```
+    /// use rdma_heap::{Error, ErrorKind};
+    ///
+    /// fn register() -> std::io::Result<()> {
+    ///     let error = Error::new(ErrorKind::PortDown, "fpga0 has no link. Check its cable.");
+    ///     Err(error.with_raw_os_error(100).into())
+    /// }
+    /// ```
+    pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
         let _essential = crate::os::Essential::begin();
         Self { kind, errno: None, message: Message::Text(message.to_string().into()) }
     }
@@ -94,6 +106,12 @@ impl Error {
 
     pub(crate) fn arena_full(kind: ErrorKind, name: Arc<str>, figures: Fullness) -> Self {
         Self { kind, errno: None, message: Message::ArenaFull { name, figures } }
+    }
+
+    /// Sets what [`raw_os_error`](Self::raw_os_error) gives.
+    #[must_use]
+    pub fn with_raw_os_error(self, errno: i32) -> Self {
+        self.with_errno(Some(errno))
     }
 
     pub(crate) fn with_errno(self, errno: Option<i32>) -> Self {

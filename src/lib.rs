@@ -61,8 +61,8 @@ mod heap;
 mod start;
 
 pub use api::{
-    at_offset, attach, attach_exposed, base, check_settings, measure_stats, offset_of, should_move, size,
-    stats, trim,
+    at_offset, attach, attach_exposed, attach_lazily, base, check_settings, measure_stats, offset_of,
+    settings, should_move, size, stats, trim,
 };
 #[cfg(feature = "bytemuck")]
 pub use arena::TypedBuffer;

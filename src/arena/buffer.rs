@@ -139,7 +139,8 @@ impl Buffer {
         self.spare_capacity_mut().get_mut(..more).ok_or_else(|| too_long(more, len, capacity))
     }
 
-    /// Makes it read-only, so that it can be cloned and split with no copy.
+    /// Makes it read-only, so that it can be cloned and split with no copy. With the feature `bytes`, the result
+    /// is a `Buf`.
     pub fn share(self) -> SharedBuffer {
         SharedBuffer::new(self)
     }

@@ -7,6 +7,7 @@ mod allocator;
 mod block;
 mod buffer;
 mod builder;
+mod equality;
 mod exposed;
 mod growth;
 mod list;
@@ -35,6 +36,7 @@ pub use stats::ArenaStats;
 #[cfg(feature = "bytemuck")]
 pub use typed::TypedBuffer;
 
+use crate::device::within;
 use crate::error::Error;
 use crate::pool::Owner;
 use block::layout;
@@ -137,7 +139,15 @@ impl<B: BufferKind> Arena<B> {
     /// # Errors
     /// [`TimedOut`](crate::ErrorKind::TimedOut) in place of `ArenaFull`.
     pub fn alloc_timeout(&self, bytes: usize, timeout: Duration) -> Result<B, Error> {
-        Ok(B::from_block(self.handle.alloc_timeout(layout(bytes, 1)?, timeout)?, bytes))
+        self.alloc_aligned_timeout(bytes, 1, timeout)
+    }
+
+    /// Like [`alloc_timeout`](Self::alloc_timeout), at a multiple of `align`, which is a power of two.
+    ///
+    /// # Errors
+    /// As for `alloc_timeout`.
+    pub fn alloc_aligned_timeout(&self, bytes: usize, align: usize, timeout: Duration) -> Result<B, Error> {
+        Ok(B::from_block(self.handle.alloc_timeout(layout(bytes, align)?, timeout)?, bytes))
     }
 
     /// Like [`alloc`](Self::alloc), but at the limit it waits for a buffer to be freed. It works on
@@ -147,7 +157,15 @@ impl<B: BufferKind> Arena<B> {
     /// # Errors
     /// As for `alloc`, but never `ArenaFull`.
     pub async fn alloc_async(&self, bytes: usize) -> Result<B, Error> {
-        Ok(B::from_block(self.handle.alloc_async(layout(bytes, 1)?).await?, bytes))
+        self.alloc_aligned_async(bytes, 1).await
+    }
+
+    /// Like [`alloc_async`](Self::alloc_async), at a multiple of `align`, which is a power of two.
+    ///
+    /// # Errors
+    /// As for `alloc_async`.
+    pub async fn alloc_aligned_async(&self, bytes: usize, align: usize) -> Result<B, Error> {
+        Ok(B::from_block(self.handle.alloc_async(layout(bytes, align)?).await?, bytes))
     }
 }
 
@@ -210,19 +228,3 @@ macro_rules! wr_id_conversions {
     };
 }
 use wr_id_conversions;
-
-/// The part of `0..len` that `range` names, if it is inside.
-fn within(range: impl std::ops::RangeBounds<usize>, len: usize) -> Option<std::ops::Range<usize>> {
-    use std::ops::Bound::{Excluded, Included, Unbounded};
-    let start = match range.start_bound() {
-        Included(&start) => start,
-        Excluded(&start) => start.checked_add(1)?,
-        Unbounded => 0,
-    };
-    let end = match range.end_bound() {
-        Included(&end) => end.checked_add(1)?,
-        Excluded(&end) => end,
-        Unbounded => len,
-    };
-    (start <= end && end <= len).then_some(start..end)
-}

@@ -68,6 +68,30 @@ impl fmt::Debug for SharedBuffer {
     }
 }
 
+/// Reading moves the start of this view, and of no other.
+#[cfg(feature = "bytes")]
+impl bytes::Buf for SharedBuffer {
+    fn remaining(&self) -> usize {
+        self.range.len()
+    }
+
+    fn chunk(&self) -> &[u8] {
+        self
+    }
+
+    fn advance(&mut self, count: usize) {
+        assert!(count <= self.range.len(), "cannot advance by {count} in a view of {}", self.range.len());
+        self.range.start += count;
+    }
+
+    /// With no copy.
+    fn copy_to_bytes(&mut self, len: usize) -> bytes::Bytes {
+        let (buffer, start) = (self.buffer.clone(), self.range.start);
+        self.advance(len);
+        Self { buffer, range: start..start + len }.into()
+    }
+}
+
 /// With no copy.
 #[cfg(feature = "bytes")]
 impl From<SharedBuffer> for bytes::Bytes {

@@ -1,6 +1,7 @@
 //! Buffers of plain values other than bytes.
 
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 
@@ -68,6 +69,26 @@ impl<T: Pod> Deref for TypedBuffer<T> {
 impl<T: Pod> DerefMut for TypedBuffer<T> {
     fn deref_mut(&mut self) -> &mut [T] {
         bytemuck::cast_slice_mut(&mut self.buffer)
+    }
+}
+
+impl<T: Pod + PartialEq> PartialEq for TypedBuffer<T> {
+    fn eq(&self, other: &Self) -> bool {
+        **self == **other
+    }
+}
+
+impl<T: Pod + PartialEq> PartialEq<[T]> for TypedBuffer<T> {
+    fn eq(&self, other: &[T]) -> bool {
+        **self == *other
+    }
+}
+
+impl<T: Pod + Eq> Eq for TypedBuffer<T> {}
+
+impl<T: Pod + Hash> Hash for TypedBuffer<T> {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (**self).hash(state);
     }
 }
 

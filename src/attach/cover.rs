@@ -117,7 +117,7 @@ impl<D: Device> KeyTable<D> {
     fn smaller_cut(&self, plan: &Plan, asker: Asker) -> Option<Cut> {
         let is_widened = plan.range.len() > plan.block_len * crate::space::GRAIN;
         match plan.cut {
-            Cut::Permanent => self.terms.lazy.then_some(Cut::Wide),
+            Cut::Permanent => self.terms.for_library.then_some(Cut::Wide),
             Cut::Wide if is_widened => Some(Cut::Block),
             Cut::Wide | Cut::Block => {
                 (plan.could_slice && matches!(asker, Asker::Locate | Asker::Worker)).then_some(Cut::Slice)
@@ -153,19 +153,22 @@ impl<D: Device> KeyTable<D> {
                 None => table::refuse_if_in_device()?,
             }
             let is_exposed = matches!(zone.profile.purpose, Purpose::Exposed | Purpose::ExposedLazily);
-            if is_exposed && !self.terms.lazy && !matches!(asker, Asker::Arena(_)) {
+            if is_exposed && !self.terms.for_library && !matches!(asker, Asker::Arena(_)) {
                 return Err(Error::fixed(ErrorKind::NotRegistered, UNNAMED));
             }
+            let is_sparing = self.terms.is_sparing(&zone);
             let Some(room) = &room else {
                 // That takes system calls, so not under the locks.
                 drop((zone, records));
-                room = Some(sizing::Room::of(&self.registrar, self.global.settings.largest_region));
+                room =
+                    Some(sizing::Room::of(&self.registrar, self.global.settings.largest_region, is_sparing));
                 continue;
             };
 
             let permanent = zone.permanent_grains();
-            let is_whole =
-                permanent.contains(&block.start) && (!self.terms.lazy || zone.profile.registers_whole);
+            let is_whole = permanent.contains(&block.start)
+                && !is_sparing
+                && (!self.terms.lazy || zone.profile.registers_whole);
             let could_slice = slice.len() < block.len();
             let is_hopeless =
                 could_slice && matches!(asker, Asker::Locate | Asker::Worker) && !room.ever_fits(&block);

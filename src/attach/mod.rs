@@ -29,11 +29,12 @@ pub(crate) use table::is_in_device;
 pub(crate) use withdraw::Cause;
 
 use crate::Verbs;
-use crate::device::{Access, Device, Sink, Source};
+use crate::device::{Access, Device, RightsCheck, Sink, Source};
 use crate::error::{Error, ErrorKind};
 use crate::global::Global;
 use crate::os::fork::NoFork;
 use crate::os::{Essential, SparseRef};
+use crate::pool::{Purpose, State};
 use crate::space::{GRAIN, Hold};
 use handle::Handle;
 use slot::Slot;
@@ -43,8 +44,17 @@ use slot::Slot;
 pub(crate) struct Terms {
     /// For all memory but an exposed arena's.
     pub(crate) access: Access,
-    /// It registers memory only when asked about it, and then any memory, with `access`.
+    /// It registers memory only when asked about it, or when an exposed arena names it.
     pub(crate) lazy: bool,
+    /// It is lazy, and answers for another library: so it registers exposed arenas too, with `access`.
+    pub(crate) for_library: bool,
+}
+
+impl Terms {
+    /// Whether it registers as little of a zone as it can. It may be one of hundreds, a tenant each.
+    fn is_sparing(self, zone: &State) -> bool {
+        self.lazy && !self.for_library && zone.profile.purpose != Purpose::Exposed
+    }
 }
 
 /// A device with the heap registered on it. Made by [`attach`](crate::attach).
@@ -56,6 +66,7 @@ pub struct Attachment<D: Device = Verbs> {
     /// from it, and not for ever.
     base: usize,
     slots: SparseRef<'static, Slot<D::Key>>,
+    check: RightsCheck,
     handle: Arc<Handle<D>>,
 }
 
@@ -66,7 +77,8 @@ impl<D: Device> Attachment<D> {
         let handle = Handle::find_or_make(global, device, terms)?;
         // SAFETY: the slots live as long as the handle beside them, and no borrow of them leaves a method.
         let slots = unsafe { &*std::ptr::from_ref(&handle.table.slots) }.borrow();
-        Ok(Self { base: global.space().base(), slots, handle })
+        let check = (!terms.access.is_remote()).then_some(refusal::warn_unless_exposed as _);
+        Ok(Self { base: global.space().base(), slots, check, handle })
     }
 
     /// The device. If one with the same [identity](Device::identity) was attached already, it is that one.
@@ -97,6 +109,44 @@ impl<D: Device> Attachment<D> {
     #[inline]
     pub fn locate_mut<'a, T: Copy>(&'a self, data: &'a mut [T]) -> Result<Sink<'a, D::Key>, Error> {
         self.sink(data, Asker::Locate)
+    }
+
+    /// Like [`locate`](Self::locate), for one value, such as a boxed header or a field of one.
+    ///
+    /// ```
+    /// # #[global_allocator]
+    /// # static HEAP: rdma_heap::RdmaHeap = rdma_heap::RdmaHeap::new();
+    /// # fn main() -> Result<(), rdma_heap::Error> {
+    /// # let nic = rdma_heap::attach(rdma_heap::testing::TestDevice::new())?;
+    /// let (sequence, key) = (Box::new(7u64), String::from("user:42"));
+    /// let parts = [nic.locate_value(&*sequence)?, nic.locate_str(&key)?];
+    /// assert_eq!(parts.map(|part| part.len()), [8, 7]);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// As for `locate`.
+    #[inline]
+    pub fn locate_value<'a, T: Copy>(&'a self, value: &'a T) -> Result<Source<'a, D::Key>, Error> {
+        self.locate(std::slice::from_ref(value))
+    }
+
+    /// Like [`locate_mut`](Self::locate_mut), for one value.
+    ///
+    /// # Errors
+    /// As for [`locate`](Self::locate).
+    #[inline]
+    pub fn locate_value_mut<'a, T: Copy>(&'a self, value: &'a mut T) -> Result<Sink<'a, D::Key>, Error> {
+        self.locate_mut(std::slice::from_mut(value))
+    }
+
+    /// Like [`locate`](Self::locate), for the bytes of a `String`. A literal is not in the heap.
+    ///
+    /// # Errors
+    /// As for `locate`.
+    #[inline]
+    pub fn locate_str<'a>(&'a self, text: &'a str) -> Result<Source<'a, D::Key>, Error> {
+        self.locate(text.as_bytes())
     }
 
     /// Like [`locate`](Self::locate), but never registers, and so never blocks.
@@ -134,7 +184,7 @@ impl<D: Device> Attachment<D> {
     pub async fn locate_async<'a, T: Copy>(&'a self, data: &'a [T]) -> Result<Source<'a, D::Key>, Error> {
         let (address, len) = (data.as_ptr().expose_provenance(), size_of_val(data));
         // SAFETY: the borrow keeps the block alive.
-        Ok(Source::new(address, len, unsafe { self.key_async(address, len) }.await?))
+        Ok(Source::new(address, len, unsafe { self.key_async(address, len) }.await?).with_check(self.check))
     }
 
     /// Like [`locate_mut`](Self::locate_mut), in the manner of [`locate_async`](Self::locate_async).
@@ -147,7 +197,7 @@ impl<D: Device> Attachment<D> {
     ) -> Result<Sink<'a, D::Key>, Error> {
         let (address, len) = (data.as_mut_ptr().expose_provenance(), size_of_val(data));
         // SAFETY: the borrow keeps the block alive.
-        Ok(Sink::new(address, len, unsafe { self.key_async(address, len) }.await?))
+        Ok(Sink::new(address, len, unsafe { self.key_async(address, len) }.await?).with_check(self.check))
     }
 
     /// # Safety
@@ -166,14 +216,14 @@ impl<D: Device> Attachment<D> {
     fn source<'a, T>(&'a self, data: &'a [T], asker: Asker) -> Result<Source<'a, D::Key>, Error> {
         let (address, len) = (data.as_ptr().expose_provenance(), size_of_val(data));
         // SAFETY: the borrow keeps the block alive.
-        Ok(Source::new(address, len, unsafe { self.key(address, len, asker) }?))
+        Ok(Source::new(address, len, unsafe { self.key(address, len, asker) }?).with_check(self.check))
     }
 
     #[inline(always)]
     fn sink<'a, T>(&'a self, data: &'a mut [T], asker: Asker) -> Result<Sink<'a, D::Key>, Error> {
         let (address, len) = (data.as_mut_ptr().expose_provenance(), size_of_val(data));
         // SAFETY: the borrow keeps the block alive.
-        Ok(Sink::new(address, len, unsafe { self.key(address, len, asker) }?))
+        Ok(Sink::new(address, len, unsafe { self.key(address, len, asker) }?).with_check(self.check))
     }
 
     /// The key for a range, after registering it if need be and the asker allows.
@@ -270,7 +320,7 @@ impl<D: Device> Attachment<D> {
 
 impl<D: Device> Clone for Attachment<D> {
     fn clone(&self) -> Self {
-        Self { base: self.base, slots: self.slots, handle: self.handle.clone() }
+        Self { base: self.base, slots: self.slots, check: self.check, handle: self.handle.clone() }
     }
 }
 

@@ -22,6 +22,7 @@ pub(crate) struct Counters {
     pub(crate) live: AtomicUsize,
     pub(crate) made: AtomicU64,
     pub(crate) ended: AtomicU64,
+    pub(crate) failed: AtomicU64,
 }
 
 /// Over all devices, past and present.
@@ -30,6 +31,7 @@ pub(crate) static TOTALS: Counters = Counters {
     live: AtomicUsize::new(0),
     made: AtomicU64::new(0),
     ended: AtomicU64::new(0),
+    failed: AtomicU64::new(0),
 };
 
 pub(crate) struct Registrar<D: Device> {
@@ -57,6 +59,12 @@ impl<D: Device> Registrar<D> {
 
     pub(super) fn is_busy(&self) -> bool {
         self.registering.load(Relaxed) != 0
+    }
+
+    fn count_failure(&self, error: Error) -> Error {
+        self.counters.failed.fetch_add(1, Relaxed);
+        TOTALS.failed.fetch_add(1, Relaxed);
+        error
     }
 
     /// Fails in a forked child.
@@ -108,7 +116,7 @@ impl<D: Device> Registrar<D> {
         access: Access,
         pin: Option<Pin>,
     ) -> Result<Registration<D>, Error> {
-        refusal::check_limits(self, range.len(), pin.is_some())?;
+        refusal::check_limits(self, range.len(), pin.is_some()).map_err(|error| self.count_failure(error))?;
         let start = NonNull::new(memory::pointer(range.start));
         let start =
             start.ok_or(Error::fixed(ErrorKind::InvalidInput, "a null pointer cannot be registered."))?;
@@ -120,7 +128,8 @@ impl<D: Device> Registrar<D> {
         let registered =
             unsafe { self.device.register(NonNull::slice_from_raw_parts(start, range.len()), access) };
         drop(registering);
-        let (key, raw) = registered.map_err(|error| refusal::explain(self, range.len(), &error))?;
+        let (key, raw) =
+            registered.map_err(|error| self.count_failure(refusal::explain(self, range.len(), &error)))?;
         // After `ibv_fork_init`, libibverbs hides what it registers from children, who would then fault
         // on a `Box`, their stack or `malloc`'s books. It may have hidden the whole of a hugetlb page.
         let show = |page| {

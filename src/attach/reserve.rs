@@ -2,6 +2,7 @@
 
 use std::alloc::Layout;
 use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::cover::Asker;
 use super::table::{self, KeyTable};
@@ -26,6 +27,7 @@ impl<D: Device> KeyTable<D> {
             ));
         };
         table::refuse_if_in_device()?;
+        self.has_reserved.store(true, Relaxed);
         let (global, fit, process) = (self.global, Fit::block(layout), Process::current());
         // Free blocks in the slabs that there are will be used before the reserve is.
         let is_all_registered = self.register_what_is_in_use(bytes.max(LEAST_IN_USE))?;

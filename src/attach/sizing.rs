@@ -31,11 +31,14 @@ pub(super) struct Room {
 }
 
 impl Room {
-    pub(super) fn of<D: Device>(registrar: &Registrar<D>, largest_region: usize) -> Self {
+    /// A sparing attachment widens by no more than it has pinned, so it doubles until it is like any other.
+    pub(super) fn of<D: Device>(registrar: &Registrar<D>, largest_region: usize, is_sparing: bool) -> Self {
         let (device, counters) = (registrar.limits, &registrar.counters);
         let memlock = if device.pins { limits::memlock() } else { None };
+        let pinned = counters.bytes.now() / GRAIN;
+        let least = if is_sparing { LEAST_WIDENING.min(pinned) } else { LEAST_WIDENING };
         Self {
-            widening: LEAST_WIDENING.max(counters.bytes.now() / 8 / GRAIN),
+            widening: least.max(pinned / 8),
             longest: device.max_len / GRAIN,
             widest: device.max_len.min(largest_region) / GRAIN,
             memlock: memlock.map(|limit| (limit.soft / GRAIN, refusal::pinned().div_ceil(GRAIN))),

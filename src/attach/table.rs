@@ -11,6 +11,7 @@
 use std::cell::Cell;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use super::Terms;
 use super::registrar::{Registrar, Registration};
@@ -29,6 +30,8 @@ pub(super) struct KeyTable<D: Device> {
     pub(super) global: &'static Global,
     pub(super) registrar: Arc<Registrar<D>>,
     pub(super) terms: Terms,
+    /// Whether `reserve` has ever been called.
+    pub(super) has_reserved: AtomicBool,
     /// By grain. Written under the lock on `records`.
     pub(super) slots: Sparse<Slot<D::Key>>,
     /// A zone's lock may be taken inside this one.
@@ -70,7 +73,14 @@ impl<D: Device> KeyTable<D> {
     pub(super) fn new(global: &'static Global, device: D, terms: Terms) -> Result<Self, Error> {
         let slots = Sparse::new(global.space().size() / GRAIN).map_err(Failure::SideTables)?;
         let records = Lock::new(Records { list: List::new(), next_id: 0, is_closed: false });
-        Ok(Self { global, registrar: Registrar::new(device, global.pool.tables), terms, slots, records })
+        Ok(Self {
+            global,
+            registrar: Registrar::new(device, global.pool.tables),
+            terms,
+            has_reserved: false.into(),
+            slots,
+            records,
+        })
     }
 
     pub(super) fn clear_slots(&self, grains: Range<usize>) {

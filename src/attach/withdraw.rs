@@ -4,6 +4,7 @@
 //! grains are empty, as seen under their zone's lock, or when its attachment or its arena has gone.
 
 use std::ptr;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::table::{self, Call, KeyTable, Record, Stage};
 use crate::device::Device;
@@ -110,14 +111,21 @@ impl<D: Device> KeyTable<D> {
         (is_more_to_come, result)
     }
 
+    /// A sparing attachment has no more of the first region than it uses, or has reserved.
+    fn lets_first_region_go(&self, zone: &State, cause: Cause) -> bool {
+        let is_awaited = matches!(cause, Cause::Age | Cause::Outgrown(..)) && self.has_reserved.load(Relaxed);
+        self.terms.is_sparing(zone) && ptr::eq(zone.zone(), self.global.zone) && !is_awaited
+    }
+
     fn judge(&self, record: &Record<D>, since: u64, zone: &State, cause: Cause) -> Verdict {
         if cause.is_final() {
             return Verdict::Goes;
         }
         let Some(empty_since) = zone.empty_since(&record.grains) else { return Verdict::Stays };
-        let is_permanent = zone.permanent_grains().contains(&record.grains.start);
+        let is_permanent =
+            zone.permanent_grains().contains(&record.grains.start) && !self.lets_first_region_go(zone, cause);
         let is_wanted = match cause {
-            Cause::Shortage => is_permanent && !self.terms.lazy,
+            Cause::Shortage => is_permanent && !self.terms.for_library,
             Cause::Age => is_permanent || zone.is_awaited(&record.grains),
             Cause::Outgrown(_, len) => {
                 is_permanent || zone.is_awaited(&record.grains) || record.grains.len() >= len

@@ -30,7 +30,8 @@ impl RemoteKey for Keys {
 /// What a peer needs to read or write some memory. Send it over any channel.
 ///
 /// The length is advice, not protection: **an rkey reaches its whole registration**, which for an
-/// arena's buffer is the whole region, and it goes on working after the buffer is freed.
+/// arena's buffer takes in its neighbours, and it goes on working after the buffer is freed. It also works from
+/// every connection in its protection domain, not only from the peer that was given it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Descriptor<Rkey = u32> {

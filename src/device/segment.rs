@@ -1,18 +1,24 @@
 //! Segments: a range of memory with the key that covers it.
 
+use std::fmt;
 use std::marker::PhantomData;
+use std::ops::{Range, RangeBounds};
 
 use super::{Descriptor, Keys, RemoteKey};
+
+/// Called with the address when a descriptor is made of a segment that peers may have no right to.
+pub(crate) type RightsCheck = Option<fn(usize)>;
 
 /// Memory that a device may read: the local side of a send or an RDMA write.
 ///
 /// It borrows the memory and the registration. A posted transfer outlives that borrow, which is why
 /// posting is `unsafe`: keep both alive until the completion.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 pub struct Source<'a, K = Keys> {
     address: usize,
     len: usize,
     key: K,
+    check: RightsCheck,
     borrow: PhantomData<&'a [u8]>,
 }
 
@@ -20,11 +26,11 @@ pub struct Source<'a, K = Keys> {
 ///
 /// It borrows the memory uniquely, and the registration. Whoever posts it keeps both alive and
 /// untouched until the completion, and answers for the bytes that arrive being valid for their type.
-#[derive(Debug)]
 pub struct Sink<'a, K = Keys> {
     address: usize,
     len: usize,
     key: K,
+    check: RightsCheck,
     borrow: PhantomData<&'a mut [u8]>,
 }
 
@@ -34,7 +40,25 @@ macro_rules! segment {
             /// The caller ties the lifetime to the memory and to the registration behind `key`.
             #[inline]
             pub(crate) fn new(address: usize, len: usize, key: K) -> Self {
-                Self { address, len, key, borrow: PhantomData }
+                Self { address, len, key, check: None, borrow: PhantomData }
+            }
+
+            #[inline]
+            pub(crate) fn with_check(self, check: RightsCheck) -> Self {
+                Self { check, ..self }
+            }
+
+            /// The caller keeps the parts of a sink from overlapping.
+            #[inline]
+            fn part(&self, range: impl RangeBounds<usize>) -> Option<Self> {
+                let range = within(range, self.len)?;
+                Some(Self { address: self.address + range.start, len: range.len(), ..*self })
+            }
+
+            /// The bytes before and from `middle`, with the same key, or `None` if that is past the end.
+            #[inline]
+            pub fn split_at(self, middle: usize) -> Option<(Self, Self)> {
+                self.part(..middle).zip(self.part(middle..))
             }
 
             /// The address of the first byte, as a work request takes it.
@@ -49,7 +73,7 @@ macro_rules! segment {
                 self.len
             }
 
-            /// An empty segment has the default key. Post it as no scatter entry at all: some NICs
+            /// An empty segment may have the default key. Post it as no scatter entry at all: some NICs
             /// take a length of zero to mean 2 GiB.
             #[inline]
             pub fn is_empty(&self) -> bool {
@@ -62,12 +86,29 @@ macro_rules! segment {
                 self.key
             }
 
-            /// What a peer needs. It works only if the memory was registered with remote rights.
+            /// What a peer needs, if the memory was registered with remote rights.
+            ///
+            /// **[`attach`](crate::attach) gives peers none**, so the descriptor of a `Vec` that was merely
+            /// located opens nothing, and making one prints a line that says so, once. Use an
+            /// [exposed arena](crate::ArenaBuilder::expose), or a grant.
             pub fn descriptor(&self) -> Descriptor<K::Rkey>
             where
                 K: RemoteKey,
             {
+                if let Some(check) = self.check {
+                    check(self.address);
+                }
                 self.key.describe(self.addr(), self.len as u64)
+            }
+        }
+
+        impl<K: fmt::Debug> fmt::Debug for $segment<'_, K> {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.debug_struct(stringify!($segment))
+                    .field("address", &self.address)
+                    .field("len", &self.len)
+                    .field("key", &self.key)
+                    .finish()
             }
         }
 
@@ -90,6 +131,20 @@ impl<K: Copy> Source<'_, K> {
     pub fn as_ptr(&self) -> *const u8 {
         crate::os::memory::pointer(self.address)
     }
+
+    /// Some of its bytes, with the same key, or `None` if `range` is not inside it.
+    ///
+    /// ```
+    /// # let nic = rdma_heap::attach(rdma_heap::testing::TestDevice::new())?;
+    /// # let message = rdma_heap::Arena::builder().build()?.alloc_zeroed(4096)?;
+    /// let body = nic.locate(&message)?.slice(64..).unwrap();
+    /// assert_eq!((body.as_ptr(), body.len()), (message[64..].as_ptr(), 4032));
+    /// # Ok::<(), rdma_heap::Error>(())
+    /// ```
+    #[inline]
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Option<Self> {
+        self.part(range)
+    }
 }
 
 impl<K: Copy> Sink<'_, K> {
@@ -98,4 +153,27 @@ impl<K: Copy> Sink<'_, K> {
     pub fn as_mut_ptr(&self) -> *mut u8 {
         crate::os::memory::pointer(self.address)
     }
+
+    /// Some of its bytes, with the same key, or `None` if `range` is not inside it.
+    #[inline]
+    pub fn slice(&mut self, range: impl RangeBounds<usize>) -> Option<Sink<'_, K>> {
+        self.part(range)
+    }
+}
+
+/// The part of `0..len` that `range` names, if it is inside.
+#[inline]
+pub(crate) fn within(range: impl RangeBounds<usize>, len: usize) -> Option<Range<usize>> {
+    use std::ops::Bound::{Excluded, Included, Unbounded};
+    let start = match range.start_bound() {
+        Included(&start) => start,
+        Excluded(&start) => start.checked_add(1)?,
+        Unbounded => 0,
+    };
+    let end = match range.end_bound() {
+        Included(&end) => end.checked_add(1)?,
+        Excluded(&end) => end,
+        Unbounded => len,
+    };
+    (start <= end && end <= len).then_some(start..end)
 }

@@ -5,17 +5,10 @@ pub mod raw;
 pub mod system;
 pub mod views;
 
+pub use crate::api::settings;
 pub use crate::device::verbs::survey;
 pub use crate::settings::{Report, VARIABLES, Variable, switch};
 pub use crate::size::Size;
-
-/// The settings in force, after the environment's.
-///
-/// # Errors
-/// If there is no heap.
-pub fn settings() -> Result<crate::Settings, crate::Error> {
-    Ok(crate::start::heap()?.settings)
-}
 
 /// What `RDMA_HEAP_REPORT` asks for. The caller will print it, so the heap no longer does at exit.
 pub fn take_over_report() -> Report {

@@ -24,8 +24,9 @@ use crate::start;
 /// # Safety
 /// The caller answers for what peers do with `access`.
 pub unsafe fn attach_lazily<D: Device>(device: D, access: Access) -> Result<Attachment<D>, Error> {
+    let terms = Terms { access, lazy: true, for_library: true };
     // SAFETY: the caller's promise.
-    unsafe { Attachment::new(start::heap_with_upkeep()?, device, Terms { access, lazy: true }) }
+    unsafe { Attachment::new(start::heap_with_upkeep()?, device, terms) }
 }
 
 /// The key for a range that is not empty, if it is registered already.

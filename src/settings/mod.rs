@@ -86,6 +86,41 @@ impl Settings {
     pub const fn upkeep(self, on: bool) -> Self {
         Self { upkeep: on, ..self }
     }
+
+    /// The value of [`initial`](Self::initial), or `None` for the default.
+    pub const fn get_initial(&self) -> Option<usize> {
+        self.initial
+    }
+
+    /// The value of [`limit`](Self::limit), if there is one.
+    pub const fn get_limit(&self) -> Option<usize> {
+        self.limit
+    }
+
+    /// The value of [`largest_region`](Self::largest_region).
+    pub const fn get_largest_region(&self) -> usize {
+        self.largest_region
+    }
+
+    /// The value of [`pages`](Self::pages).
+    pub const fn get_pages(&self) -> Pages {
+        self.pages
+    }
+
+    /// The value of [`base`](Self::base), or `None` if the heap chooses.
+    pub const fn get_base(&self) -> Option<usize> {
+        self.base
+    }
+
+    /// The value of [`numa_node`](Self::numa_node), if there is one.
+    pub const fn get_numa_node(&self) -> Option<u32> {
+        self.numa_node
+    }
+
+    /// The value of [`upkeep`](Self::upkeep).
+    pub const fn get_upkeep(&self) -> bool {
+        self.upkeep
+    }
 }
 
 impl Default for Settings {

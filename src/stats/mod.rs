@@ -36,6 +36,9 @@ pub struct Stats {
     pub registrations: usize,
     /// The registrations ever made.
     pub registrations_made: u64,
+    /// The registrations that a device or its limits ever refused. The heap often recovers, by releasing idle
+    /// memory or asking for less, so this may rise while no call fails.
+    pub registrations_failed: u64,
     /// Each attached device.
     pub devices: Vec<DeviceStats>,
     /// Each arena that has a handle or a buffer.
@@ -57,6 +60,8 @@ pub struct DeviceStats {
     pub registrations: usize,
     /// The registrations ever made with it.
     pub registrations_made: u64,
+    /// The registrations that it ever refused. See [`Stats::registrations_failed`].
+    pub registrations_failed: u64,
 }
 
 fn device(name: &str, counters: &Counters) -> DeviceStats {
@@ -65,6 +70,7 @@ fn device(name: &str, counters: &Counters) -> DeviceStats {
         registered: Usage::from(&counters.bytes),
         registrations: counters.live.load(Relaxed),
         registrations_made: counters.made.load(Relaxed),
+        registrations_failed: counters.failed.load(Relaxed),
     }
 }
 
@@ -97,6 +103,7 @@ pub(crate) fn snapshot(global: Option<&Global>) -> Stats {
         regions: global.pool.tables.zones.regions(),
         registrations: totals.registrations,
         registrations_made: totals.registrations_made,
+        registrations_failed: totals.registrations_failed,
         devices,
         arenas,
         notices,

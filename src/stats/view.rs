@@ -69,7 +69,11 @@ fn headline(stats: &Stats, f: &mut Formatter<'_>) -> fmt::Result {
     if let Some(limit) = stats.limit {
         write!(f, "; limit {}", Size(limit))?;
     }
-    write!(f, "; {} registration{} made", stats.registrations_made, plural(stats.registrations_made))
+    write!(f, "; {} registration{} made", stats.registrations_made, plural(stats.registrations_made))?;
+    if stats.registrations_failed != 0 {
+        write!(f, ", {} failed", stats.registrations_failed)?;
+    }
+    Ok(())
 }
 
 /// The three columns that every section starts with.

@@ -4,6 +4,7 @@
 mod support;
 
 mod buffers;
+mod equality;
 mod exposed;
 mod features;
 mod limit;

@@ -168,3 +168,20 @@ fn a_task_hears_of_a_failure_to_grow_and_a_later_one_tries_again() {
         );
     });
 }
+
+#[test]
+fn a_waiter_gets_the_alignment_that_it_asked_for() {
+    const ALIGN: usize = 256 * KIB;
+    let arena = Arena::builder().limit(4 * MIB).build().unwrap();
+    let mut held = fill(&arena, 36 * KIB);
+    let (task, mut waiting) = (Task::new(), pin!(arena.alloc_aligned_async(40 * KIB, ALIGN)));
+    assert!(task.poll(waiting.as_mut()).is_pending());
+    let late = arena.alloc_aligned_timeout(40 * KIB, ALIGN, Duration::from_millis(10));
+    assert_eq!(late.unwrap_err().kind(), ErrorKind::TimedOut);
+
+    held.truncate(1);
+    let by_task = block_on(waiting).unwrap();
+    let by_thread = arena.alloc_aligned_timeout(40 * KIB, ALIGN, Duration::from_secs(60)).unwrap();
+    assert_eq!([by_task, by_thread].map(|buffer| buffer.as_ptr().addr() % ALIGN), [0, 0]);
+    assert_mentions(&block_on(arena.alloc_aligned_async(1, 3)).unwrap_err(), &["power of two"]);
+}

@@ -21,6 +21,9 @@ pub enum fi_info {}
 /// that has a key can then reach a whole region of the heap, or the pages of a cached foreign buffer.
 pub const RDMA_HEAP_FABRIC_IMPLIED_RIGHTS: c_uint = 1;
 
+/// For `rdma_heap_fabric_attach`: registers nothing until it is asked, like `rdma_heap_attach_lazily`.
+pub const RDMA_HEAP_FABRIC_LAZILY: c_uint = 2;
+
 /// The keys of some memory on a libfabric domain.
 #[derive(Default)]
 #[repr(C)]
@@ -36,7 +39,7 @@ pub struct rdma_heap_fabric_keys {
 }
 
 /// Like `rdma_heap_attach`, for a libfabric domain. `info` is what was given to `fi_domain`, and is
-/// read during this call only. `flags` is 0 or `RDMA_HEAP_FABRIC_IMPLIED_RIGHTS`.
+/// read during this call only. `flags` is 0, or made of `RDMA_HEAP_FABRIC_` flags.
 ///
 /// Fails with `EOPNOTSUPP`, and names it, for a mode that cannot be served.
 ///
@@ -84,16 +87,19 @@ pub unsafe extern "C" fn rdma_heap_fabric_attach_endpoint(
 }
 
 fn attach(device: Domain, flags: c_uint) -> Result<*mut rdma_heap_nic, Failure> {
-    let device = match flags {
+    let device = match flags & !RDMA_HEAP_FABRIC_LAZILY {
         0 => device,
         // SAFETY: the flag is how a C caller takes on that call's conditions.
         RDMA_HEAP_FABRIC_IMPLIED_RIGHTS => unsafe { device.with_implied_rights() },
         _ => {
-            let message = format_args!("flags {flags:#x} are not 0 or RDMA_HEAP_FABRIC_IMPLIED_RIGHTS.");
+            let message =
+                format_args!("flags {flags:#x} are not made of RDMA_HEAP_FABRIC_IMPLIED_RIGHTS and _LAZILY.");
             return Err(Failure::invalid(message));
         }
     };
-    Ok(rdma_heap_nic::boxed(Kind::Fabric(Nic::attach(device)?)))
+    let attach =
+        if flags & RDMA_HEAP_FABRIC_LAZILY == 0 { rdma_heap::attach } else { rdma_heap::attach_lazily };
+    Ok(rdma_heap_nic::boxed(Kind::Fabric(Nic::new(attach(device)?))))
 }
 
 /// Like `rdma_heap_register`, for a libfabric domain. `access` is made of `RDMA_HEAP_LOCAL_WRITE` and

@@ -86,12 +86,8 @@ struct Hold<D: Device> {
 }
 
 impl<D: Device> Nic<D> {
-    pub(crate) fn attach(device: D) -> Result<Self, Error> {
-        Ok(Self {
-            cache: OnceLock::new(),
-            attachment: rdma_heap::attach(device)?,
-            holds: AtomicUsize::new(0),
-        })
+    pub(crate) fn new(attachment: Attachment<D>) -> Self {
+        Self { cache: OnceLock::new(), attachment, holds: AtomicUsize::new(0) }
     }
 
     pub(crate) fn cache(&self) -> Result<&RegistrationCache<D>, Error> {

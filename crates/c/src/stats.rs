@@ -42,6 +42,8 @@ pub struct rdma_heap_stats {
     pub registrations: u64,
     /// The registrations ever made.
     pub registrations_made: u64,
+    /// The registrations that a device ever refused, those that a retry made good included.
+    pub registrations_failed: u64,
 }
 
 impl From<Stats> for rdma_heap_stats {
@@ -55,6 +57,7 @@ impl From<Stats> for rdma_heap_stats {
             regions: stats.regions as u64,
             registrations: stats.registrations as u64,
             registrations_made: stats.registrations_made,
+            registrations_failed: stats.registrations_failed,
         }
     }
 }

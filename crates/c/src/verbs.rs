@@ -61,7 +61,23 @@ pub unsafe extern "C" fn rdma_heap_attach(pd: *mut ibv_pd, nic: *mut *mut rdma_h
     status(|| {
         // SAFETY: the caller's promise.
         let (nic, device) = unsafe { (output(nic, "nic")?, Verbs::from_raw_pd(pd.cast(), ())?) };
-        *nic = rdma_heap_nic::boxed(Kind::Verbs(Nic::attach(device)?));
+        *nic = rdma_heap_nic::boxed(Kind::Verbs(Nic::new(rdma_heap::attach(device)?)));
+        Ok(())
+    })
+}
+
+/// Like `rdma_heap_attach`, but registers nothing until it is asked, so that a domain for each tenant
+/// costs what that tenant uses. `rdma_heap_register` registers the 2 MiB around its first block, and
+/// later at most as much again as is pinned. An arena that is exposed on `nic` is registered as it grows.
+///
+/// # Safety
+/// As for `rdma_heap_attach`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rdma_heap_attach_lazily(pd: *mut ibv_pd, nic: *mut *mut rdma_heap_nic) -> c_int {
+    status(|| {
+        // SAFETY: `nic` is null or has room for a pointer, and the domain outlasts the attachment.
+        let (nic, device) = unsafe { (output(nic, "nic")?, Verbs::from_raw_pd(pd.cast(), ())?) };
+        *nic = rdma_heap_nic::boxed(Kind::Verbs(Nic::new(rdma_heap::attach_lazily(device)?)));
         Ok(())
     })
 }

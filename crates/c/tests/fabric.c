@@ -76,7 +76,12 @@ static void run(int mr_mode) {
     CHECK(!fi_fabric(info->fabric_attr, &fabric, NULL) && !fi_domain(fabric, info, &domain, NULL));
     open_endpoint(domain, info);
 
-    REFUSED(rdma_heap_fabric_attach(domain, info, 2, &nic), EINVAL, "0x2");
+    REFUSED(rdma_heap_fabric_attach(domain, info, 4, &nic), EINVAL, "0x4");
+    rdma_heap_stats now;
+    CHECK(!rdma_heap_fabric_attach(domain, info, RDMA_HEAP_FABRIC_LAZILY, &nic));
+    CHECK(!rdma_heap_get_stats(&now, sizeof now) && now.registrations == 0);
+    write_to(nic, rdma_heap_alloc(SIZE, 0), RDMA_HEAP_REMOTE_WRITE, 5);
+    CHECK(!rdma_heap_detach(nic));
     CHECK(!rdma_heap_fabric_attach(domain, info, RDMA_HEAP_FABRIC_IMPLIED_RIGHTS, &nic) && !rdma_heap_detach(nic));
     a_provider_that_binds_regions_gets_the_endpoint(domain, info);
     CHECK(!rdma_heap_fabric_attach_endpoint(domain, info, endpoint, 0, &nic));
