@@ -21,6 +21,19 @@ fn a_lazy_attachment_pins_what_it_sends_even_in_a_preallocated_heap() {
 }
 
 #[test]
+fn a_busy_tenant_has_few_registrations_and_gives_them_back() {
+    alone().run(|| {
+        let tenant = attach_lazily(TestDevice::new()).unwrap();
+        let burst: Vec<_> = (0..256).map(|_| vec![0u8; MIB]).collect();
+        burst.iter().for_each(|data| tenant.device().check_source(&tenant.locate(data).unwrap()).unwrap());
+        let (made, pinned) = (tenant.device().registrations(), tenant.device().registered_bytes());
+        assert!(made <= 24 && pinned <= 320 * MIB, "{made} registrations of {pinned} bytes");
+        drop(burst);
+        eventually("the burst is unpinned", || tenant.device().registered_bytes() <= 8 * MIB);
+    });
+}
+
+#[test]
 fn a_lazy_attachments_reserve_waits_for_its_use() {
     alone().run(|| {
         let [tenant, idle] = [(); 2].map(|()| attach_lazily(TestDevice::new()).unwrap());

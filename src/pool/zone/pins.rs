@@ -77,7 +77,7 @@ impl State {
     }
 
     /// Widens a block's grains over their neighbours, to at most `most` in all and within `bounds`, so that
-    /// those need no registration of their own. Each end moves only to where no block straddles.
+    /// those need no registration of their own. Each end moves to where no block straddles, if it can.
     pub(crate) fn widen(&self, own: &Range<usize>, most: usize, bounds: &Range<usize>) -> Range<usize> {
         if self.grains_per_page() > 1 {
             return own.clone();
@@ -104,7 +104,11 @@ impl State {
         let start =
             if self.is_clean(own.start) { None } else { lower_ends(room).next() }.unwrap_or(own.start);
         let reach = (own.end..(start + most).max(own.end)).take_while(|&it| may_join(it) && !is_wall(it));
-        let end = reach.map(|number| number + 1).filter(|&end| self.is_clean(end)).last().unwrap_or(own.end);
+        let ends = reach.map(|number| number + 1);
+        // The permanent grains are packed, and may have no clean place. A registration that stopped short
+        // there would overlap the next at every grain.
+        let farthest = ends.clone().last().filter(|_| is_permanent && !self.is_clean(own.end));
+        let end = ends.filter(|&end| self.is_clean(end)).last().or(farthest).unwrap_or(own.end);
         lower_ends(most.saturating_sub(end - own.start)).last().unwrap_or(start)..end
     }
 
