@@ -80,10 +80,21 @@ struct fi_info;
 #define RDMA_HEAP_ARENA_NUMA_NODE 1
 
 /**
+ * For an arena's `flags`: it is in a file that other processes can map. See `rdma_heap_arena_open_file`.
+ * It needs a `limit` or a `fixed_size`. A forked child cannot allocate from it, and gets `EPERM`.
+ */
+#define RDMA_HEAP_ARENA_SHARED 2
+
+/**
  * For `rdma_heap_fabric_attach`: accepts the remote rights that some providers add unasked. A peer
  * that has a key can then reach a whole region of the heap, or the pages of a cached foreign buffer.
  */
 #define RDMA_HEAP_FABRIC_IMPLIED_RIGHTS 1
+
+/**
+ * For `rdma_heap_fabric_attach`: registers nothing until it is asked, like `rdma_heap_attach_lazily`.
+ */
+#define RDMA_HEAP_FABRIC_LAZILY 2
 
 /**
  * A pool of blocks with a limit, whose memory goes back after a burst.
@@ -122,7 +133,7 @@ typedef struct {
     size_t fixed_size;
     /**
      * The devices whose peers get `access` to it. It is registered on no other.
-     * An rkey reaches its whole region, and outlives the block that it was given out for.
+     * An rkey reaches the other blocks too, and outlives its own, until `rdma_heap_arena_revoke`.
      */
     rdma_heap_nic *const *expose;
     /**
@@ -134,11 +145,11 @@ typedef struct {
      */
     unsigned int access;
     /**
-     * One of `RDMA_HEAP_PAGES_`, which gives it regions of its own.
+     * One of `RDMA_HEAP_PAGES_`, which gives it memory of its own.
      */
     unsigned int pages;
     /**
-     * Gives it regions of its own on this node, if `flags` has `RDMA_HEAP_ARENA_NUMA_NODE`.
+     * Gives it memory of its own on this node, if `flags` has `RDMA_HEAP_ARENA_NUMA_NODE`.
      */
     unsigned int numa_node;
     /**
@@ -237,6 +248,10 @@ typedef struct {
      * The registrations ever made.
      */
     uint64_t registrations_made;
+    /**
+     * The registrations that a device ever refused, those that a retry made good included.
+     */
+    uint64_t registrations_failed;
 } rdma_heap_stats;
 
 /**
@@ -417,6 +432,18 @@ void *rdma_heap_arena_alloc(rdma_heap_arena *arena, size_t size, size_t align);
 void *rdma_heap_arena_alloc_timeout(rdma_heap_arena *arena, size_t size, size_t align, uint64_t milliseconds);
 
 /**
+ * Ends every rkey of an exposed arena now. Its blocks keep their bytes, and allocating from it fails
+ * with `EKEYREVOKED` from then on.
+ *
+ * The local keys end too. `rdma_heap_register` gives new ones, with no right for peers. If this fails, a
+ * device refused to let go, and its peers keep their access.
+ *
+ * # Safety
+ * `arena` has not been destroyed, and no transfer of ours is using its keys.
+ */
+int rdma_heap_arena_revoke(rdma_heap_arena *arena);
+
+/**
  * Frees `arena`. Its live blocks stay valid, and its memory goes with the last. NULL is ignored.
  *
  * # Safety
@@ -426,7 +453,7 @@ void rdma_heap_arena_destroy(rdma_heap_arena *arena);
 
 /**
  * Like `rdma_heap_attach`, for a libfabric domain. `info` is what was given to `fi_domain`, and is
- * read during this call only. `flags` is 0 or `RDMA_HEAP_FABRIC_IMPLIED_RIGHTS`.
+ * read during this call only. `flags` is 0, or made of `RDMA_HEAP_FABRIC_` flags.
  *
  * Fails with `EOPNOTSUPP`, and names it, for a mode that cannot be served.
  *
@@ -475,6 +502,25 @@ int rdma_heap_fabric_register(rdma_heap_nic *nic,
 void rdma_heap_fabric_release(rdma_heap_fabric_keys *keys);
 
 /**
+ * Gives a new descriptor of a shared arena's file, to send to another process and then close. It is
+ * close-on-exec, and read-only if `writable` is 0. After a failure `*fd` is -1.
+ *
+ * That process maps all `st_size` bytes with `MAP_SHARED | MAP_NORESERVE`. It cannot change the size.
+ *
+ * # Safety
+ * `arena` has not been destroyed.
+ */
+int rdma_heap_arena_open_file(const rdma_heap_arena *arena, int writable, int *fd);
+
+/**
+ * Gives the place in a shared arena's file of `addr`, which is any byte of one of its blocks.
+ *
+ * # Safety
+ * `arena` has not been destroyed.
+ */
+int rdma_heap_arena_file_offset(const rdma_heap_arena *arena, const void *addr, size_t *offset);
+
+/**
  * Writes the name of the best device for this thread, as `ibv_get_device_name` has it. 64 bytes are
  * always enough.
  *
@@ -496,6 +542,16 @@ int rdma_heap_best_device(char *name, size_t size);
  * `pd` is from the shared libibverbs, and lives until `rdma_heap_detach`.
  */
 int rdma_heap_attach(struct ibv_pd *pd, rdma_heap_nic **nic);
+
+/**
+ * Like `rdma_heap_attach`, but registers nothing until it is asked, so that a domain for each tenant
+ * costs what that tenant uses. `rdma_heap_register` registers the 2 MiB around its first block, and
+ * later at most as much again as is pinned. An arena that is exposed on `nic` is registered as it grows.
+ *
+ * # Safety
+ * As for `rdma_heap_attach`.
+ */
+int rdma_heap_attach_lazily(struct ibv_pd *pd, rdma_heap_nic **nic);
 
 /**
  * Gets the keys for `len` bytes of any memory. `ibv_access` is 0 to send, `IBV_ACCESS_LOCAL_WRITE`

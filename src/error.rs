@@ -71,6 +71,8 @@ pub enum ErrorKind {
     Device,
     /// The handle was made by the parent of this forked process.
     Forked,
+    /// Peers' access to this memory has been ended for good.
+    Revoked,
 }
 
 impl Error {
@@ -204,7 +206,7 @@ impl From<Error> for io::Error {
             ErrorKind::OutOfMemory | ErrorKind::ArenaFull | ErrorKind::Memlock => io::ErrorKind::OutOfMemory,
             ErrorKind::TimedOut => io::ErrorKind::TimedOut,
             ErrorKind::NoLibrary | ErrorKind::NoProvider | ErrorKind::NoDevice => io::ErrorKind::NotFound,
-            ErrorKind::PermissionDenied => io::ErrorKind::PermissionDenied,
+            ErrorKind::PermissionDenied | ErrorKind::Revoked => io::ErrorKind::PermissionDenied,
             ErrorKind::PortDown => io::ErrorKind::NetworkDown,
             ErrorKind::Unsupported => io::ErrorKind::Unsupported,
             ErrorKind::NotRegistered | ErrorKind::Device | ErrorKind::Forked => io::ErrorKind::Other,

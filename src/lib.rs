@@ -27,6 +27,8 @@
 //! | Make every `Vec`, `Box` and `String` registrable | [`RdmaHeap`], [`Settings`] |
 //! | Get keys | [`attach()`], [`Attachment::locate`], [`Verbs`] or another [`Device`] |
 //! | Hold message buffers under a limit, or give peers access | [`Arena`], [`Buffer`], [`ExposedBuffer`] |
+//! | Give each tenant a protection domain | [`attach_lazily`], [`Arena::revoke`] |
+//! | Let other processes read buffers in place | [`ArenaBuilder::shared`], [`ArenaView`] |
 //! | Send memory that is not the heap's | [`RegistrationCache`] |
 //! | See where memory went, and give it back | [`stats()`], [`trim`], [`should_move`] |
 //!
@@ -67,7 +69,7 @@ pub use api::{
 #[cfg(feature = "bytemuck")]
 pub use arena::TypedBuffer;
 pub use arena::{
-    Arena, ArenaBuilder, ArenaStats, Buffer, BufferKind, ExposedArena, ExposedBuffer, SharedBuffer,
+    Arena, ArenaBuilder, ArenaStats, ArenaView, Buffer, BufferKind, ExposedArena, ExposedBuffer, SharedBuffer,
 };
 pub use attach::Attachment;
 pub use cache::{

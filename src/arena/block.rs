@@ -68,7 +68,7 @@ impl Block {
         std::mem::ManuallyDrop::new(self).start
     }
 
-    fn store(&self) -> &Store {
+    pub(super) fn store(&self) -> &Store {
         // SAFETY: this block keeps it alive.
         unsafe { self.store.as_ref() }
     }

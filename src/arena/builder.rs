@@ -33,6 +33,7 @@ impl ArenaBuilder {
             numa_node: None,
             fixed: None,
             audience,
+            is_shared: false,
         };
         Self { plan, buffers: PhantomData }
     }
@@ -60,13 +61,13 @@ impl<B> ArenaBuilder<B> {
         self
     }
 
-    /// Gives it regions of its own, on this NUMA node while that has memory.
+    /// Gives it memory of its own, on this NUMA node while that has memory.
     pub fn numa_node(mut self, node: u32) -> Self {
         self.plan.numa_node = Some(node);
         self
     }
 
-    /// Gives it regions of its own, on these pages.
+    /// Gives it memory of its own, on these pages.
     pub fn pages(mut self, pages: Pages) -> Self {
         self.plan.pages = Some(pages);
         self
@@ -87,15 +88,41 @@ impl<B> ArenaBuilder<B> {
     /// [`ExposedBuffer`]s. Call it once for each attachment: the arena is registered on no other.
     /// At least one call must give a remote right.
     ///
-    /// The arena gets regions of its own, so that its rkeys reach nothing else. But **an rkey reaches
-    /// its whole region, and outlives the buffer that it was given out for**. Peers that must not see
-    /// each other's data need an arena each.
+    /// The arena gets memory of its own, so that its rkeys reach nothing else. But **an rkey reaches the
+    /// arena's other buffers, and outlives the one that it was given out for**, until [`revoke`](Arena::revoke).
+    ///
+    /// An rkey also works from every connection in its protection domain, and is easy to guess. So peers that
+    /// do not trust each other need a domain each, as well as an arena. See [`attach_lazily`](crate::attach_lazily).
     pub fn expose<D: Device>(
         self,
         attachment: &Attachment<D>,
         access: Access,
     ) -> ArenaBuilder<ExposedBuffer> {
         self.exposed_on(Some((attachment.serial(), access)))
+    }
+
+    /// Puts the arena in a file that other processes can map, so that they use its buffers with no copy. It
+    /// needs a [`limit`](Self::limit), or to be [`fixed`](Self::fixed).
+    ///
+    /// They may write at any moment, so its buffers are [`ExposedBuffer`]s. It is registered on every attachment
+    /// like a local arena, unless [`expose`](Self::expose) names some. Only this process allocates: in a forked
+    /// child that fails with [`Forked`](ErrorKind::Forked), and a free there leaves the parent's buffer alone.
+    ///
+    /// ```
+    /// use rdma_heap::{Arena, ArenaView};
+    ///
+    /// let values = Arena::builder().limit(256 << 20).shared().build()?;
+    /// let value = values.alloc_copy(b"hello")?;
+    /// let (file, offset) = (values.read_only_fd()?, value.file_offset()?);
+    ///
+    /// // In the process that is sent those two:
+    /// let mut seen = [0; 5];
+    /// ArenaView::map(&file)?.copy_out(offset, &mut seen)?;
+    /// assert_eq!(&seen, b"hello");
+    /// # Ok::<(), rdma_heap::Error>(())
+    /// ```
+    pub fn shared(self) -> ArenaBuilder<ExposedBuffer> {
+        ArenaBuilder { plan: Plan { is_shared: true, ..self.plan }, buffers: PhantomData }
     }
 
     pub(crate) fn exposed_on(mut self, name: Option<(u64, Access)>) -> ArenaBuilder<ExposedBuffer> {
@@ -137,6 +164,9 @@ fn check(plan: &Plan, pages: Pages) -> Result<(), String> {
             "it is exposed with no remote right. Give one, such as `Access::REMOTE_WRITE`, or make it local."
                 .into(),
         ),
+        None if plan.is_shared && plan.limit == usize::MAX => {
+            Err("it is shared and has no limit, which the size of its file comes from. Give it one.".into())
+        }
         _ if plan.limit < crate::pool::UNIT => Err(format!("its limit, {limit}, is below the least, 4 KiB.")),
         _ if plan.reserve > plan.limit => {
             Err(format!("its reserve, {reserve}, is above its limit, {limit}."))

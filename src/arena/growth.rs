@@ -13,9 +13,9 @@ use crate::attach::{self, Cause, prefault};
 use crate::error::Error;
 use crate::os::fork::{NoFork, Process};
 use crate::os::{Essential, UPKEEP};
-use crate::pool::{Claim, Fit, Growth, LARGE_SLAB, UNIT, Urgency, Want, Zone};
+use crate::pool::{Claim, Fit, Growth, LARGE_SLAB, Profile, UNIT, Urgency, Want, Zone};
 use crate::size::MIB;
-use crate::space::{Failure, GRAIN};
+use crate::space::{Failure, GRAIN, SharedFile};
 
 /// An arena doubles until its steps are this large.
 const LEAST_STEP: usize = 16 * MIB;
@@ -86,6 +86,7 @@ impl Store {
             if let Some(taken) = take(tidy) {
                 return Ok(Some(taken));
             }
+            self.check_usable()?;
             let outcome = match self.fit_for(layout) {
                 Some(fit) => self.prepare(&Want::new(fit, tidy), effort),
                 None => Ok(false),
@@ -199,15 +200,21 @@ impl Store {
             let held = self.pool.shares().held();
             let wanted = step(held, want.fit, self.global.settings.largest_region);
             let wanted = wanted.min(self.plan.limit.saturating_sub(held) / GRAIN * GRAIN);
-            own.grow(&reshaping, Growth { fit: want.fit, wanted, offset: None })?;
+            match own.grow(&reshaping, Growth { fit: want.fit, wanted, offset: None }) {
+                // The file has no gap that long, which a free may change.
+                Err(Failure::Addresses { .. }) if self.file.is_some() => return Ok(None),
+                grown => grown?,
+            }
         }
     }
 
-    fn own_zone(&self) -> Result<&'static Zone, Failure> {
+    pub(super) fn own_zone(&self) -> Result<&'static Zone, Failure> {
         if let Some(own) = self.own.get() {
             return Ok(own);
         }
-        let made = Zone::create(self.pool.tables, self.plan.profile(&self.global.settings))?;
+        let file = self.file.as_ref().map(SharedFile::backing);
+        let made =
+            Zone::create(self.pool.tables, Profile { file, ..self.plan.profile(&self.global.settings) })?;
         let mut shares = self.pool.shares();
         let own = *shares.own.get_or_insert(made);
         self.own.get_or_init(|| own);

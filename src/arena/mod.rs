@@ -1,6 +1,7 @@
 //! Arenas: a pool with a limit, an access level and owned buffers.
 //!
-//! An arena has memory registered before it puts a buffer there, so locating a buffer never makes a system call.
+//! An arena has memory registered before it puts a buffer there, so locating a buffer never makes a system call,
+//! unless the attachment is lazy.
 
 #[cfg(feature = "allocator-api2")]
 mod allocator;
@@ -11,15 +12,19 @@ mod equality;
 mod exposed;
 mod growth;
 mod list;
+mod memfd;
 mod plan;
+mod revoke;
 mod shards;
 mod shared;
 mod stats;
 mod store;
 #[cfg(feature = "bytemuck")]
 mod typed;
+mod view;
 mod waiters;
 mod waiting;
+mod words;
 
 use std::alloc::Layout;
 use std::fmt;
@@ -35,6 +40,7 @@ pub use shared::SharedBuffer;
 pub use stats::ArenaStats;
 #[cfg(feature = "bytemuck")]
 pub use typed::TypedBuffer;
+pub use view::ArenaView;
 
 use crate::device::within;
 use crate::error::Error;
@@ -65,7 +71,7 @@ pub struct Arena<B = Buffer> {
     buffers: PhantomData<fn() -> B>,
 }
 
-/// An arena that peers can reach. See [`ArenaBuilder::expose`].
+/// An arena that peers or other processes can reach. See [`ArenaBuilder::expose`] and [`ArenaBuilder::shared`].
 pub type ExposedArena = Arena<ExposedBuffer>;
 
 mod sealed {
@@ -184,6 +190,11 @@ impl<B> Arena<B> {
     pub(crate) fn alloc_block(&self, layout: Layout, timeout: Option<Duration>) -> Result<Block, Error> {
         timeout
             .map_or_else(|| self.handle.alloc(layout), |timeout| self.handle.alloc_timeout(layout, timeout))
+    }
+
+    /// Where an address is in the file of a shared arena.
+    pub(crate) fn offset_in_file(&self, address: usize) -> Result<usize, Error> {
+        self.handle.offset_in_file(address)
     }
 
     /// Whether the page map's owner of a block is this arena.

@@ -17,6 +17,7 @@ pub(super) struct Plan {
     pub(super) numa_node: Option<u32>,
     pub(super) fixed: Option<Fixed>,
     pub(super) audience: Audience,
+    pub(super) is_shared: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -31,7 +32,10 @@ impl Plan {
             Audience::Named(names) if names.is_empty() => Purpose::ExposedLazily,
             Audience::Named(_) => Purpose::Exposed,
             Audience::Everyone
-                if self.pages.is_none() && self.numa_node.is_none() && self.fixed.is_none() =>
+                if self.pages.is_none()
+                    && self.numa_node.is_none()
+                    && self.fixed.is_none()
+                    && !self.is_shared =>
             {
                 Purpose::Local
             }

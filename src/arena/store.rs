@@ -13,6 +13,7 @@ use super::block::Block;
 use super::growth::Effort;
 use super::list;
 use super::plan::Plan;
+use super::revoke::Revocation;
 use super::shards::Shards;
 use super::waiters::{Waiter, Waiters};
 use super::waiting::Background;
@@ -20,11 +21,11 @@ use crate::attach::{self, Cause};
 use crate::error::{Error, ErrorKind, Fullness};
 use crate::gauge::Gauge;
 use crate::global::Global;
-use crate::os::fork::Phase;
+use crate::os::fork::{Phase, Process};
 use crate::os::{Essential, Lock, Mapped, RelaxedUsize, UPKEEP, limits};
 use crate::pool::{Class, Fit, Owner, Pool, Purpose, Shape, Shares, UNIT, Urgency, Want, Zone};
 use crate::size::{MIB, Size};
-use crate::space::Failure;
+use crate::space::{Failure, SharedFile};
 
 const MOST_SHARDS: usize = 64;
 
@@ -46,6 +47,10 @@ pub(crate) struct Store {
     pub(super) changes: AtomicU64,
     pub(super) held: Gauge,
     pub(super) refusals: AtomicU64,
+    pub(super) revocation: Revocation,
+    /// What a shared arena's memory is mapped from.
+    pub(super) file: Option<SharedFile>,
+    pub(super) process: Process,
     handles: AtomicUsize,
 }
 
@@ -59,6 +64,7 @@ impl Handle {
         let shards = (4 * limits::cpus()).min(MOST_SHARDS).min(plan.limit / MIB).max(1);
         let host = (purpose == Purpose::Local).then_some(global.zone);
         let shares = Shares::new(tables, plan.limit, host, purpose != Purpose::ExposedLazily);
+        let file = super::memfd::create_file(global, &plan)?;
         let mut place = Arc::<Store>::new_uninit();
         let owner = Owner::Arena(NonNull::new(Arc::as_ptr(&place).cast_mut()).expect("an `Arc`").cast());
         Arc::get_mut(&mut place).expect("a new `Arc` is unique").write(Store {
@@ -74,6 +80,9 @@ impl Handle {
             changes: AtomicU64::new(0),
             held: Gauge::new(),
             refusals: AtomicU64::new(0),
+            revocation: Revocation::default(),
+            file,
+            process: Process::current(),
             handles: AtomicUsize::new(1),
         });
         // SAFETY: it has just been written.
@@ -192,8 +201,15 @@ impl Store {
         fits.into_iter().find(|&fit| shares.allows(fit))
     }
 
-    /// Takes from the memory that is ready. Where no slab fits, an untidy small block gets an extent.
+    /// Takes from the memory that is ready, unless the arena has [stopped](Self::check_usable).
     pub(super) fn take(self: &Arc<Self>, layout: Layout, tidy: bool) -> Option<Block> {
+        self.check_usable().ok()?;
+        // Again, since it may be a block that was freed as plain memory, and is no longer initialised.
+        self.take_ready(layout, tidy).filter(|_| !self.revocation.has_begun())
+    }
+
+    /// Where no slab fits, an untidy small block gets an extent.
+    fn take_ready(self: &Arc<Self>, layout: Layout, tidy: bool) -> Option<Block> {
         if let Some(class) = self.class_for(layout) {
             if let Some(address) = self.shards.refill(&self.pool, class, tidy, || self.waiters.is_pressed()) {
                 return Some(self.block(address, Shape::Small(class)));
@@ -216,11 +232,20 @@ impl Store {
         waiter
     }
 
+    /// Fails if the arena hands out no more buffers. Its caches are then shut for good.
+    #[inline]
+    pub(super) fn check_usable(&self) -> Result<(), Error> {
+        self.revocation.check()?;
+        self.check_file_is_ours()
+    }
+
     /// Refuses what no amount of freeing would make room for.
     pub(super) fn check_possible(&self, layout: Layout) -> Result<(), Error> {
+        self.check_usable()?;
         let (fit, plan) = (Fit::block(layout), &self.plan);
         let largest = self.largest_block();
-        if fit.bytes() <= largest && plan.fixed.is_none_or(|fixed| fit.align_bytes() <= fixed.size) {
+        let span = plan.fixed.map(|fixed| fixed.size).or(self.file.as_ref().map(SharedFile::len));
+        if fit.bytes() <= largest && span.is_none_or(|span| fit.align_bytes() <= span) {
             return Ok(());
         }
         self.count_refusal();
@@ -332,6 +357,10 @@ impl Store {
     pub(super) fn hold_outer_locks(&self, phase: Phase) {
         phase.hold_and(&self.background, |background| background.is_running &= !phase.is_child());
         self.waiters.around_fork(phase);
+        if phase.is_child() && self.file.is_some() {
+            // The cached blocks are the parent's to hand out. Every inner lock has been released by now.
+            std::mem::forget(self.press());
+        }
     }
 
     pub(super) fn hold_inner_locks(&self, phase: Phase) {

@@ -115,6 +115,7 @@ impl Handle {
         if let Some(block) = self.take(layout, true) {
             return Ok(Some(block));
         }
+        self.check_usable()?;
         let could_grow = self.could_grow(layout);
         let background = self.background.lock();
         let is_no_smaller = |round: &&Round| {

@@ -12,7 +12,7 @@ use crate::device::{Access, Device};
 use crate::error::{Error, ErrorKind};
 use crate::os::fork::{NoFork, Process};
 use crate::os::{Essential, back_off, clock};
-use crate::pool::{Pin, Purpose, State};
+use crate::pool::{Pin, State};
 use crate::space::{Failure, Hold};
 
 /// Who is asking, which decides how far to go for them.
@@ -65,6 +65,7 @@ struct Plan {
     id: u64,
     cut: Cut,
     pin: Pin,
+    access: Access,
     range: Range<usize>,
     /// How many grains the block has, and whether the range has fewer of them.
     block_len: usize,
@@ -101,7 +102,7 @@ impl<D: Device> KeyTable<D> {
             };
             let smaller = self.smaller_cut(&plan, asker);
             cut = plan.cut;
-            let Err(error) = self.register(plan, asker) else { continue };
+            let Err(error) = self.register(plan) else { continue };
             let is_too_long = error.kind() == ErrorKind::Unsupported && error.raw_os_error().is_none();
             if asker == Asker::Cache || !(error.is_shortage() || is_too_long) {
                 return Err(error);
@@ -152,8 +153,7 @@ impl<D: Device> KeyTable<D> {
                 Some(wait) => return table::refuse_if_in_device().map(|()| Some(wait)),
                 None => table::refuse_if_in_device()?,
             }
-            let is_exposed = matches!(zone.profile.purpose, Purpose::Exposed | Purpose::ExposedLazily);
-            if is_exposed && !self.terms.for_library && !matches!(asker, Asker::Arena(_)) {
+            if zone.is_exposed() && !self.terms.for_library && !matches!(asker, Asker::Arena(_)) {
                 return Err(Error::fixed(ErrorKind::NotRegistered, UNNAMED));
             }
             let is_sparing = self.terms.is_sparing(&zone);
@@ -181,17 +181,26 @@ impl<D: Device> KeyTable<D> {
             if asker == Asker::Cache && !room.spares_the_cache(&grains) {
                 return Ok(None);
             }
-            let Some(pin) = zone.pin(grains.clone(), true, Process::current()) else {
+            let Some(mut pin) = zone.pin(grains.clone(), true, Process::current()) else {
                 return Ok(Some(Step::Wait));
             };
+            let access = self.choose_rights(&mut zone, &mut pin, asker);
             let (id, range) = (records.next_id, zone.addresses(grains.clone()));
             let part_of = (cut == Cut::Slice).then(|| block.clone());
             records.next_id += 1;
-            records.list.push(Record { id, zone: zone.zone(), grains, part_of, stage: Stage::Registering });
+            records.list.push(Record {
+                id,
+                zone: zone.zone(),
+                grains,
+                part_of,
+                access,
+                stage: Stage::Registering,
+            });
             return Ok(Some(Step::Register(Plan {
                 id,
                 cut,
                 pin,
+                access,
                 range,
                 block_len: block.len(),
                 could_slice,
@@ -215,10 +224,12 @@ impl<D: Device> KeyTable<D> {
                 || (takes_any_part || is_part(record)) && contains(&record.grains, slice)
         };
         let mut step = None;
-        for record in records.list.iter().filter(serves) {
+        for record in records.list.iter().filter(serves).filter(|record| !record.is_revoked(zone)) {
             match &record.stage {
                 Stage::Live(registration, _) => {
-                    for grain in zone.covered_whole(&record.grains, is_part(record).then_some(range.start)) {
+                    let whole = zone.covered_whole(&record.grains, is_part(record).then_some(range.start));
+                    // Revoking clears slots under live blocks, whose readers may still be at the old key.
+                    for grain in whole.filter(|_| !zone.is_revoked()) {
                         // SAFETY: slots are written only under the lock on the records, which we hold.
                         self.slots
                             .get(grain)
@@ -237,7 +248,7 @@ impl<D: Device> KeyTable<D> {
         step
     }
 
-    fn register(&self, Plan { id, pin, range, block_len, .. }: Plan, asker: Asker) -> Result<(), Error> {
+    fn register(&self, Plan { id, pin, access, range, block_len, .. }: Plan) -> Result<(), Error> {
         let call = Call::begin(self, id);
         self.slots.cover(self.global.space().grains_of(&range)).map_err(Failure::SideTables)?;
         if block_len > sizing::LARGEST_SHARING_BLOCK {
@@ -249,7 +260,6 @@ impl<D: Device> KeyTable<D> {
         if limits.pins && range.len() <= limits.max_len && refusal::over_memlock(range.len()).is_none() {
             prefault::prepare(range.clone(), pin.pages());
         }
-        let access = if let Asker::Arena(access) = asker { access } else { self.terms.access };
         // SAFETY: the pin keeps the pages there. Remote access comes only from an exposed arena, whose
         // buffers are never plain slices, or from an `unsafe` attach.
         let registration = unsafe { self.registrar.register_pinned(range, access, Some(pin)) }?;

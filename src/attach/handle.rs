@@ -88,19 +88,29 @@ impl<D: Device> Handle<D> {
         if self.table.registrar.check_process().is_err() {
             return Ok(());
         }
-        let mut registry = REGISTRY.lock();
-        let position = registry.entries.iter().position(|entry| entry.serial == self.serial);
-        let entry = position.map(|position| registry.entries.remove(position));
-        drop(registry);
-        drop(entry);
-
+        // It stays listed meanwhile, so that an arena that closes or is revoked waits for these registrations too.
+        let listing = Listing(self.serial);
         let (_, result) = self.table.withdraw(Cause::Detach);
+        drop(listing);
         // The device is dropped by the thread that detaches it, unless that thread would wait for itself.
         let mut attempt = 0;
         while Arc::strong_count(&self.table) > 1 && !registry::is_visiting() && !table::is_in_device() {
             back_off(&mut attempt);
         }
         result
+    }
+}
+
+/// Takes an attachment off the list when it is dropped, even if the device has panicked.
+struct Listing(u64);
+
+impl Drop for Listing {
+    fn drop(&mut self) {
+        let mut registry = REGISTRY.lock();
+        let position = registry.entries.iter().position(|entry| entry.serial == self.0);
+        let entry = position.map(|position| registry.entries.remove(position));
+        drop(registry);
+        drop(entry);
     }
 }
 

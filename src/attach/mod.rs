@@ -10,6 +10,7 @@ mod refusal;
 mod registrar;
 mod registry;
 mod reserve;
+mod revoke;
 mod sizing;
 mod slot;
 mod table;
@@ -25,7 +26,8 @@ pub(crate) use registrar::{Counters, Registrar, Registration, TOTALS};
 pub(crate) use registry::{
     Audience, Keeper, for_each_device, is_any_busy, make_ready, on_shortage, watch_forks, withdraw,
 };
-pub(crate) use table::is_in_device;
+pub(crate) use revoke::revoke;
+pub(crate) use table::{is_in_device, refuse_if_in_device};
 pub(crate) use withdraw::Cause;
 
 use crate::Verbs;
@@ -34,7 +36,7 @@ use crate::error::{Error, ErrorKind};
 use crate::global::Global;
 use crate::os::fork::NoFork;
 use crate::os::{Essential, SparseRef};
-use crate::pool::{Purpose, State};
+use crate::pool::State;
 use crate::space::{GRAIN, Hold};
 use handle::Handle;
 use slot::Slot;
@@ -53,7 +55,7 @@ pub(crate) struct Terms {
 impl Terms {
     /// Whether it registers as little of a zone as it can. It may be one of hundreds, a tenant each.
     fn is_sparing(self, zone: &State) -> bool {
-        self.lazy && !self.for_library && zone.profile.purpose != Purpose::Exposed
+        self.lazy && !self.for_library && !zone.is_exposed()
     }
 }
 
@@ -310,6 +312,11 @@ impl<D: Device> Attachment<D> {
 
     pub(crate) fn registrar(&self) -> &Arc<Registrar<D>> {
         &self.handle.table.registrar
+    }
+
+    /// Whether peers may reach all that it registers.
+    pub(crate) fn is_exposed(&self) -> bool {
+        self.handle.table.terms.access.is_remote()
     }
 
     /// Tells this attachment from every other, past and future.

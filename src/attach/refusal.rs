@@ -9,7 +9,6 @@ use crate::error::{Error, ErrorKind};
 use crate::global::Global;
 use crate::os::limits::{self, Limit};
 use crate::os::notice;
-use crate::pool::Purpose;
 use crate::size::Size;
 use crate::space::GRAIN;
 
@@ -133,7 +132,7 @@ pub(super) fn cannot_deregister(name: &str, len: usize, error: &io::Error) -> Er
 /// remote access error, and lose its connection over it.
 pub(super) fn warn_unless_exposed(address: usize) {
     let zone = Global::get().and_then(|global| global.pool.tables.zone_at(address));
-    if zone.is_some_and(|zone| zone.lock().profile.purpose != Purpose::Exposed) {
+    if zone.is_some_and(|zone| !zone.lock().is_exposed()) {
         notice::once!(
             Other,
             "`descriptor` was called on memory that `locate` found, and to which peers were given no right. A NIC \

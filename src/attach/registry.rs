@@ -100,7 +100,7 @@ pub(super) fn is_visiting() -> bool {
 }
 
 /// Calls `each` with every attachment, oldest first, with no lock held. It does not allocate.
-fn visit(mut each: impl FnMut(&Entry) -> Result<(), Error>) -> Result<(), Error> {
+pub(super) fn visit(mut each: impl FnMut(&Entry) -> Result<(), Error>) -> Result<(), Error> {
     struct Visit;
     impl Drop for Visit {
         fn drop(&mut self) {

@@ -1,7 +1,8 @@
 //! One grain's key on one device, published to readers that take no lock.
 //!
 //! A reader needs no epoch. It asks about memory that it borrows, so the grain has a block in it. And a slot
-//! is cleared only once its grain has none, or its attachment has no handle.
+//! is cleared only once its grain has none, or its attachment has no handle. Revoking clears one sooner, which
+//! leaves the key as it is, and nothing is published there again before the grain has left its zone.
 
 use std::mem::MaybeUninit;
 

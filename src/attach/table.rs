@@ -16,7 +16,7 @@ use std::sync::atomic::AtomicBool;
 use super::Terms;
 use super::registrar::{Registrar, Registration};
 use super::slot::Slot;
-use crate::device::Device;
+use crate::device::{Access, Device};
 use crate::error::{Error, ErrorKind};
 use crate::global::Global;
 use crate::os::{List, Lock, Sparse, Zeroable};
@@ -52,6 +52,7 @@ pub(super) struct Record<D: Device> {
     pub(super) grains: Range<usize>,
     /// If it is for part of a block that is too large to register whole, that block's grains.
     pub(super) part_of: Option<Range<usize>>,
+    pub(super) access: Access,
     pub(super) stage: Stage<D>,
 }
 

@@ -1,7 +1,8 @@
 //! Ending registrations of the heap.
 //!
 //! A key stays valid for as long as its block and its attachment live. So a registration ends only when its
-//! grains are empty, as seen under their zone's lock, or when its attachment or its arena has gone.
+//! grains are empty, as seen under their zone's lock, or when its attachment or its arena has gone, or when
+//! the arena is revoked.
 
 use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
@@ -30,6 +31,8 @@ pub(crate) enum Cause {
     Outgrown(&'static Zone, usize),
     /// All in a zone that is closed.
     Closing(&'static Zone),
+    /// Those with remote rights in a zone that is revoked.
+    Revoking(&'static Zone),
     /// All.
     Detach,
 }
@@ -41,8 +44,10 @@ enum Verdict {
 }
 
 impl Cause {
-    fn concerns(self, zone: &Zone) -> bool {
+    fn concerns<D: Device>(self, record: &Record<D>) -> bool {
+        let zone = record.zone;
         match self {
+            Self::Revoking(chosen) => ptr::eq(chosen, zone) && record.access.is_remote(),
             Self::TrimZone(chosen) | Self::Outgrown(chosen, _) | Self::Closing(chosen) => {
                 ptr::eq(chosen, zone)
             }
@@ -52,7 +57,7 @@ impl Cause {
 
     /// Whether the caller counts on every registration concerned having ended.
     fn is_final(self) -> bool {
-        matches!(self, Self::Closing(_) | Self::Detach)
+        matches!(self, Self::Closing(_) | Self::Revoking(_) | Self::Detach)
     }
 }
 
@@ -67,7 +72,7 @@ impl<D: Device> KeyTable<D> {
             let mut records = self.records.lock();
             records.is_closed |= matches!(cause, Cause::Detach);
             let from = records.position(next_id);
-            let Some(record) = records.list[from..].iter_mut().find(|it| cause.concerns(it.zone)) else {
+            let Some(record) = records.list[from..].iter_mut().find(|it| cause.concerns(it)) else {
                 break;
             };
             next_id = record.id + 1;
@@ -92,7 +97,8 @@ impl<D: Device> KeyTable<D> {
                 }
                 Verdict::Goes => {}
             }
-            let (id, grains, is_empty) = (record.id, record.grains.clone(), !matches!(cause, Cause::Detach));
+            let (id, grains, is_empty) =
+                (record.id, record.grains.clone(), !matches!(cause, Cause::Detach | Cause::Revoking(_)));
             self.clear_slots(grains.clone());
             let is_held = is_empty && zone.begin_withdrawal(&grains);
             let stage = std::mem::replace(&mut record.stage, Stage::Deregistering);

@@ -59,6 +59,14 @@ pub fn is_in<B>(arena: &Arena<B>, pointer: *const u8) -> bool {
     identify(pointer).is_ok_and(|(.., owner)| arena.is_owner(owner))
 }
 
+/// Where `pointer` is in the file of a shared arena.
+///
+/// # Errors
+/// If the arena is not shared, or its file does not have that address.
+pub fn file_offset<B>(arena: &Arena<B>, pointer: *const u8) -> Result<usize, Error> {
+    arena.offset_in_file(pointer.addr())
+}
+
 /// The bytes that a block really has.
 ///
 /// # Errors

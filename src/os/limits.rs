@@ -25,6 +25,11 @@ pub(crate) fn memlock() -> Option<Limit> {
         .filter(|limit| limit.soft != usize::MAX && !may_lock_any_amount())
 }
 
+/// The largest file that this process may make. Asking for more would raise `SIGXFSZ`.
+pub(crate) fn file_size() -> usize {
+    limit(libc::RLIMIT_FSIZE as i32).soft
+}
+
 /// `CAP_IPC_LOCK` lifts the limit, but only when held in the first user namespace.
 fn may_lock_any_amount() -> bool {
     const VERSION_3: u32 = 0x2008_0522;

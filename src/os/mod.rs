@@ -14,6 +14,7 @@ mod list;
 mod lock;
 mod mapped;
 pub(crate) mod mappings;
+pub(crate) mod memfd;
 pub(crate) mod memory;
 pub(crate) mod notice;
 pub(crate) mod pages;

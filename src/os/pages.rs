@@ -45,15 +45,15 @@ pub(crate) fn hugetlb_available(page: usize) -> Option<usize> {
 
 /// The kernel's count of the bytes in `range` that are on huge pages. Takes a walk of the page tables.
 pub(crate) fn huge_bytes(range: Range<usize>) -> Option<usize> {
-    hugetlb_and("AnonHugePages:", range)
+    hugetlb_and(&["AnonHugePages:", "ShmemPmdMapped:"], range)
 }
 
 /// Likewise, the bytes that are on pages of any size.
 pub(crate) fn resident_bytes(range: Range<usize>) -> Option<usize> {
-    hugetlb_and("Rss:", range)
+    hugetlb_and(&["Rss:"], range)
 }
 
-fn hugetlb_and(label: &str, range: Range<usize>) -> Option<usize> {
+fn hugetlb_and(labels: &[&str], range: Range<usize>) -> Option<usize> {
     let (mut inside, mut total) = (false, None);
     file::find_line(c"/proc/self/smaps", |line| {
         if let Some(start) = line.split_once('-').and_then(|(start, _)| usize::from_str_radix(start, 16).ok())
@@ -62,8 +62,8 @@ fn hugetlb_and(label: &str, range: Range<usize>) -> Option<usize> {
             total.get_or_insert(0);
             return (start >= range.end).then_some(());
         }
-        let labels = [label, "Private_Hugetlb:", "Shared_Hugetlb:"];
-        if inside && let Some(bytes) = labels.iter().find_map(|label| file::kilobytes(line, label)) {
+        let mut labels = labels.iter().chain(&["Private_Hugetlb:", "Shared_Hugetlb:"]);
+        if inside && let Some(bytes) = labels.find_map(|label| file::kilobytes(line, label)) {
             *total.get_or_insert(0) += bytes;
         }
         None

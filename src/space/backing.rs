@@ -108,7 +108,7 @@ fn hugetlb(range: Range<usize>, pages: Pages, node: Option<u32>) -> Result<Pages
     Ok(pages)
 }
 
-fn place(range: Range<usize>, node: Option<u32>) {
+pub(super) fn place(range: Range<usize>, node: Option<u32>) {
     if let Some(node) = node
         && let Err(errno) = memory::prefer_node(range, node)
     {

@@ -14,6 +14,8 @@ pub(crate) enum Failure {
     Addresses { wanted: usize, heap: usize },
     Occupied { offset: usize, len: usize, heap: usize },
     Foreign,
+    NoFile(Errno),
+    FileSize { wanted: usize, limit: usize },
     Locked { wanted: usize },
     Commit { wanted: usize, errno: Errno },
     NoTransparent(&'static str),
@@ -77,6 +79,17 @@ impl fmt::Display for Failure {
                 Size(heap)
             ),
             Self::Foreign => f.write_str("something else is mapped inside the heap; see /proc/PID/maps."),
+            Self::NoFile(errno) => write!(
+                f,
+                "the kernel gave no file for a shared arena (memfd_create: {errno}). Check `ulimit -n`, and the \
+                 container's seccomp profile."
+            ),
+            Self::FileSize { wanted, limit } => write!(
+                f,
+                "a shared arena needs a file of {}, but `ulimit -f` is {}. Raise that, or lower the arena's limit.",
+                Size(wanted),
+                Size(limit)
+            ),
             Self::Locked { wanted } => write!(
                 f,
                 "the program has called mlockall(MCL_FUTURE), so all memory counts against the memlock limit, \

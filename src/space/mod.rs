@@ -6,12 +6,14 @@
 mod backing;
 mod failure;
 mod holds;
+mod shared;
 mod window;
 
 use std::ops::Range;
 
 pub(crate) use failure::Failure;
 pub use holds::Hold;
+pub(crate) use shared::{FileBacking, SharedFile};
 
 use crate::gauge::Gauge;
 use crate::os::fork::Phase;
@@ -41,6 +43,8 @@ pub(crate) struct Request {
     /// Where in the heap it must be, if that matters.
     pub(crate) offset: Option<usize>,
     pub(crate) source: Source,
+    /// The file that it must be part of, if it is not anonymous.
+    pub(crate) file: Option<FileBacking>,
 }
 
 /// Where memory comes from.
@@ -57,6 +61,10 @@ struct Entry {
     claimed: Relaxed8,
     /// Non-zero once its side tables are mapped, which they then stay.
     has_tables: Relaxed8,
+    /// Non-zero while it is set aside for a [`SharedFile`].
+    is_for_file: Relaxed8,
+    /// What is mapped there: see [`shared`].
+    sharing: Relaxed8,
     /// See [`Hold`].
     holds: AtomicU32,
 }
@@ -77,7 +85,7 @@ pub(crate) struct Space {
 struct Claims {
     /// The bytes that count against the limit.
     limited: usize,
-    /// Every grain from the middle of the heap up to this one is claimed.
+    /// Every grain from the middle of the heap up to this one is claimed, or set aside for a file.
     first_vacant: usize,
 }
 
@@ -166,9 +174,10 @@ impl Space {
         let align = request.align.max(step).max(self.backer.alignment(len));
         let grains = self.claim(len, align, request)?;
         let Source { pages, numa_node, is_limited } = request.source;
-        let mapped = self
-            .map_tables(grains.clone())
-            .and_then(|()| self.backer.map(self.addresses(grains.clone()), pages, numa_node));
+        let mapped = self.map_tables(grains.clone()).and_then(|()| match request.file {
+            Some(file) => self.map_from_file(file, grains.clone(), numa_node),
+            None => self.backer.map(self.addresses(grains.clone()), pages, numa_node),
+        });
         match mapped {
             Ok(_) => self.committed.add(len),
             Err(Failure::Foreign) => self.disclaim(grains.clone(), is_limited, false),
@@ -204,12 +213,15 @@ impl Space {
         request: &Request,
     ) -> Result<Range<usize>, Failure> {
         let (count, all) = (len / GRAIN, self.size / GRAIN);
+        if let Some(file) = request.file {
+            return self.choose_in_file(file, len, align, request);
+        }
         if let Some(offset) = request.offset {
             let grains = offset / GRAIN..offset / GRAIN + count;
             let is_vacant = grains.end <= all && self.obstacle(grains.clone()).is_none();
             return is_vacant.then_some(grains).ok_or(Failure::Occupied { offset, len, heap: self.size });
         }
-        while self.entries.get(claims.first_vacant).is_some_and(|entry| entry.claimed.get() != 0) {
+        while self.entries.get(claims.first_vacant).is_some_and(Entry::is_spoken_for) {
             claims.first_vacant += 1;
         }
         for mut start in [claims.first_vacant, 0] {
@@ -234,7 +246,7 @@ impl Space {
 
     /// The last of these grains that cannot be had.
     fn obstacle(&self, grains: Range<usize>) -> Option<usize> {
-        let is_taken = |entry: &Entry| entry.claimed.get() != 0 || entry.is_held();
+        let is_taken = |entry: &Entry| entry.is_spoken_for() || entry.is_held();
         grains.rev().find(|&grain| self.entries.get(grain).is_some_and(is_taken))
     }
 
@@ -255,6 +267,8 @@ impl Space {
     /// They came from [`map`](Self::map) with this `is_limited`, and nothing uses or pins them.
     pub(crate) unsafe fn unmap(&self, grains: Range<usize>, is_limited: bool) {
         let range = self.addresses(grains.clone());
+        // SAFETY: the caller has no more use for their contents.
+        unsafe { self.leave_file(grains.clone()) };
         // SAFETY: the caller has no more use for them.
         let unmapped = unsafe { memory::unmap(range.clone()) };
         if let Err(errno) = unmapped {
@@ -277,6 +291,9 @@ impl Space {
 
     pub(crate) fn around_fork(&self, phase: Phase) {
         phase.hold(&self.claims);
+        if phase.is_child() {
+            self.disown_files();
+        }
     }
 }
 

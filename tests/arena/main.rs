@@ -9,6 +9,8 @@ mod exposed;
 mod features;
 mod limit;
 mod memory;
+mod revoke;
+mod shared;
 mod waiting;
 
 use rdma_heap::{Arena, Buffer};

@@ -185,3 +185,29 @@ fn a_waiter_gets_the_alignment_that_it_asked_for() {
     assert_eq!([by_task, by_thread].map(|buffer| buffer.as_ptr().addr() % ALIGN), [0, 0]);
     assert_mentions(&block_on(arena.alloc_aligned_async(1, 3)).unwrap_err(), &["power of two"]);
 }
+
+#[test]
+fn a_revocation_fails_every_waiter() {
+    let nic = attach(TestDevice::new()).unwrap();
+    let arena = Arena::builder().limit(MIB).expose(&nic, Access::REMOTE_WRITE).build().unwrap();
+    let _held = arena.alloc(MIB).unwrap();
+    let (task, mut first) = (Task::new(), pin!(arena.alloc_async(16)));
+    assert!(task.poll(first.as_mut()).is_pending());
+    thread::scope(|scope| {
+        let (arena, patience) = (&arena, Duration::from_secs(120));
+        let waiters = [100, 100, 5000, 200_000].map(|size| {
+            let thread = scope.spawn(move || arena.alloc_timeout(size, patience));
+            [thread, scope.spawn(move || block_on(arena.alloc_aligned_async(size, 64 * KIB)))]
+        });
+        // The outcome is the same for one that is not waiting yet.
+        thread::sleep(Duration::from_millis(100));
+        let start = Instant::now();
+        arena.revoke().unwrap();
+        assert!(task.was_woken());
+        assert_eq!(block_on(first).unwrap_err().kind(), ErrorKind::Revoked);
+        for waiter in waiters.into_iter().flatten() {
+            assert_eq!(waiter.join().unwrap().unwrap_err().kind(), ErrorKind::Revoked);
+        }
+        assert!(start.elapsed() < patience / 2, "a thread slept until its timeout");
+    });
+}

@@ -89,3 +89,17 @@ pub fn receive_into_a_static(cache: &RegistrationCache) {
 pub fn let_peers_write_a_slice(cache: &RegistrationCache, data: &mut [u8]) {
     _ = cache.expose_mut(data, Access::REMOTE_WRITE); //~ E0133
 }
+
+pub fn get_a_plain_buffer_from_a_shared_arena() -> Arena {
+    Arena::builder().limit(1 << 20).shared().build().unwrap() //~ E0308
+}
+
+pub fn borrow_what_another_process_can_write(view: &rdma_heap::ArenaView) -> &[u8] {
+    view.slice(0, 8).unwrap() //~ E0133
+}
+
+pub fn receive_twice_into_part_of_a_sink(mut sink: Sink<'_>) {
+    let part = sink.slice(..8).unwrap();
+    sink.slice(..8); //~ E0499
+    part.lkey();
+}

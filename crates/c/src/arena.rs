@@ -23,6 +23,9 @@ pub const RDMA_HEAP_PAGES_BASE: c_uint = 5;
 
 /// For an arena's `flags`: its `numa_node` is set.
 pub const RDMA_HEAP_ARENA_NUMA_NODE: c_uint = 1;
+/// For an arena's `flags`: it is in a file that other processes can map. See `rdma_heap_arena_open_file`.
+/// It needs a `limit` or a `fixed_size`. A forked child cannot allocate from it, and gets `EPERM`.
+pub const RDMA_HEAP_ARENA_SHARED: c_uint = 2;
 
 /// A pool of blocks with a limit, whose memory goes back after a burst.
 pub struct rdma_heap_arena(Store);
@@ -48,15 +51,15 @@ pub struct rdma_heap_arena_options {
     /// See `fixed_offset`, which is a multiple of this.
     pub fixed_size: usize,
     /// The devices whose peers get `access` to it. It is registered on no other.
-    /// An rkey reaches its whole region, and outlives the block that it was given out for.
+    /// An rkey reaches the other blocks too, and outlives its own, until `rdma_heap_arena_revoke`.
     pub expose: *const *mut rdma_heap_nic,
     /// How many there are in `expose`.
     pub expose_count: usize,
     /// The peers' rights: `RDMA_HEAP_REMOTE_` flags.
     pub access: c_uint,
-    /// One of `RDMA_HEAP_PAGES_`, which gives it regions of its own.
+    /// One of `RDMA_HEAP_PAGES_`, which gives it memory of its own.
     pub pages: c_uint,
-    /// Gives it regions of its own on this node, if `flags` has `RDMA_HEAP_ARENA_NUMA_NODE`.
+    /// Gives it memory of its own on this node, if `flags` has `RDMA_HEAP_ARENA_NUMA_NODE`.
     pub numa_node: c_uint,
     /// `RDMA_HEAP_ARENA_` flags.
     pub flags: c_uint,
@@ -90,13 +93,14 @@ impl rdma_heap_arena_options {
                 )));
             }
         };
-        match (self.flags, self.numa_node) {
+        match (self.flags & !RDMA_HEAP_ARENA_SHARED, self.numa_node) {
             (0, 0) => Ok(builder),
             (0, _) => Err(Failure::invalid("`numa_node` needs RDMA_HEAP_ARENA_NUMA_NODE in `flags`.")),
             (RDMA_HEAP_ARENA_NUMA_NODE, node) => Ok(builder.numa_node(node)),
-            (flags, _) => {
-                Err(Failure::invalid(format_args!("`flags` is {flags:#x}, not made of RDMA_HEAP_ARENA_*.")))
-            }
+            _ => Err(Failure::invalid(format_args!(
+                "`flags` is {:#x}, not made of RDMA_HEAP_ARENA_*.",
+                self.flags
+            ))),
         }
     }
 
@@ -105,7 +109,9 @@ impl rdma_heap_arena_options {
     unsafe fn build(&self) -> Result<Store, Failure> {
         // SAFETY: the caller's promise.
         let (builder, access) = (unsafe { self.builder() }?, checked_rights(self.access)?);
+        let is_shared = self.flags & RDMA_HEAP_ARENA_SHARED != 0;
         match (self.expose_count, access.is_remote()) {
+            (0, false) if is_shared => return Ok(Store::Exposed(builder.shared().build()?)),
             (0, false) => return Ok(Store::Local(builder.build()?)),
             (0, true) => return Err(Failure::invalid("remote `access` needs a device in `expose`.")),
             // SAFETY: the caller's promise.
@@ -117,11 +123,19 @@ impl rdma_heap_arena_options {
         for index in 1..self.expose_count {
             exposed = either!(&nic(index)?.0, nic => exposed.expose(&nic.attachment, access));
         }
-        Ok(Store::Exposed(exposed.build()?))
+        Ok(Store::Exposed(if is_shared { exposed.shared() } else { exposed }.build()?))
     }
 }
 
 impl rdma_heap_arena {
+    /// Fails for a local arena, with these words.
+    pub(crate) fn exposed(&self, otherwise: &str) -> Result<&ExposedArena, Failure> {
+        match &self.0 {
+            Store::Local(_) => Err(Failure::invalid(otherwise)),
+            Store::Exposed(arena) => Ok(arena),
+        }
+    }
+
     pub(crate) fn stats(&self) -> ArenaStats {
         match &self.0 {
             Store::Local(arena) => arena.stats(),
@@ -198,6 +212,23 @@ unsafe fn alloc(
             Store::Local(arena) => raw::alloc_in(arena, layout(size, align)?, timeout),
             Store::Exposed(arena) => raw::alloc_in(arena, layout(size, align)?, timeout),
         }?)
+    })
+}
+
+/// Ends every rkey of an exposed arena now. Its blocks keep their bytes, and allocating from it fails
+/// with `EKEYREVOKED` from then on.
+///
+/// The local keys end too. `rdma_heap_register` gives new ones, with no right for peers. If this fails, a
+/// device refused to let go, and its peers keep their access.
+///
+/// # Safety
+/// `arena` has not been destroyed, and no transfer of ours is using its keys.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rdma_heap_arena_revoke(arena: *mut rdma_heap_arena) -> c_int {
+    status(|| {
+        // SAFETY: it is null or alive.
+        let arena = unsafe { required(arena, "arena") }?;
+        Ok(arena.exposed("this arena is local, and has no rkeys to revoke.")?.revoke()?)
     })
 }
 

@@ -58,6 +58,7 @@ impl From<Error> for Failure {
             ErrorKind::PortDown => libc::ENETDOWN,
             ErrorKind::Unsupported => libc::EOPNOTSUPP,
             ErrorKind::Forked => libc::EPERM,
+            ErrorKind::Revoked => libc::EKEYREVOKED,
             _ => error.raw_os_error().filter(|&errno| errno > 0).unwrap_or(libc::EIO),
         };
         Self::new(errno, error)

@@ -13,6 +13,7 @@ mod nic;
 
 mod arena;
 mod fabric;
+mod shared;
 mod verbs;
 
 mod stats;
@@ -22,5 +23,6 @@ pub use blocks::*;
 pub use boundary::rdma_heap_last_error;
 pub use fabric::*;
 pub use nic::*;
+pub use shared::*;
 pub use stats::*;
 pub use verbs::*;

@@ -80,6 +80,30 @@ static void an_exposed_arena_has_keys_of_its_own(void) {
     rdma_heap_arena_destroy(arena);
 }
 
+static void a_tenant_pins_what_it_uses_and_nothing_after_a_revocation(void) {
+    rdma_heap_nic *tenant;
+    rdma_heap_arena *arena;
+    rdma_heap_keys before, after;
+    rdma_heap_arena_options options = {
+        .limit = 32 << 10, .expose = &tenant, .expose_count = 1, .access = RDMA_HEAP_REMOTE_WRITE};
+    struct ibv_pd *pd = ibv_alloc_pd(ibv_open_device(*ibv_get_device_list(NULL)));
+    rdma_heap_trim();
+    size_t others = pinned();
+    CHECK(rdma_heap_attach_lazily(pd, &tenant) == 0 && pinned() == others);
+    CHECK(rdma_heap_arena_create(&options, sizeof options, &arena) == 0);
+    char *mailbox = memset(rdma_heap_arena_alloc(arena, 4096, 0), 7, 4096);
+    CHECK(rdma_heap_register(tenant, mailbox, 4096, 0, &before) == 0 && pinned() == others + (64 << 10));
+    rdma_heap_release(&before);
+
+    CHECK(rdma_heap_arena_revoke(arena) == 0 && pinned() == others && is_filled(mailbox, 7, 4096));
+    NO_BLOCK(rdma_heap_arena_alloc(arena, 4096, 0), EKEYREVOKED, "revoked");
+    CHECK(rdma_heap_register(tenant, mailbox, 4096, 0, &after) == 0 && pinned() > others);
+    rdma_heap_release(&after);
+    rdma_heap_free(mailbox);
+    rdma_heap_arena_destroy(arena);
+    CHECK(rdma_heap_detach(tenant) == 0 && ibv_dealloc_pd(pd) == 0);
+}
+
 static void bad_ranges_and_flags_are_errors(void) {
     static const char constant[] = "read-only";
     rdma_heap_keys keys;
@@ -116,6 +140,7 @@ int main(void) {
     long before = kernel_registrations();
     CHECK(rdma_heap_attach(pd, &nic) == 0 && kernel_registrations() == before + 1);
     the_heap_is_registered_once();
+    a_tenant_pins_what_it_uses_and_nothing_after_a_revocation();
     foreign_memory_is_cached_until_it_is_unmapped();
     remote_rights_end_with_their_keys();
     an_exposed_arena_has_keys_of_its_own();

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{State, Urgency, Zone, units_of};
+use super::{Profile, State, Urgency, Zone, units_of};
 use crate::os::{Guard, clock};
 use crate::pool::class::{Fit, UNIT, UNITS_PER_GRAIN};
 use crate::settings::Pages;
@@ -98,10 +98,10 @@ impl Zone {
     }
 
     fn map(&self, Growth { fit, wanted, offset }: Growth) -> Result<(Range<usize>, Pages), Failure> {
-        let source = self.lock().profile.source;
+        let Profile { source, file, .. } = self.lock().profile;
         let within = fit.window().map(|units| units * UNIT);
         let request =
-            Request { least: fit.bytes(), wanted, align: fit.align_bytes(), within, offset, source };
+            Request { least: fit.bytes(), wanted, align: fit.align_bytes(), within, offset, source, file };
         let (grains, pages) = self.tables.space.map(request)?;
         // One more, for a fence at the end.
         let entries = grains.start..(grains.end + 1).min(self.tables.space.size() / GRAIN);

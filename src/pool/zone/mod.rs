@@ -18,6 +18,7 @@ mod list;
 mod pins;
 mod place;
 mod release;
+mod remote;
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize, Ordering::Relaxed};
@@ -33,14 +34,14 @@ use super::class::{UNIT, UNITS_PER_GRAIN};
 use super::tables::Tables;
 use super::tree::Tree;
 use crate::os::{Guard, Lock, RelaxedUsize, UPKEEP, clock};
-use crate::space::{GRAIN, Source};
+use crate::space::{FileBacking, GRAIN, Source};
 
 /// Whose a zone is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Purpose {
     /// The global pool's, or an arena's for which any memory would do.
     Local,
-    /// An arena's, with pages, a node or an offset of its choice.
+    /// An arena's, with pages, a node, an offset or a file of its choice.
     Placed,
     /// An arena's that peers can reach through the attachments that it names.
     Exposed,
@@ -53,6 +54,8 @@ pub(crate) enum Purpose {
 pub(crate) struct Profile {
     pub(crate) purpose: Purpose,
     pub(crate) source: Source,
+    /// The file that its grains are mapped from, for as long as it has an owner.
+    pub(crate) file: Option<FileBacking>,
     /// Only this much of each grain is used. Less than all is for an arena that is far smaller than one.
     pub(crate) usable: usize,
     /// The pages of its permanent grains stay even when they are idle.
@@ -74,6 +77,7 @@ impl Profile {
         Self {
             purpose,
             source,
+            file: None,
             usable: GRAIN,
             keeps_pages: false,
             registers_whole: false,
@@ -113,6 +117,7 @@ pub(crate) struct State {
     has_owner: bool,
     /// Its owner is going, and nothing more may be registered.
     is_closed: bool,
+    remote: remote::Rights,
     free: Tree,
     /// Grains. Every one of the zone's is in here, among other zones'.
     bounds: Range<usize>,
@@ -210,6 +215,7 @@ impl State {
             profile,
             has_owner: true,
             is_closed: false,
+            remote: remote::Rights::default(),
             free: Tree::new(tables),
             bounds: 0..0,
             permanent: 0..0,

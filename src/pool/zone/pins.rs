@@ -19,6 +19,8 @@ pub(crate) struct Pin {
     grains: Range<usize>,
     /// It is for a registration that serves every block in it, so it has a fence at each end.
     is_fenced: bool,
+    /// Peers can reach the grains. See [`State::count_as_remote`].
+    pub(super) is_remote: bool,
     process: Process,
 }
 
@@ -139,7 +141,7 @@ impl State {
         if is_fenced && grains.clone().any(|number| self.grain(number).is_open()) {
             self.open(grains.start);
         }
-        Some(Pin { zone: self.zone(), grains, is_fenced, process })
+        Some(Pin { zone: self.zone(), grains, is_fenced, is_remote: false, process })
     }
 
     fn count_pin(&mut self, grains: &Range<usize>, is_fenced: bool, change: i32) {
@@ -262,6 +264,7 @@ impl State {
 
     /// In a forked child, whose pages are copies that no device has pinned.
     fn forget_pins(&mut self) {
+        self.remote.pins = 0;
         for number in self.bounds.clone() {
             if let Some(grain) = self.own(number) {
                 self.edit(grain, |grain| grain.pins.set(0));
@@ -303,6 +306,7 @@ impl Drop for Pin {
         if self.process.is_current() {
             let mut state = self.zone.lock();
             state.count_pin(&self.grains, self.is_fenced, -1);
+            state.remote.pins -= usize::from(self.is_remote);
             // Its idle pages may go now.
             self.zone.call_upkeep();
         }

@@ -236,10 +236,9 @@ impl Tables {
     /// # Safety
     /// The grains' contents are dead, and they are marked as `Dropping`.
     unsafe fn purge(&self, grains: Range<usize>) -> bool {
-        let range = self.space.addresses(grains);
-        memory::announce_unmapping(range.clone());
+        memory::announce_unmapping(self.space.addresses(grains.clone()));
         // SAFETY: nobody needs the contents, and the mark keeps devices away.
-        let purged = unsafe { memory::discard(range) };
+        let purged = unsafe { self.space.discard(grains) };
         if let Err(errno) = purged {
             notice::once!(
                 Other,

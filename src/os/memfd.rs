@@ -1,0 +1,114 @@
+//! A file in memory whose size nobody can change, and the pages behind it.
+
+use std::ops::Range;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+
+use super::notice::Line;
+use super::{Errno, memory};
+
+/// The kernel takes a name of at most 249 bytes.
+const LONGEST_NAME: usize = 200;
+
+/// Makes a file of `len` bytes, on hugetlb pages of this size if one is given. `name` shows in `/proc`.
+pub(crate) fn create(name: &str, len: usize, hugetlb: Option<usize>) -> Result<OwnedFd, Errno> {
+    let name = name.split('\0').next().unwrap_or_default();
+    let name = Line::new(format_args!("rdma-heap:{}", &name[..name.floor_char_boundary(LONGEST_NAME)]));
+    let pages = hugetlb.map_or(0, |page| libc::MFD_HUGETLB | page.ilog2() << libc::MFD_HUGE_SHIFT);
+    let flags = libc::MFD_CLOEXEC | libc::MFD_ALLOW_SEALING | pages;
+    // SAFETY: the name is terminated, and the result is a new descriptor or -1.
+    let create = |flags| unsafe { adopt(libc::memfd_create(name.as_c_str().as_ptr(), flags)) };
+    // Linux 6.3 can be set to demand this flag, and older ones refuse it.
+    let file = match create(flags | libc::MFD_NOEXEC_SEAL) {
+        Err(Errno(libc::EINVAL)) => create(flags),
+        created => created,
+    }?;
+    // The last seal keeps others from adding one against writes, which would stop us mapping and freeing pages.
+    let seals = libc::F_SEAL_SHRINK | libc::F_SEAL_GROW | libc::F_SEAL_SEAL;
+    // SAFETY: these take no pointer, and the file is ours alone.
+    unsafe {
+        // Or any user who is sent a read-only descriptor could open it again for writing.
+        Errno::check(libc::fchmod(file.as_raw_fd(), 0o600))?;
+        Errno::check(libc::ftruncate(file.as_raw_fd(), len as libc::off_t))?;
+        Errno::check(libc::fcntl(file.as_raw_fd(), libc::F_ADD_SEALS, seals))?;
+    }
+    Ok(file)
+}
+
+/// # Safety
+/// `descriptor` has just been returned by a call that opens one, or that failed and set `errno`.
+unsafe fn adopt(descriptor: RawFd) -> Result<OwnedFd, Errno> {
+    Errno::check(descriptor)?;
+    // SAFETY: it is open, and nothing else has it yet.
+    Ok(unsafe { OwnedFd::from_raw_fd(descriptor) })
+}
+
+pub(crate) fn reopen_read_only(file: BorrowedFd<'_>) -> Result<OwnedFd, Errno> {
+    let path = Line::new(format_args!("/proc/thread-self/fd/{}", file.as_raw_fd()));
+    // SAFETY: the path is terminated, and the result is a new descriptor or -1.
+    unsafe { adopt(libc::open(path.as_c_str().as_ptr(), libc::O_RDONLY | libc::O_CLOEXEC)) }
+}
+
+pub(crate) fn cannot_shrink(file: BorrowedFd<'_>) -> bool {
+    // SAFETY: takes no pointer.
+    let seals = unsafe { libc::fcntl(file.as_raw_fd(), libc::F_GET_SEALS) };
+    seals >= 0 && seals & libc::F_SEAL_SHRINK != 0
+}
+
+pub(crate) fn is_writable(file: BorrowedFd<'_>) -> bool {
+    // SAFETY: takes no pointer.
+    unsafe { libc::fcntl(file.as_raw_fd(), libc::F_GETFL) & libc::O_ACCMODE == libc::O_RDWR }
+}
+
+/// Maps the file from `offset` on at exactly these addresses, with no access yet. `EEXIST` means that something
+/// is there. Hugetlb pages are not set aside: the caller faults them in.
+pub(crate) fn map(file: RawFd, offset: usize, range: Range<usize>) -> Result<(), Errno> {
+    let flags = libc::MAP_SHARED | libc::MAP_FIXED_NOREPLACE | libc::MAP_NORESERVE;
+    let start = memory::pointer(range.start).cast();
+    // SAFETY: with `MAP_FIXED_NOREPLACE`, a new mapping disturbs no other.
+    let mapped =
+        unsafe { libc::mmap(start, range.len(), libc::PROT_NONE, flags, file, offset as libc::off_t) };
+    if mapped == libc::MAP_FAILED {
+        return Err(Errno::last());
+    }
+    let mapped = mapped.expose_provenance();
+    if mapped != range.start {
+        // SAFETY: just mapped, by a kernel that took the address as a hint.
+        _ = unsafe { memory::unmap(mapped..mapped + range.len()) };
+        return Err(Errno(libc::EEXIST));
+    }
+    Ok(())
+}
+
+/// Frees the pages of these bytes of the file, which then read as zeros in every process.
+///
+/// # Safety
+/// Their contents are dead.
+pub(crate) unsafe fn punch(file: RawFd, bytes: Range<usize>) -> Result<(), Errno> {
+    let mode = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
+    // SAFETY: nobody needs the bytes that this turns to zero.
+    Errno::check(unsafe {
+        libc::fallocate(file, mode, bytes.start as libc::off_t, bytes.len() as libc::off_t)
+    })
+}
+
+/// As [`punch`], through a mapping. `MADV_DONTNEED` would leave the pages in the file, and their bytes too.
+///
+/// # Safety
+/// The range is the caller's mapping of a file, and its contents are dead.
+pub(crate) unsafe fn punch_mapped(range: Range<usize>) -> Result<(), Errno> {
+    let start = memory::pointer(range.start).cast();
+    // SAFETY: nobody needs the bytes that this turns to zero.
+    let remove = || Errno::check(unsafe { libc::madvise(start, range.len(), libc::MADV_REMOVE) });
+    match remove() {
+        // The program has called `mlockall`. The range is locked again, for the pages that it gets later.
+        Err(Errno(libc::EINVAL)) => {
+            // SAFETY: unlocking changes no byte.
+            Errno::check(unsafe { libc::munlock(start, range.len()) })?;
+            let removed = remove();
+            // SAFETY: nor does locking.
+            unsafe { libc::mlock2(start, range.len(), libc::MLOCK_ONFAULT) };
+            removed
+        }
+        removed => removed,
+    }
+}

@@ -1,0 +1,38 @@
+//! Whether peers can reach a zone.
+//!
+//! A registration with remote rights counts from before the device is asked until it has let go, and for good
+//! if it fails to. None is begun in a revoked zone. So a count of zero there means that no peer gets in again.
+
+use super::{Pin, Purpose, State};
+
+#[derive(Default)]
+pub(super) struct Rights {
+    pub(super) pins: usize,
+    is_revoked: bool,
+}
+
+impl State {
+    /// Whether its rights are its arena's to give, and not any attachment's.
+    pub(crate) fn is_exposed(&self) -> bool {
+        matches!(self.profile.purpose, Purpose::Exposed | Purpose::ExposedLazily) && !self.is_revoked()
+    }
+
+    pub(crate) fn revoke(&mut self) {
+        self.remote.is_revoked = true;
+    }
+
+    pub(crate) fn is_revoked(&self) -> bool {
+        self.remote.is_revoked
+    }
+
+    pub(crate) fn count_as_remote(&mut self, pin: &mut Pin) {
+        debug_assert!(!pin.is_remote && !self.is_revoked());
+        pin.is_remote = true;
+        self.remote.pins += 1;
+    }
+
+    /// The registrations through which peers can reach it.
+    pub(crate) fn remote_pins(&self) -> usize {
+        self.remote.pins
+    }
+}
