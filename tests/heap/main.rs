@@ -8,6 +8,7 @@ mod fork;
 mod hostile_device;
 mod layouts;
 mod lazily;
+mod process;
 mod raw;
 mod release;
 mod segments;
