@@ -42,7 +42,7 @@ pub fn attach<D: Device>(device: D) -> Result<Attachment<D>, Error> {
 /// Like [`attach`], but registers nothing until it is asked, so that a protection domain for each tenant costs
 /// what that tenant uses.
 ///
-/// [`locate`](Attachment::locate) registers the 2 MiB around its first block, and later at most as much again as
+/// [`locate`](Attachment::locate) registers the 2 MiB around its first block, and widens later ones by no more than
 /// is pinned already. That goes for the buffers of local arenas too, so locating one may block. An arena that is
 /// [exposed](ArenaBuilder::expose) on this attachment is registered as it grows, as on any other.
 ///
