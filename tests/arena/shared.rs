@@ -235,11 +235,9 @@ fn a_file_that_cannot_be_had_is_an_error_that_names_the_cause() {
         assert_mentions(&Arena::builder().shared().build().unwrap_err(), &["no limit"]);
         assert_mentions(&build(usize::MAX - 1).unwrap_err(), &["Ask for less"]);
         let lower = |resource, most| {
+            let limit = libc::rlimit { rlim_cur: most, rlim_max: most };
             // SAFETY: reads one `rlimit`.
-            assert_eq!(
-                unsafe { libc::setrlimit(resource, &libc::rlimit { rlim_cur: most, rlim_max: most }) },
-                0
-            );
+            assert_eq!(unsafe { libc::setrlimit(resource, &limit) }, 0);
         };
         lower(libc::RLIMIT_FSIZE, 16 << 20);
         assert_mentions(&build(64 * MIB).unwrap_err(), &["128 MiB", "ulimit -f", "16 MiB"]);
