@@ -1,24 +1,30 @@
 //! Arenas: a pool with a limit, an access level and owned buffers.
 //!
-//! An arena has memory registered before it puts a buffer there, so locating a buffer never makes a system call.
+//! An arena has memory registered before it puts a buffer there, so locating a buffer never makes a system call,
+//! unless the attachment is lazy.
 
 #[cfg(feature = "allocator-api2")]
 mod allocator;
 mod block;
 mod buffer;
 mod builder;
+mod equality;
 mod exposed;
 mod growth;
 mod list;
+mod memfd;
 mod plan;
+mod revoke;
 mod shards;
 mod shared;
 mod stats;
 mod store;
 #[cfg(feature = "bytemuck")]
 mod typed;
+mod view;
 mod waiters;
 mod waiting;
+mod words;
 
 use std::alloc::Layout;
 use std::fmt;
@@ -34,7 +40,9 @@ pub use shared::SharedBuffer;
 pub use stats::ArenaStats;
 #[cfg(feature = "bytemuck")]
 pub use typed::TypedBuffer;
+pub use view::ArenaView;
 
+use crate::device::within;
 use crate::error::Error;
 use crate::pool::Owner;
 use block::layout;
@@ -63,7 +71,7 @@ pub struct Arena<B = Buffer> {
     buffers: PhantomData<fn() -> B>,
 }
 
-/// An arena that peers can reach. See [`ArenaBuilder::expose`].
+/// An arena that peers or other processes can reach. See [`ArenaBuilder::expose`] and [`ArenaBuilder::shared`].
 pub type ExposedArena = Arena<ExposedBuffer>;
 
 mod sealed {
@@ -137,7 +145,15 @@ impl<B: BufferKind> Arena<B> {
     /// # Errors
     /// [`TimedOut`](crate::ErrorKind::TimedOut) in place of `ArenaFull`.
     pub fn alloc_timeout(&self, bytes: usize, timeout: Duration) -> Result<B, Error> {
-        Ok(B::from_block(self.handle.alloc_timeout(layout(bytes, 1)?, timeout)?, bytes))
+        self.alloc_aligned_timeout(bytes, 1, timeout)
+    }
+
+    /// Like [`alloc_timeout`](Self::alloc_timeout), at a multiple of `align`, which is a power of two.
+    ///
+    /// # Errors
+    /// As for `alloc_timeout`.
+    pub fn alloc_aligned_timeout(&self, bytes: usize, align: usize, timeout: Duration) -> Result<B, Error> {
+        Ok(B::from_block(self.handle.alloc_timeout(layout(bytes, align)?, timeout)?, bytes))
     }
 
     /// Like [`alloc`](Self::alloc), but at the limit it waits for a buffer to be freed. It works on
@@ -147,7 +163,15 @@ impl<B: BufferKind> Arena<B> {
     /// # Errors
     /// As for `alloc`, but never `ArenaFull`.
     pub async fn alloc_async(&self, bytes: usize) -> Result<B, Error> {
-        Ok(B::from_block(self.handle.alloc_async(layout(bytes, 1)?).await?, bytes))
+        self.alloc_aligned_async(bytes, 1).await
+    }
+
+    /// Like [`alloc_async`](Self::alloc_async), at a multiple of `align`, which is a power of two.
+    ///
+    /// # Errors
+    /// As for `alloc_async`.
+    pub async fn alloc_aligned_async(&self, bytes: usize, align: usize) -> Result<B, Error> {
+        Ok(B::from_block(self.handle.alloc_async(layout(bytes, align)?).await?, bytes))
     }
 }
 
@@ -166,6 +190,11 @@ impl<B> Arena<B> {
     pub(crate) fn alloc_block(&self, layout: Layout, timeout: Option<Duration>) -> Result<Block, Error> {
         timeout
             .map_or_else(|| self.handle.alloc(layout), |timeout| self.handle.alloc_timeout(layout, timeout))
+    }
+
+    /// Where an address is in the file of a shared arena.
+    pub(crate) fn offset_in_file(&self, address: usize) -> Result<usize, Error> {
+        self.handle.offset_in_file(address)
     }
 
     /// Whether the page map's owner of a block is this arena.
@@ -210,19 +239,3 @@ macro_rules! wr_id_conversions {
     };
 }
 use wr_id_conversions;
-
-/// The part of `0..len` that `range` names, if it is inside.
-fn within(range: impl std::ops::RangeBounds<usize>, len: usize) -> Option<std::ops::Range<usize>> {
-    use std::ops::Bound::{Excluded, Included, Unbounded};
-    let start = match range.start_bound() {
-        Included(&start) => start,
-        Excluded(&start) => start.checked_add(1)?,
-        Unbounded => 0,
-    };
-    let end = match range.end_bound() {
-        Included(&end) => end.checked_add(1)?,
-        Excluded(&end) => end,
-        Unbounded => len,
-    };
-    (start <= end && end <= len).then_some(start..end)
-}

@@ -1,9 +1,11 @@
 //! Ending registrations of the heap.
 //!
 //! A key stays valid for as long as its block and its attachment live. So a registration ends only when its
-//! grains are empty, as seen under their zone's lock, or when its attachment or its arena has gone.
+//! grains are empty, as seen under their zone's lock, or when its attachment or its arena has gone, or when
+//! the arena is revoked.
 
 use std::ptr;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::table::{self, Call, KeyTable, Record, Stage};
 use crate::device::Device;
@@ -29,6 +31,8 @@ pub(crate) enum Cause {
     Outgrown(&'static Zone, usize),
     /// All in a zone that is closed.
     Closing(&'static Zone),
+    /// Those with remote rights in a zone that is revoked.
+    Revoking(&'static Zone),
     /// All.
     Detach,
 }
@@ -40,8 +44,10 @@ enum Verdict {
 }
 
 impl Cause {
-    fn concerns(self, zone: &Zone) -> bool {
+    fn concerns<D: Device>(self, record: &Record<D>) -> bool {
+        let zone = record.zone;
         match self {
+            Self::Revoking(chosen) => ptr::eq(chosen, zone) && record.access.is_remote(),
             Self::TrimZone(chosen) | Self::Outgrown(chosen, _) | Self::Closing(chosen) => {
                 ptr::eq(chosen, zone)
             }
@@ -51,7 +57,7 @@ impl Cause {
 
     /// Whether the caller counts on every registration concerned having ended.
     fn is_final(self) -> bool {
-        matches!(self, Self::Closing(_) | Self::Detach)
+        matches!(self, Self::Closing(_) | Self::Revoking(_) | Self::Detach)
     }
 }
 
@@ -68,7 +74,7 @@ impl<D: Device> KeyTable<D> {
             let mut records = self.records.lock();
             records.is_closed |= matches!(cause, Cause::Detach);
             let from = records.position(next_id);
-            let Some(record) = records.list[from..].iter_mut().find(|it| cause.concerns(it.zone)) else {
+            let Some(record) = records.list[from..].iter_mut().find(|it| cause.concerns(it)) else {
                 break;
             };
             next_id = record.id + 1;
@@ -93,7 +99,8 @@ impl<D: Device> KeyTable<D> {
                 }
                 Verdict::Goes => {}
             }
-            let (id, grains, is_empty) = (record.id, record.grains.clone(), !matches!(cause, Cause::Detach));
+            let (id, grains, is_empty) =
+                (record.id, record.grains.clone(), !matches!(cause, Cause::Detach | Cause::Revoking(_)));
             self.clear_slots(grains.clone());
             let is_held = is_empty && zone.begin_withdrawal(&grains);
             let stage = std::mem::replace(&mut record.stage, Stage::Deregistering);
@@ -112,14 +119,21 @@ impl<D: Device> KeyTable<D> {
         (is_more_to_come, result)
     }
 
+    /// A sparing attachment has no more of the first region than it uses, or has reserved.
+    fn lets_first_region_go(&self, zone: &State, cause: Cause) -> bool {
+        let is_awaited = matches!(cause, Cause::Age | Cause::Outgrown(..)) && self.has_reserved.load(Relaxed);
+        self.terms.is_sparing(zone) && ptr::eq(zone.zone(), self.global.zone) && !is_awaited
+    }
+
     fn judge(&self, record: &Record<D>, since: u64, zone: &State, cause: Cause) -> Verdict {
         if cause.is_final() {
             return Verdict::Goes;
         }
         let Some(empty_since) = zone.empty_since(&record.grains) else { return Verdict::Stays };
-        let is_permanent = zone.permanent_grains().contains(&record.grains.start);
+        let is_permanent =
+            zone.permanent_grains().contains(&record.grains.start) && !self.lets_first_region_go(zone, cause);
         let is_wanted = match cause {
-            Cause::Shortage => is_permanent && !self.terms.lazy,
+            Cause::Shortage => is_permanent && !self.terms.for_library,
             Cause::Age => is_permanent || zone.is_awaited(&record.grains),
             Cause::Outgrown(_, len) => {
                 is_permanent || zone.is_awaited(&record.grains) || record.grains.len() >= len

@@ -6,12 +6,14 @@
 mod backing;
 mod failure;
 mod holds;
+mod shared;
 mod window;
 
 use std::ops::Range;
 
 pub(crate) use failure::Failure;
 pub use holds::Hold;
+pub(crate) use shared::{FileBacking, SharedFile};
 
 use crate::gauge::Gauge;
 use crate::os::fork::Phase;
@@ -41,6 +43,8 @@ pub(crate) struct Request {
     /// Where in the heap it must be, if that matters.
     pub(crate) offset: Option<usize>,
     pub(crate) source: Source,
+    /// The file that it must be part of, if it is not anonymous.
+    pub(crate) file: Option<FileBacking>,
 }
 
 /// Where memory comes from.
@@ -57,6 +61,10 @@ struct Entry {
     claimed: Relaxed8,
     /// Non-zero once its side tables are mapped, which they then stay.
     has_tables: Relaxed8,
+    /// Non-zero while it is set aside for a [`SharedFile`].
+    is_for_file: Relaxed8,
+    /// What is mapped there: see [`shared`].
+    sharing: Relaxed8,
     /// See [`Hold`].
     holds: AtomicU32,
 }
@@ -77,7 +85,7 @@ pub(crate) struct Space {
 struct Claims {
     /// The bytes that count against the limit.
     limited: usize,
-    /// Every grain from the middle of the heap up to this one is claimed.
+    /// Every grain from the middle of the heap up to this one is claimed, or set aside for a file.
     first_vacant: usize,
 }
 
@@ -168,7 +176,11 @@ impl Space {
         let Source { pages, numa_node, is_limited } = request.source;
         let mut is_stuck = false;
         // Tables stay for good, so they come last: a huge request that is refused must leave none.
-        let mapped = self.backer.map(self.addresses(grains.clone()), pages, numa_node).and_then(|pages| {
+        let mapped = match request.file {
+            Some(file) => self.map_from_file(file, grains.clone(), numa_node),
+            None => self.backer.map(self.addresses(grains.clone()), pages, numa_node),
+        };
+        let mapped = mapped.and_then(|pages| {
             // SAFETY: just mapped, and shown to nobody.
             let undo =
                 |_: &Failure| is_stuck = unsafe { memory::unmap(self.addresses(grains.clone())) }.is_err();
@@ -209,12 +221,15 @@ impl Space {
         request: &Request,
     ) -> Result<Range<usize>, Failure> {
         let (count, all) = (len / GRAIN, self.size / GRAIN);
+        if let Some(file) = request.file {
+            return self.choose_in_file(file, len, align, request);
+        }
         if let Some(offset) = request.offset {
             let grains = offset / GRAIN..offset / GRAIN + count;
             let is_vacant = grains.end <= all && self.obstacle(grains.clone()).is_none();
             return is_vacant.then_some(grains).ok_or(Failure::Occupied { offset, len, heap: self.size });
         }
-        while self.entries.get(claims.first_vacant).is_some_and(|entry| entry.claimed.get() != 0) {
+        while self.entries.get(claims.first_vacant).is_some_and(Entry::is_spoken_for) {
             claims.first_vacant += 1;
         }
         for mut start in [claims.first_vacant, 0] {
@@ -239,7 +254,7 @@ impl Space {
 
     /// The last of these grains that cannot be had.
     fn obstacle(&self, grains: Range<usize>) -> Option<usize> {
-        let is_taken = |entry: &Entry| entry.claimed.get() != 0 || entry.is_held();
+        let is_taken = |entry: &Entry| entry.is_spoken_for() || entry.is_held();
         grains.rev().find(|&grain| self.entries.get(grain).is_some_and(is_taken))
     }
 
@@ -260,6 +275,8 @@ impl Space {
     /// They came from [`map`](Self::map) with this `is_limited`, and nothing uses or pins them.
     pub(crate) unsafe fn unmap(&self, grains: Range<usize>, is_limited: bool) {
         let range = self.addresses(grains.clone());
+        // SAFETY: the caller has no more use for their contents.
+        unsafe { self.leave_file(grains.clone()) };
         // SAFETY: the caller has no more use for them.
         let unmapped = unsafe { memory::unmap(range.clone()) };
         if let Err(errno) = unmapped {
@@ -282,6 +299,9 @@ impl Space {
 
     pub(crate) fn around_fork(&self, phase: Phase) {
         phase.hold(&self.claims);
+        if phase.is_child() {
+            self.disown_files();
+        }
     }
 }
 

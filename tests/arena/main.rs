@@ -4,10 +4,13 @@
 mod support;
 
 mod buffers;
+mod equality;
 mod exposed;
 mod features;
 mod limit;
 mod memory;
+mod revoke;
+mod shared;
 mod waiting;
 
 use rdma_heap::{Arena, Buffer};

@@ -19,6 +19,8 @@ pub(crate) struct Pin {
     grains: Range<usize>,
     /// It is for a registration that serves every block in it, so it has a fence at each end.
     is_fenced: bool,
+    /// Peers can reach the grains. See [`State::count_as_remote`].
+    pub(super) is_remote: bool,
     process: Process,
 }
 
@@ -77,7 +79,7 @@ impl State {
     }
 
     /// Widens a block's grains over their neighbours, to at most `most` in all and within `bounds`, so that
-    /// those need no registration of their own. Each end moves only to where no block straddles.
+    /// those need no registration of their own. Each end moves to where no block straddles, if it can.
     pub(crate) fn widen(&self, own: &Range<usize>, most: usize, bounds: &Range<usize>) -> Range<usize> {
         if self.grains_per_page() > 1 {
             return own.clone();
@@ -104,7 +106,11 @@ impl State {
         let start =
             if self.is_clean(own.start) { None } else { lower_ends(room).next() }.unwrap_or(own.start);
         let reach = (own.end..(start + most).max(own.end)).take_while(|&it| may_join(it) && !is_wall(it));
-        let end = reach.map(|number| number + 1).filter(|&end| self.is_clean(end)).last().unwrap_or(own.end);
+        let ends = reach.map(|number| number + 1);
+        // The permanent grains are packed, and may have no clean place. A registration that stopped short
+        // there would overlap the next at every grain.
+        let farthest = ends.clone().last().filter(|_| is_permanent && !self.is_clean(own.end));
+        let end = ends.filter(|&end| self.is_clean(end)).last().or(farthest).unwrap_or(own.end);
         lower_ends(most.saturating_sub(end - own.start)).last().unwrap_or(start)..end
     }
 
@@ -135,7 +141,7 @@ impl State {
         if is_fenced && grains.clone().any(|number| self.grain(number).is_open()) {
             self.open(grains.start);
         }
-        Some(Pin { zone: self.zone(), grains, is_fenced, process })
+        Some(Pin { zone: self.zone(), grains, is_fenced, is_remote: false, process })
     }
 
     fn count_pin(&mut self, grains: &Range<usize>, is_fenced: bool, change: i32) {
@@ -259,6 +265,7 @@ impl State {
 
     /// In a forked child, whose pages are copies that no device has pinned.
     fn forget_pins(&mut self) {
+        self.remote.pins = 0;
         self.registrations = 0;
         for number in self.bounds.clone() {
             if let Some(grain) = self.own(number) {
@@ -301,6 +308,7 @@ impl Drop for Pin {
         if self.process.is_current() {
             let mut state = self.zone.lock();
             state.count_pin(&self.grains, self.is_fenced, -1);
+            state.remote.pins -= usize::from(self.is_remote);
             // Its idle pages may go now.
             self.zone.call_upkeep();
         }
