@@ -71,8 +71,8 @@ pub use arena::{
 };
 pub use attach::Attachment;
 pub use cache::{
-    AdoptError, Adoptable, Adopted, CacheBuilder, CacheMode, CacheStats, RawGuard, RegistrationCache,
-    SinkGuard, SourceGuard, Unwatchable,
+    AdoptError, Adoptable, Adopted, CacheBuilder, CacheMode, CacheStats, OwnedSinkGuard, OwnedSourceGuard,
+    RawGuard, RegistrationCache, SinkGuard, SourceGuard, Unwatchable,
 };
 pub use device::verbs::Verbs;
 pub use device::{Access, Descriptor, Device, Keys, Limits, RemoteKey, Sink, Source};

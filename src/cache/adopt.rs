@@ -39,6 +39,39 @@ unsafe impl<T: Copy + 'static> Adoptable for Box<[T]> {
     type Element = T;
 }
 
+// SAFETY: no holder can resize or free it while this one lives.
+unsafe impl<T: Copy + 'static> Adoptable for std::sync::Arc<[T]> {
+    type Element = T;
+}
+
+// SAFETY: its block is its own and never moves, and a slice cannot change its length.
+unsafe impl Adoptable for crate::Buffer {
+    type Element = u8;
+}
+
+// SAFETY: it keeps a `Buffer`, and its range never changes.
+unsafe impl Adoptable for crate::SharedBuffer {
+    type Element = u8;
+}
+
+// SAFETY: it is a `Buffer`.
+#[cfg(feature = "bytemuck")]
+unsafe impl<T: bytemuck::Pod> Adoptable for crate::TypedBuffer<T> {
+    type Element = T;
+}
+
+// SAFETY: it is a pointer and a length, and keeps whatever owns those bytes.
+#[cfg(feature = "bytes")]
+unsafe impl Adoptable for bytes::Bytes {
+    type Element = u8;
+}
+
+// SAFETY: as above, and a slice cannot make it reallocate.
+#[cfg(feature = "bytes")]
+unsafe impl Adoptable for bytes::BytesMut {
+    type Element = u8;
+}
+
 /// A buffer that stays registered until it is dropped or given back. From [`RegistrationCache::adopt`].
 ///
 /// It reads as a slice. Registering any part of that slice with the same cache is a hit, with no lock and
@@ -119,7 +152,7 @@ impl<B, D: Device> fmt::Debug for Adopted<B, D> {
     }
 }
 
-/// Why a buffer was not adopted, and the buffer. `?` turns it into an [`Error`].
+/// Why a buffer was not taken over, and the buffer. `?` turns it into an [`Error`].
 #[non_exhaustive]
 pub struct AdoptError<B> {
     /// The cause.

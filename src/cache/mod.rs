@@ -12,6 +12,7 @@ mod guard;
 mod journal;
 mod monitor;
 mod obtain;
+mod owned;
 mod probe;
 mod ranges;
 mod slot;
@@ -30,6 +31,7 @@ pub use adopt::{AdoptError, Adoptable, Adopted};
 pub use builder::CacheBuilder;
 pub use guard::{RawGuard, SinkGuard, SourceGuard};
 pub(crate) use monitor::check_watching;
+pub use owned::{OwnedSinkGuard, OwnedSourceGuard};
 pub use stats::{CacheMode, CacheStats, Unwatchable};
 
 use crate::Verbs;

@@ -11,6 +11,7 @@ mod freshness;
 mod mappings;
 mod model;
 mod modes;
+mod owned;
 mod race;
 mod rights;
 mod support;
