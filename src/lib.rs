@@ -27,6 +27,7 @@
 //! | Make every `Vec`, `Box` and `String` registrable | [`RdmaHeap`], [`Settings`] |
 //! | Get keys | [`attach()`], [`Attachment::locate`], [`Verbs`] or another [`Device`] |
 //! | Hold message buffers under a limit, or give peers access | [`Arena`], [`Buffer`], [`ExposedBuffer`] |
+//! | Lend a peer one buffer, and take it back | [`Attachment::grant`], [`Grant`] |
 //! | Send memory that is not the heap's | [`RegistrationCache`] |
 //! | See where memory went, and give it back | [`stats()`], [`trim`], [`should_move`] |
 //!
@@ -53,6 +54,8 @@ mod attach;
 mod arena;
 mod cache;
 
+mod grant;
+
 mod stats;
 mod upkeep;
 
@@ -78,6 +81,7 @@ pub use device::verbs::Verbs;
 pub use device::{Access, Descriptor, Device, Keys, Limits, RemoteKey, Sink, Source};
 pub use error::{Error, ErrorKind};
 pub use gauge::Usage;
+pub use grant::{Grant, GrantError, Grantable};
 pub use heap::RdmaHeap;
 pub use settings::{Pages, Settings};
 pub use stats::{DeviceStats, Stats};

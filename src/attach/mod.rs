@@ -4,6 +4,8 @@
 //! until all of the run is empty. So a look-up is three loads, and its answer is never stale.
 
 mod cover;
+mod detach;
+pub(crate) mod exact;
 mod handle;
 pub(crate) mod prefault;
 mod refusal;
@@ -242,14 +244,6 @@ impl<D: Device> Attachment<D> {
     /// If the heap cannot grow, or the memory cannot be registered.
     pub fn reserve(&self, bytes: usize) -> Result<(), Error> {
         self.handle.table.reserve(bytes)
-    }
-
-    /// Drops this handle. If it is the last, deregisters everything and reports what a drop cannot.
-    ///
-    /// # Errors
-    /// If the device refuses to deregister. That memory is then never released.
-    pub fn detach(self) -> Result<(), Error> {
-        Arc::into_inner(self.handle).map_or(Ok(()), |handle| handle.close())
     }
 
     /// Ends idle registrations of every kind, and returns whether there were any.

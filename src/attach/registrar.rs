@@ -38,6 +38,8 @@ pub(crate) struct Registrar<D: Device> {
     pub(crate) name: Arc<str>,
     pub(crate) limits: Limits,
     pub(crate) counters: Arc<Counters>,
+    /// The registrations and windows that give peers any right.
+    pub(crate) open_to_peers: AtomicUsize,
     tables: &'static Tables,
     /// The threads that are in the device's `register`.
     registering: AtomicUsize,
@@ -48,7 +50,8 @@ impl<D: Device> Registrar<D> {
     pub(super) fn new(device: D, tables: &'static Tables) -> Arc<Self> {
         let (name, limits) = (device.name().into(), device.limits());
         let (device, counters, process) = (ManuallyDrop::new(device), Arc::default(), Process::current());
-        Arc::new(Self { device, name, limits, counters, tables, registering: 0.into(), process })
+        let (open_to_peers, registering) = (0.into(), 0.into());
+        Arc::new(Self { device, name, limits, counters, open_to_peers, tables, registering, process })
     }
 
     pub(crate) fn device(&self) -> &D {
@@ -136,7 +139,8 @@ impl<D: Device> Registrar<D> {
             counters.live.fetch_add(1, Relaxed);
             counters.made.fetch_add(1, Relaxed);
         }
-        Ok(Registration { registrar: self.clone(), key, range, undo: Some((raw, pin)) })
+        self.open_to_peers.fetch_add(access.is_remote().into(), Relaxed);
+        Ok(Registration { registrar: self.clone(), key, range, access, undo: Some((raw, pin)) })
     }
 }
 
@@ -170,6 +174,7 @@ pub(crate) struct Registration<D: Device> {
     registrar: Arc<Registrar<D>>,
     pub(crate) key: D::Key,
     pub(crate) range: Range<usize>,
+    access: Access,
     undo: Option<(D::Registration, Option<Pin>)>,
 }
 
@@ -197,6 +202,7 @@ impl<D: Device> Registration<D> {
         if let Some(pin) = ManuallyDrop::into_inner(pin) {
             unpin(pin);
         }
+        self.registrar.open_to_peers.fetch_sub(self.access.is_remote().into(), Relaxed);
         for counters in [&*self.registrar.counters, &TOTALS] {
             counters.bytes.sub(self.range.len());
             counters.live.fetch_sub(1, Relaxed);

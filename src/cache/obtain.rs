@@ -6,11 +6,10 @@ use std::ops::Range;
 use super::books::Tenure;
 use super::slot::{Claim, Request};
 use super::{Shared, overlap};
-use crate::attach::{Asker, Registration};
+use crate::attach::{Asker, Registration, exact};
 use crate::device::{Access, Device};
 use crate::error::{Error, ErrorKind};
-use crate::os::{Essential, mappings, pages};
-use crate::size::Size;
+use crate::os::{Essential, pages};
 
 /// What keeps the caller's pages in place.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -128,34 +127,8 @@ impl<D: Device> Shared<D> {
     /// # Safety
     /// As for [`Device::register`].
     unsafe fn register(&self, range: Range<usize>, access: Access) -> Result<Registration<D>, Error> {
-        // SAFETY: the caller's promise.
-        let registered = unsafe { self.register_evicting(range.clone(), access) };
-        registered.or_else(|error| match error.raw_os_error() {
-            Some(libc::EFAULT) => Err(explain_fault(&range, access, error)),
-            // SAFETY: the caller's promise.
-            Some(libc::EINVAL) => unsafe { self.register_part_of_huge_page(range, access, error) },
-            _ => Err(error),
-        })
-    }
-
-    /// After `ibv_fork_init`, libibverbs gives `EINVAL` for part of a hugetlb page, which the kernel cannot
-    /// hide from children. If that may be what `error` is, tries again with the whole page hidden already.
-    ///
-    /// # Safety
-    /// As for [`Device::register`].
-    unsafe fn register_part_of_huge_page(
-        &self,
-        range: Range<usize>,
-        access: Access,
-        error: Error,
-    ) -> Result<Registration<D>, Error> {
-        let page = mappings::page_size(range.start).filter(|&page| page > pages::base_size());
-        let whole = page.map(|page| widen(&range, page)).filter(|whole| *whole != range).ok_or(error)?;
-        // SAFETY: the caller's promise.
-        let register = || unsafe { self.register_evicting(range.clone(), access) };
-        let attempt = || mappings::hidden_from_children(whole.clone(), register);
-        // Another thread, done with the same page, may show it again too soon for us.
-        (0..8).fold(attempt(), |result, _| result.or_else(|_| attempt()))
+        // SAFETY: the range is mapped, and the caller may grant `access` to it.
+        exact::register(&range, access, || unsafe { self.register_evicting(range.clone(), access) })
     }
 
     /// # Safety
@@ -189,19 +162,4 @@ impl<D: Device> Shared<D> {
             }
         }
     }
-}
-
-/// A device says only "bad address" when it is asked to write a constant.
-fn explain_fault(range: &Range<usize>, access: Access, error: Error) -> Error {
-    let read_only = |address| mappings::at(address).is_some_and(|it| it.readable && !it.writable);
-    if !access.contains(Access::LOCAL_WRITE) || !(read_only(range.start) || read_only(range.end - 1)) {
-        return error;
-    }
-    let text = format_args!(
-        "the {} at {:#x} are mapped read-only, so a device cannot write them. Receive into writable memory, or \
-         register these for reading only.",
-        Size(range.len()),
-        range.start
-    );
-    Error::new(ErrorKind::InvalidInput, text).with_errno(error.raw_os_error())
 }

@@ -30,7 +30,8 @@ impl RemoteKey for Keys {
 /// What a peer needs to read or write some memory. Send it over any channel.
 ///
 /// The length is advice, not protection: **an rkey reaches its whole registration**, which for an
-/// arena's buffer is the whole region, and it goes on working after the buffer is freed.
+/// arena's buffer is the whole region, and it goes on working after the buffer is freed. Only a
+/// [`Grant`](crate::Grant)'s is exact and ends. Any rkey works from every connection in its protection domain.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Descriptor<Rkey = u32> {

@@ -68,7 +68,27 @@ pub trait Device: Send + Sync + 'static {
         access: Access,
     ) -> io::Result<(Self::Key, Self::Registration)>;
 
-    /// Undoes a registration.
+    /// Makes a new key that gives peers `access` to `memory` and no more, on top of the registration that has
+    /// `key`. [`deregister`](Self::deregister) closes the window. It is called only if the device's limits say
+    /// that it [has windows](Limits::has_windows).
+    ///
+    /// # Errors
+    /// If there is no window for these bytes. A [grant](crate::Attachment::grant) then registers them.
+    ///
+    /// # Safety
+    /// `key` is of a registration on this device that covers `memory`, and that lasts until the window is
+    /// closed. The caller may grant `access` to `memory`.
+    #[expect(unused_variables, reason = "the names are for implementers")]
+    unsafe fn open_window(
+        &self,
+        key: Self::Key,
+        memory: NonNull<[u8]>,
+        access: Access,
+    ) -> io::Result<(Self::Key, Self::Registration)> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    /// Undoes a registration, or closes a window.
     ///
     /// # Errors
     /// If the device may still reach the memory. The heap then never gives those pages back.
@@ -94,6 +114,8 @@ pub struct Limits {
     /// Whether the heap's own threads may deregister idle memory, at any moment. If not, that waits for a
     /// call of the program's, such as [`trim`](crate::trim).
     pub releases_in_background: bool,
+    /// Whether grants of heap memory should try [`Device::open_window`] before they register anything.
+    pub has_windows: bool,
 }
 
 impl Limits {
@@ -105,6 +127,7 @@ impl Limits {
             pins: true,
             keyed: true,
             releases_in_background: true,
+            has_windows: false,
         }
     }
 }

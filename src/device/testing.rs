@@ -49,6 +49,8 @@ struct Books {
     max_bytes: Option<usize>,
     /// By `lkey`.
     live: BTreeMap<u32, Registered>,
+    /// By their own keys, each with the `lkey` of the registration under it.
+    windows: BTreeMap<u32, (Registered, u32)>,
     bytes: usize,
     registrations: u64,
     register_failures: Failures,
@@ -98,6 +100,13 @@ pub enum Fault {
 /// An `rkey` is its `lkey` with this bit set, so that mixing the two up is caught.
 const REMOTE: u32 = 1 << 31;
 
+fn new_keys() -> io::Result<Keys> {
+    static NEXT_KEY: AtomicU32 = AtomicU32::new(1);
+    let lkey = NEXT_KEY.fetch_update(Relaxed, Relaxed, |key| (key < REMOTE).then_some(key + 1));
+    let lkey = lkey.map_err(|_| io::Error::from_raw_os_error(libc::ENOSPC))?;
+    Ok(Keys { lkey, rkey: lkey | REMOTE })
+}
+
 impl TestDevice {
     /// A device called `test`, with no limits.
     pub fn new() -> Self {
@@ -110,7 +119,7 @@ impl TestDevice {
     }
 
     /// Reports these limits and enforces them: `EINVAL` for too long a registration, and `ENOMEM` for one
-    /// too many. Set them before attaching.
+    /// too many. Set them before attaching. With [`has_windows`](Limits::has_windows), it opens windows.
     #[must_use]
     pub fn with_limits(self, limits: Limits) -> Self {
         self.books().limits = limits;
@@ -156,6 +165,11 @@ impl TestDevice {
         self.books().bytes
     }
 
+    /// The windows that are open now, oldest first. They do not count as registrations.
+    pub fn windows(&self) -> Vec<Registered> {
+        self.books().windows.values().map(|(window, _)| *window).collect()
+    }
+
     /// Whether a send from `source` would work.
     ///
     /// # Errors
@@ -180,7 +194,9 @@ impl TestDevice {
         if len == 0 {
             return Ok(());
         }
-        let held = *self.books().live.get(&lkey).ok_or(Fault::UnknownKey)?;
+        let books = self.books();
+        let window = books.windows.get(&lkey).map(|(window, _)| window);
+        let held = *books.live.get(&lkey).or(window).ok_or(Fault::UnknownKey)?;
         let end = address.checked_sub(held.address).and_then(|offset| offset.checked_add(len as u64));
         if end.is_none_or(|end| end > held.len as u64) {
             return Err(Fault::OutOfBounds(held));
@@ -224,7 +240,6 @@ impl Device for TestDevice {
     }
 
     unsafe fn register(&self, memory: NonNull<[u8]>, access: Access) -> io::Result<(Keys, Keys)> {
-        static NEXT_KEY: AtomicU32 = AtomicU32::new(1);
         let (mut books, len) = (self.books(), memory.len());
         books.register_failures.take()?;
         if len == 0 || len > books.limits.max_len {
@@ -234,18 +249,40 @@ impl Device for TestDevice {
         if too_much || books.live.len() >= books.limits.max_registrations {
             return Err(io::Error::from_raw_os_error(libc::ENOMEM));
         }
-        let lkey = NEXT_KEY.fetch_update(Relaxed, Relaxed, |key| (key < REMOTE).then_some(key + 1));
-        let lkey = lkey.map_err(|_| io::Error::from_raw_os_error(libc::ENOSPC))?;
-        let keys = Keys { lkey, rkey: lkey | REMOTE };
-        books.live.insert(lkey, Registered { address: memory.addr().get() as u64, len, access, keys });
+        let keys = new_keys()?;
+        books.live.insert(keys.lkey, Registered { address: memory.addr().get() as u64, len, access, keys });
         books.bytes += len;
         books.registrations += 1;
         Ok((keys, keys))
     }
 
+    unsafe fn open_window(
+        &self,
+        key: Keys,
+        memory: NonNull<[u8]>,
+        access: Access,
+    ) -> io::Result<(Keys, Keys)> {
+        let (address, len) = (memory.addr().get() as u64, memory.len());
+        if !self.limits().has_windows {
+            return Err(io::ErrorKind::Unsupported.into());
+        }
+        let needed =
+            if access.contains(Access::LOCAL_WRITE) { Access::LOCAL_WRITE } else { Access::LOCAL_READ };
+        self.check_local(address, len, key.lkey, needed).map_err(io::Error::other)?;
+        let keys = new_keys()?;
+        self.books().windows.insert(keys.lkey, (Registered { address, len, access, keys }, key.lkey));
+        Ok((Keys { rkey: keys.rkey, ..key }, keys))
+    }
+
     unsafe fn deregister(&self, keys: Keys) -> io::Result<()> {
         let mut books = self.books();
         books.deregister_failures.take()?;
+        if books.windows.remove(&keys.lkey).is_some() {
+            return Ok(());
+        }
+        if books.windows.values().any(|(_, under)| *under == keys.lkey) {
+            return Err(io::Error::from_raw_os_error(libc::EBUSY));
+        }
         let held = books.live.remove(&keys.lkey).ok_or(io::Error::from_raw_os_error(libc::EINVAL))?;
         books.bytes -= held.len;
         Ok(())

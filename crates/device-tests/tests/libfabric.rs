@@ -92,6 +92,20 @@ fn a_key_gives_only_its_rights_and_ends_with_its_arena() {
 }
 
 #[test]
+fn a_grant_gives_only_its_bytes_and_its_rights_until_it_is_revoked() {
+    let _turn = turn();
+    let ((near, here), (far, there)) = (attached(tcp()), attached(tcp()));
+    let (grant, mut local) = (there.grant(message(), Access::REMOTE_READ).unwrap(), vec![0u8; LEN]);
+    let remote = grant.descriptor();
+    assert!(near.read(here.locate_mut(&mut local).unwrap(), &far, remote) && local == message());
+    let mut reads = |from| near.read(here.locate_mut(&mut local[..64]).unwrap(), &far, from);
+    let (start, end) = (remote.slice(0, 64).unwrap(), remote.slice(LEN as u64 - 64, 64).unwrap());
+    assert!(reads(end) && !reads(Descriptor { address: end.address + 1, ..end }));
+    assert!(!near.write(here.locate(&vec![0u8; 64]).unwrap(), &far, start));
+    assert!(reads(start) && grant.revoke().unwrap() == message() && !reads(start));
+}
+
+#[test]
 fn an_offset_into_foreign_memory_counts_from_the_bytes_exposed() {
     let _turn = turn();
     let ((near, here), (far, there)) = (attached(tcp()), attached(tcp()));

@@ -28,7 +28,6 @@
 
 mod layout;
 mod post;
-mod request;
 
 use std::fmt;
 use std::mem::ManuallyDrop;

@@ -7,7 +7,7 @@ use std::ptr;
 use ::ibverbs::QueuePair;
 
 use super::layout::raw_qp;
-use super::request::{self, Atomic, Rdma, RecvWr, SendWr, Sge, Target};
+use crate::device::verbs::request::{self, Atomic, Rdma, RecvWr, SendWr, Sge, Target};
 use crate::device::verbs::{check, ffi};
 use crate::{Descriptor, Error, ErrorKind, Sink, Source};
 

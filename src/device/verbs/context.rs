@@ -64,6 +64,12 @@ impl Context {
         Self { library, raw, name: unsafe { name_of((*raw).device) }, opened_by: None }
     }
 
+    /// Opens the same device again. The two contexts share no objects and no events.
+    pub(super) fn reopen(&self) -> io::Result<Self> {
+        // SAFETY: an open context keeps its device alive, as a list does.
+        unsafe { Self::open(self.library, (*self.raw).device) }
+    }
+
     fn attributes(&self) -> Result<ffi::DeviceAttr, Error> {
         let mut attributes = Padded::new(ffi::DeviceAttr::default());
         // SAFETY: the context is open, and the call writes one `ibv_device_attr`.

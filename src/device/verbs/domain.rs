@@ -14,7 +14,7 @@ use super::context::{Context, check, made};
 use super::library::Library;
 use super::{ffi, refused};
 use crate::os::fork::Process;
-use crate::{Error, Keys};
+use crate::{Error, ErrorKind, Keys};
 
 pub(super) struct Domain {
     pub(super) context: ManuallyDrop<Context>,
@@ -32,7 +32,7 @@ unsafe impl Sync for Domain {}
 
 /// An `ibv_mr`.
 #[derive(Debug)]
-pub struct MemoryRegion(*mut ffi::Mr);
+pub(super) struct MemoryRegion(pub(super) *mut ffi::Mr);
 
 // SAFETY: any thread may deregister it.
 unsafe impl Send for MemoryRegion {}
@@ -58,6 +58,12 @@ impl Domain {
         Self { context, raw, owner, regions: AtomicUsize::new(0), process: Process::current() }
     }
 
+    /// Fails in a forked child.
+    pub(super) fn check_process(&self) -> Result<(), Error> {
+        const FORKED: &str = "this device belongs to the parent of this forked process. Open it again.";
+        if self.process.is_current() { Ok(()) } else { Err(Error::fixed(ErrorKind::Forked, FORKED)) }
+    }
+
     /// # Safety
     /// As for [`Device::register`](crate::Device::register).
     pub(super) unsafe fn register(
@@ -66,10 +72,7 @@ impl Domain {
         flags: c_uint,
     ) -> io::Result<(Keys, MemoryRegion)> {
         // The kernel would keep the child's region, pinned, in the parent's domain.
-        if !self.process.is_current() {
-            const FORKED: &str = "this device belongs to the parent of this forked process. Open it again.";
-            return Err(io::Error::other(crate::Error::fixed(crate::ErrorKind::Forked, FORKED)));
-        }
+        self.check_process().map_err(io::Error::other)?;
         let (library, start) = (self.context.library, memory.as_ptr().cast::<std::ffi::c_void>());
         // SAFETY: the domain is alive, and the caller vouches for the memory.
         let region = made(unsafe {
@@ -85,11 +88,8 @@ impl Domain {
         Ok((keys, MemoryRegion(region)))
     }
 
+    /// Only for the process that made the domain.
     pub(super) fn deregister(&self, region: MemoryRegion) -> io::Result<()> {
-        // In a child, the call would succeed, and take the region from the parent.
-        if !self.process.is_current() {
-            return Err(io::Error::other("a forked child may not undo its parent's registration"));
-        }
         // SAFETY: the region is alive, since a domain outlasts its regions, and we consume it.
         check(unsafe { (self.context.library.dereg_mr)(region.0) })?;
         self.regions.fetch_sub(1, Relaxed);

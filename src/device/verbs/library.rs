@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_int, c_uint, c_void};
 use std::sync::OnceLock;
 
-use super::ffi::{self, Context, Device, DeviceAttr, GidEntry, Mr, Pd, PortAttr};
+use super::ffi::{self, Context, Device, DeviceAttr, GidEntry, Mr, Pd, PortAttr, Qp, QpAttr, QpInitAttr};
 use crate::Error;
 use crate::device::loader::Loader;
 
@@ -24,6 +24,32 @@ pub(super) struct Library {
     pub(super) query_gid_table:
         Option<unsafe extern "C" fn(*mut Context, *mut GidEntry, usize, u32, usize) -> isize>,
     is_fork_initialized: Option<extern "C" fn() -> c_int>,
+    /// Only memory windows need these, so their lack is an error only then.
+    pub(super) queues: Result<QueueCalls, Error>,
+}
+
+pub(super) struct QueueCalls {
+    pub(super) create_cq:
+        unsafe extern "C" fn(*mut Context, c_int, *mut c_void, *mut c_void, c_int) -> *mut c_void,
+    pub(super) destroy_cq: unsafe extern "C" fn(*mut c_void) -> c_int,
+    pub(super) create_qp: unsafe extern "C" fn(*mut Pd, *mut QpInitAttr) -> *mut Qp,
+    pub(super) modify_qp: unsafe extern "C" fn(*mut Qp, *mut QpAttr, c_int) -> c_int,
+    pub(super) destroy_qp: unsafe extern "C" fn(*mut Qp) -> c_int,
+}
+
+impl QueueCalls {
+    fn load(loader: &Loader) -> Result<Self, Error> {
+        // SAFETY: each field has the type that verbs.h gives the function of that name.
+        unsafe {
+            Ok(Self {
+                create_cq: loader.function(c"ibv_create_cq")?,
+                destroy_cq: loader.function(c"ibv_destroy_cq")?,
+                create_qp: loader.function(c"ibv_create_qp")?,
+                modify_qp: loader.function(c"ibv_modify_qp")?,
+                destroy_qp: loader.function(c"ibv_destroy_qp")?,
+            })
+        }
+    }
 }
 
 impl Library {
@@ -55,6 +81,7 @@ impl Library {
                 reg_mr_iova2: loader.function(c"ibv_reg_mr_iova2").ok(),
                 query_gid_table: loader.function(c"_ibv_query_gid_table").ok(),
                 is_fork_initialized: loader.function(c"ibv_is_fork_initialized").ok(),
+                queues: QueueCalls::load(&loader),
             })
         }
     }

@@ -8,9 +8,14 @@ mod gid;
 mod interfaces;
 mod library;
 mod list;
+mod loopback;
 mod numa;
+#[cfg_attr(not(feature = "ibverbs"), expect(dead_code, reason = "that feature posts the other requests"))]
+pub(crate) mod request;
+mod self_test;
 pub mod survey;
 mod sysfs;
+mod windows;
 
 use std::ffi::{c_uint, c_void};
 use std::ptr::NonNull;
@@ -21,7 +26,10 @@ use std::{fmt, io};
 pub(crate) use context::check;
 use domain::{Domain, MemoryRegion};
 use list::List;
+use self_test::Bounds;
+use windows::{OpenWindow, Windows};
 
+use crate::os::fork::NoFork;
 use crate::os::notice;
 use crate::{Access, Device, Error, ErrorKind, Keys, Limits};
 
@@ -43,6 +51,17 @@ pub struct Verbs {
     limits: Limits,
     /// Access flags that every registration gets.
     options: c_uint,
+    windows: Option<Arc<Windows>>,
+}
+
+/// What [`Verbs`] needs to undo a registration or to close a window.
+#[derive(Debug)]
+pub struct Registration(Undo);
+
+#[derive(Debug)]
+enum Undo {
+    Region(MemoryRegion, Keys),
+    Window(OpenWindow),
 }
 
 impl Verbs {
@@ -114,7 +133,7 @@ impl Verbs {
                  may use pages that the parent no longer sees. Start children with posix_spawn, or upgrade"
             );
         }
-        Ok(Self { limits: domain.context.limits()?, domain: Arc::new(domain), options: 0 })
+        Ok(Self { limits: domain.context.limits()?, domain: Arc::new(domain), options: 0, windows: None })
     }
 
     /// Lets the NIC reorder its writes to memory, which some PCIe hosts need to reach full bandwidth.
@@ -150,7 +169,61 @@ impl Verbs {
         }
         self.options |= ffi::IBV_ACCESS_ON_DEMAND;
         self.limits.pins = false;
+        self.refuse_windows_on_demand()?;
         Ok(self)
+    }
+
+    /// Has [grants](crate::Attachment::grant) of heap memory use memory windows. Such a grant pins nothing
+    /// and registers nothing: it is one work request on a queue pair of our own.
+    ///
+    /// A self-test first checks that the device enforces a window's bounds, its rights and its end.
+    ///
+    /// ```no_run
+    /// use rdma_heap::Verbs;
+    ///
+    /// let plain = Verbs::open_best()?;
+    /// let nic = rdma_heap::attach(plain.clone().with_memory_windows().unwrap_or(plain))?;
+    /// # Ok::<(), rdma_heap::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Unsupported`](ErrorKind::Unsupported) if the device has no windows of type 1, or fails the self-test,
+    /// as Soft-RoCE does. Also on iWARP, and with on-demand paging.
+    pub fn with_memory_windows(self) -> Result<Self, Error> {
+        self.with_windows(Bounds::Required)
+    }
+
+    /// Like [`with_memory_windows`](Self::with_memory_windows), but accepts a device that does not enforce a
+    /// window's bounds. It is for tests on Soft-RoCE.
+    ///
+    /// # Errors
+    /// As for `with_memory_windows`.
+    ///
+    /// # Safety
+    /// Peers stay inside the bytes that they are granted. Their keys may reach the heap around those.
+    pub unsafe fn with_unbounded_memory_windows(self) -> Result<Self, Error> {
+        self.with_windows(Bounds::Waived)
+    }
+
+    fn with_windows(mut self, bounds: Bounds) -> Result<Self, Error> {
+        self.limits.has_windows = true;
+        self.refuse_windows_on_demand()?;
+        let _no_fork = NoFork::new();
+        self.domain.check_process()?;
+        self_test::run(&self.domain.context, bounds)?;
+        if self.windows.is_none() {
+            self.windows = Some(Arc::new(Windows::new(self.domain.clone(), Access::LOCAL_READ)?));
+        }
+        Ok(self)
+    }
+
+    fn refuse_windows_on_demand(&self) -> Result<(), Error> {
+        const BOTH: &str =
+            "memory windows are not supported together with on-demand paging; leave one option out";
+        if self.limits.has_windows && !self.limits.pins {
+            return Err(Error::fixed(ErrorKind::Unsupported, BOTH));
+        }
+        Ok(())
     }
 
     /// The `struct ibv_pd *`, in which to make queue pairs. It is valid while `self` or a clone lives.
@@ -166,7 +239,7 @@ impl Verbs {
 
 impl Device for Verbs {
     type Key = Keys;
-    type Registration = MemoryRegion;
+    type Registration = Registration;
 
     fn name(&self) -> &str {
         &self.domain.context.name
@@ -177,16 +250,47 @@ impl Device for Verbs {
     }
 
     fn identity(&self) -> Option<u128> {
-        Some(u128::from(self.options) << 64 | self.domain.raw.addr() as u128)
+        let options = self.options | if self.windows.is_some() { ffi::IBV_ACCESS_MW_BIND } else { 0 };
+        Some(u128::from(options) << 64 | self.domain.raw.addr() as u128)
     }
 
-    unsafe fn register(&self, memory: NonNull<[u8]>, access: Access) -> io::Result<(Keys, MemoryRegion)> {
-        // SAFETY: the caller's promise.
-        unsafe { self.domain.register(memory, access.ibv_bits() | self.options) }
+    unsafe fn register(&self, memory: NonNull<[u8]>, access: Access) -> io::Result<(Keys, Registration)> {
+        // The kernel pins for writing whatever a window may be bound to, which read-only memory cannot be.
+        let windows = self.windows.as_ref().filter(|_| access.contains(Access::LOCAL_WRITE));
+        let flags = access.ibv_bits() | self.options | windows.map_or(0, |_| ffi::IBV_ACCESS_MW_BIND);
+        // SAFETY: the memory is mapped, and the caller may grant `access`. `MW_BIND` alone gives peers nothing.
+        let (keys, region) = unsafe { self.domain.register(memory, flags) }?;
+        if let Some(windows) = windows {
+            windows.add_region(keys, &region);
+        }
+        Ok((keys, Registration(Undo::Region(region, keys))))
     }
 
-    unsafe fn deregister(&self, region: MemoryRegion) -> io::Result<()> {
-        self.domain.deregister(region)
+    unsafe fn open_window(
+        &self,
+        key: Keys,
+        memory: NonNull<[u8]>,
+        access: Access,
+    ) -> io::Result<(Keys, Registration)> {
+        let windows = self.windows.as_ref().ok_or(io::ErrorKind::Unsupported)?;
+        self.domain.check_process().map_err(io::Error::other)?;
+        // SAFETY: the caller keeps the registration until the window is closed, and may grant `access`.
+        let (rkey, window) = unsafe { windows.open(key, memory, access) }?;
+        Ok((Keys { rkey, ..key }, Registration(Undo::Window(window))))
+    }
+
+    unsafe fn deregister(&self, Registration(undo): Registration) -> io::Result<()> {
+        // In a child, the calls would succeed, and take the region or the window from the parent.
+        self.domain.check_process().map_err(io::Error::other)?;
+        match undo {
+            Undo::Region(region, keys) => {
+                if let Some(windows) = &self.windows {
+                    windows.remove_region(keys);
+                }
+                self.domain.deregister(region)
+            }
+            Undo::Window(window) => self.windows.as_ref().ok_or(io::ErrorKind::InvalidInput)?.close(window),
+        }
     }
 }
 
@@ -197,6 +301,7 @@ impl fmt::Debug for Verbs {
             .field("pd", &self.domain.raw)
             .field("relaxed_ordering", &(self.options & ffi::IBV_ACCESS_RELAXED_ORDERING != 0))
             .field("on_demand_paging", &!self.limits.pins)
+            .field("memory_windows", &self.limits.has_windows)
             .finish()
     }
 }
