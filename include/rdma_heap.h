@@ -86,6 +86,12 @@ struct fi_info;
 #define RDMA_HEAP_FABRIC_IMPLIED_RIGHTS 1
 
 /**
+ * For `rdma_heap_attach_windows`: accepts a device that does not enforce a window's bounds, so that a peer's
+ * key may reach the heap around its grant. It is for tests on Soft-RoCE.
+ */
+#define RDMA_HEAP_WINDOWS_UNBOUNDED 1
+
+/**
  * A pool of blocks with a limit, whose memory goes back after a burst.
  */
 typedef struct rdma_heap_arena rdma_heap_arena;
@@ -186,6 +192,28 @@ typedef struct {
      */
     void *hold;
 } rdma_heap_keys;
+
+/**
+ * Peers' access to some bytes. Send them the first three fields.
+ */
+typedef struct {
+    /**
+     * The address that a peer puts in its request. On libfabric it may be an offset.
+     */
+    uint64_t remote_addr;
+    /**
+     * The bytes granted.
+     */
+    uint64_t length;
+    /**
+     * The remote key. On verbs it fits 32 bits.
+     */
+    uint64_t rkey;
+    /**
+     * For `rdma_heap_grant_revoke`.
+     */
+    void *hold;
+} rdma_heap_grant;
 
 /**
  * A number of bytes, and the most that it has been.
@@ -368,7 +396,7 @@ const char *rdma_heap_last_error(void);
 /**
  * Deregisters everything and frees `nic`. Its domain may be destroyed afterwards.
  *
- * Fails with `EBUSY`, and changes nothing, while keys with a `hold` have not been released.
+ * Fails with `EBUSY`, and changes nothing, while a grant or keys with a `hold` are left.
  * After any other failure `nic` is freed all the same.
  *
  * # Safety
@@ -521,6 +549,44 @@ int rdma_heap_register(rdma_heap_nic *nic,
  * No transfer is using the keys, and no copy of them is released too.
  */
 void rdma_heap_release(rdma_heap_keys *keys);
+
+/**
+ * Like `rdma_heap_attach`, and grants of heap memory then use memory windows, which pin nothing and register
+ * nothing. `flags` is 0 or `RDMA_HEAP_WINDOWS_UNBOUNDED`.
+ *
+ * Fails with `EOPNOTSUPP` if the device has no windows, or fails their self-test as Soft-RoCE does. Call
+ * `rdma_heap_attach` then: grants work there too, at the cost of a registration each.
+ *
+ * # Safety
+ * As for `rdma_heap_attach`.
+ */
+int rdma_heap_attach_windows(struct ibv_pd *pd, unsigned int flags, rdma_heap_nic **nic);
+
+/**
+ * Gives peers `access` to exactly `len` bytes of any memory, on verbs or libfabric. `access` is made of
+ * the `RDMA_HEAP_REMOTE_` flags, and has one at least.
+ *
+ * The key is not tied to a peer: it works from every connection in the domain.
+ *
+ * # Safety
+ * The memory is not freed or unmapped until `rdma_heap_grant_revoke` has returned 0.
+ */
+int rdma_heap_grant_create(rdma_heap_nic *nic,
+                           const void *addr,
+                           size_t len,
+                           unsigned int access,
+                           rdma_heap_grant *grant);
+
+/**
+ * Ends peers' access and clears `grant`, so that a second call does nothing. NULL is ignored.
+ *
+ * If it fails, `grant` is cleared all the same, and peers may still have access: never free or reuse
+ * that memory.
+ *
+ * # Safety
+ * No copy of `grant` is revoked too.
+ */
+int rdma_heap_grant_revoke(rdma_heap_grant *grant);
 
 /**
  * Fills `stats`, with no system call. `size` is `sizeof *stats`.

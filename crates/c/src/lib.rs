@@ -15,12 +15,15 @@ mod arena;
 mod fabric;
 mod verbs;
 
+mod grant;
+
 mod stats;
 
 pub use arena::*;
 pub use blocks::*;
 pub use boundary::rdma_heap_last_error;
 pub use fabric::*;
+pub use grant::*;
 pub use nic::*;
 pub use stats::*;
 pub use verbs::*;

@@ -76,7 +76,7 @@ pub(crate) struct Nic<D: Device> {
     /// Made when it is first needed: a program that sends only heap memory has no use for its thread.
     cache: OnceLock<RegistrationCache<D>>,
     pub(crate) attachment: Attachment<D>,
-    holds: AtomicUsize,
+    pub(crate) holds: AtomicUsize,
 }
 
 /// What the `hold` of some keys points to.
@@ -143,7 +143,7 @@ impl<D: Device> Nic<D> {
 
 /// Deregisters everything and frees `nic`. Its domain may be destroyed afterwards.
 ///
-/// Fails with `EBUSY`, and changes nothing, while keys with a `hold` have not been released.
+/// Fails with `EBUSY`, and changes nothing, while a grant or keys with a `hold` are left.
 /// After any other failure `nic` is freed all the same.
 ///
 /// # Safety

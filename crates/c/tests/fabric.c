@@ -42,6 +42,15 @@ static void write_to(rdma_heap_nic *nic, char *target, unsigned access, int byte
     rdma_heap_fabric_release(&from);
 }
 
+static void a_grant_has_the_address_that_the_mode_asks_for(rdma_heap_nic *nic, int mr_mode) {
+    rdma_heap_grant grant;
+    char *block = rdma_heap_alloc(SIZE, 0);
+    CHECK(!rdma_heap_grant_create(nic, block, SIZE, RDMA_HEAP_REMOTE_READ, &grant) && grant.length == SIZE);
+    CHECK(grant.remote_addr == (mr_mode == FI_MR_BASIC ? (uintptr_t)block : 0));
+    REFUSED(rdma_heap_detach(nic), EBUSY, "still held");
+    CHECK(!rdma_heap_grant_revoke(&grant));
+}
+
 /* tcp cannot bind a region, so its refusal shows that it was asked to. */
 static void a_provider_that_binds_regions_gets_the_endpoint(struct fid_domain *domain, struct fi_info *real) {
     struct fi_info *info = fi_dupinfo(real);
@@ -90,6 +99,7 @@ static void run(int mr_mode) {
     write_to(nic, (char *)rdma_heap_arena_alloc(arena, 2 * SIZE, 0) + 999, 0, 1);
     write_to(nic, rdma_heap_alloc(SIZE, 0), RDMA_HEAP_REMOTE_WRITE, 2);
     write_to(nic, malloc(SIZE), RDMA_HEAP_REMOTE_WRITE, 3);
+    a_grant_has_the_address_that_the_mode_asks_for(nic, mr_mode);
     CHECK(!rdma_heap_detach(nic));
 }
 

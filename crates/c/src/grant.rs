@@ -1,0 +1,167 @@
+//! Grants: keys for exactly some bytes, which end when the caller says.
+
+use std::ffi::{c_int, c_uint, c_void};
+use std::ptr::NonNull;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Relaxed, Release};
+
+use rdma_heap::libfabric::Domain;
+use rdma_heap::{Device, Error, Grant, Grantable, RemoteKey, Verbs};
+
+use crate::boundary::{Failure, output, required, status};
+use crate::nic::{Kind, Nic, checked_rights, rdma_heap_nic};
+use crate::verbs::ibv_pd;
+
+/// For `rdma_heap_attach_windows`: accepts a device that does not enforce a window's bounds, so that a peer's
+/// key may reach the heap around its grant. It is for tests on Soft-RoCE.
+pub const RDMA_HEAP_WINDOWS_UNBOUNDED: c_uint = 1;
+
+/// Peers' access to some bytes. Send them the first three fields.
+#[derive(Default)]
+#[repr(C)]
+pub struct rdma_heap_grant {
+    /// The address that a peer puts in its request. On libfabric it may be an offset.
+    pub remote_addr: u64,
+    /// The bytes granted.
+    pub length: u64,
+    /// The remote key. On verbs it fits 32 bits.
+    pub rkey: u64,
+    /// For `rdma_heap_grant_revoke`.
+    pub hold: *mut c_void,
+}
+
+/// Memory that a C caller has promised to keep.
+struct Lent(NonNull<[u8]>);
+
+// SAFETY: it is only an address and a length.
+unsafe impl Send for Lent {}
+
+// SAFETY: the caller of `rdma_heap_grant_create` keeps the bytes, and answers for what peers write there.
+unsafe impl Grantable for Lent {
+    fn memory(&self) -> NonNull<[u8]> {
+        self.0
+    }
+
+    fn memory_mut(&mut self) -> Option<NonNull<[u8]>> {
+        Some(self.0)
+    }
+}
+
+/// What the `hold` of a grant points to, with its device's count of holds.
+struct Hold(AnyGrant, &'static AtomicUsize);
+
+enum AnyGrant {
+    Verbs(Grant<Lent, Verbs>),
+    Fabric(Grant<Lent, Domain>),
+}
+
+/// Like `rdma_heap_attach`, and grants of heap memory then use memory windows, which pin nothing and register
+/// nothing. `flags` is 0 or `RDMA_HEAP_WINDOWS_UNBOUNDED`.
+///
+/// Fails with `EOPNOTSUPP` if the device has no windows, or fails their self-test as Soft-RoCE does. Call
+/// `rdma_heap_attach` then: grants work there too, at the cost of a registration each.
+///
+/// # Safety
+/// As for `rdma_heap_attach`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rdma_heap_attach_windows(
+    pd: *mut ibv_pd,
+    flags: c_uint,
+    nic: *mut *mut rdma_heap_nic,
+) -> c_int {
+    status(|| {
+        // SAFETY: `nic` is null or has room for a pointer, and the domain outlasts the attachment.
+        let (nic, device) = unsafe { (output(nic, "nic")?, Verbs::from_raw_pd(pd.cast(), ())?) };
+        let device = match flags {
+            0 => device.with_memory_windows()?,
+            // SAFETY: the flag is how a C caller takes on that call's conditions.
+            RDMA_HEAP_WINDOWS_UNBOUNDED => unsafe { device.with_unbounded_memory_windows() }?,
+            _ => {
+                let message = format_args!("flags {flags:#x} are not 0 or RDMA_HEAP_WINDOWS_UNBOUNDED.");
+                return Err(Failure::invalid(message));
+            }
+        };
+        *nic = rdma_heap_nic::boxed(Kind::Verbs(Nic::attach(device)?));
+        Ok(())
+    })
+}
+
+/// Gives peers `access` to exactly `len` bytes of any memory, on verbs or libfabric. `access` is made of
+/// the `RDMA_HEAP_REMOTE_` flags, and has one at least.
+///
+/// The key is not tied to a peer: it works from every connection in the domain.
+///
+/// # Safety
+/// The memory is not freed or unmapped until `rdma_heap_grant_revoke` has returned 0.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rdma_heap_grant_create(
+    nic: *mut rdma_heap_nic,
+    addr: *const c_void,
+    len: usize,
+    access: c_uint,
+    grant: *mut rdma_heap_grant,
+) -> c_int {
+    status(|| {
+        // SAFETY: `grant` is null or has room, and `nic` cannot be detached while it has a hold.
+        let (grant, nic) = unsafe { (output(grant, "grant")?, required(nic, "nic")?) };
+        let memory = checked_memory(addr, len)?;
+        *grant = match &nic.0 {
+            Kind::Verbs(nic) => create(nic, memory, access, AnyGrant::Verbs)?,
+            Kind::Fabric(nic) => create(nic, memory, access, AnyGrant::Fabric)?,
+        };
+        Ok(())
+    })
+}
+
+fn checked_memory(addr: *const c_void, len: usize) -> Result<Lent, Failure> {
+    // No address is this high, which leaves room to round a range up to whole pages.
+    let is_possible = addr.addr().saturating_add(len) <= 1 << 62;
+    match NonNull::new(addr.cast::<u8>().cast_mut()) {
+        Some(start) if is_possible => Ok(Lent(NonNull::slice_from_raw_parts(start, len))),
+        _ if len == 0 => Ok(Lent(NonNull::slice_from_raw_parts(NonNull::dangling(), 0))),
+        _ => Err(Failure::invalid(format_args!(
+            "{len} bytes at {addr:p} cannot be memory. Check the pointer and the length."
+        ))),
+    }
+}
+
+fn create<D: Device<Key: RemoteKey<Rkey: Into<u64>>>>(
+    nic: &'static Nic<D>,
+    memory: Lent,
+    access: c_uint,
+    erase: fn(Grant<Lent, D>) -> AnyGrant,
+) -> Result<rdma_heap_grant, Failure> {
+    let grant = nic.attachment.grant(memory, checked_rights(access)?).map_err(Error::from)?;
+    let remote = grant.descriptor();
+    nic.holds.fetch_add(1, Relaxed);
+    let hold = Box::into_raw(Box::new(Hold(erase(grant), &nic.holds))).cast();
+    Ok(rdma_heap_grant { remote_addr: remote.address, length: remote.length, rkey: remote.rkey.into(), hold })
+}
+
+/// Ends peers' access and clears `grant`, so that a second call does nothing. NULL is ignored.
+///
+/// If it fails, `grant` is cleared all the same, and peers may still have access: never free or reuse
+/// that memory.
+///
+/// # Safety
+/// No copy of `grant` is revoked too.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rdma_heap_grant_revoke(grant: *mut rdma_heap_grant) -> c_int {
+    status(|| {
+        // SAFETY: it is null, or points to a grant that `rdma_heap_grant_create` filled or cleared.
+        let hold = unsafe { grant.as_mut() }.map(std::mem::take).unwrap_or_default().hold;
+        if hold.is_null() {
+            return Ok(());
+        }
+        // SAFETY: it came from `create`, and no other copy of it is used.
+        let Hold(grant, holds) = *unsafe { Box::from_raw(hold.cast::<Hold>()) };
+        let revoked = match grant {
+            AnyGrant::Verbs(grant) => grant.revoke(),
+            AnyGrant::Fabric(grant) => grant.revoke(),
+        };
+        // Release: the grant has gone before a detach can see no hold.
+        holds.fetch_sub(1, Release);
+        revoked?;
+        Ok(())
+    })
+}
