@@ -27,6 +27,7 @@
 //! | Make every `Vec`, `Box` and `String` registrable | [`RdmaHeap`], [`Settings`] |
 //! | Get keys | [`attach()`], [`Attachment::locate`], [`Verbs`] or another [`Device`] |
 //! | Hold message buffers under a limit, or give peers access | [`Arena`], [`Buffer`], [`ExposedBuffer`] |
+//! | Lend a peer one buffer, and take it back | [`Attachment::grant`], [`Grant`] |
 //! | Give each tenant a protection domain | [`attach_lazily`], [`Arena::revoke`] |
 //! | Let other processes read buffers in place | [`ArenaBuilder::shared`], [`ArenaView`] |
 //! | Send memory that is not the heap's | [`RegistrationCache`] |
@@ -55,6 +56,8 @@ mod attach;
 mod arena;
 mod cache;
 
+mod grant;
+
 mod stats;
 mod upkeep;
 
@@ -73,13 +76,14 @@ pub use arena::{
 };
 pub use attach::Attachment;
 pub use cache::{
-    AdoptError, Adoptable, Adopted, CacheBuilder, CacheMode, CacheStats, RawGuard, RegistrationCache,
-    SinkGuard, SourceGuard, Unwatchable,
+    AdoptError, Adoptable, Adopted, CacheBuilder, CacheMode, CacheStats, OwnedSinkGuard, OwnedSourceGuard,
+    RawGuard, RegistrationCache, SinkGuard, SourceGuard, Unwatchable,
 };
 pub use device::verbs::Verbs;
 pub use device::{Access, Descriptor, Device, Keys, Limits, RemoteKey, Sink, Source};
 pub use error::{Error, ErrorKind};
 pub use gauge::Usage;
+pub use grant::{Grant, GrantError, Grantable};
 pub use heap::RdmaHeap;
 pub use settings::{Pages, Settings};
 pub use stats::{DeviceStats, Stats};

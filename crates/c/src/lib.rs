@@ -16,12 +16,15 @@ mod fabric;
 mod shared;
 mod verbs;
 
+mod grant;
+
 mod stats;
 
 pub use arena::*;
 pub use blocks::*;
 pub use boundary::rdma_heap_last_error;
 pub use fabric::*;
+pub use grant::*;
 pub use nic::*;
 pub use shared::*;
 pub use stats::*;
