@@ -1,4 +1,4 @@
-//! Sends fresh `Vec`s through the `mpi` crate with no new registration, and across a `trim`.
+//! Sends fresh `Vec`s through the `mpi` crate with one registration for each 16 MiB, and across a `trim`.
 //!
 //! ```sh
 //! cargo build && RDMA_HEAP_REPORT=1 mpiexec -n 2 target/debug/rdma-heap-mpi-example

@@ -66,11 +66,11 @@ static void every_other_request_passes_through(void) {
     CHECK(!ask(block, MIB, IBV_ACCESS_REMOTE_WRITE) && errno == EINVAL);
 }
 
-static void a_view_keeps_addresses_out_of_use_but_not_pages(void) {
+static void a_view_keeps_its_addresses_out_of_use_but_no_pages(void) {
     size_t before = pinned();
     char *block = alloc(80 * MIB);
-    struct ibv_mr *view = ask(block, MIB, ALL);
-    CHECK(pinned() >= before + 80 * MIB && !MPI_Free_mem(block));
+    struct ibv_mr *view = ask(block, 80 * MIB, ALL);
+    CHECK(pinned() == before + 80 * MIB && !MPI_Free_mem(block));
     rdma_heap_trim();
     char *next = alloc(80 * MIB);
     CHECK(pinned() == before && (next >= block + 80 * MIB || next + 80 * MIB <= block) && !MPI_Free_mem(next));
@@ -85,7 +85,7 @@ int main(int argc, char **argv) {
     pd = ibv_alloc_pd(ibv_open_device(*ibv_get_device_list(NULL)));
     views_share_one_registration_for_each_set_of_flags();
     every_other_request_passes_through();
-    a_view_keeps_addresses_out_of_use_but_not_pages();
+    a_view_keeps_its_addresses_out_of_use_but_no_pages();
     CHECK(ibv_dealloc_pd(pd) == 0);
     CHECK(pinned() == 0);
     MPI_Finalize();
