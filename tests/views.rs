@@ -19,7 +19,10 @@ fn a_key_that_another_library_holds_is_for_its_block_and_its_addresses_stay_out_
     unsafe {
         let nic = views::attach_lazily(TestDevice::new(), Access::REMOTE_READ).unwrap();
         raw::free(hole).unwrap();
-        let (keys, hold, is_new) = views::key_and_hold(&nic, block.addr()..block.addr() + MIB).unwrap();
+        let ask = || views::key_and_hold(&nic, block.addr()..block.addr() + MIB, 0).unwrap();
+        assert!(ask().is_none() && nic.device().registered_bytes() == 0, "an untouched block was registered");
+        block.write_bytes(1, 70 * MIB);
+        let (keys, hold, is_new) = ask().unwrap();
         assert!(is_new && nic.device().registered_bytes() == 70 * MIB);
         assert_eq!(
             nic.device().check_local(block.addr() as u64, 70 * MIB, keys.lkey, Access::LOCAL_READ),

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use super::table::{self, Call, KeyTable, Record, Records, Stage};
 use super::withdraw::Cause;
-use super::{prefault, refusal, registry, sizing};
+use super::{library, prefault, refusal, registry, sizing};
 use crate::device::{Access, Device};
 use crate::error::{Error, ErrorKind};
 use crate::os::fork::{NoFork, Process};
@@ -26,8 +26,8 @@ pub(crate) enum Asker {
     Worker,
     /// The cache, which can register the bytes for a moment instead, and must be left the room to.
     Cache,
-    /// Another library, which keeps the key and can register for itself.
-    Library,
+    /// Another library, which keeps the key and can register for itself. It has keys for this many bytes.
+    Library { keyed: usize },
     /// A new attachment, or `reserve`, for whatever blocks there are.
     Attach,
     /// An arena, for blocks that must never miss. It alone says what rights exposed memory gets.
@@ -133,7 +133,7 @@ impl<D: Device> KeyTable<D> {
         asker: Asker,
         largest: Cut,
     ) -> Result<Option<Step<D::Key>>, Error> {
-        let mut room = None;
+        let (mut room, mut budget) = (None, None);
         loop {
             let mut records = self.records.lock();
             records.list.make_room().map_err(Failure::SideTables)?;
@@ -145,7 +145,7 @@ impl<D: Device> KeyTable<D> {
             let slice = zone.whole_pages(tables.space.grains_of(range));
             match self.find(&records, &zone, range, (&block, &slice), largest == Cut::Slice) {
                 Some(Step::Found(mut covered)) => {
-                    covered.hold = (asker == Asker::Library).then(|| tables.space.hold(slice));
+                    covered.hold = matches!(asker, Asker::Library { .. }).then(|| tables.space.hold(slice));
                     return Ok(Some(Step::Found(covered)));
                 }
                 _ if asker == Asker::Peek || records.is_closed => return Ok(None),
@@ -159,7 +159,14 @@ impl<D: Device> KeyTable<D> {
             let Some(room) = &room else {
                 // That takes system calls, so not under the locks.
                 drop((zone, records));
-                room = Some(sizing::Room::of(&self.registrar, self.global.settings.largest_region));
+                let room =
+                    room.insert(sizing::Room::of(&self.registrar, self.global.settings.largest_region));
+                if let Asker::Library { keyed } = asker {
+                    let (reach, registered) =
+                        (room.widest(&block, asker), self.registrar.counters.bytes.now());
+                    budget =
+                        Some(library::Budget::new(&tables.space, range, (&block, reach), registered, keyed));
+                }
                 continue;
             };
 
@@ -175,6 +182,12 @@ impl<D: Device> KeyTable<D> {
                 _ if asker == Asker::Reserve || largest == Cut::Block => (Cut::Block, block.clone()),
                 _ => (Cut::Wide, zone.widen(&block, room.widest(&block, asker), &gap(&records, &block))),
             };
+            // Whoever sets the size of the permanent grains asks for them to be pinned.
+            let grains = match budget.as_ref().filter(|_| cut != Cut::Permanent) {
+                Some(budget) => budget.narrow(&zone, &block, grains),
+                None => Some(grains),
+            };
+            let Some(grains) = grains else { return Ok(None) };
             if asker == Asker::Cache && !room.spares_the_cache(&grains) {
                 return Ok(None);
             }

@@ -5,6 +5,7 @@
 
 mod cover;
 mod handle;
+mod library;
 pub(crate) mod prefault;
 mod refusal;
 mod registrar;
@@ -34,7 +35,7 @@ use crate::error::{Error, ErrorKind};
 use crate::global::Global;
 use crate::os::fork::NoFork;
 use crate::os::{Essential, SparseRef};
-use crate::space::{GRAIN, Hold};
+use crate::space::GRAIN;
 use handle::Handle;
 use slot::Slot;
 
@@ -222,11 +223,6 @@ impl<D: Device> Attachment<D> {
             return Err(Error::not_in_heap(range.start, range.len(), false));
         }
         self.handle.table.cover(&range, asker)?.ok_or(Error::fixed(ErrorKind::NotRegistered, UNREGISTERED))
-    }
-
-    /// The key for a range that is not empty, and a hold on its grains, for a library that will keep both.
-    pub(crate) fn key_and_hold(&self, range: Range<usize>) -> Result<(D::Key, Option<Hold>), Error> {
-        self.cover(range, Asker::Library).map(|covered| (covered.key, covered.hold))
     }
 
     /// Registers `bytes` of free memory in one piece, growing the heap if need be, so that allocating and

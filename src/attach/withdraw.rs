@@ -1,7 +1,8 @@
 //! Ending registrations of the heap.
 //!
 //! A key stays valid for as long as its block and its attachment live. So a registration ends only when its
-//! grains are empty, as seen under their zone's lock, or when its attachment or its arena has gone.
+//! grains are empty, as seen under their zone's lock, or when its attachment or its arena has gone. Another
+//! library is promised less: its key lives as long as its hold and its block.
 
 use std::ptr;
 
@@ -27,6 +28,8 @@ pub(crate) enum Cause {
     Shortage,
     /// The empty ones in this zone that have fewer grains than this.
     Outgrown(&'static Zone, usize),
+    /// All on which no library has a hold, empty or not.
+    Unheld,
     /// All in a zone that is closed.
     Closing(&'static Zone),
     /// All.
@@ -45,7 +48,7 @@ impl Cause {
             Self::TrimZone(chosen) | Self::Outgrown(chosen, _) | Self::Closing(chosen) => {
                 ptr::eq(chosen, zone)
             }
-            Self::Age | Self::Trim | Self::Shortage | Self::Detach => true,
+            Self::Age | Self::Trim | Self::Shortage | Self::Unheld | Self::Detach => true,
         }
     }
 
@@ -91,7 +94,8 @@ impl<D: Device> KeyTable<D> {
                 }
                 Verdict::Goes => {}
             }
-            let (id, grains, is_empty) = (record.id, record.grains.clone(), !matches!(cause, Cause::Detach));
+            let (id, grains, is_empty) =
+                (record.id, record.grains.clone(), !matches!(cause, Cause::Detach | Cause::Unheld));
             self.clear_slots(grains.clone());
             let is_held = is_empty && zone.begin_withdrawal(&grains);
             let stage = std::mem::replace(&mut record.stage, Stage::Deregistering);
@@ -114,13 +118,22 @@ impl<D: Device> KeyTable<D> {
         if cause.is_final() {
             return Verdict::Goes;
         }
+        if matches!(cause, Cause::Unheld) {
+            return if self.global.space().is_held(record.grains.clone()) {
+                Verdict::Stays
+            } else {
+                Verdict::Goes
+            };
+        }
         let Some(empty_since) = zone.empty_since(&record.grains) else { return Verdict::Stays };
         let is_permanent = zone.permanent_grains().contains(&record.grains.start);
         let is_wanted = match cause {
             Cause::Shortage => is_permanent && !self.terms.lazy,
             Cause::Age => is_permanent || zone.is_awaited(&record.grains),
             Cause::Outgrown(_, len) => {
-                is_permanent || zone.is_awaited(&record.grains) || record.grains.len() >= len
+                // Permanent grains that are registered piece by piece were promised no registration.
+                let is_promised = is_permanent && (!self.terms.lazy || zone.profile.registers_whole);
+                is_promised || zone.is_awaited(&record.grains) || record.grains.len() >= len
             }
             _ => is_permanent,
         };

@@ -3,14 +3,15 @@
 
 use std::fmt;
 use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
 
-use crate::attach::{Attachment, Terms};
+use crate::attach::{Attachment, TOTALS, Terms};
 use crate::device::{Access, Device};
 use crate::error::Error;
 use crate::global::Global;
 use crate::os::fork::Process;
 use crate::os::notice::{self, Topic};
-use crate::os::pages;
+use crate::os::{pages, release};
 use crate::pool::Purpose;
 pub use crate::space::Hold;
 use crate::start;
@@ -62,16 +63,51 @@ pub fn owner(range: &Range<usize>) -> Option<Owner> {
 /// The key for a range that is not empty, after registering it if need be, and a hold on its addresses. The
 /// key is valid until a `munmap` hook hears of the range. The flag says whether a registration was made.
 ///
+/// `keyed` is the sum of the ranges whose holds the caller still has from `nic`. `None` means that registering
+/// would pin too much besides them, so the caller should register the range itself.
+///
 /// # Errors
 /// Whatever stopped the registration.
 pub fn key_and_hold<D: Device>(
     nic: &Attachment<D>,
     range: Range<usize>,
-) -> Result<(D::Key, Hold, bool), Error> {
-    let made = || nic.registrar().counters.made.load(std::sync::atomic::Ordering::Relaxed);
+    keyed: usize,
+) -> Result<Option<(D::Key, Hold, bool)>, Error> {
+    let made = || nic.registrar().counters.made.load(Relaxed);
     let before = made();
-    let (key, hold) = nic.key_and_hold(range)?;
-    Ok((key, hold.expect("a library is given a hold"), made() != before))
+    Ok(nic.key_and_hold(range, keyed)?.map(|(key, hold)| (key, hold, made() != before)))
+}
+
+/// Ends the registrations that are idle: empty ones on any device, and those of `nics` that have no hold.
+/// Returns whether there were any.
+///
+/// # Safety
+/// The keys of `nics` are got from [`key_and_hold`] alone, and used only while their holds live.
+pub unsafe fn make_room<D: Device>(nics: &[Attachment<D>]) -> bool {
+    let before = TOTALS.ended.load(Relaxed);
+    if let Some(any) = nics.first() {
+        any.make_room();
+    }
+    for nic in nics {
+        // SAFETY: the caller uses no key of it without a hold.
+        if let Err(error) = unsafe { nic.withdraw_unheld() } {
+            notice::once!(Other, "{error}");
+        }
+    }
+    TOTALS.ended.load(Relaxed) != before
+}
+
+/// Whether a fork leaves pinned pages with the parent, as it does since Linux 5.12.
+pub fn forks_keep_pins() -> bool {
+    release::copies_pinned_pages_on_fork()
+}
+
+/// From now on, the [local](Owner::Local) pages that another library hides from children stay hidden.
+pub fn keep_local_pages_hidden() {
+    for zone in Global::get().into_iter().flat_map(|global| global.pool.tables.zones.all()) {
+        let mut state = zone.lock();
+        state.profile.hides_from_children |= state.profile.purpose == Purpose::Local;
+    }
 }
 
 /// Installs the heap's fork handlers, which do nothing until there is a heap. Handlers that are installed

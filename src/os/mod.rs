@@ -16,6 +16,7 @@ mod mapped;
 pub(crate) mod mappings;
 pub(crate) mod memory;
 pub(crate) mod notice;
+pub(crate) mod pagemap;
 pub(crate) mod pages;
 mod relaxed;
 pub(crate) mod release;

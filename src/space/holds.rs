@@ -32,6 +32,10 @@ impl Space {
         Hold { space: self, grains }
     }
 
+    pub(crate) fn is_held(&self, grains: Range<usize>) -> bool {
+        self.entries(grains).any(Entry::is_held)
+    }
+
     /// Expires those of the grains that are held, and returns whether there were any.
     pub(crate) fn expire(&self, grains: Range<usize>) -> bool {
         let mut any = false;

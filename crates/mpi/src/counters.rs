@@ -22,6 +22,9 @@ impl Counter {
 pub(crate) static SERVED: Counter = Counter::new();
 /// Those that we left to MPI.
 pub(crate) static LEFT_TO_MPI: Counter = Counter::new();
+/// Calls of `MPI_Win_allocate` whose window is on the heap, and the others.
+pub(crate) static WINDOWS_SERVED: Counter = Counter::new();
+pub(crate) static WINDOWS_LEFT: Counter = Counter::new();
 /// Calls of `ibv_reg_mr` whose view took a registration of its region.
 pub(crate) static MADE: Counter = Counter::new();
 /// Those whose view took none.

@@ -9,12 +9,13 @@
 #![allow(non_snake_case, reason = "these are MPI's names")]
 
 use std::ffi::{c_char, c_int, c_void};
+use std::sync::LazyLock;
 
 use rdma_heap_c::boundary::guarded;
 
-use crate::loader::next;
-use crate::mpi::{FAILED, Handle, SUCCESS};
-use crate::{memory, report};
+use crate::loader::{Library, next};
+use crate::mpi::{FAILED, Handle, SUCCESS, Unit};
+use crate::{fork, memory, report, windows};
 
 /// Defines a function under two names. In its body, `$real()` makes the same call to the real MPI.
 macro_rules! entry {
@@ -51,6 +52,82 @@ entry!(
 );
 
 entry!(
+    [MPI_Win_allocate c"MPI_Win_allocate", PMPI_Win_allocate c"PMPI_Win_allocate"]
+    (size: isize, unit: c_int, info: Handle, comm: Handle, base: *mut *mut c_void, win: *mut c_void),
+    // SAFETY: these are the program's arguments.
+    real => unsafe { windows::allocate(size, Unit::Int(unit), info, comm, base, win) }.unwrap_or_else(real)
+);
+
+entry!(
+    [MPI_Win_allocate_c c"MPI_Win_allocate_c", PMPI_Win_allocate_c c"PMPI_Win_allocate_c"]
+    (size: isize, unit: isize, info: Handle, comm: Handle, base: *mut *mut c_void, win: *mut c_void),
+    real => if *HAS_LARGE_CALLS {
+        // SAFETY: these are the program's arguments.
+        unsafe { windows::allocate(size, Unit::Large(unit), info, comm, base, win) }.unwrap_or_else(real)
+    } else {
+        // SAFETY: they are still the program's, but for a unit that is too large, which MPI now refuses.
+        unsafe { MPI_Win_allocate(size, unit.try_into().unwrap_or(-1), info, comm, base, win) }
+    }
+);
+
+/// A program that looks for MPI 4's call at run time, as mpi4py does, finds ours even under an older MPI.
+static HAS_LARGE_CALLS: LazyLock<bool> =
+    LazyLock::new(|| Library::next_with(c"PMPI_Win_allocate_c").is_some());
+
+entry!(
+    [MPI_Win_free c"MPI_Win_free", PMPI_Win_free c"PMPI_Win_free"] (win: *mut c_void),
+    // SAFETY: this is the program's argument.
+    real => unsafe { windows::free(win, real) }
+);
+
+entry!(
+    [MPI_Win_get_attr c"MPI_Win_get_attr", PMPI_Win_get_attr c"PMPI_Win_get_attr"]
+    (win: Handle, key: c_int, value: *mut *const c_int, found: *mut c_int),
+    real => {
+        let code = real();
+        if code == SUCCESS && let Some(flavor) = windows::flavor_in_c(win, key) {
+            // SAFETY: MPI has just written a pointer there.
+            unsafe { value.write_unaligned(flavor) };
+        }
+        code
+    }
+);
+
+/// Fortran's `MPI_Win_get_attr` calls no C function that we could stand in front of. So it is defined under each
+/// name that compilers and bindings give it. `mpi_f08` passes a handle in the same way, and may omit `error`.
+macro_rules! fortran_get_attr {
+    ($($name:ident $text:literal),+) => {$(
+        #[unsafe(no_mangle)]
+        unsafe extern "C-unwind" fn $name(
+            win: *const c_int, key: *const c_int, value: *mut isize, found: *mut c_int, error: *mut c_int,
+        ) {
+            type Real = unsafe extern "C-unwind" fn(*const c_int, *const c_int, *mut isize, *mut c_int, *mut c_int);
+            let Some(real) = next!($text, Real) else {
+                say_once!("{} was called, but no shared library has it. Link MPI dynamically.", stringify!($name));
+                // SAFETY: it is null, or the program's integer.
+                return unsafe { error.as_mut() }.map_or((), |error| *error = FAILED);
+            };
+            // SAFETY: the program made this very call, and Fortran passes each argument by its address.
+            unsafe {
+                real(win, key, value, found, error);
+                if let Some(flavor) = windows::flavor_in_fortran(*win, *key) {
+                    value.write_unaligned(flavor as isize);
+                }
+            }
+        }
+    )+};
+}
+
+fortran_get_attr!(
+    mpi_win_get_attr c"mpi_win_get_attr", pmpi_win_get_attr c"pmpi_win_get_attr",
+    mpi_win_get_attr_ c"mpi_win_get_attr_", pmpi_win_get_attr_ c"pmpi_win_get_attr_",
+    mpi_win_get_attr__ c"mpi_win_get_attr__", pmpi_win_get_attr__ c"pmpi_win_get_attr__",
+    MPI_WIN_GET_ATTR c"MPI_WIN_GET_ATTR", PMPI_WIN_GET_ATTR c"PMPI_WIN_GET_ATTR",
+    mpi_win_get_attr_f08_ c"mpi_win_get_attr_f08_", pmpi_win_get_attr_f08_ c"pmpi_win_get_attr_f08_",
+    pmpir_win_get_attr_f08_ c"pmpir_win_get_attr_f08_"
+);
+
+entry!(
     [MPI_Init c"MPI_Init", PMPI_Init c"PMPI_Init"] (argc: *mut c_int, argv: *mut *mut *mut c_char),
     real => after_init(real())
 );
@@ -72,6 +149,7 @@ entry!(
 fn after_init(code: c_int) -> c_int {
     if code == SUCCESS {
         _ = guarded(|| {
+            fork::after_init();
             report::after_init();
             Ok(())
         });

@@ -20,11 +20,18 @@ macro_rules! say_once {
 // The layers, from the bottom. Each group uses only those before it.
 mod counters;
 mod loader;
+mod settings;
 
+mod fabric;
+mod fork;
 mod mpi;
+
 mod verbs;
 
 mod memory;
+
+mod windows;
+
 mod report;
 
 mod entries;
@@ -32,7 +39,8 @@ mod entries;
 use std::io;
 
 /// Lets MPI use the one registration of a region for every `Vec`, `Box` and local arena buffer in
-/// it, as it does for `MPI_Alloc_mem`. It works where MPI runs on UCX. Call it before sending.
+/// it, as it does for `MPI_Alloc_mem`. It works where MPI runs on UCX, or on libfabric's `verbs`
+/// provider if `fi_fabric*` is exported too. Call it before sending.
 ///
 /// The program must export its `ibv_` functions, with this in its `build.rs`:
 ///

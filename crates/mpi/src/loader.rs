@@ -140,8 +140,8 @@ macro_rules! next {
 }
 pub(crate) use next;
 
-/// Whether the code that called into us is in a file whose name begins with `prefix`.
-pub(crate) fn caller_is(prefix: &str) -> bool {
+/// Asks `judge` about the name of the file whose code called into us. `None` if that code is in no file.
+pub(crate) fn judge_caller<T>(judge: impl Fn(&[u8]) -> T) -> Option<T> {
     // The unwinder that `std` links. Stable Rust has no other way to a return address.
     unsafe extern "C" {
         fn _Unwind_Backtrace(
@@ -161,11 +161,8 @@ pub(crate) fn caller_is(prefix: &str) -> bool {
     let mut caller = 0usize;
     // SAFETY: `caller` outlives the call.
     unsafe { _Unwind_Backtrace(first_outside, (&raw mut caller).cast()) };
-    let has_prefix = |path: &CStr| {
-        path.to_bytes()
-            .rsplit(|&byte| byte == b'/')
-            .next()
-            .is_some_and(|file| file.starts_with(prefix.as_bytes()))
-    };
-    find_object(|path, object| contains(object, caller).then(|| has_prefix(path))).unwrap_or(false)
+    find_object(|path, object| {
+        let name = path.to_bytes().rsplit(|&byte| byte == b'/').next()?;
+        contains(object, caller).then(|| judge(name))
+    })
 }

@@ -7,17 +7,22 @@ use std::ffi::{c_int, c_void};
 use std::ptr::NonNull;
 use std::sync::{Mutex, OnceLock};
 
+use rdma_heap::internal::Size;
 use rdma_heap::internal::raw::{self, Misuse};
-use rdma_heap::internal::{Size, views};
+use rdma_heap::internal::views::{self, Owner};
 use rdma_heap::{Arena, Error, ErrorKind, ExposedArena};
 use rdma_heap_c::boundary::guarded;
 use rdma_heap_c::{RDMA_HEAP_MAX_ALIGN, RDMA_HEAP_MIN_ALIGN};
 
 use crate::counters::{LEFT_TO_MPI, SERVED};
 use crate::mpi::{Class, FAILED, Handle, Mpi, SUCCESS};
+use crate::{fabric, fork, settings};
 
 /// Under a small memlock limit, the heap's own default would hold few messages.
 const LEAST_RESERVE: usize = 4 << 20;
+
+/// No process has this many addresses, so MPI need not try. MPICH would fail with the wrong class.
+const BEYOND_ANY_PROCESS: usize = 1 << 56;
 
 #[inline]
 fn arena() -> Result<&'static ExposedArena, Error> {
@@ -34,6 +39,7 @@ fn arena() -> Result<&'static ExposedArena, Error> {
 
 #[cold]
 fn build() -> Result<ExposedArena, Error> {
+    fork::warn_if_kernel_is_old();
     let (initial, limit) = views::initial_and_limit()?;
     let limit = limit.unwrap_or(usize::MAX);
     let builder = Arena::builder().name("MPI_Alloc_mem").limit(limit);
@@ -51,25 +57,66 @@ fn alignment(text: &str) -> Option<usize> {
     (align.is_power_of_two() && align <= RDMA_HEAP_MAX_ALIGN).then_some(align)
 }
 
-/// The alignment that `info` asks for, or `None` if it asks for memory that we do not have.
+/// Why the heap gives no block.
+pub(crate) enum Refusal {
+    /// MPI should serve the call itself.
+    LeftToMpi,
+    /// This error is to be raised. Its cause has been printed.
+    Raise(Class),
+    /// The call fails with this code, for which no handler is to be called any more.
+    Failed(c_int),
+}
+
+/// The alignment that `info` asks for.
 ///
 /// # Safety
 /// `info` is what the program passed as an `MPI_Info`.
-unsafe fn read_info(mpi: &Mpi, info: Handle) -> Result<Option<usize>, c_int> {
+unsafe fn read_info(mpi: &Mpi, call: &str, info: Handle) -> Result<usize, Refusal> {
     // SAFETY: the caller's promise.
-    let value = |key| unsafe { mpi.info_value(info, key) };
+    let value = |key| unsafe { mpi.info_value(info, key) }.map_err(Refusal::Failed);
     // The second is how Open MPI is asked for memory of a special kind.
     if value(c"mpi_memory_alloc_kinds")?.is_some_and(|kinds| !is_host_memory(&kinds))
         || value(c"mpool_hints")?.is_some()
     {
-        return Ok(None);
+        return Err(Refusal::LeftToMpi);
     }
-    let Some(text) = value(c"mpi_minimum_memory_alignment")? else { return Ok(Some(RDMA_HEAP_MIN_ALIGN)) };
-    alignment(&text).map(Some).ok_or_else(|| {
-        say_once!(
-            "MPI_Alloc_mem: mpi_minimum_memory_alignment is {text:?}, not a power of two up to 4294967296."
-        );
-        mpi.raise(Class::InfoValue)
+    let Some(text) = value(c"mpi_minimum_memory_alignment")? else { return Ok(RDMA_HEAP_MIN_ALIGN) };
+    alignment(&text).ok_or_else(|| {
+        say_once!("{call}: mpi_minimum_memory_alignment is {text:?}, not a power of two up to 4294967296.");
+        Refusal::Raise(Class::InfoValue)
+    })
+}
+
+/// A block for the MPI function `call`.
+///
+/// # Safety
+/// `info` is what the program passed as an `MPI_Info`.
+pub(crate) unsafe fn take(mpi: &Mpi, call: &str, size: usize, info: Handle) -> Result<NonNull<u8>, Refusal> {
+    if fabric::stands_aside() {
+        fabric::explain();
+        return Err(Refusal::LeftToMpi);
+    }
+    // SAFETY: the caller vouches for `info`.
+    let align = unsafe { read_info(mpi, call, info) }?;
+    let no_memory = |cause: &dyn std::fmt::Display| {
+        say_once!("{call} of {} failed: {cause}", Size(size));
+        Refusal::Raise(Class::NoMem)
+    };
+    let layout = Layout::from_size_align(size, align).ok().filter(|_| size < BEYOND_ANY_PROCESS);
+    let layout = layout.ok_or_else(|| no_memory(&"no block is that large."))?;
+    let served = guarded(|| Ok(arena().and_then(|arena| raw::alloc_in(arena, layout, None))));
+    served.map_err(|_| Refusal::Failed(FAILED))?.map_err(|error| {
+        if !views::initial_and_limit().is_ok_and(|(_, limit)| limit.is_some()) {
+            say_once!("{call} of {} is left to MPI, since {error}", Size(size));
+            Refusal::LeftToMpi
+        } else if matches!(error.kind(), ErrorKind::ArenaFull | ErrorKind::InvalidInput) {
+            no_memory(&format_args!(
+                "{error} RDMA_HEAP_LIMIT sets its limit and RDMA_HEAP_INITIAL its reserve, as do --limit and \
+                 --initial of `rdma-heap run`."
+            ))
+        } else {
+            no_memory(&error)
+        }
     })
 }
 
@@ -82,40 +129,28 @@ pub(crate) unsafe fn alloc(size: isize, info: Handle, base: *mut *mut c_void) ->
         say_once!("MPI_Alloc_mem: the size ({size}) is negative, or baseptr ({base:p}) is null.");
         return Some(mpi.raise(Class::Arg));
     };
-    // SAFETY: the caller's promise.
-    let align = match unsafe { read_info(mpi, info) } {
-        Ok(Some(align)) => align,
-        Ok(None) => {
-            LEFT_TO_MPI.count();
-            return None;
-        }
-        Err(code) => return Some(code),
-    };
-    let no_memory = |cause: &dyn std::fmt::Display| {
-        say_once!("MPI_Alloc_mem of {} failed: {cause}", Size(size));
-        Some(mpi.raise(Class::NoMem))
-    };
-    let Ok(layout) = Layout::from_size_align(size, align) else {
-        return no_memory(&"no block is that large.");
-    };
-    let Ok(served) = guarded(|| Ok(arena().and_then(|arena| raw::alloc_in(arena, layout, None)))) else {
-        return Some(FAILED);
-    };
-    match served {
+    // SAFETY: `info` is the program's.
+    match unsafe { take(mpi, "MPI_Alloc_mem", size, info) } {
         Ok(block) => {
             SERVED.count();
-            // SAFETY: the caller's promise. A Fortran integer need not be aligned.
+            // SAFETY: the program gave room for a pointer. A Fortran integer need not be aligned.
             unsafe { base.write_unaligned(block.as_ptr().cast()) };
             Some(SUCCESS)
         }
-        Err(error) if matches!(error.kind(), ErrorKind::ArenaFull | ErrorKind::InvalidInput) => {
-            no_memory(&format_args!(
-                "{error} RDMA_HEAP_LIMIT sets its limit and RDMA_HEAP_INITIAL its reserve, as do --limit and --initial \
-             of `rdma-heap run`."
-            ))
+        Err(Refusal::LeftToMpi) => {
+            LEFT_TO_MPI.count();
+            None
         }
-        Err(error) => no_memory(&error),
+        Err(Refusal::Raise(class)) => Some(mpi.raise(class)),
+        Err(Refusal::Failed(code)) => Some(code),
     }
+}
+
+/// Where the heap is `malloc` too, what MPI has served itself is in the heap, but is still MPI's to free.
+fn is_from_mpis_malloc(base: *mut c_void) -> bool {
+    LEFT_TO_MPI.get() != 0
+        && settings::is_heap_exposed()
+        && matches!(views::owner(&(base.addr()..base.addr())), Some(Owner::Local))
 }
 
 /// Needs nothing of MPI unless it fails, so a block may outlive `MPI_Finalize`.
@@ -123,8 +158,14 @@ pub(crate) unsafe fn alloc(size: isize, info: Handle, base: *mut *mut c_void) ->
 /// # Safety
 /// The argument is that of `MPI_Free_mem`.
 pub(crate) unsafe fn free(base: *mut c_void) -> Option<c_int> {
-    // SAFETY: the caller's promise.
-    let Ok(freed) = guarded(|| Ok(unsafe { raw::free(base.cast()) })) else { return Some(FAILED) };
+    let free = || {
+        if is_from_mpis_malloc(base) {
+            return Err(Misuse::Foreign);
+        }
+        // SAFETY: the program gives the block up.
+        unsafe { raw::free(base.cast()) }
+    };
+    let Ok(freed) = guarded(|| Ok(free())) else { return Some(FAILED) };
     match freed {
         Ok(()) => Some(SUCCESS),
         Err(Misuse::Foreign) => None,

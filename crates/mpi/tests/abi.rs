@@ -24,9 +24,12 @@ fn our_constants_are_the_headers() {
         ("MPI_INFO_NULL", abi.info_null),
         ("MPI_BYTE", abi.byte),
         ("MPI_ERRORS_ARE_FATAL", abi.errors_are_fatal),
+        ("MPI_BAND", abi.bitwise_and),
     ];
     let mut facts = vec![
         "MPI_SUCCESS == 0 && sizeof(MPI_Aint) == 8".to_owned(),
+        format!("MPI_WIN_CREATE_FLAVOR == {}", abi.flavor_keys[0]),
+        format!("MPI_WIN_FLAVOR_ALLOCATE == {}", abi.flavor_allocate),
         format!("MPI_ERR_ARG == {}", abi.err_arg),
         format!("MPI_ERR_BASE == {}", abi.err_base),
         format!("MPI_ERR_INFO_VALUE == {}", abi.err_info_value),

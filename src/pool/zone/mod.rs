@@ -48,7 +48,7 @@ pub(crate) enum Purpose {
     ExposedLazily,
 }
 
-/// What a zone is like. It does not change while the zone has an owner.
+/// What a zone is like. Only `hides_from_children` may change while the zone has an owner.
 #[derive(Clone, Copy)]
 pub(crate) struct Profile {
     pub(crate) purpose: Purpose,

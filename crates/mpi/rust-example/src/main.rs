@@ -12,7 +12,7 @@ static HEAP: rdma_heap::RdmaHeap = rdma_heap::RdmaHeap::new();
 
 /// Sends the last `len` bytes of a new `Vec` from rank 0 to rank 1, and keeps the `Vec`.
 fn transfer(world: &SimpleCommunicator, capacity: usize, len: usize, byte: u8) -> Vec<u8> {
-    let mut data = vec![0; capacity];
+    let mut data = vec![u8::MAX; capacity];
     let message = &mut data[capacity - len..];
     if world.rank() == 0 {
         message.fill(byte);

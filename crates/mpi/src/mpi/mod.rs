@@ -3,12 +3,14 @@
 //! Every call is to a `PMPI_` function of the library itself, so that a profiler sees none of them.
 
 mod abi;
+mod windows;
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::OnceLock;
 
 use crate::loader::{self, Library};
 use abi::{Abi, Constant};
+pub(crate) use windows::{Unit, Window, WindowCalls};
 
 /// A handle of any kind and any ABI, as it is passed in a register. An `int` has junk above it.
 #[derive(Clone, Copy)]
@@ -48,6 +50,10 @@ type Gather = unsafe extern "C-unwind" fn(
 
 pub(crate) struct Mpi {
     abi: &'static Abi,
+    /// `None` if it lacks any of them.
+    pub(crate) windows: Option<WindowCalls>,
+    /// Under either of its ABIs.
+    pub(crate) is_open_mpi: bool,
     comm_world: Handle,
     comm_self: Handle,
     info_null: Handle,
@@ -110,6 +116,8 @@ impl Mpi {
         unsafe {
             Some(Self {
                 abi,
+                windows: WindowCalls::load(library, abi, handle),
+                is_open_mpi: find(c"ompi_mpi_comm_self").is_some(),
                 comm_world: handle(abi.comm_world)?,
                 comm_self: handle(abi.comm_self)?,
                 info_null: handle(abi.info_null)?,
@@ -160,15 +168,30 @@ impl Mpi {
         }
     }
 
-    /// Calls the error handler for an error that belongs to no object, and returns the error's code.
-    #[cold]
-    pub(crate) fn raise(&self, class: Class) -> c_int {
-        let code = match class {
+    fn code(&self, class: Class) -> c_int {
+        match class {
             Class::Arg => self.abi.err_arg,
             Class::Base => self.abi.err_base,
             Class::InfoValue => self.abi.err_info_value,
             Class::NoMem => self.abi.err_no_mem,
-        };
+        }
+    }
+
+    /// Calls a communicator's error handler, and returns the error's code.
+    ///
+    /// # Safety
+    /// The communicator exists.
+    #[cold]
+    pub(crate) unsafe fn raise_on(&self, comm: Handle, class: Class) -> c_int {
+        // SAFETY: the caller knows that the communicator exists.
+        unsafe { (self.call_errhandler)(comm, self.code(class)) };
+        self.code(class)
+    }
+
+    /// Calls the error handler for an error that belongs to no object, and returns the error's code.
+    #[cold]
+    pub(crate) fn raise(&self, class: Class) -> c_int {
+        let code = self.code(class);
         if self.has_world() {
             // As MPICH does, honour a program that was written for MPI 3 and has set only the old one.
             let on_self = self.raises_on_self && !self.self_has_default_handler();
@@ -178,20 +201,28 @@ impl Mpi {
         code
     }
 
+    /// # Safety
+    /// `place` holds a handle of this ABI.
+    pub(crate) unsafe fn read_handle(&self, place: *const c_void) -> Handle {
+        // SAFETY: it is read at the size that the ABI gives a handle.
+        Handle(unsafe {
+            if self.abi.handle_mask == usize::MAX {
+                place.cast::<usize>().read_unaligned()
+            } else {
+                place.cast::<u32>().read_unaligned() as usize
+            }
+        })
+    }
+
     fn self_has_default_handler(&self) -> bool {
-        let (mut wide, mut narrow) = (0usize, 0u32);
-        let is_wide = self.abi.handle_mask == usize::MAX;
-        let place: *mut c_void = if is_wide { (&raw mut wide).cast() } else { (&raw mut narrow).cast() };
-        // SAFETY: the communicator exists, `place` has a handle's size, and the handle is ours to free.
+        let mut room = 0usize;
+        let place = (&raw mut room).cast::<c_void>();
+        // SAFETY: the communicator exists, `place` has room for a handle, and the handle is ours to free.
         unsafe {
             if (self.get_errhandler)(self.comm_self, place) != SUCCESS {
                 return true;
             }
-            let handler = Handle(if is_wide {
-                place.cast::<usize>().read()
-            } else {
-                place.cast::<u32>().read() as usize
-            });
+            let handler = self.read_handle(place);
             (self.free_errhandler)(place);
             self.same(handler, self.errors_are_fatal)
         }

@@ -8,6 +8,8 @@ use rdma_heap::internal::Size;
 pub(super) enum Figure {
     Served,
     LeftToMpi,
+    WindowsServed,
+    WindowsLeft,
     InUse,
     PeakInUse,
     HugeShare,
@@ -18,14 +20,19 @@ pub(super) enum Figure {
     PassedBytes,
     PeakPassedBytes,
     Packets,
+    /// 1 if the flag is off and would help. These two are warnings, and have no row in the table.
+    NeedsMalloc,
+    NeedsWindows,
 }
 
 use Figure::*;
 
 /// In the order of the enum.
-const ROWS: [(Figure, &str); 12] = [
+const ROWS: [(Figure, &str); 16] = [
     (Served, "allocations served"),
     (LeftToMpi, "allocations left to MPI"),
+    (WindowsServed, "windows served"),
+    (WindowsLeft, "windows left to MPI"),
     (InUse, "in use"),
     (PeakInUse, "in use, peak"),
     (HugeShare, "on huge pages"),
@@ -36,13 +43,18 @@ const ROWS: [(Figure, &str); 12] = [
     (PassedBytes, "MPI's own, bytes"),
     (PeakPassedBytes, "MPI's own, peak"),
     (Packets, "packets on the node's RDMA ports"),
+    (NeedsMalloc, ""),
+    (NeedsWindows, ""),
 ];
 
 /// Stands for a figure that could not be measured.
 const UNKNOWN: u64 = u64::MAX;
 
-const NO_ALLOCATION: &str = "no allocation reached the heap: only MPI_Alloc_mem does, not malloc, Fortran's \
-                             allocate or MPI_Win_allocate";
+const NO_ALLOCATION: &str = "no allocation reached the heap";
+const NEEDS_MALLOC: &str = "buffers from malloc, new or Fortran's allocate pass the heap by: to serve them, use \
+                            `rdma-heap run --malloc`";
+const NEEDS_WINDOWS: &str = "MPI_Win_allocate passed the heap by: to serve it, use `rdma-heap run --windows` on every \
+                             rank";
 const ON_DEMAND: &str = "UCX registered the heap's buffers on demand, as it does by default on Grace, and so got no \
                          views: to have them, set UCX_REG_NONBLOCK_MEM_TYPES to cuda-managed or to nothing";
 const NO_PORT: &str = "no RDMA port with counters was found";
@@ -73,9 +85,11 @@ impl Figures {
     }
 
     /// What the numbers alone might not make a reader notice.
-    fn warnings(&self) -> [Option<&'static str>; 4] {
+    fn warnings(&self) -> [Option<&'static str>; 6] {
         [
             (self.get(PeakInUse) == Some(0)).then_some(NO_ALLOCATION),
+            (self.get(NeedsMalloc) == Some(1)).then_some(NEEDS_MALLOC),
+            (self.get(NeedsWindows) == Some(1)).then_some(NEEDS_WINDOWS),
             (self.get(OnDemand) > Some(0)).then_some(ON_DEMAND),
             self.get(Packets).is_none().then_some(NO_PORT),
             (self.get(Packets) == Some(0)).then_some(NO_PACKET),
@@ -83,7 +97,23 @@ impl Figures {
     }
 
     pub(super) fn line(&self, rank: usize) -> String {
-        let [served, left, in_use, peak, huge, made, saved, passed, _, bytes, most, packets] = ROWS
+        let [
+            served,
+            left,
+            windows,
+            windows_left,
+            in_use,
+            peak,
+            huge,
+            made,
+            saved,
+            passed,
+            _,
+            bytes,
+            most,
+            packets,
+            ..,
+        ] = ROWS
             .map(|(figure, _)| self.get(figure).map(|value| figure.show(value as f64)).unwrap_or_default());
         let mut line = format!(
             "rdma-heap: rank {rank}: allocations {served} served, {left} left to MPI; in use {in_use}, peak {peak}"
@@ -95,6 +125,9 @@ impl Figures {
             line,
             "; registrations {made} made, {saved} saved; MPI's own {passed}, now {bytes}, peak {most}"
         );
+        if self.get(WindowsServed) > Some(0) || self.get(WindowsLeft) > Some(0) {
+            _ = write!(line, "; windows {windows} served, {windows_left} left to MPI");
+        }
         if self.get(Packets) > Some(0) {
             _ = write!(line, "; the RDMA ports moved {packets} packets");
         }
@@ -111,7 +144,7 @@ pub(super) fn table(ranks: &[[u64; ROWS.len()]]) -> String {
     };
     let mut text =
         row(&format!("rdma-heap: job of {}", ranks.len()), ["minimum", "mean", "maximum", "on rank"]);
-    for (figure, label) in ROWS {
+    for (figure, label) in ROWS.into_iter().filter(|(_, label)| !label.is_empty()) {
         let known =
             || ranks.iter().enumerate().filter_map(|(rank, figures)| Some((figures.get(figure)?, rank)));
         // Of equals, `max_by_key` takes the last, and we want the lowest rank.
@@ -124,7 +157,7 @@ pub(super) fn table(ranks: &[[u64; ROWS.len()]]) -> String {
             cells.as_ref().map_or(["-"; 4], |cells| cells.each_ref().map(String::as_str)),
         );
     }
-    for warning in [NO_ALLOCATION, ON_DEMAND, NO_PORT, NO_PACKET] {
+    for warning in [NO_ALLOCATION, NEEDS_MALLOC, NEEDS_WINDOWS, ON_DEMAND, NO_PORT, NO_PACKET] {
         let count = ranks.iter().filter(|figures| figures.warnings().contains(&Some(warning))).count();
         if count != 0 {
             _ = writeln!(text, "  On {count} of {} ranks, {warning}.", ranks.len());

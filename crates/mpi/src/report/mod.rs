@@ -9,23 +9,33 @@ use std::sync::{Mutex, OnceLock};
 use rdma_heap::internal::{self, Report, views};
 
 use crate::counters::{
-    LEFT_TO_MPI, MADE, PASSED, PASSED_BYTES, PASSED_ON_DEMAND, PASSED_PEAK, SAVED, SERVED,
+    LEFT_TO_MPI, MADE, PASSED, PASSED_BYTES, PASSED_ON_DEMAND, PASSED_PEAK, SAVED, SERVED, WINDOWS_LEFT,
+    WINDOWS_SERVED,
 };
 use crate::mpi::Mpi;
+use crate::{fabric, settings};
 use figures::{Figure, Figures};
 
 /// What is to be printed, until it has been. A profiler between the two names brings us here twice.
 static DUE: OnceLock<Mutex<Option<Due>>> = OnceLock::new();
 
+/// MPI registers a few pools of its own as it runs. More registrations than this are taken to be of buffers.
+const POOLS: u64 = 8;
+
 struct Due {
     report: Report,
     packets_at_start: Option<u64>,
+    passed_at_start: u64,
 }
 
 pub(crate) fn after_init() {
     // Asking for the settings starts the heap, which a program that never allocates should be spared.
     if std::env::var_os("RDMA_HEAP_REPORT").is_some() && Mpi::get().is_some() {
-        let due = || Due { report: internal::take_over_report(), packets_at_start: ports::packets() };
+        let due = || Due {
+            report: internal::take_over_report(),
+            packets_at_start: ports::packets(),
+            passed_at_start: PASSED.get(),
+        };
         DUE.get_or_init(|| Mutex::new(Some(due())));
     }
 }
@@ -45,9 +55,23 @@ pub(crate) fn before_finalize() {
 
 fn measure(due: &Due) -> Figures {
     let stats = rdma_heap::measure_stats();
+    // A window that was left to MPI explains a registration, and no flag helps where there are no views.
+    let unexplained =
+        (PASSED.get() - due.passed_at_start).saturating_sub(WINDOWS_LEFT.get() + PASSED_ON_DEMAND.get());
+    let has_only_malloc = stats.in_use.peak == 0 && WINDOWS_LEFT.get() == 0;
+    let flags_can_help = settings::views_are_on() && !fabric::stands_aside();
     Figures::new(|figure| match figure {
         Figure::Served => Some(SERVED.get()),
         Figure::LeftToMpi => Some(LEFT_TO_MPI.get()),
+        Figure::WindowsServed => Some(WINDOWS_SERVED.get()),
+        Figure::WindowsLeft => Some(WINDOWS_LEFT.get()),
+        Figure::NeedsMalloc => Some(
+            (flags_can_help && !settings::is_heap_exposed() && (has_only_malloc || unexplained > POOLS))
+                .into(),
+        ),
+        Figure::NeedsWindows => {
+            Some((flags_can_help && !settings::windows_are_on() && WINDOWS_LEFT.get() != 0).into())
+        }
         Figure::InUse => Some(stats.in_use.current as u64),
         Figure::PeakInUse => Some(stats.in_use.peak as u64),
         Figure::HugeShare => {

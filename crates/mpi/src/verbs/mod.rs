@@ -3,18 +3,20 @@
 //! MPI has its own protection domain, so the heap's keys mean nothing to it. Its requests to register
 //! our memory are answered with a [view](view) instead. Every other passes through, and is counted.
 
+mod caller;
 mod roll;
 mod view;
 
 use std::ffi::{c_int, c_uint, c_void};
 use std::ptr;
-use std::sync::atomic::Ordering::Relaxed;
 
 use rdma_heap::internal::views;
 use rdma_heap_c::boundary::{guarded, set_errno};
 
 use crate::counters::{self, PASSED, PASSED_ON_DEMAND};
 use crate::loader::{self, next};
+use crate::settings;
+use caller::Caller;
 use roll::Roll;
 
 /// The start of `ibv_pd`.
@@ -58,7 +60,7 @@ pub(crate) fn stands_in_front() -> bool {
 }
 
 pub(crate) fn expose_local_regions() {
-    view::LOCAL_REGIONS.store(true, Relaxed);
+    settings::expose_heap();
 }
 
 /// # Safety
@@ -99,7 +101,11 @@ unsafe fn register(request: Request) -> *mut Mr {
     // Found now, so that a hook which deregisters never has to call the loader.
     real_dereg_mr();
     // SAFETY: the caller's promise.
-    let mr = unsafe { pass_on(request) };
+    let mut mr = unsafe { pass_on(request) };
+    if mr.is_null() && made_room() {
+        // SAFETY: it is the same request.
+        mr = unsafe { pass_on(request) };
+    }
     if !mr.is_null() {
         PASSED.count();
         // A region that pages on demand pins nothing, and may span every address.
@@ -113,9 +119,18 @@ unsafe fn register(request: Request) -> *mut Mr {
     mr
 }
 
+/// After a refusal: whether it was for want of room, and we have made some. It leaves `errno` as it was.
+fn made_room() -> bool {
+    let errno = std::io::Error::last_os_error().raw_os_error().unwrap_or_default();
+    let is_shortage = matches!(errno, libc::ENOMEM | libc::EPERM | libc::EAGAIN);
+    let made_room = is_shortage && guarded(|| Ok(view::make_room())).unwrap_or(false);
+    set_errno(errno);
+    made_room
+}
+
 fn could_have_had_a_view(request: Request) -> bool {
     let start = request.addr.addr();
-    views::owner(&(start..start.saturating_add(request.length))).is_some() && loader::caller_is("libuct_ib")
+    views::owner(&(start..start.saturating_add(request.length))).is_some() && Caller::find() == Caller::Ucx
 }
 
 /// # Safety

@@ -7,17 +7,18 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::ffi::{c_uint, c_void};
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use rdma_heap::internal::views::{self, Hold, Owner};
 use rdma_heap::{Access, Attachment, Error, Keys, Verbs};
 use rdma_heap_c::RDMA_HEAP_LOCAL_WRITE;
 
+use super::caller::Caller;
 use super::roll::Roll;
 use super::{Mr, Pd, Request};
 use crate::counters::{MADE, SAVED};
-use crate::loader;
+use crate::{fabric, fork, settings};
 
 const RELAXED_ORDERING: c_uint = 1 << 20;
 
@@ -27,6 +28,14 @@ struct View {
     /// rdma-core casts an `ibv_mr` to larger structs of its own. They find zeros.
     tail: [usize; 24],
     hold: Hold,
+    /// Its domain's count, which has its length in it.
+    keyed: &'static AtomicUsize,
+}
+
+impl Drop for View {
+    fn drop(&mut self) {
+        self.keyed.fetch_sub(self.mr.length, Relaxed);
+    }
 }
 
 static VIEWS: Roll = Roll::new();
@@ -42,14 +51,14 @@ static BEFORE_UCX: extern "C" fn() = {
     install
 };
 
-/// Whether the global pool and the local arenas get views too.
-pub(super) static LOCAL_REGIONS: AtomicBool = AtomicBool::new(false);
-
 /// The registrations for one protection domain and one exact set of flags.
+#[derive(Clone)]
 struct Domain {
     pd: usize,
     flags: c_uint,
     nic: Attachment,
+    /// The sum of its views' lengths. It is never freed, since a view may outlive its domain.
+    keyed: &'static AtomicUsize,
 }
 
 /// Unset until the first view, so that a process with none never takes the lock, even around a fork.
@@ -57,20 +66,6 @@ static DOMAINS: OnceLock<Mutex<Vec<Domain>>> = OnceLock::new();
 
 fn domains() -> MutexGuard<'static, Vec<Domain>> {
     DOMAINS.get_or_init(Mutex::default).lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-fn are_on() -> bool {
-    static ON: OnceLock<bool> = OnceLock::new();
-    *ON.get_or_init(|| {
-        let text = std::env::var_os("RDMA_HEAP_VIEWS").unwrap_or_default();
-        let text = text.to_string_lossy();
-        text.trim().is_empty()
-            || rdma_heap::internal::switch(text.trim()).unwrap_or_else(|| {
-                // Whoever set it most likely wanted less exposed, not more.
-                say_once!("RDMA_HEAP_VIEWS={text:?} is not 0 or 1. Views are off.");
-                false
-            })
-    })
 }
 
 /// The rights in `flags`, if a region's registration can have exactly these flags.
@@ -92,32 +87,42 @@ pub(super) unsafe fn make(request: Request) -> Option<*mut Mr> {
         return None;
     }
     let is_ours = match views::owner(&range)? {
-        Owner::Local => LOCAL_REGIONS.load(Relaxed),
+        Owner::Local => settings::is_heap_exposed() && fork::allows_local_views(),
         Owner::LazyArena => true,
         Owner::OtherArena => false,
     };
-    // Only UCX is known to read nothing but the keys, the address and the length. Others index by key.
-    if !(is_ours && are_on() && loader::caller_is("libuct_ib")) {
+    if !(is_ours && settings::views_are_on()) {
         return None;
     }
+    // Only some are known to read nothing but the keys, the address and the length. Others index by key.
+    let takes_views = match Caller::find() {
+        Caller::Ucx => true,
+        Caller::Libfabric => fabric::admits_a_view(),
+        Caller::Other => false,
+    };
+    if !takes_views {
+        return None;
+    }
+    let say_why = |error: &Error| say_once!("MPI registers its buffers one by one, since {error}");
     // SAFETY: the request's domain is alive, and it asks that peers get these rights.
-    let keyed = unsafe { attachment(pd, flags, access) }.and_then(|nic| views::key_and_hold(&nic, range));
+    let Domain { nic, keyed, .. } = unsafe { domain(pd, flags, access) }.inspect_err(say_why).ok()?;
     let (Keys { lkey, rkey }, hold, is_new) =
-        keyed.inspect_err(|error| say_once!("MPI registers its buffers one by one, since {error}")).ok()?;
+        views::key_and_hold(&nic, range, keyed.load(Relaxed)).inspect_err(say_why).ok()??;
     // SAFETY: the domain is alive.
     let context = unsafe { pd.as_ref() }.context;
     let mr = Mr { context, pd: pd.as_ptr(), addr, length, handle: u32::MAX, lkey, rkey };
-    let view = publish(View { mr, tail: [0; _], hold })?;
+    keyed.fetch_add(length, Relaxed);
+    let view = publish(View { mr, tail: [0; _], hold, keyed })?;
     (if is_new { &MADE } else { &SAVED }).count();
     Some(view)
 }
 
 /// # Safety
 /// `pd` is alive, and its caller has asked that peers get `access`.
-unsafe fn attachment(pd: NonNull<Pd>, flags: c_uint, access: Access) -> Result<Attachment, Error> {
+unsafe fn domain(pd: NonNull<Pd>, flags: c_uint, access: Access) -> Result<Domain, Error> {
     let is_it = |domain: &&Domain| (domain.pd, domain.flags) == (pd.addr().get(), flags);
     if let Some(domain) = domains().iter().find(is_it) {
-        return Ok(domain.nic.clone());
+        return Ok(domain.clone());
     }
     // SAFETY: `ibv_dealloc_pd` detaches first.
     let device = unsafe { Verbs::from_raw_pd(pd.as_ptr().cast(), ()) }?;
@@ -125,8 +130,19 @@ unsafe fn attachment(pd: NonNull<Pd>, flags: c_uint, access: Access) -> Result<A
     // SAFETY: only the `MPI_Alloc_mem` arena is ever asked about, or what `expose_heap` has added.
     let nic = unsafe { views::attach_lazily(device, access) }?;
     // Two threads may both get here. They then have the same attachment, and list it twice.
-    domains().push(Domain { pd: pd.addr().get(), flags, nic: nic.clone() });
-    Ok(nic)
+    let domain = Domain { pd: pd.addr().get(), flags, nic, keyed: Box::leak(Box::default()) };
+    domains().push(domain.clone());
+    Ok(domain)
+}
+
+/// Ends our idle registrations, for the sake of one that has been refused. Returns whether there were any.
+pub(super) fn make_room() -> bool {
+    if DOMAINS.get().is_none() {
+        return false;
+    }
+    let nics: Vec<_> = domains().iter().map(|domain| domain.nic.clone()).collect();
+    // SAFETY: their keys go into views alone, each of which has its hold.
+    unsafe { views::make_room(&nics) }
 }
 
 /// Views come from `malloc`, as real regions do: a free into the heap could wait for the thread

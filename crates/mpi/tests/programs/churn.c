@@ -1,5 +1,5 @@
 /* Sends messages in fresh MPI_Alloc_mem buffers and prints how often the kernel registered memory meanwhile.
- * Run two ranks in the guest, as scripts/checks/mpi does. */
+ * With an argument, all but one come from malloc. Run two ranks in the guest, as scripts/checks/mpi does. */
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -28,8 +28,12 @@ int main(int argc, char **argv) {
     for (int i = 0; i < WARM_UP + MESSAGES; i++) {
         if (i == WARM_UP) before = registrations();
         int slot = rand_r(&seed) % LIVE, size = SMALLEST + rand_r(&seed) % (3 * SMALLEST);
-        if (live[slot]) MPI_Free_mem(live[slot]);
-        MPI_Alloc_mem(size, MPI_INFO_NULL, &live[slot]);
+        if (argc > 1 && i > 0) {
+            live[slot] = malloc(size);
+        } else {
+            if (live[slot]) MPI_Free_mem(live[slot]);
+            MPI_Alloc_mem(size, MPI_INFO_NULL, &live[slot]);
+        }
         if (rank == 0) {
             memset(live[slot], i, size);
             MPI_Send(live[slot], size, MPI_BYTE, 1, 0, MPI_COMM_WORLD);
@@ -41,7 +45,7 @@ int main(int argc, char **argv) {
     long during = registrations() - before;
     if (rank == 1) printf("registrations %ld, data %s\n", during, wrong ? "WRONG" : "right");
     for (int slot = 0; slot < LIVE; slot++)
-        if (live[slot]) MPI_Free_mem(live[slot]);
+        if (live[slot] && argc == 1) MPI_Free_mem(live[slot]);
     MPI_Finalize();
     return wrong;
 }

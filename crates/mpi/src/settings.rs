@@ -1,0 +1,41 @@
+//! What the user has asked of this library. The heap's own variables are read by the heap.
+
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use rdma_heap::internal::{self, views};
+
+static HEAP_IS_EXPOSED: AtomicBool = AtomicBool::new(false);
+
+/// Gives views to the global pool and the local arenas too.
+pub(crate) fn expose_heap() {
+    HEAP_IS_EXPOSED.store(true, Relaxed);
+}
+
+pub(crate) fn is_heap_exposed() -> bool {
+    HEAP_IS_EXPOSED.load(Relaxed)
+}
+
+pub(crate) fn views_are_on() -> bool {
+    static ON: OnceLock<bool> = OnceLock::new();
+    *ON.get_or_init(|| switch("RDMA_HEAP_VIEWS", "Views are off.").unwrap_or(true))
+}
+
+pub(crate) fn windows_are_on() -> bool {
+    static ON: OnceLock<bool> = OnceLock::new();
+    *ON.get_or_init(|| switch("RDMA_HEAP_WINDOWS", "Windows are left to MPI.").unwrap_or(false))
+}
+
+/// `None` if the variable is not set. A value that cannot be read means off, which exposes the least.
+fn switch(name: &str, when_off: &str) -> Option<bool> {
+    let text = std::env::var_os(name)?;
+    let text = text.to_string_lossy();
+    if text.trim().is_empty() {
+        return None;
+    }
+    let value = internal::switch(text.trim());
+    if value.is_none() {
+        views::notice(format_args!("{name}={text:?} is not 0 or 1. {when_off}"));
+    }
+    Some(value == Some(true))
+}
