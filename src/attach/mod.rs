@@ -7,6 +7,7 @@ mod cover;
 mod detach;
 pub(crate) mod exact;
 mod handle;
+mod library;
 pub(crate) mod prefault;
 mod refusal;
 mod registrar;
@@ -39,7 +40,7 @@ use crate::global::Global;
 use crate::os::fork::NoFork;
 use crate::os::{Essential, SparseRef};
 use crate::pool::State;
-use crate::space::{GRAIN, Hold};
+use crate::space::GRAIN;
 use handle::Handle;
 use slot::Slot;
 
@@ -276,11 +277,6 @@ impl<D: Device> Attachment<D> {
             return Err(Error::not_in_heap(range.start, range.len(), false));
         }
         self.handle.table.cover(&range, asker)?.ok_or(Error::fixed(ErrorKind::NotRegistered, UNREGISTERED))
-    }
-
-    /// The key for a range that is not empty, and a hold on its grains, for a library that will keep both.
-    pub(crate) fn key_and_hold(&self, range: Range<usize>) -> Result<(D::Key, Option<Hold>), Error> {
-        self.cover(range, Asker::Library).map(|covered| (covered.key, covered.hold))
     }
 
     /// Registers `bytes` of free memory in one piece, growing the heap if need be, so that allocating and

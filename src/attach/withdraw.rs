@@ -2,7 +2,7 @@
 //!
 //! A key stays valid for as long as its block and its attachment live. So a registration ends only when its
 //! grains are empty, as seen under their zone's lock, or when its attachment or its arena has gone, or when
-//! the arena is revoked.
+//! the arena is revoked. Another library is promised less: its key lives as long as its hold and its block.
 
 use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
@@ -29,6 +29,8 @@ pub(crate) enum Cause {
     Shortage,
     /// The empty ones in this zone that have fewer grains than this.
     Outgrown(&'static Zone, usize),
+    /// All on which no library has a hold, empty or not.
+    Unheld,
     /// All in a zone that is closed.
     Closing(&'static Zone),
     /// Those with remote rights in a zone that is revoked.
@@ -51,7 +53,7 @@ impl Cause {
             Self::TrimZone(chosen) | Self::Outgrown(chosen, _) | Self::Closing(chosen) => {
                 ptr::eq(chosen, zone)
             }
-            Self::Age | Self::Trim | Self::Shortage | Self::Detach => true,
+            Self::Age | Self::Trim | Self::Shortage | Self::Unheld | Self::Detach => true,
         }
     }
 
@@ -100,7 +102,7 @@ impl<D: Device> KeyTable<D> {
                 Verdict::Goes => {}
             }
             let (id, grains, is_empty) =
-                (record.id, record.grains.clone(), !matches!(cause, Cause::Detach | Cause::Revoking(_)));
+                (record.id, record.grains.clone(), !matches!(cause, Cause::Detach | Cause::Revoking(_) | Cause::Unheld));
             self.clear_slots(grains.clone());
             let is_held = is_empty && zone.begin_withdrawal(&grains);
             let stage = std::mem::replace(&mut record.stage, Stage::Deregistering);
@@ -129,6 +131,13 @@ impl<D: Device> KeyTable<D> {
         if cause.is_final() {
             return Verdict::Goes;
         }
+        if matches!(cause, Cause::Unheld) {
+            return if self.global.space().is_held(record.grains.clone()) {
+                Verdict::Stays
+            } else {
+                Verdict::Goes
+            };
+        }
         let Some(empty_since) = zone.empty_since(&record.grains) else { return Verdict::Stays };
         let is_permanent =
             zone.permanent_grains().contains(&record.grains.start) && !self.lets_first_region_go(zone, cause);
@@ -136,7 +145,9 @@ impl<D: Device> KeyTable<D> {
             Cause::Shortage => is_permanent && !self.terms.for_library,
             Cause::Age => is_permanent || zone.is_awaited(&record.grains),
             Cause::Outgrown(_, len) => {
-                is_permanent || zone.is_awaited(&record.grains) || record.grains.len() >= len
+                // Permanent grains that are registered piece by piece were promised no registration.
+                let is_promised = is_permanent && (!self.terms.lazy || zone.profile.registers_whole);
+                is_promised || zone.is_awaited(&record.grains) || record.grains.len() >= len
             }
             _ => is_permanent,
         };

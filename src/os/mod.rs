@@ -17,6 +17,7 @@ pub(crate) mod mappings;
 pub(crate) mod memfd;
 pub(crate) mod memory;
 pub(crate) mod notice;
+pub(crate) mod pagemap;
 pub(crate) mod pages;
 mod relaxed;
 pub(crate) mod release;
