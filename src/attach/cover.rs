@@ -244,6 +244,7 @@ impl<D: Device> KeyTable<D> {
         let limits = self.registrar.limits;
         // A registration that is going to fail should not first make all of it resident.
         if limits.pins && range.len() <= limits.max_len && refusal::over_memlock(range.len()).is_none() {
+            pin.promote();
             prefault::prepare(range.clone(), pin.pages());
         }
         let access = if let Asker::Arena(access) = asker { access } else { self.terms.access };

@@ -9,6 +9,7 @@ mod growth;
 mod stacks;
 mod sweep;
 mod threads;
+pub(crate) mod unsized_calls;
 
 use std::alloc::Layout;
 use std::ops::Range;

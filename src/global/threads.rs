@@ -34,6 +34,47 @@ pub(super) fn stacks() -> &'static Stacks {
     STACKS.with(Cell::get)
 }
 
+/// How far `STACKS` is from the thread pointer. In the static block, that is the same for every thread.
+#[cfg(target_arch = "x86_64")]
+static STATIC_PLACE: AtomicUsize = AtomicUsize::new(0);
+
+/// Readies [`static_stacks`]. The caller publishes the result.
+pub(super) fn find_static_place() {
+    #[cfg(target_arch = "x86_64")]
+    {
+        // SAFETY: the word at the thread pointer is the thread pointer itself.
+        let thread = unsafe { read_thread_word(0) };
+        let place = STACKS.with(|stacks| stacks.as_ptr().expose_provenance());
+        STATIC_PLACE.store(place.wrapping_sub(thread), Ordering::Relaxed);
+    }
+}
+
+/// # Safety
+/// The calling thread has a word this far from its thread pointer.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+unsafe fn read_thread_word(offset: usize) -> usize {
+    let word;
+    // SAFETY: it reads only that word.
+    unsafe {
+        std::arch::asm!("mov {0}, fs:[{0}]", inout(reg) offset => word, options(nostack, readonly, preserves_flags));
+    }
+    word
+}
+
+/// As [`stacks`], at the cost of the initial-exec model, where a shared library would otherwise make a call.
+///
+/// # Safety
+/// This code's thread-locals are in the static block, and the caller has seen [`find_static_place`] return.
+#[inline(always)]
+pub(super) unsafe fn static_stacks() -> &'static Stacks {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: that word is this thread's `STACKS`, which always holds such a reference.
+    return unsafe { &*ptr::with_exposed_provenance(read_thread_word(STATIC_PLACE.load(Ordering::Relaxed))) };
+    #[cfg(not(target_arch = "x86_64"))]
+    stacks()
+}
+
 pub(super) struct Threads {
     exit_hook: Option<ExitHook>,
     /// The head of the list of every cache, which only ever grows.

@@ -1,6 +1,7 @@
 //! For the C library, the MPI library and the command line, which are released in step with this
 //! crate. Nothing here is covered by its compatibility promise.
 
+pub mod malloc;
 pub mod raw;
 pub mod system;
 pub mod views;

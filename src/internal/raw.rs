@@ -49,7 +49,7 @@ pub fn exposed_lazily(builder: ArenaBuilder) -> ArenaBuilder<ExposedBuffer> {
     builder.exposed_on(None)
 }
 
-fn identify(pointer: *const u8) -> Result<(&'static Global, Shape, Owner), Misuse> {
+pub(super) fn identify(pointer: *const u8) -> Result<(&'static Global, Shape, Owner), Misuse> {
     let global = Global::get().ok_or(Misuse::Foreign)?;
     global.pool.tables.identify(pointer.expose_provenance()).map(|(shape, owner)| (global, shape, owner))
 }

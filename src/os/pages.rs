@@ -43,6 +43,24 @@ pub(crate) fn hugetlb_available(page: usize) -> Option<usize> {
     Some(read("free_hugepages")?.saturating_sub(read("resv_hugepages")?))
 }
 
+/// Whether the machine has memory on more than one NUMA node.
+pub(crate) fn has_several_nodes() -> bool {
+    file::find_line(c"/sys/devices/system/node/has_memory", |nodes| Some(nodes.contains([',', '-'])))
+        == Some(true)
+}
+
+/// The bytes of a range of whole pages that have a page now. One system call for each 512, and no file.
+pub(crate) fn present_bytes(range: Range<usize>) -> usize {
+    let (page, mut present) = (base_size(), 0);
+    for start in range.clone().step_by(512 * page) {
+        let (mut flags, len) = ([0u8; 512], (range.end - start).min(512 * page));
+        // SAFETY: the kernel writes a byte for each page, or leaves the zeros if they are not mapped.
+        unsafe { libc::mincore(std::ptr::without_provenance_mut(start), len, flags.as_mut_ptr()) };
+        present += flags.iter().filter(|&flag| flag & 1 != 0).count();
+    }
+    present * page
+}
+
 /// The kernel's count of the bytes in `range` that are on huge pages. Takes a walk of the page tables.
 pub(crate) fn huge_bytes(range: Range<usize>) -> Option<usize> {
     hugetlb_and("AnonHugePages:", range)

@@ -14,6 +14,7 @@ mod model;
 mod page_map;
 mod shares;
 mod slab;
+pub(crate) mod slab_map;
 mod tables;
 mod tree;
 mod zone;
@@ -128,6 +129,9 @@ impl Pool {
         for unit in Self::mapped_units(extent.start, shape) {
             debug_assert!(self.tables.page(unit).shape().is_none());
             self.tables.page(unit).set(shape, extent.len(), self.owner);
+            if let (Shape::Small(class), Owner::Global) = (shape, self.owner) {
+                slab_map::set(self.tables.address(unit), Some(class));
+            }
         }
         self.count(&supply, want.fit.units);
         Some(extent.start)
@@ -145,6 +149,9 @@ impl Pool {
         };
         let extent = unit..unit + page.footprint();
         Self::mapped_units(unit, shape).for_each(|unit| self.tables.page(unit).clear());
+        if class.is_some() {
+            Self::mapped_units(unit, shape).for_each(|unit| slab_map::set(self.tables.address(unit), None));
+        }
         match &mut supply {
             Locked::Zone(zone) => zone.give(extent),
             Locked::Shares(shares) => shares.give(self.zone_of(unit), extent, units),

@@ -34,6 +34,8 @@ pub(crate) struct Grain {
     /// The units from this one on have not been handed out since the kernel zeroed them.
     pub(super) fresh_from: Relaxed16,
     pages: Relaxed8,
+    /// See [`density`](super::density).
+    pub(super) density: Relaxed8,
     was_ever_mapped: AtomicBool,
     flags: Relaxed8,
 }
@@ -91,7 +93,8 @@ impl Grain {
         // The pages of hugetlb are there from the start.
         self.fresh_from.set(pages.hugetlb_size().is_some().into());
         self.emptied_at.set(now);
-        self.pages.set(pages as u8);
+        self.set_pages(pages);
+        self.density.set(0);
         self.was_ever_mapped.store(true, Relaxed);
         self.zone.store(std::ptr::from_ref(zone).cast_mut(), Release);
     }
@@ -126,6 +129,10 @@ impl Grain {
     /// What it really got: never `Auto`.
     pub(super) fn pages(&self) -> Pages {
         Pages::ALL.get(usize::from(self.pages.get())).copied().unwrap_or(Pages::Base)
+    }
+
+    pub(super) fn set_pages(&self, pages: Pages) {
+        self.pages.set(pages as u8);
     }
 
     /// A hugetlb page that was dropped may not be there to fault in again, which would be `SIGBUS`.

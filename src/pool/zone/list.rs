@@ -78,6 +78,7 @@ impl Zones {
             wants_upkeep: false.into(),
             alarm: 0.into(),
             drains: 0.into(),
+            next_density_review: <_>::default(),
             older: self.newest.load(Relaxed).into(),
         });
         zone.lock().zone = Some(zone);

@@ -11,6 +11,7 @@
 mod budget;
 #[cfg(test)]
 mod check;
+mod density;
 mod drain;
 mod grain;
 mod growth;
@@ -32,7 +33,7 @@ pub(crate) use release::Urgency;
 use super::class::{UNIT, UNITS_PER_GRAIN};
 use super::tables::Tables;
 use super::tree::Tree;
-use crate::os::{Guard, Lock, RelaxedUsize, UPKEEP, clock};
+use crate::os::{Guard, Lock, Relaxed64, RelaxedUsize, UPKEEP, clock};
 use crate::space::{GRAIN, Source};
 
 /// Whose a zone is.
@@ -67,6 +68,10 @@ pub(crate) struct Profile {
     /// What libibverbs has hidden from children stays hidden. The rest of the heap is shown to them again,
     /// since a child would fault on its first `Box`.
     pub(crate) hides_from_children: bool,
+    /// It is mapped on base pages, and gets huge ones where it is dense. See [`density`].
+    pub(crate) is_huge_when_dense: bool,
+    /// A registration is widened only over grains that have all their pages, so that it places no others.
+    pub(crate) keeps_first_touch: bool,
 }
 
 impl Profile {
@@ -80,6 +85,8 @@ impl Profile {
             sets_aside: false,
             is_uncached: false,
             hides_from_children: false,
+            is_huge_when_dense: false,
+            keeps_first_touch: false,
         }
     }
 }
@@ -102,6 +109,8 @@ pub(crate) struct Zone {
     alarm: AtomicU64,
     /// Goes up when grains with blocks in them begin to drain. The caches should then be emptied.
     drains: AtomicUsize,
+    /// When its base pages are next looked at for dense grains, or 0 for never.
+    next_density_review: Relaxed64,
     older: AtomicPtr<Zone>,
 }
 
@@ -119,6 +128,7 @@ pub(crate) struct State {
     /// Grains that stay for the owner's life, and are always open.
     permanent: Range<usize>,
     reservation: Option<place::Reservation>,
+    density: density::Density,
     taken: usize,
     counts: Counts,
     drain: drain::History,
@@ -214,6 +224,7 @@ impl State {
             bounds: 0..0,
             permanent: 0..0,
             reservation: None,
+            density: density::Density::default(),
             taken: 0,
             counts: Counts::default(),
             drain: drain::History::default(),

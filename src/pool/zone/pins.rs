@@ -92,6 +92,7 @@ impl State {
             bounds.contains(&number)
                 && self.permanent.contains(&number) == is_permanent
                 && self.own(number).is_some_and(is_wanted)
+                && !self.awaits_first_touch(number)
         };
         // Ending where other devices' registrations do lets them all go at once.
         let is_wall = |number: usize| self.grain(number).fences.get() != 0 && self.is_clean(number);
@@ -286,6 +287,11 @@ impl Pin {
             let state = self.zone.lock();
             self.grains.clone().for_each(|number| adjust(&state.grain(number).withdrawals, -1));
         }
+    }
+
+    /// Asks for huge pages, if the zone has held them back. Call it with no lock held.
+    pub(crate) fn promote(&self) {
+        self.zone.promote(self.grains.clone());
     }
 
     /// The pages that the grains really got.

@@ -236,7 +236,7 @@ impl Tables {
     /// # Safety
     /// The grains' contents are dead, and they are marked as `Dropping`.
     unsafe fn purge(&self, grains: Range<usize>) -> bool {
-        let range = self.space.addresses(grains);
+        let range = self.space.addresses(grains.clone());
         memory::announce_unmapping(range.clone());
         // SAFETY: nobody needs the contents, and the mark keeps devices away.
         let purged = unsafe { memory::discard(range) };
@@ -247,6 +247,7 @@ impl Tables {
                  Linux 5.18."
             );
         }
+        self.forget_density(grains);
         purged.is_ok()
     }
 
