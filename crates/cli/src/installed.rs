@@ -9,6 +9,11 @@ pub(crate) fn mpi_library() -> Result<PathBuf, String> {
     find("librdma_heap_mpi.so", &["lib", "lib64"], fix)
 }
 
+pub(crate) fn malloc_library() -> Result<PathBuf, String> {
+    let fix = "Build it with `cargo build --release -p rdma-heap-malloc`, or install it with scripts/install";
+    find("librdma_heap_malloc.so", &["lib", "lib64"], fix)
+}
+
 pub(crate) fn bw() -> Result<PathBuf, String> {
     let fix = "It is apart because it needs cmake, libclang and the verbs headers to build: \
                `scripts/setup ibverbs && cargo build --release -p rdma-heap-bw`, or scripts/install";

@@ -19,7 +19,8 @@ const EXAMPLES: &str = "\
 Examples:
   rdma-heap doctor                      will RDMA work here, and if not, what do I change?
   rdma-heap bw --compare                is it really RDMA, and what does the heap gain?
-  mpiexec -n 64 rdma-heap run ./solver  MPI_Alloc_mem from the registered heap";
+  mpiexec -n 64 rdma-heap run ./solver  MPI_Alloc_mem from the registered heap
+  rdma-heap run --malloc ./solver       and malloc, new and allocate too";
 
 /// Check a machine for RDMA, prove the path, and run MPI programs on a heap that is registered once
 #[derive(Parser)]

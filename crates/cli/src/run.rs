@@ -1,4 +1,4 @@
-//! `rdma-heap run`: becoming a program, with the MPI library preloaded.
+//! `rdma-heap run`: becoming a program, with the MPI library or the `malloc` library preloaded.
 //!
 //! The program takes this process's place, so its rank, signals and exit status are its own.
 
@@ -18,9 +18,11 @@ use crate::installed;
 const EXAMPLES: &str = "\
 Examples:
   mpiexec -n 64 rdma-heap run ./solver input.dat
+  mpiexec -n 64 rdma-heap run --malloc python3 solver.py
   srun rdma-heap run --limit 4G --pages 2M --report ./solver
 
-Each flag sets the RDMA_HEAP_ variable of the same name. All that follows PROGRAM is the program's.
+Each flag but --malloc and --library sets the RDMA_HEAP_ variable of the same name. All that follows
+PROGRAM is the program's.
 
 Exit status: the program's; or 2 for a bad flag, 125 if the library cannot be preloaded,
 126 if the program cannot be run, 127 if it is not found.";
@@ -29,6 +31,16 @@ Exit status: the program's; or 2 for a bad flag, 125 if the library cannot be pr
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Options {
+    /// Serve malloc, new and allocate from the heap too. This exposes the heap to the job's other ranks: the
+    /// key that MPI sends for one message lets them read and write the blocks around it, whatever those hold
+    #[arg(long)]
+    malloc: bool,
+
+    /// Serve MPI_Win_allocate from the heap. Every rank needs this, and ranks on one node lose MPI's
+    /// shared-memory path to those windows
+    #[arg(long)]
+    windows: bool,
+
     /// Memory to take at the start
     #[arg(long, value_name = "SIZE", allow_hyphen_values = true, value_parser = setting("RDMA_HEAP_INITIAL"))]
     initial: Option<String>,
@@ -46,7 +58,8 @@ pub(crate) struct Options {
     #[arg(value_parser = setting("RDMA_HEAP_REPORT"))]
     report: Option<String>,
 
-    /// The library to preload [default: librdma_heap_mpi.so, beside this command or in ../lib]
+    /// The library to preload [default: librdma_heap_mpi.so, or librdma_heap_malloc.so with --malloc, beside
+    /// this command or in ../lib]
     #[arg(long, value_name = "FILE")]
     library: Option<PathBuf>,
 
@@ -67,7 +80,11 @@ pub(crate) fn run(options: &Options) -> ExitCode {
     ] {
         command.envs(value.as_ref().map(|value| (name, value)));
     }
-    if let Err(error) = library(options).and_then(|library| preload(&mut command, &library)) {
+    if options.windows {
+        command.env("RDMA_HEAP_WINDOWS", "1");
+    }
+    let preloaded = preloaded(options);
+    if let Err(error) = library(options).and_then(|library| preload(&mut command, preloaded, &library)) {
         complain(error);
         return 125.into();
     }
@@ -87,7 +104,8 @@ pub(crate) fn run(options: &Options) -> ExitCode {
 /// The whole path, since the program may change its folder and start others. The file is checked
 /// here because the loader would pass over a bad one and run the program without it.
 fn library(options: &Options) -> Result<PathBuf, String> {
-    let path = options.library.clone().map_or_else(installed::mpi_library, Ok)?;
+    let installed = if options.malloc { installed::malloc_library } else { installed::mpi_library };
+    let path = options.library.clone().map_or_else(installed, Ok)?;
     let mut magic = [0; 4];
     std::fs::File::open(&path)
         .and_then(|mut file| io::Read::read(&mut file, &mut magic))
@@ -98,15 +116,31 @@ fn library(options: &Options) -> Result<PathBuf, String> {
         .map_err(|error| format!("cannot preload {path:?}: {error}"))
 }
 
+/// What stays of `LD_PRELOAD`. The `malloc` library holds the MPI library, and a copy of that in front of it
+/// would take MPI's calls to a second heap.
+fn preloaded(options: &Options) -> OsString {
+    let list = env::var_os("LD_PRELOAD").unwrap_or_default();
+    if !options.malloc {
+        return list;
+    }
+    let is_mpi_library = |entry: &[u8]| {
+        entry.rsplit(|&byte| byte == b'/').next().is_some_and(|name| name.starts_with(b"librdma_heap_mpi.so"))
+    };
+    let entries = list.as_bytes().split(|byte| b" :".contains(byte));
+    let kept: Vec<_> = entries.filter(|entry| !entry.is_empty() && !is_mpi_library(entry)).collect();
+    OsStr::from_bytes(&kept.join(&b':')).into()
+}
+
 /// The loader splits `LD_PRELOAD` at spaces and colons and `LD_LIBRARY_PATH` at colons and semicolons,
 /// expands `$LIB` and the like in both, and has no way to quote.
-fn preload(command: &mut Command, library: &Path) -> Result<(), String> {
+fn preload(command: &mut Command, preloaded: OsString, library: &Path) -> Result<(), String> {
     let lacks = |text: &OsStr, bytes: &[u8]| !text.as_bytes().iter().any(|byte| bytes.contains(byte));
     match (library.parent(), library.file_name()) {
-        _ if lacks(library.as_ref(), b" :$") => append(command, "LD_PRELOAD", library.as_ref()),
+        _ if lacks(library.as_ref(), b" :$") => append(command, "LD_PRELOAD", preloaded, library.as_ref()),
         (Some(folder), Some(name)) if lacks(folder.as_ref(), b":;$") && lacks(name, b" :$") => {
-            append(command, "LD_LIBRARY_PATH", folder.as_ref());
-            append(command, "LD_PRELOAD", name);
+            let searched = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+            append(command, "LD_LIBRARY_PATH", searched, folder.as_ref());
+            append(command, "LD_PRELOAD", preloaded, name);
         }
         _ => {
             return Err(format!(
@@ -118,7 +152,7 @@ fn preload(command: &mut Command, library: &Path) -> Result<(), String> {
 }
 
 /// AddressSanitizer stops a program unless its own library is the first one loaded, which any preload spoils.
-/// That check guards its `malloc`, which our library leaves alone. It is turned off for every program, since
+/// That check guards its `malloc`, which both our libraries leave to it. It is turned off for every program, since
 /// this one may be a script that starts the sanitized one. The user's own options follow, and so win.
 fn sanitizer_options() -> OsString {
     const UNCHECKED: &str = "verify_asan_link_order=0";
@@ -135,13 +169,12 @@ fn sanitizer_options() -> OsString {
 }
 
 /// Ours goes last, so that a sanitizer or a profiler that the user has preloaded stays in front of it.
-fn append(command: &mut Command, variable: &str, entry: &OsStr) {
-    let mut list = env::var_os(variable).unwrap_or_default();
+fn append(command: &mut Command, variable: &str, mut list: OsString, entry: &OsStr) {
     if !env::split_paths(&list).any(|present| present == entry) {
         if !list.is_empty() {
             list.push(":");
         }
         list.push(entry);
-        command.env(variable, list);
     }
+    command.env(variable, list);
 }

@@ -223,3 +223,28 @@ fn completions_cover_every_subcommand() {
         assert_says(&mut command(BUILT, &["completions", shell]), 0, flag);
     }
 }
+
+#[test]
+fn malloc_takes_the_place_of_an_inherited_mpi_library_and_keeps_other_preloads() {
+    let prefix = Prefix::named("malloc");
+    let [malloc, other] =
+        ["librdma_heap_malloc.so", "other.so"].map(|name| prefix.library.with_file_name(name));
+    assert_says(&mut prefix.run(&["--malloc", "true"]), 125, "-p rdma-heap-malloc");
+    for copy in [&malloc, &other] {
+        fs::copy(&prefix.library, copy).unwrap();
+    }
+    let mut run = prefix.run(&["--malloc", "printenv", "LD_PRELOAD"]);
+    run.env("LD_PRELOAD", format!("{} {}", prefix.library.display(), other.display()));
+    assert_eq!(said(&mut run), (0, format!("{}:{}\n", other.display(), malloc.display())));
+    assert_says(&mut prefix.run(&["--help"]), 0, "exposes");
+}
+
+#[test]
+fn windows_are_served_only_when_asked_for_and_doctor_knows_the_variable() {
+    let prefix = Prefix::named("windows");
+    assert_eq!(said(&mut prefix.run(&["--windows", "printenv", "RDMA_HEAP_WINDOWS"])), (0, "1\n".into()));
+    assert_eq!(said(&mut prefix.run(&["printenv", "RDMA_HEAP_WINDOWS"])), (1, String::new()));
+    let report = report(doctor(&["--size=2M"]).env("RDMA_HEAP_WINDOWS", "1"));
+    assert!(found(&report, "settings", "ok").contains("RDMA_HEAP_WINDOWS is 1"));
+    assert_eq!(found(&report, "settings", "warning"), "");
+}

@@ -10,7 +10,7 @@ use super::finding::{Finding, Status};
 
 const PREFIX: &str = "RDMA_HEAP_";
 /// The switches that only the MPI library reads.
-const MPI_SWITCHES: [&str; 1] = ["RDMA_HEAP_VIEWS"];
+const MPI_SWITCHES: [&str; 2] = ["RDMA_HEAP_VIEWS", "RDMA_HEAP_WINDOWS"];
 
 /// How the library says that it made a smaller first region. The heap's check reports that.
 pub(super) fn why_initial_failed(notice: &str) -> Option<&str> {
