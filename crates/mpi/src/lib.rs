@@ -70,3 +70,18 @@ pub unsafe fn expose_heap() -> io::Result<()> {
     verbs::expose_local_regions();
     Ok(())
 }
+
+/// [`expose_heap`] for `librdma_heap_malloc.so`, whose heap is no global allocator's.
+///
+/// # Safety
+/// As for [`expose_heap`].
+#[doc(hidden)]
+pub unsafe fn expose_local_memory() {
+    verbs::expose_local_regions();
+}
+
+/// The definition of `name` in the next library that has one, even if that was opened with `RTLD_LOCAL`.
+#[doc(hidden)]
+pub fn next_definition(name: &std::ffi::CStr) -> Option<std::ptr::NonNull<std::ffi::c_void>> {
+    loader::Library::next_with(name)?.symbol(name)
+}

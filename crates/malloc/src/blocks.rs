@@ -1,0 +1,148 @@
+//! Taking, resizing and freeing blocks: a fast path with no call in it, and a tail call for all else.
+//!
+//! The slow paths are `extern "C"`, which tells the compiler that they do not unwind.
+
+use std::alloc::Layout;
+use std::ffi::c_void;
+use std::ptr::{self, NonNull};
+
+use rdma_heap::internal::raw::{self, Misuse};
+use rdma_heap::internal::{malloc as heap, views};
+
+use crate::{errno, next, start};
+
+/// What `malloc` promises.
+pub(crate) const MIN_ALIGN: usize = 16;
+
+/// `align` is a power of two. Every class is a multiple of [`MIN_ALIGN`], so 1 gets that too.
+#[inline(always)]
+pub(crate) fn alloc(size: usize, align: usize) -> *mut c_void {
+    match heap::alloc_cached(size, align) {
+        Some(block) => block.as_ptr().cast(),
+        None => alloc_slowly(size, align, false),
+    }
+}
+
+#[inline(always)]
+pub(crate) fn alloc_zeroed(size: usize) -> *mut c_void {
+    match heap::alloc_cached(size, 1) {
+        // SAFETY: the block is ours, and at least this long.
+        Some(block) => unsafe { libc::memset(block.as_ptr().cast(), 0, size) },
+        None => alloc_slowly(size, 1, true),
+    }
+}
+
+#[cold]
+#[inline(never)]
+extern "C" fn alloc_slowly(size: usize, align: usize, zeroed: bool) -> *mut c_void {
+    if !start::is_ready() {
+        // SAFETY: none of them takes a pointer.
+        return unsafe {
+            match (zeroed, align <= MIN_ALIGN) {
+                (true, _) => next::calloc(1, size),
+                (false, true) => next::malloc(size),
+                (false, false) => next::memalign(align, size),
+            }
+        };
+    }
+    // A size of zero gets a block of its own.
+    if size == 0 {
+        return if zeroed { alloc_zeroed(1) } else { alloc(1, align) };
+    }
+    let layout = Layout::from_size_align(size, align.max(MIN_ALIGN)).ok();
+    or_no_memory(layout.and_then(|layout| errno::kept(|| heap::alloc(layout, zeroed))))
+}
+
+fn or_no_memory(block: Option<NonNull<u8>>) -> *mut c_void {
+    block.map_or_else(|| errno::no_block(libc::ENOMEM), |block| block.as_ptr().cast())
+}
+
+/// # Safety
+/// If it is a live block of any allocator's, it is the caller's, and nothing uses it any more.
+#[inline(always)]
+pub(crate) unsafe fn free(block: *mut c_void) {
+    // SAFETY: the caller gives the block up, and each slow path gets what it is meant to.
+    unsafe { heap::free_cached(block.cast(), || free_overflowing(block), || free_slowly(block)) }
+}
+
+/// # Safety
+/// As for [`heap::free_overflowing`].
+#[cold]
+#[inline(never)]
+unsafe extern "C" fn free_overflowing(block: *mut c_void) {
+    // SAFETY: the caller's condition is this function's.
+    errno::kept(|| unsafe { heap::free_overflowing(block.cast()) });
+}
+
+/// # Safety
+/// As for [`free`].
+#[inline(never)]
+unsafe extern "C" fn free_slowly(block: *mut c_void) {
+    if block.is_null() {
+        return;
+    }
+    // SAFETY: the caller gives the block up.
+    errno::kept(|| match unsafe { heap::free(block.cast()) } {
+        Ok(()) => {}
+        // SAFETY: a block that is not ours is the next allocator's.
+        Err(Misuse::Foreign) => unsafe { next::free(block) },
+        Err(misuse) => views::notice(format_args!("free: {block:p} {misuse}. Nothing was freed.")),
+    });
+}
+
+/// # Safety
+/// If it is a live block of any allocator's, it is the caller's, who uses only the result after a success.
+#[inline(always)]
+pub(crate) unsafe fn realloc(block: *mut c_void, size: usize) -> *mut c_void {
+    if block.is_null() {
+        return alloc(size, 1);
+    }
+    // SAFETY: the block is the caller's, so no other thread is writing it.
+    if let Some(old) = unsafe { heap::small_size(block.cast()) } {
+        if size <= old && size >= old / 2 {
+            return block;
+        }
+        if let Some(moved) = heap::alloc_cached(size, 1) {
+            // SAFETY: both blocks are live and this long, and the caller gives up the old one.
+            unsafe {
+                moved.as_ptr().copy_from_nonoverlapping(block.cast(), old.min(size));
+                free(block);
+            }
+            return moved.as_ptr().cast();
+        }
+    }
+    // SAFETY: the caller's conditions are this function's.
+    unsafe { realloc_slowly(block, size) }
+}
+
+/// # Safety
+/// As for [`realloc`].
+#[inline(never)]
+unsafe extern "C" fn realloc_slowly(block: *mut c_void, size: usize) -> *mut c_void {
+    let Some(pointer) = NonNull::new(block.cast()).filter(|_| size != 0) else {
+        // SAFETY: as in glibc, a size of zero gives the block up.
+        unsafe { free(block) };
+        return ptr::null_mut();
+    };
+    let Ok(layout) = Layout::from_size_align(size, MIN_ALIGN) else { return errno::no_block(libc::ENOMEM) };
+    // SAFETY: the block is the caller's.
+    match errno::kept(|| unsafe { heap::realloc(pointer, layout) }) {
+        Ok(moved) => or_no_memory(moved),
+        // SAFETY: a block that is not ours is the next allocator's.
+        Err(Misuse::Foreign) => unsafe { next::realloc(block, size) },
+        Err(misuse) => {
+            views::notice(format_args!("realloc: {block:p} {misuse}. Nothing was changed."));
+            errno::no_block(libc::EINVAL)
+        }
+    }
+}
+
+/// # Safety
+/// It is null, or in the heap, or a live block of the next allocator's.
+pub(crate) unsafe fn usable_size(block: *mut c_void) -> usize {
+    match raw::usable_size(block.cast()) {
+        // SAFETY: a block that is not ours is the next allocator's.
+        Err(Misuse::Foreign) if !block.is_null() => unsafe { next::usable_size(block) },
+        size => size.unwrap_or(0),
+    }
+}
