@@ -19,7 +19,7 @@
 static inline int is_aligned(const void *block, size_t align) { return (uintptr_t)block % align == 0; }
 
 static inline int is_filled(const void *block, int byte, size_t size) {
-    const unsigned char *bytes = block;
+    const unsigned char *bytes = (const unsigned char *)block;
     return size == 0 || (bytes[0] == (unsigned char)byte && memcmp(bytes, bytes + 1, size - 1) == 0);
 }
 

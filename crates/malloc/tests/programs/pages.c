@@ -1,0 +1,33 @@
+/* What a pattern of use costs, by the kernel's count.
+ *
+ *   pages [PATTERN COUNT SIZE]... [-- MOST_MIB LEAST_PERCENT_HUGE]
+ *
+ * sparse  writes 100 bytes of each block       dense  fills each block as it gets it
+ * late    fills them once it has them all      freed  as dense, then frees them and trims */
+#include "support.h"
+
+static void use(const char *pattern, size_t count, size_t size) {
+    char **blocks = malloc(count * sizeof *blocks);
+    int is_late = !strcmp(pattern, "late");
+    for (size_t i = 0; i < count; i++) {
+        CHECK((blocks[i] = i % 2 ? malloc(size) : calloc(size, 1)));
+        if (!is_late) memset(blocks[i], 1, strcmp(pattern, "sparse") ? size : 100);
+    }
+    CHECK(is_served(blocks[0]));
+    if (is_late) {
+        for (size_t i = 0; i < count; i++) memset(blocks[i], 1, size);
+        for (int i = 0; i < 20; i++) usleep(60000), free(malloc(100000));
+    }
+    if (!strcmp(pattern, "freed")) {
+        for (size_t i = 0; i < count; i++) free(blocks[i]);
+        malloc_trim(0);
+    }
+}
+
+int main(int count, char **words) {
+    int at = 1;
+    for (; at + 2 < count && strcmp(words[at], "--"); at += 3) use(words[at], atol(words[at + 1]), atol(words[at + 2]));
+    size_t resident = kernel_kib("Anonymous:"), huge = 100 * kernel_kib("AnonHugePages:") / resident;
+    printf("%.1f MiB resident, %zu%% on huge pages\n", resident / 1024.0, huge);
+    if (at + 2 < count) CHECK(resident <= 1024 * (size_t)atol(words[at + 1]) && huge >= (size_t)atol(words[at + 2]));
+}
