@@ -133,6 +133,13 @@ pub(crate) enum Advice {
 }
 
 pub(crate) fn advise(range: Range<usize>, advice: Advice) -> Result<(), Errno> {
+    if matches!(advice, Advice::KeepInChild) {
+        // This is given with the heap's locks held, so it must not reach a hook, which may allocate.
+        // SAFETY: it changes no byte.
+        return Errno::check(unsafe {
+            libc::syscall(libc::SYS_madvise, range.start, range.len(), advice as i32)
+        });
+    }
     // SAFETY: no `Advice` changes a byte.
     Errno::check(unsafe { libc::madvise(void(range.start), range.len(), advice as i32) })
 }
