@@ -171,11 +171,9 @@ pub unsafe fn realloc(pointer: NonNull<u8>, layout: Layout) -> Result<Option<Non
         return Err(Misuse::AlreadyFree);
     }
     let will_be_large = Class::of(size, layout.align()).is_none();
-    // SAFETY: it is an extent of the global pool, and the caller has no use for what is cut off.
-    if will_be_large
-        && matches!(shape, Shape::Large(_))
-        && unsafe { global.resize_large(address, shape.size(), size) }
-    {
+    // SAFETY: it is called for an extent of the global pool, and the caller has no use for what is cut off.
+    let resize = || unsafe { global.resize_large(address, shape.size(), size) };
+    if will_be_large && matches!(shape, Shape::Large(_)) && resize() {
         global.zone.choose_pages(address..address + size);
         return Ok(Some(pointer));
     }
