@@ -11,6 +11,7 @@
 mod budget;
 #[cfg(test)]
 mod check;
+mod density;
 mod drain;
 mod free;
 mod grain;
@@ -33,7 +34,7 @@ pub(crate) use release::Urgency;
 
 use super::class::{UNIT, UNITS_PER_GRAIN};
 use super::tables::Tables;
-use crate::os::{Guard, Lock, RelaxedUsize, UPKEEP, clock};
+use crate::os::{Guard, Lock, Relaxed64, RelaxedUsize, UPKEEP, clock};
 use crate::space::{FileBacking, GRAIN, Source};
 
 /// Whose a zone is.
@@ -73,6 +74,10 @@ pub(crate) struct Profile {
     /// What libibverbs has hidden from children stays hidden. The rest of the heap is shown to them again,
     /// since a child would fault on its first `Box`.
     pub(crate) hides_from_children: bool,
+    /// It is mapped on base pages, and gets huge ones where it is dense. See [`density`].
+    pub(crate) is_huge_when_dense: bool,
+    /// A registration is widened only over grains that have all their pages, so that it places no others.
+    pub(crate) keeps_first_touch: bool,
 }
 
 impl Profile {
@@ -88,6 +93,8 @@ impl Profile {
             keeps_large_apart: false,
             is_uncached: false,
             hides_from_children: false,
+            is_huge_when_dense: false,
+            keeps_first_touch: false,
         }
     }
 }
@@ -110,6 +117,8 @@ pub(crate) struct Zone {
     alarm: AtomicU64,
     /// Goes up when grains with blocks in them begin to drain. The caches should then be emptied.
     drains: AtomicUsize,
+    /// When its base pages are next looked at for dense grains, or 0 for never.
+    next_density_review: Relaxed64,
     older: AtomicPtr<Zone>,
 }
 
@@ -130,6 +139,7 @@ pub(crate) struct State {
     reservation: Option<place::Reservation>,
     /// The pins that have fences.
     registrations: usize,
+    density: density::Density,
     taken: usize,
     counts: Counts,
     drain: drain::History,
@@ -227,6 +237,7 @@ impl State {
             permanent: 0..0,
             reservation: None,
             registrations: 0,
+            density: density::Density::default(),
             taken: 0,
             counts: Counts::default(),
             drain: drain::History::default(),

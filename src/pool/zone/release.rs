@@ -246,6 +246,7 @@ impl Tables {
                  Linux 5.18."
             );
         }
+        self.forget_density(grains);
         purged.is_ok()
     }
 
