@@ -101,8 +101,11 @@ impl<D: Device> KeyTable<D> {
                 }
                 Verdict::Goes => {}
             }
-            let (id, grains, is_empty) =
-                (record.id, record.grains.clone(), !matches!(cause, Cause::Detach | Cause::Revoking(_) | Cause::Unheld));
+            let (id, grains, is_empty) = (
+                record.id,
+                record.grains.clone(),
+                !matches!(cause, Cause::Detach | Cause::Revoking(_) | Cause::Unheld),
+            );
             self.clear_slots(grains.clone());
             let is_held = is_empty && zone.begin_withdrawal(&grains);
             let stage = std::mem::replace(&mut record.stage, Stage::Deregistering);

@@ -81,7 +81,7 @@ pub unsafe extern "C" fn rdma_heap_attach_windows(
                 return Err(Failure::invalid(message));
             }
         };
-        *nic = rdma_heap_nic::boxed(Kind::Verbs(Nic::attach(device)?));
+        *nic = rdma_heap_nic::boxed(Kind::Verbs(Nic::new(rdma_heap::attach(device)?)));
         Ok(())
     })
 }

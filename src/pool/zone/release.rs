@@ -238,7 +238,7 @@ impl Tables {
     unsafe fn purge(&self, grains: Range<usize>) -> bool {
         memory::announce_unmapping(self.space.addresses(grains.clone()));
         // SAFETY: nobody needs the contents, and the mark keeps devices away.
-        let purged = unsafe { self.space.discard(grains) };
+        let purged = unsafe { self.space.discard(grains.clone()) };
         if let Err(errno) = purged {
             notice::once!(
                 Other,
