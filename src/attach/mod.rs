@@ -42,6 +42,8 @@ use crate::os::{Essential, SparseRef};
 use crate::pool::State;
 use crate::space::GRAIN;
 use handle::Handle;
+pub(crate) use registrar::is_registering;
+pub(crate) use revoke::KEYS_LINGER;
 use slot::Slot;
 
 /// How an attachment treats the heap.

@@ -1,5 +1,6 @@
 //! One device, and every call to it: pinning first, counting, and explaining a refusal.
 
+use std::cell::Cell;
 use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::ptr::NonNull;
@@ -156,15 +157,26 @@ impl<D: Device> Registrar<D> {
 /// Counts a thread for as long as it lives, even if the device panics.
 struct Registering<'a>(&'a AtomicUsize);
 
+thread_local! {
+    static DEPTH: Cell<usize> = const { Cell::new(0) };
+}
+
+/// Whether this thread is inside a device's `register`, for the heap, the cache or a grant.
+pub(crate) fn is_registering() -> bool {
+    DEPTH.get() != 0
+}
+
 impl<'a> Registering<'a> {
     fn begin(count: &'a AtomicUsize) -> Self {
         count.fetch_add(1, Relaxed);
+        DEPTH.set(DEPTH.get() + 1);
         Self(count)
     }
 }
 
 impl Drop for Registering<'_> {
     fn drop(&mut self) {
+        DEPTH.set(DEPTH.get() - 1);
         self.0.fetch_sub(1, Relaxed);
     }
 }

@@ -11,6 +11,11 @@ use crate::device::{Access, Device};
 use crate::error::{Error, ErrorKind};
 use crate::pool::{Pin, State, Zone};
 
+/// Why a device whose limits lack `ends_keys` cannot revoke, and the cure.
+pub(crate) const KEYS_LINGER: &str = "Its keys go on working after they are closed, because it caches them. Turn \
+                                      that off: FI_MR_CACHE_MAX_COUNT=0 for libfabric's verbs provider, or \
+                                      FI_CXI_PROV_KEY_CACHE=0 for cxi.";
+
 /// Returns `Ok` only when no peer can reach the zone, now or later.
 pub(crate) fn revoke(zone: &'static Zone) -> Result<(), Error> {
     zone.lock().revoke();
@@ -24,6 +29,10 @@ pub(crate) fn revoke(zone: &'static Zone) -> Result<(), Error> {
         Ok(())
     })?;
     result?;
+    if zone.lock().has_lingering_keys() {
+        let text = format_args!("peers may still reach this arena through one of its devices. {KEYS_LINGER}");
+        return Err(Error::new(ErrorKind::Unsupported, text));
+    }
     let left = zone.lock().remote_pins();
     if left != 0 {
         let text = format_args!(
@@ -51,7 +60,7 @@ impl<D: Device> KeyTable<D> {
             _ => self.terms.access,
         };
         if access.is_remote() {
-            zone.count_as_remote(pin);
+            zone.count_as_remote(pin, self.registrar.limits.ends_keys);
         }
         access
     }

@@ -117,6 +117,9 @@ pub struct Limits {
     pub releases_in_background: bool,
     /// Whether grants of heap memory should try [`Device::open_window`] before they register anything.
     pub has_windows: bool,
+    /// Whether peers lose their access when memory is deregistered. If not, as under a provider that caches
+    /// its keys, grants are refused and revoking an arena fails.
+    pub ends_keys: bool,
 }
 
 impl Limits {
@@ -129,6 +132,7 @@ impl Limits {
             keyed: true,
             releases_in_background: true,
             has_windows: false,
+            ends_keys: true,
         }
     }
 }

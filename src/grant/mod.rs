@@ -11,7 +11,7 @@ use std::mem::MaybeUninit;
 
 pub use grantable::Grantable;
 
-use crate::attach::Attachment;
+use crate::attach::{self, Attachment};
 use crate::device::{Access, Descriptor, Device, RemoteKey};
 use crate::error::{Error, ErrorKind};
 use crate::os::notice;
@@ -93,6 +93,10 @@ impl<D: Device<Key: RemoteKey>> Attachment<D> {
         }
         if !registrar.limits.keyed {
             let text = format_args!("{} finds memory by address, so it has no key to grant.", registrar.name);
+            return Err(Error::new(ErrorKind::Unsupported, text));
+        }
+        if !registrar.limits.ends_keys {
+            let text = format_args!("{} could not revoke a grant. {}", registrar.name, attach::KEYS_LINGER);
             return Err(Error::new(ErrorKind::Unsupported, text));
         }
         let memory = match access.contains(Access::LOCAL_WRITE) {

@@ -136,3 +136,9 @@ pub fn resident_bytes() -> Option<usize> {
 pub fn notice(text: fmt::Arguments<'_>) {
     notice::post(Topic::Other, text);
 }
+
+/// Whether the calling thread is making one of this crate's own registrations. That must get a key of its own,
+/// since a grant promises that its key is exact and ends.
+pub fn is_our_own_request() -> bool {
+    crate::attach::is_registering()
+}

@@ -181,10 +181,15 @@ impl Space {
             None => self.backer.map(self.addresses(grains.clone()), pages, numa_node),
         };
         let mapped = mapped.and_then(|pages| {
-            // SAFETY: just mapped, and shown to nobody.
-            let undo =
-                |_: &Failure| is_stuck = unsafe { memory::unmap(self.addresses(grains.clone())) }.is_err();
-            self.map_tables(grains.clone()).inspect_err(undo).map(|()| pages)
+            let tables = self.map_tables(grains.clone());
+            if tables.is_err() {
+                // SAFETY: the grains were just mapped, and shown to nobody.
+                unsafe {
+                    self.leave_file(grains.clone());
+                    is_stuck = memory::unmap(self.addresses(grains.clone())).is_err();
+                }
+            }
+            tables.map(|()| pages)
         });
         match mapped {
             Ok(_) => self.committed.add(len),

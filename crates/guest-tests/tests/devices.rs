@@ -15,7 +15,7 @@ use std::sync::Arc;
 use fabric::{Side, ffi::*};
 use io_uring::{IoUring, opcode, squeue::Entry, types::Fd};
 use rdma_heap::io_uring::Ring;
-use rdma_heap::{Access, Arena, ErrorKind, RdmaHeap, Settings, attach};
+use rdma_heap::{Access, Arena, Error, ErrorKind, RdmaHeap, Settings, attach, attach_lazily};
 use rdma_heap_guest_tests::{Fresh, MIB, eventually, is_pattern, kernel, pattern, port};
 
 const HEAP_SIZE: usize = 16 * MIB;
@@ -37,6 +37,16 @@ fn refused_for_its_cache(side: &Arc<Side>) {
     assert!(error.to_string().contains(NO_CACHE.0), "{error}");
     // SAFETY: there is no peer.
     attach(unsafe { side.device().unwrap().with_implied_rights() }).unwrap();
+
+    // These rights are all that the cache adds, but their key would outlive a revoke.
+    let (nic, rights) =
+        (attach_lazily(side.device().unwrap()).unwrap(), Access::REMOTE_READ | Access::REMOTE_WRITE);
+    let grant = Error::from(nic.grant(vec![0u8; 4096], rights).map(drop).unwrap_err());
+    let arena = Arena::builder().expose(&nic, rights).build().unwrap();
+    arena.alloc(4096).unwrap().descriptor(&nic).unwrap();
+    for error in [grant, arena.revoke().unwrap_err()] {
+        assert!(error.kind() == ErrorKind::Unsupported && error.to_string().contains(NO_CACHE.0), "{error}");
+    }
 }
 
 fn complete(ring: &mut IoUring, request: Entry) -> i32 {

@@ -123,7 +123,10 @@ pub(crate) unsafe fn take(mpi: &Mpi, call: &str, size: usize, info: Handle) -> R
 /// # Safety
 /// The arguments are those of `MPI_Alloc_mem`.
 pub(crate) unsafe fn alloc(size: isize, info: Handle, base: *mut *mut c_void) -> Option<c_int> {
-    let mpi = Mpi::get()?;
+    let Some(mpi) = Mpi::get() else {
+        LEFT_TO_MPI.count();
+        return None;
+    };
     // Not left to MPI, which may have been built without its checks.
     let (Ok(size), Some(base)) = (usize::try_from(size), NonNull::new(base)) else {
         say_once!("MPI_Alloc_mem: the size ({size}) is negative, or baseptr ({base:p}) is null.");

@@ -54,6 +54,8 @@ pub struct Domain {
     endpoint: Option<NonNull<ffi::Fid>>,
     /// Whether a key of a bound region would reach more than that region.
     caches_keys: bool,
+    /// It is the `verbs` provider, with its own cache on.
+    caches_registrations: bool,
     process: Process,
     /// What keeps the endpoint open, and then the domain: the order in which they are dropped.
     owners: ManuallyDrop<Vec<Box<dyn Send>>>,
@@ -146,13 +148,14 @@ impl Domain {
             accepts_implied: false,
             endpoint: None,
             caches_keys: false,
+            caches_registrations: false,
             process: Process::current(),
             owners: ManuallyDrop::new(vec![Box::new(owner)]),
         };
         // A full cache would pass the probe, and the variables may have been set after libfabric read them.
-        let cached =
+        this.caches_registrations =
             provider.split(';').next() == Some("verbs") && (!Implied::caches_are_off() || this.shares_keys());
-        this.implied.extend(cached.then_some(Implied::VERBS_CACHE));
+        this.implied.extend(this.caches_registrations.then_some(Implied::VERBS_CACHE));
         this.implied.extend(Implied::by_rendezvous(&provider, mode));
         Ok(this)
     }
@@ -245,7 +248,11 @@ impl Device for Domain {
     }
 
     fn limits(&self) -> Limits {
-        Limits { pins: self.mode.pins, ..Limits::new() }
+        Limits {
+            pins: self.mode.pins,
+            ends_keys: !self.caches_registrations && !self.caches_keys,
+            ..Limits::new()
+        }
     }
 
     fn identity(&self) -> Option<u128> {

@@ -9,6 +9,8 @@ use super::{Pin, Purpose, State};
 pub(super) struct Rights {
     pub(super) pins: usize,
     is_revoked: bool,
+    /// A device that does not end its keys has given one out.
+    has_lingering_keys: bool,
 }
 
 impl State {
@@ -25,10 +27,15 @@ impl State {
         self.remote.is_revoked
     }
 
-    pub(crate) fn count_as_remote(&mut self, pin: &mut Pin) {
+    pub(crate) fn count_as_remote(&mut self, pin: &mut Pin, key_ends: bool) {
         debug_assert!(!pin.is_remote && !self.is_revoked());
         pin.is_remote = true;
         self.remote.pins += 1;
+        self.remote.has_lingering_keys |= !key_ends;
+    }
+
+    pub(crate) fn has_lingering_keys(&self) -> bool {
+        self.remote.has_lingering_keys
     }
 
     /// The registrations through which peers can reach it.

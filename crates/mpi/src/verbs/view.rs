@@ -83,7 +83,7 @@ pub(super) unsafe fn make(request: Request) -> Option<*mut Mr> {
     let Request { pd, addr, length, iova, flags } = request;
     let range = addr.addr()..addr.addr().checked_add(length)?;
     let (pd, access) = (NonNull::new(pd)?, rights(flags)?);
-    if length == 0 || iova != range.start as u64 {
+    if length == 0 || iova != range.start as u64 || views::is_our_own_request() {
         return None;
     }
     let is_ours = match views::owner(&range)? {
