@@ -2,10 +2,12 @@
 //!
 //! A process runs one workload, named by its argument, and prints one [`Sample`].
 
+mod bursts;
 mod micro;
 #[cfg(feature = "programs")]
 mod programs;
 mod sample;
+pub mod stalls;
 mod threads;
 
 pub use micro::replace_large_with;
@@ -17,6 +19,9 @@ pub fn main() {
     let sample = match name.as_str() {
         "once" => return drop(std::hint::black_box(Box::new(1u8))),
         "once-measured" => time(1, || drop(std::hint::black_box(Box::new(1u8)))),
+        "stalls" => return stalls::print(|_| {}),
+        "trees" => bursts::trees(),
+        "buffers" => bursts::buffers(),
         "pair" => micro::pair(),
         "batch" => micro::batch(3000),
         "random" => micro::replace_small(100_000),
@@ -30,12 +35,10 @@ pub fn main() {
         "sharing" => threads::false_sharing(),
         "threads-2" => threads::many(2),
         "threads-64" => threads::many(64),
+        "counted" => return threads::counted(&Vec::from_iter(std::env::args().skip(2))),
         #[cfg(feature = "programs")]
-        "json" => programs::json(),
-        #[cfg(feature = "programs")]
-        "syn" => programs::syn(),
-        #[cfg(feature = "programs")]
-        "maps" => programs::maps(),
+        _ => programs::run(&name),
+        #[cfg(not(feature = "programs"))]
         _ => panic!("no workload is called {name:?}"),
     };
     println!("{sample}");

@@ -1,17 +1,33 @@
 //! Real libraries at their usual work. An operation is the whole program, input aside.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fmt::Write;
 use std::hint::black_box;
 
+use num_bigint::BigInt;
+
 use crate::{Random, Sample, time};
+
+pub(crate) fn run(name: &str) -> Sample {
+    match name {
+        "json" => json(),
+        "syn" => syn(),
+        "maps" => maps(),
+        "regex" => regex(),
+        "toml" => toml(),
+        "yaml" => yaml(),
+        "csv" => csv(),
+        "bigint" => bigint(),
+        _ => panic!("no workload is called {name:?}"),
+    }
+}
 
 fn word(random: &mut Random) -> String {
     (0..random.between(2, 6)).map(|_| char::from(b'a' + random.below(26) as u8)).collect()
 }
 
 /// Parses 10 MB of records into `serde_json::Value`s and prints them again, three times.
-pub(crate) fn json() -> Sample {
+fn json() -> Sample {
     let (mut random, mut text) = (Random(5), String::from("[null"));
     while text.len() < 10_000_000 {
         let tags: Vec<_> = (0..random.below(8)).map(|_| word(&mut random)).collect();
@@ -31,7 +47,7 @@ pub(crate) fn json() -> Sample {
 }
 
 /// Parses this crate's source with `syn`, keeping every tree until the end, three times.
-pub(crate) fn syn() -> Sample {
+fn syn() -> Sample {
     let (mut folders, mut sources) =
         (vec![concat!(env!("CARGO_MANIFEST_DIR"), "/../src").into()], Vec::new());
     while let Some(folder) = folders.pop() {
@@ -53,7 +69,7 @@ pub(crate) fn syn() -> Sample {
 }
 
 /// Builds an index of strings in an ordered map, with removals, then clones it and drops both.
-pub(crate) fn maps() -> Sample {
+fn maps() -> Sample {
     let mut random = Random(6);
     time(1, || {
         let mut index: BTreeMap<String, Vec<String>> = BTreeMap::new();
@@ -67,4 +83,90 @@ pub(crate) fn maps() -> Sample {
         }
         black_box(index.clone());
     })
+}
+
+/// Compiles 1,500 regular expressions, matches each once, and keeps the last 200.
+fn regex() -> Sample {
+    let mut random = Random(7);
+    let mut pattern = |_| {
+        let [a, b, c] = [(); 3].map(|()| word(&mut random));
+        format!(r"^/(?<area>{a}|{b})/[a-z0-9_-]{{2,16}}(\.{c})?\?id=\d+$")
+    };
+    let (patterns, mut kept) = (Vec::from_iter((0..1500).map(&mut pattern)), vec![None; 200]);
+    time(1, || {
+        for (number, pattern) in patterns.iter().enumerate() {
+            let regex = ::regex::Regex::new(pattern).unwrap();
+            black_box(regex.is_match("/users/somebody.html?id=12345"));
+            kept[number % 200] = Some(regex);
+        }
+    })
+}
+
+/// Parses a manifest of 15,000 tables with `toml_edit`, edits each and prints it again, three times.
+fn toml() -> Sample {
+    let (mut random, mut text) = (Random(8), String::new());
+    for number in 0..15_000 {
+        let features = Vec::from_iter((0..random.below(6)).map(|_| word(&mut random)));
+        let (name, path) = (word(&mut random), word(&mut random));
+        writeln!(text, "[{name}-{number}]\nfeatures = {features:?}\nsource = {{ path = {path:?} }} # kept")
+            .unwrap();
+    }
+    time(1, || {
+        for _ in 0..3 {
+            let mut document: toml_edit::DocumentMut = text.parse().unwrap();
+            document.iter_mut().for_each(|(_, table)| table["version"] = toml_edit::value("1.0"));
+            black_box(document.to_string());
+        }
+    })
+}
+
+/// Loads 3 MB of YAML with `yaml-rust2` and emits it again, twice.
+fn yaml() -> Sample {
+    let (mut random, mut text) = (Random(9), String::new());
+    while text.len() < 3_000_000 {
+        let [name, image, key] = [(); 3].map(|()| word(&mut random));
+        let port = random.below(9000);
+        writeln!(
+            text,
+            "- name: {name}\n  spec:\n    image: {image}\n    ports: [80, {port}]\n    env: {{{key}: on}}"
+        )
+        .unwrap();
+    }
+    time(1, || {
+        for _ in 0..2 {
+            let (documents, mut out) = (yaml_rust2::YamlLoader::load_from_str(&text).unwrap(), String::new());
+            yaml_rust2::YamlEmitter::new(&mut out).dump(&documents[0]).unwrap();
+            black_box(out);
+        }
+    })
+}
+
+/// Reads 400,000 rows with `csv`, groups them in a hash map, and sorts each group.
+fn csv() -> Sample {
+    let (mut random, mut text) = (Random(10), String::from("customer,item,note\n"));
+    for _ in 0..400_000 {
+        writeln!(text, "c{},{},{}", random.below(20_000), word(&mut random), word(&mut random)).unwrap();
+    }
+    time(1, || {
+        let mut groups: HashMap<String, Vec<Vec<String>>> = HashMap::new();
+        for row in ::csv::Reader::from_reader(text.as_bytes()).into_records().map(Result::unwrap) {
+            groups.entry(row[0].into()).or_default().push(row.iter().skip(1).map(String::from).collect());
+        }
+        groups.values_mut().for_each(|rows| rows.sort());
+        black_box(groups);
+    })
+}
+
+/// Finds 600 digits of pi with `num-bigint`, by Gibbons's spigot, 40 times.
+fn bigint() -> Sample {
+    let digits = || {
+        let [mut q, mut r, mut t] = [1, 180, 60].map(BigInt::from);
+        for i in 2..602u64 {
+            let u = 3 * (3 * i + 1) * (3 * i + 2);
+            let digit: BigInt = black_box((&q * (27 * i - 12) + 5u64 * &r) / (5u64 * &t));
+            r = 10 * u * (&q * (5 * i - 2) + &r - digit * &t);
+            (q, t) = (&q * (10 * i * (2 * i - 1)), &t * u);
+        }
+    };
+    time(1, || (0..40).for_each(|_| digits()))
 }

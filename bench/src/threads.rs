@@ -93,3 +93,29 @@ pub(crate) fn many(threads: usize) -> Sample {
         });
     })
 }
+
+/// For counting under Valgrind. The arguments are a kind of work, the threads, and the operations of them all.
+pub(crate) fn counted(arguments: &[String]) {
+    let [kind, threads, operations] = arguments else { panic!("it takes a kind, threads and operations") };
+    let (threads, operations): (usize, usize) = (threads.parse().unwrap(), operations.parse().unwrap());
+    let (live, low, high) = match kind.as_str() {
+        "small" => (2000, 3, 11),
+        "medium" => (32, 15, 20),
+        "large" => (2, 20, 23),
+        _ => panic!("{kind:?} is none of small, medium and large"),
+    };
+    let all_done = &Barrier::new(threads);
+    scope(|scope| {
+        for mut random in (0..threads as u64).map(Random) {
+            scope.spawn(move || {
+                let mut blocks = Vec::from_iter((0..live).map(|_| Some(block(random.between(low, high)))));
+                for _ in 0..operations / threads {
+                    let slot = &mut blocks[random.below(live)];
+                    *slot = None;
+                    *slot = Some(block(random.between(low, high)));
+                }
+                all_done.wait();
+            });
+        }
+    });
+}

@@ -3,8 +3,11 @@
 //!     report [--rounds N] [--write DOCS] [SECTION...]
 
 mod chart;
+mod contention;
 mod measure;
+mod preloaded;
 mod sections;
+mod stalls;
 mod timeline;
 
 use std::path::Path;

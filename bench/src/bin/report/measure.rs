@@ -70,10 +70,14 @@ impl Race {
     }
 }
 
+/// A file that `scripts/bench` has built.
+pub fn built(path: &str) -> PathBuf {
+    std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join(path)
+}
+
 /// A workload's command. `profile` is the cargo profile that built it.
 pub fn command(profile: &str, program: &str, arguments: &[&str]) -> Command {
-    let target: PathBuf = std::env::current_exe().unwrap().ancestors().nth(2).unwrap().into();
-    let mut command = Command::new(target.join(profile).join(program));
+    let mut command = Command::new(built(profile).join(program));
     command.args(arguments);
     command
 }
@@ -86,7 +90,7 @@ impl Runner {
     /// Runs the commands in turn, round after round, so that a slow spell falls on all alike. Each
     /// round has an order of its own: in a virtual machine, the pages that one process leaves decide
     /// what the next one's faults cost.
-    pub fn interleave(&self, mut commands: Vec<Command>) -> Vec<Runs> {
+    pub fn outputs(&self, mut commands: Vec<Command>) -> Vec<Vec<String>> {
         let mut samples = vec![Vec::new(); commands.len()];
         let mut random = Random(8);
         for _ in 0..self.rounds {
@@ -100,10 +104,16 @@ impl Runner {
                     commands[which],
                     String::from_utf8_lossy(&output.stderr)
                 );
-                samples[which].push(String::from_utf8_lossy(&output.stdout).parse().unwrap());
+                samples[which].push(String::from_utf8(output.stdout).unwrap());
             }
         }
-        samples.into_iter().map(Runs::new).collect()
+        samples
+    }
+
+    /// As [`outputs`](Self::outputs), for commands that print a [`Sample`].
+    pub fn interleave(&self, commands: Vec<Command>) -> Vec<Runs> {
+        let runs = |outputs: &Vec<String>| Runs::new(outputs.iter().map(|it| it.parse().unwrap()).collect());
+        self.outputs(commands).iter().map(runs).collect()
     }
 
     pub fn race(&self, profile: &str, workload: &str) -> Race {

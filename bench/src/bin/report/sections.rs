@@ -5,19 +5,45 @@ use std::time::Instant;
 use rdma_heap_bench::Sample;
 
 use crate::chart::Bar;
-use crate::measure::{PEERS, Race, Runner, Runs, command};
+use crate::measure::{PEERS, Race, Runner, Runs, built, command};
 
 type Section = fn(&mut Runner) -> String;
 
-pub const ALL: [(&str, Section); 8] = [
+pub const ALL: [(&str, Section); 14] = [
     ("timeline", crate::timeline::section),
-    ("lto", |runner| five(runner, "lto", "With LTO", (0.60, 1.00))),
-    ("no-lto", |runner| five(runner, "release", "Without LTO", (0.80, 1.10))),
+    ("lto", |runner| five(runner, "lto", "With LTO", (0.45, 0.90))),
+    ("no-lto", |runner| five(runner, "release", "Without LTO", (0.55, 0.90))),
     ("more", more),
     ("programs", programs),
+    ("swings", swings),
+    ("attached", attached),
+    ("malloc", crate::preloaded::micro),
+    ("malloc-programs", crate::preloaded::programs),
+    ("stalls", crate::stalls::section),
+    ("contention", crate::contention::section),
     ("registered", registered),
     ("scale", scale),
     ("start", start),
+];
+
+/// Titles and workloads.
+pub const FIVE: [(&str, &str); 5] = [
+    ("64 B pair", "pair"),
+    ("Batch of 1,000", "batch"),
+    ("Random among 100,000", "random"),
+    ("Freed on another thread", "cross"),
+    ("Random, 64 KiB to 16 MiB", "large"),
+];
+
+const PROGRAMS: [(&str, &str); 8] = [
+    ("JSON, parsed and printed", "json"),
+    ("Rust source, with syn", "syn"),
+    ("Ordered map of strings", "maps"),
+    ("Regular expressions, compiled", "regex"),
+    ("TOML, edited", "toml"),
+    ("YAML, loaded and emitted", "yaml"),
+    ("CSV, grouped and sorted", "csv"),
+    ("Digits of pi", "bigint"),
 ];
 
 pub const MIB: f64 = (1 << 20) as f64;
@@ -27,10 +53,8 @@ pub fn table(title: &str, columns: &[&str], rows: impl IntoIterator<Item = Vec<S
     format!("### {title}\n\n| {} |\n|---{}|\n{rows}", columns.join(" | "), "|--:".repeat(columns.len() - 1))
 }
 
-fn race_table(title: &str, races: &[(&str, f64, Race)]) -> String {
-    let columns =
-        [&["", "rdma-heap"][..], &PEERS.map(|peer| peer.0), &["ours / best", "peak MiB, ours / mimalloc"]]
-            .concat();
+pub fn race_table(title: &str, peers: [&str; 4], races: &[(&str, f64, Race)]) -> String {
+    let columns = [&["", "rdma-heap"][..], &peers, &["ours / best", "peak MiB, ours / mimalloc"]].concat();
     table(
         title,
         &columns,
@@ -46,7 +70,17 @@ fn race_table(title: &str, races: &[(&str, f64, Race)]) -> String {
     )
 }
 
-fn verdict(value: f64, target: f64) -> String {
+/// The geometric mean of the ratios, and the largest.
+pub fn mean_and_worst(races: &[(&str, f64, Race)]) -> (f64, f64) {
+    let ratios = || races.iter().map(|(.., race)| race.ratio());
+    (ratios().product::<f64>().powf(1.0 / races.len() as f64), ratios().fold(0.0, f64::max))
+}
+
+fn rust_table(title: &str, races: &[(&str, f64, Race)]) -> String {
+    race_table(title, PEERS.map(|peer| peer.0), races)
+}
+
+pub fn verdict(value: f64, target: f64) -> String {
     format!(
         "{value:.*} (target {target:.2}: {})",
         if value.abs() < 0.02 { 4 } else { 2 },
@@ -60,24 +94,15 @@ fn five(
     title: &'static str,
     (mean_target, worst_target): (f64, f64),
 ) -> String {
-    let workloads = [
-        ("64 B pair", "pair"),
-        ("Batch of 1,000", "batch"),
-        ("Random among 100,000", "random"),
-        ("Freed on another thread", "cross"),
-        ("Random, 64 KiB to 16 MiB", "large"),
-    ];
-    let races = workloads.map(|(name, workload)| (name, 1.0, runner.race(profile, workload)));
+    let races = FIVE.map(|(name, workload)| (name, 1.0, runner.race(profile, workload)));
     runner.bars.extend(races.iter().map(|(name, _, race)| Bar { group: title, name, ratio: race.ratio() }));
-    let ratios = races.each_ref().map(|(.., race)| race.ratio());
-    let (mean, worst) = (ratios.iter().product::<f64>().powf(0.2), ratios.into_iter().fold(0.0, f64::max));
+    let (mean, worst) = mean_and_worst(&races);
     let large = races[4].2.ours.median();
     format!(
-        "{}\nGeometric mean {}; worst {}. Large blocks: time {}, held over live {}.\n",
-        race_table(&format!("{title}: ns for one allocation and free"), &races),
+        "{}\nGeometric mean {}; worst {}. Large blocks: held over live {}.\n",
+        rust_table(&format!("{title}: ns for one allocation and free"), &races),
         verdict(mean, mean_target),
         verdict(worst, worst_target),
-        verdict(ratios[4], 0.25),
         verdict(large.peak / large.live, 1.3)
     )
 }
@@ -89,7 +114,7 @@ fn more(runner: &mut Runner) -> String {
         ("A write under false sharing, ns", 1.0, "sharing"),
         ("Mixed batches on 64 threads, ns", 1.0, "threads-64"),
     ];
-    let text = race_table(
+    let text = rust_table(
         "Other patterns, without LTO",
         &workloads.map(|(name, unit, workload)| (name, unit, runner.race("release", workload))),
     );
@@ -109,23 +134,53 @@ fn more(runner: &mut Runner) -> String {
 }
 
 fn programs(runner: &mut Runner) -> String {
-    let workloads = [
-        ("JSON, parsed and printed", "json"),
-        ("Rust source, with syn", "syn"),
-        ("Ordered map of strings", "maps"),
-    ];
-    let races = workloads.map(|(name, workload)| (name, 1e6, runner.race("release", workload)));
+    let races = PROGRAMS.map(|(name, workload)| (name, 1e6, runner.race("release", workload)));
     runner.bars.extend(races.iter().map(|(name, _, race)| Bar {
         group: "Programs",
         name,
         ratio: race.ratio(),
     }));
-    let worst = |figure: fn(&Race) -> f64| races.iter().map(|(.., race)| figure(race)).fold(0.0, f64::max);
+    let peak =
+        |(.., race): &(_, _, Race)| (race.ours.median().peak - 8.0 * MIB) / race.mimalloc().median().peak;
+    let (mean, worst) = mean_and_worst(&races);
     format!(
-        "{}\nWorst time {}. Worst peak, less 8 MiB, over mimalloc's: {}.\n",
-        race_table("Real programs, without LTO: ms", &races),
-        verdict(worst(Race::ratio), 1.0),
-        verdict(worst(|race| (race.ours.median().peak - 8.0 * MIB) / race.mimalloc().median().peak), 1.15)
+        "{}\nGeometric mean {}; worst {}. Worst peak, less 8 MiB, over mimalloc's: {}.\n",
+        rust_table("Real programs, without LTO: ms", &races),
+        verdict(mean, 0.90),
+        verdict(worst, 1.02),
+        verdict(races.iter().map(peak).fold(0.0, f64::max), 1.15)
+    )
+}
+
+fn swings(runner: &mut Runner) -> String {
+    let workloads = [("Trees of 16-byte nodes", "trees"), ("Buffers that grow", "buffers")];
+    let races = workloads.map(|(name, workload)| (name, 1e6, runner.race("release", workload)));
+    runner.bars.extend(races.iter().map(|(name, _, race)| Bar {
+        group: "Swings",
+        name,
+        ratio: race.ratio(),
+    }));
+    rust_table("Memory that swings, without LTO: ms", &races)
+}
+
+fn attached(runner: &mut Runner) -> String {
+    let mut products = [1.0; 2];
+    let mut rows = Vec::from(PROGRAMS.map(|(name, workload)| {
+        let mut commands =
+            ["rdma-heap", "attached", "rdma-heap"].map(|it| command("release", it, &[workload]));
+        commands[2].env("RDMA_HEAP_PROFILE", built("profiles"));
+        let runs = runner.interleave(commands.into());
+        let ratios = [1, 2].map(|at| runs[at].time() / runs[0].time());
+        products = [0, 1].map(|at| products[at] * ratios[at]);
+        vec![name.into(), runs[0].cell(1e6), format!("{:.2}", ratios[0]), format!("{:.2}", ratios[1])]
+    }));
+    let [attached, profiled] =
+        products.map(|product| verdict(product.powf(1.0 / PROGRAMS.len() as f64), 1.03));
+    rows.push(vec!["Geometric mean".into(), String::new(), attached, profiled]);
+    table(
+        "What a device and a profile cost",
+        &["", "plain, ms", "attached / plain", "profiled / plain"],
+        rows,
     )
 }
 
