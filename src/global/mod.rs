@@ -31,6 +31,8 @@ const MOST_DEPOT_SHARDS: usize = 16;
 /// Under a memlock limit this low, one grain that stays pinned for a stray block is a large share of it.
 const TIGHT_MEMLOCK: usize = 16 * GRAIN;
 
+const LARGEST_ROOMY: usize = GRAIN / 4;
+
 static GLOBAL: OnceLock<Global> = OnceLock::new();
 
 pub(crate) struct Global {
@@ -274,7 +276,11 @@ impl Global {
     }
 
     /// A large block for one that has outgrown its place, where it could double twice, if there is such room.
+    /// Beyond a size, the only such room is memory that was never used, and taking that costs more than copying.
     pub(crate) fn take_roomy(&self, layout: Layout) -> Option<usize> {
+        if layout.size() > LARGEST_ROOMY {
+            return None;
+        }
         self.pool.take_extent(&Want { room: 4, ..Want::new(Fit::block(layout), true) })
     }
 

@@ -34,7 +34,7 @@ use crate::os::fork::Phase;
 use crate::os::{Guard, Lock, RelaxedUsize, notice};
 use crate::size::KIB;
 use class::{SMALL_SLAB, UNITS_PER_GRAIN};
-use slab::{Given, Slabs};
+use slab::Slabs;
 use zone::Dirty;
 
 /// The zone is told how full the slabs are each time that a class has had this much given back.
@@ -206,18 +206,19 @@ impl Pool {
 
     /// # Safety
     /// The blocks came from this pool in this class, and nothing uses them any more.
-    pub(crate) unsafe fn give_blocks(&self, class: Class, blocks: &[usize]) {
-        let (PerClass { slabs, spare }, base) = (&self.classes[class.index()], self.tables.space.base());
+    pub(crate) unsafe fn give_blocks(&self, class: Class, mut blocks: &[usize]) {
+        let PerClass { slabs, spare } = &self.classes[class.index()];
         let (mut slabs, mut given, mut emptied) = (slabs.lock(), blocks.len(), 0);
-        for &block in blocks {
-            match slabs.give(class, block.wrapping_sub(base)) {
-                Given::Kept => {}
-                Given::Emptied(unit) => emptied += usize::from(self.give(unit, Some(class))),
-                Given::NotTaken => {
-                    report_double_free(block);
-                    given -= 1;
-                }
+        while let Some(&first) = blocks.first() {
+            let run = slabs.give(class, first, blocks);
+            if run.ends_in_misuse {
+                report_double_free(blocks[run.count - 1]);
+                given -= 1;
             }
+            if let Some(unit) = run.emptied {
+                emptied += usize::from(self.give(unit, Some(class)));
+            }
+            blocks = &blocks[run.count..];
         }
         spare.set(spare.get() + given * class.size() - emptied * class.slab_size());
         slabs.given += given * class.size();

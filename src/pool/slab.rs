@@ -63,20 +63,66 @@ impl Slab {
         self.word(block / 64).get() & 1 << (block % 64) != 0
     }
 
+    /// Sets the bits of the leading blocks that are in this slab, which begins at `start`. Returns how many, and
+    /// whether it stopped at one that was free already.
+    #[inline(always)]
+    fn give(&self, class: Class, start: usize, blocks: &[usize]) -> (usize, bool) {
+        let (size, reciprocal) = (class.slab_size(), RECIPROCALS[class.index()] as usize);
+        // The word in hand stays in a register, since storing it for each block would make the next one wait.
+        let (mut word, mut bits) = (usize::MAX, 0);
+        let (mut freed, mut is_misuse) = (0, false);
+        for within in blocks.iter().map(|block| block.wrapping_sub(start)).take_while(|&within| within < size)
+        {
+            let block = (within * reciprocal) >> 32;
+            if block / 64 != word {
+                self.store(word, bits);
+                word = block / 64;
+                bits = self.word(word).get();
+            }
+            is_misuse = bits & 1 << (block % 64) != 0;
+            if is_misuse {
+                break;
+            }
+            bits |= 1 << (block % 64);
+            freed += 1;
+        }
+        self.store(word, bits);
+        (freed, is_misuse)
+    }
+
+    /// Writes a word that has gained free blocks. `usize::MAX` stands for no word.
+    #[inline(always)]
+    fn store(&self, word: usize, bits: u64) {
+        if let Some(place) = self.free_bits.get(word) {
+            place.set(bits);
+            self.first_word.set(self.first_word.get().min(word as u8));
+        }
+    }
+
     /// Fills `out` from its end, lowest address first, and returns what is left of it.
     fn take<'a>(&self, start: usize, size: usize, out: &'a mut [usize]) -> &'a mut [usize] {
         let count = out.len().min(self.free.get().into());
-        let (rest, filled) = out.split_at_mut(out.len() - count);
+        let (rest, mut filled) = out.split_at_mut(out.len() - count);
         let mut word = usize::from(self.first_word.get());
         let mut bits = self.word(word).get();
-        for slot in filled.iter_mut().rev() {
+        while !filled.is_empty() {
             while bits == 0 {
                 self.word(word).set(0);
                 word += 1;
                 bits = self.word(word).get();
             }
-            *slot = start + (word * 64 + bits.trailing_zeros() as usize) * size;
-            bits &= bits - 1;
+            let lowest = bits.trailing_zeros() as usize;
+            let address = start + (word * 64 + lowest) * size;
+            // A new or wholly freed stretch is a plain sequence, which the compiler writes several at a time.
+            let run = if bits >> lowest == u64::MAX >> lowest { (64 - lowest).min(filled.len()) } else { 1 };
+            let (left, slots) = filled.split_at_mut(filled.len() - run);
+            let mut next = address + run * size;
+            for slot in slots {
+                next -= size;
+                *slot = next;
+            }
+            bits &= !(u64::MAX >> (64 - run) << lowest);
+            filled = left;
         }
         self.word(word).set(bits);
         self.first_word.set(word as u8);
@@ -113,12 +159,14 @@ pub(super) struct Slabs {
     pub(super) given: usize,
 }
 
-/// What became of a block that was given back.
-pub(super) enum Given {
-    Kept,
-    /// It was its slab's last. The slab, on this unit, is a bare extent again.
-    Emptied(usize),
-    NotTaken,
+/// What became of some blocks of one slab that were given back.
+pub(super) struct Given {
+    /// How many were dealt with. One at least.
+    pub(super) count: usize,
+    /// The last of them was not a taken block, and was ignored.
+    pub(super) ends_in_misuse: bool,
+    /// They were the slab's last. The slab, on this unit, is a bare extent again.
+    pub(super) emptied: Option<usize>,
 }
 
 impl Slabs {
@@ -175,26 +223,30 @@ impl Slabs {
         self.link(unit);
     }
 
+    /// Gives back the first of `blocks`, and those right after it that are in the same slab. Blocks mostly come
+    /// in runs, and the slab's count and place on the list then change once for all of them.
     #[inline(always)]
-    pub(super) fn give(&mut self, class: Class, offset: usize) -> Given {
-        let (unit, block) = place(class, offset);
+    pub(super) fn give(&mut self, class: Class, first: usize, blocks: &[usize]) -> Given {
+        let start = first & !(class.slab_size() - 1);
+        let unit = start.wrapping_sub(self.tables.space.base()) / UNIT;
         let slab = self.tables.slab(unit);
-        if slab.class.get() != class.index() as u8 + 1 || slab.is_free(block) {
-            return Given::NotTaken;
+        if slab.class.get() != class.index() as u8 + 1 {
+            return Given { count: 1, ends_in_misuse: true, emptied: None };
         }
-        let (word, free) = (block / 64, slab.free.get() + 1);
-        slab.word(word).set(slab.word(word).get() | 1 << (block % 64));
-        slab.first_word.set(slab.first_word.get().min(word as u8));
-        slab.free.set(free);
-        if free == 1 {
+        let (freed, ends_in_misuse) = slab.give(class, start, blocks);
+        let mut given = Given { count: freed + usize::from(ends_in_misuse), ends_in_misuse, emptied: None };
+        let was_free = usize::from(slab.free.get());
+        slab.free.set((was_free + freed) as u16);
+        if was_free == 0 && freed != 0 {
             self.link(unit);
-        } else if (usize::from(free) + 1) * class.size() > class.slab_size() {
+        }
+        if (was_free + freed + 1) * class.size() > class.slab_size() {
             self.unlink(unit);
             slab.class.set(0);
             self.count -= 1;
-            return Given::Emptied(unit);
+            given.emptied = Some(unit);
         }
-        Given::Kept
+        given
     }
 
     fn link(&mut self, unit: usize) {
