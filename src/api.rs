@@ -1,5 +1,6 @@
 //! The crate's entry points, which start the heap and its upkeep if nothing has yet.
 
+use std::path::Path;
 use std::ptr::NonNull;
 
 use crate::arena::{Arena, ArenaBuilder};
@@ -11,7 +12,7 @@ use crate::os::memory;
 use crate::os::notice::{self, Topic};
 use crate::settings::Settings;
 use crate::stats::{self, Stats};
-use crate::{start, upkeep};
+use crate::{start, upkeep, watch};
 
 /// Registers the heap with a device, for local access.
 ///
@@ -109,6 +110,31 @@ pub fn measure_stats() -> Stats {
     stats::snapshot(Global::get().inspect(|global| stats::measure(global)))
 }
 
+/// Writes a heap profile of what is live now, which `rdma-heap profile` and `pprof` read. The program must have
+/// been started with `RDMA_HEAP_PROFILE` set, since only then are allocations sampled.
+///
+/// ```no_run
+/// rdma_heap::write_profile("after-setup.heap")?;
+/// # Ok::<(), rdma_heap::Error>(())
+/// ```
+///
+/// # Errors
+/// [`InvalidInput`](ErrorKind::InvalidInput) if nothing is being sampled, or if the file cannot be written, and then
+/// with the [system's error](Error::raw_os_error). A file that was there already is then as it was.
+pub fn write_profile(path: impl AsRef<Path>) -> Result<(), Error> {
+    const OFF: &str =
+        "no heap profile is being taken. Start the program with RDMA_HEAP_PROFILE set to a folder.";
+    start::heap()?;
+    if !watch::Mode::Profiling.is_on() {
+        return Err(Error::fixed(ErrorKind::InvalidInput, OFF));
+    }
+    let path = path.as_ref();
+    watch::write_profile(path).map_err(|error| {
+        let text = format_args!("cannot write the heap profile {path:?}: {error}.");
+        Error::new(ErrorKind::InvalidInput, text).with_errno(error.raw_os_error())
+    })
+}
+
 /// Gives back now all the idle memory that may go, deregistering it first.
 ///
 /// It empties every thread's cache and the arenas' caches. The first region and arenas' reserves stay.
@@ -138,7 +164,7 @@ pub fn trim() {
 /// ```
 #[inline]
 pub fn should_move<T: ?Sized>(value: *const T) -> bool {
-    Global::get().is_some_and(|global| global.pool.tables.is_draining(value.addr()))
+    Global::get().is_some_and(|global| global.should_move(value.addr()))
 }
 
 /// The settings in force: the program's, as the `RDMA_HEAP_*` variables have changed them.

@@ -7,7 +7,7 @@ use crate::global::{self, Global};
 use crate::os::{memory, notice};
 use crate::pool::Class;
 use crate::settings::Settings;
-use crate::start;
+use crate::{start, watch};
 
 /// The heap, as a global allocator. Any `Vec`, `Box` or `String` can then go on the wire.
 ///
@@ -42,7 +42,20 @@ impl RdmaHeap {
     /// `extern "C"` tells the compiler that this does not unwind, so that it can be a tail call.
     #[cold]
     #[inline(never)]
+    #[unsafe(link_section = "rdma_heap_calls")]
     extern "C" fn alloc_slow(size: usize, align: usize, zeroed: bool, heap: &Self) -> *mut u8 {
+        // SAFETY: the two came from a layout.
+        match global::alloc_counted(unsafe { Layout::from_size_align_unchecked(size, align) }) {
+            // SAFETY: the block is ours, and at least this long.
+            Some(block) if zeroed => unsafe { libc::memset(block.as_ptr().cast(), 0, size).cast() },
+            Some(block) => block.as_ptr(),
+            None => Self::alloc_uncached(size, align, zeroed, heap),
+        }
+    }
+
+    #[inline(never)]
+    #[unsafe(link_section = "rdma_heap_calls")]
+    extern "C" fn alloc_uncached(size: usize, align: usize, zeroed: bool, heap: &Self) -> *mut u8 {
         // SAFETY: the two came from a layout.
         let layout = unsafe { Layout::from_size_align_unchecked(size, align) };
         let global = start::with(&heap.settings)
@@ -58,8 +71,10 @@ impl RdmaHeap {
     /// # Safety
     /// As for `realloc`.
     #[inline(never)]
+    #[unsafe(link_section = "rdma_heap_calls")]
     unsafe fn place_large(&self, block: *mut u8, old: Layout, new: Layout) -> *mut u8 {
         let Some(global) = Global::get() else { return ptr::null_mut() };
+        watch::expect_live(block.addr());
         let was_large = Class::of(old.size(), old.align()).is_none();
         // SAFETY: the block is an extent, and the caller has no more use for what is cut off.
         if was_large && unsafe { global.resize_large(block.addr(), old.size(), new.size()) } {

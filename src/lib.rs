@@ -32,6 +32,7 @@
 //! | Let other processes read buffers in place | [`ArenaBuilder::shared`], [`ArenaView`] |
 //! | Send memory that is not the heap's | [`RegistrationCache`] |
 //! | See where memory went, and give it back | [`stats()`], [`trim`], [`should_move`] |
+//! | See who holds the memory | [`write_profile`] |
 //!
 //! The manual is in the `docs` folder of the source. The crate has run on Soft-RoCE, and not yet on a
 //! hardware NIC.
@@ -45,6 +46,8 @@ mod size;
 mod space;
 
 mod pool;
+
+mod watch;
 
 mod global;
 
@@ -67,7 +70,7 @@ mod start;
 
 pub use api::{
     at_offset, attach, attach_exposed, attach_lazily, base, check_settings, measure_stats, offset_of,
-    settings, should_move, size, stats, trim,
+    settings, should_move, size, stats, trim, write_profile,
 };
 #[cfg(feature = "bytemuck")]
 pub use arena::TypedBuffer;

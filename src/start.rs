@@ -6,7 +6,7 @@ use crate::global::Global;
 use crate::os::thread;
 use crate::settings::{Report, Settings};
 use crate::space::Failure;
-use crate::{attach, stats, upkeep};
+use crate::{attach, stats, upkeep, watch};
 
 /// For the allocator. Does not allocate.
 #[inline]
@@ -22,6 +22,7 @@ fn first_use(settings: &Settings) -> Result<&'static Global, Failure> {
     // No lock is held here: the loader's lock is taken inside, and its holder may be allocating.
     if !DONE.swap(true, Relaxed) {
         thread::stay_loaded();
+        watch::finish_at_exit();
         if global.settings.report != Report::Off {
             stats::report_at_exit();
         }

@@ -28,7 +28,7 @@ pub(super) fn layout(size: usize, align: usize) -> Result<Layout, Error> {
 /// Frees its block when dropped. The arena's store lives as long as any of its blocks is out.
 pub struct Block {
     pub(super) start: NonNull<u8>,
-    shape: Shape,
+    pub(super) shape: Shape,
     store: NonNull<Store>,
 }
 

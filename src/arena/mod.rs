@@ -24,6 +24,7 @@ mod typed;
 mod view;
 mod waiters;
 mod waiting;
+mod watched;
 mod words;
 
 use std::alloc::Layout;

@@ -26,6 +26,7 @@ use crate::os::{Essential, Lock, Mapped, RelaxedUsize, UPKEEP, limits};
 use crate::pool::{Class, Fit, Owner, Pool, Purpose, Shape, Shares, UNIT, Urgency, Want, Zone};
 use crate::size::{MIB, Size};
 use crate::space::{Failure, SharedFile};
+use crate::watch::{self, Quarantine};
 
 const MOST_SHARDS: usize = 64;
 
@@ -51,6 +52,7 @@ pub(crate) struct Store {
     /// What a shared arena's memory is mapped from.
     pub(super) file: Option<SharedFile>,
     pub(super) process: Process,
+    pub(super) quarantine: Quarantine,
     handles: AtomicUsize,
 }
 
@@ -83,6 +85,7 @@ impl Handle {
             revocation: Revocation::default(),
             file,
             process: Process::current(),
+            quarantine: Quarantine::default(),
             handles: AtomicUsize::new(1),
         });
         // SAFETY: it has just been written.
@@ -153,6 +156,7 @@ impl Store {
     }
 
     #[inline(never)]
+    #[unsafe(link_section = "rdma_heap_calls")]
     fn alloc_slow(self: &Arc<Self>, layout: Layout) -> Result<Block, Error> {
         if let Some(block) = self.take_or_grow(layout, Effort::Register)? {
             return Ok(block);
@@ -211,14 +215,19 @@ impl Store {
     /// Takes from the memory that is ready, unless the arena has [stopped](Self::check_usable).
     pub(super) fn take(self: &Arc<Self>, layout: Layout, tidy: bool) -> Option<Block> {
         self.check_usable().ok()?;
+        let block = self.take_ready(layout, tidy)?;
+        if watch::is_on() {
+            self.note_allocated(block.start.addr().get(), layout.size(), block.shape);
+        }
         // Again, since it may be a block that was freed as plain memory, and is no longer initialised.
-        self.take_ready(layout, tidy).filter(|_| !self.revocation.has_begun())
+        (!self.revocation.has_begun()).then_some(block)
     }
 
     /// Where no slab fits, an untidy small block gets an extent.
     fn take_ready(self: &Arc<Self>, layout: Layout, tidy: bool) -> Option<Block> {
         if let Some(class) = self.class_for(layout) {
-            if let Some(address) = self.shards.refill(&self.pool, class, tidy, || self.waiters.is_pressed()) {
+            let stays_shut = || self.waiters.is_pressed() || watch::is_on();
+            if let Some(address) = self.shards.refill(&self.pool, class, tidy, stays_shut) {
                 return Some(self.block(address, Shape::Small(class)));
             }
             if tidy && self.pool.shares().allows(Fit::slab(class)) {
@@ -236,6 +245,7 @@ impl Store {
         let waiter = self.waiters.press();
         // SAFETY: the shards cache for this pool.
         unsafe { self.shards.drain(&self.pool) };
+        self.release_quarantined(0);
         waiter
     }
 
@@ -282,17 +292,27 @@ impl Store {
     /// # Safety
     /// The block is out of this store with this shape, and unused. The pointer came from its `Arc`.
     #[inline(never)]
+    #[unsafe(link_section = "rdma_heap_calls")]
     pub(super) unsafe fn free(store: NonNull<Self>, address: usize, shape: Shape) {
         // SAFETY: the block keeps the store alive until it is given, and this reference does after.
         let store = unsafe { Self::share(store) };
-        let may_keep = !store.pool.tables.is_draining(address);
+        // SAFETY: the block is this store's and unused.
+        if watch::is_on() && unsafe { store.note_freed(address, shape) } {
+            return;
+        }
+        let may_keep = !watch::is_on() && !store.pool.tables.is_draining(address);
         // SAFETY: the block is this pool's and unused, and the shards cache for this pool.
         unsafe { store.shards.give(&store.pool, address, shape, may_keep, || store.waiters.is_pressed()) };
+        store.after_free(shape);
+    }
+
+    #[inline]
+    pub(super) fn after_free(&self, shape: Shape) {
         UPKEEP.restore_listener();
-        store.settle();
-        if store.waiters.is_pressed() {
-            store.wake(shape.size());
-            store.finish_if_unused();
+        self.settle();
+        if self.waiters.is_pressed() {
+            self.wake(shape.size());
+            self.finish_if_unused();
         }
     }
 

@@ -10,6 +10,7 @@ use super::gate::{Busy, Gate};
 use super::stacks::Stacks;
 use crate::os::{Relaxed8, Relaxed64, RelaxedUsize, Zeroable};
 use crate::pool::{Class, ExtentCache, Fit, Shape, UNIT};
+use crate::watch::Mode;
 
 /// A new thread frees this many blocks straight to their slabs. Its parent made them, and using them again
 /// would have the two threads writing to the same cache lines.
@@ -115,6 +116,9 @@ impl ThreadCache {
             // SAFETY: the gate is shut and locked, and this is the cache's own thread.
             unsafe { self.cache.empty(self.global) };
             self.cache.stacks.open();
+            if Mode::Profiling.is_on() {
+                self.cache.stacks.divert();
+            }
         })
     }
 

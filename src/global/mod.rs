@@ -10,6 +10,7 @@ mod stacks;
 mod sweep;
 mod threads;
 pub(crate) mod unsized_calls;
+mod watched;
 
 use std::alloc::Layout;
 use std::ops::Range;
@@ -21,10 +22,12 @@ use crate::os::{Essential, Lock, RelaxedUsize, barrier, limits, memory};
 use crate::pool::{self, Class, Fit, Pool, Profile, Purpose, Shape, Tables, Want, Zone};
 use crate::settings::{Pages, Settings};
 use crate::space::{Failure, GRAIN, Source, Space};
+use crate::watch::{self, Mode, Quarantine};
 use cache::ThreadCache;
 use depot::Depot;
 use sweep::Budget;
 use threads::Threads;
+pub(crate) use watched::alloc_counted;
 
 const MOST_DEPOT_SHARDS: usize = 16;
 
@@ -38,9 +41,11 @@ pub(crate) struct Global {
     pub(crate) pool: Pool,
     pub(crate) zone: &'static Zone,
     pub(crate) first: OnceLock<FirstRegion>,
-    /// For this crate's own allocations when the heap is at its limit. See [`Essential`].
+    /// For this crate's own allocations when the heap is at its limit. See [`Essential`]. A profile's small
+    /// samples are here too.
     essentials: Pool,
     essential_zone: &'static Zone,
+    quarantine: Quarantine,
     depot: Depot,
     threads: Threads,
     budget: Budget,
@@ -93,8 +98,13 @@ pub(crate) unsafe fn free_small(block: usize, class: Class) {
 #[cold]
 #[inline(never)]
 #[allow(improper_ctypes_definitions)]
+#[unsafe(link_section = "rdma_heap_calls")]
 unsafe extern "C" fn free_small_slowly(block: usize, class: Class) {
     let Some(global) = Global::get() else { return };
+    // SAFETY: the caller gives the block up.
+    if watch::is_on() && unsafe { global.free_watched(block, class.size()) } {
+        return;
+    }
     let cache = Threads::current(global);
     match cache.filter(|_| !global.pool.tables.is_draining(block)) {
         // SAFETY: the block is free, and being in an open grain, it is not one of the essentials.
@@ -108,8 +118,13 @@ unsafe extern "C" fn free_small_slowly(block: usize, class: Class) {
 /// # Safety
 /// The block is an extent of the global pool that was taken for `size` bytes, and is unused.
 #[inline(never)]
+#[unsafe(link_section = "rdma_heap_calls")]
 pub(crate) unsafe extern "C" fn free_large(block: usize, size: usize) {
     let Some(global) = Global::get() else { return };
+    // SAFETY: the caller gives the block up.
+    if watch::is_on() && unsafe { global.free_watched(block, Fit::units_for(size) * pool::UNIT) } {
+        return;
+    }
     let cache = Threads::current(global);
     // SAFETY: the block is free, and being in an open grain, it is not one of the essentials.
     let keep = |cache: ThreadCache| unsafe { cache.keep_extent(block, Fit::units_for(size)) };
@@ -183,6 +198,7 @@ impl Global {
         let source = Source { pages: Pages::Base, numa_node: None, is_limited: false };
         let essential_zone = Zone::create(tables, Profile { source, is_uncached: true, ..profile })?;
         barrier::prepare();
+        watch::start(&settings, tables.space.base()..tables.space.base() + tables.space.size());
         Ok(GLOBAL.get_or_init(|| Self {
             settings,
             pool: Pool::in_zone(zone),
@@ -190,6 +206,7 @@ impl Global {
             first: OnceLock::new(),
             essentials: Pool::in_zone(essential_zone),
             essential_zone,
+            quarantine: Quarantine::default(),
             depot,
             threads: Threads::new(),
             budget: Budget::default(),
@@ -213,6 +230,11 @@ impl Global {
     /// The slow path of allocation. The size is not zero.
     #[inline]
     pub(crate) fn alloc(&'static self, layout: Layout, zeroed: bool) -> Result<NonNull<u8>, Failure> {
+        if watch::is_on() { self.alloc_watched(layout, zeroed) } else { self.alloc_unwatched(layout, zeroed) }
+    }
+
+    #[inline(always)]
+    fn alloc_unwatched(&'static self, layout: Layout, zeroed: bool) -> Result<NonNull<u8>, Failure> {
         let cache = Threads::current(self);
         let taken = match Class::of(layout.size(), layout.align()) {
             Some(class) => self.take_small(cache, class).map(|address| (address, false)),
@@ -275,7 +297,12 @@ impl Global {
 
     /// A large block for one that has outgrown its place, where it could double twice, if there is such room.
     pub(crate) fn take_roomy(&self, layout: Layout) -> Option<usize> {
-        self.pool.take_extent(&Want { room: 4, ..Want::new(Fit::block(layout), true) })
+        if Mode::Uncached.is_on() {
+            return None;
+        }
+        let block = self.pool.take_extent(&Want { room: 4, ..Want::new(Fit::block(layout), true) })?;
+        Self::sample_afresh(block, layout.size());
+        Some(block)
     }
 
     /// Makes a large block right for `new` bytes where it is, if it can.
@@ -288,7 +315,7 @@ impl Global {
         if units == Fit::units_for(old) {
             return true;
         }
-        if !std::ptr::eq(self.pool_of(block), &self.pool) {
+        if Mode::Uncached.is_on() || !std::ptr::eq(self.pool_of(block), &self.pool) {
             return false;
         }
         // SAFETY: the block is this pool's, and the caller has no use for what is cut off.
@@ -296,6 +323,9 @@ impl Global {
         // Below a grain, a copy costs less than the system calls of growing.
         let is_resized =
             resize() || new > GRAIN && self.zone.grow_behind(block, units, self.step()) && resize();
+        if is_resized {
+            Self::sample_afresh(block, new);
+        }
         if new < old {
             self.settle();
         }
@@ -340,6 +370,7 @@ impl Global {
         self.pool.around_fork(phase);
         self.essentials.around_fork(phase);
         self.pool.tables.hold_inner_locks(phase);
+        watch::around_fork(phase);
         if phase.is_child() {
             self.threads.forget_others(self);
         }

@@ -46,6 +46,10 @@ pub(super) struct Stacks {
     bottoms: [Relaxed32; CLASSES],
     /// How many blocks each stack holds at most, for now.
     depths: [Relaxed32; CLASSES],
+    /// Where [`divert`](Self::divert) puts the floors.
+    diverted_floors: [Relaxed32; CLASSES],
+    /// The bytes until a profile's next sample, or 0 if none is being taken. Only the owner uses it.
+    pub(super) countdown: RelaxedUsize,
     slots: [RelaxedUsize; FIRST_SLOT[CLASSES]],
 }
 
@@ -59,10 +63,38 @@ impl Stacks {
     /// These are the calling thread's stacks, or ones that are never opened.
     #[inline(always)]
     pub(super) unsafe fn pop(&self, class: Class) -> Option<usize> {
+        // SAFETY: the caller's stacks are this thread's, or never opened.
+        unsafe { self.pop_above(&self.inverted_floors, class) }
+    }
+
+    /// As `pop`, for stacks that are diverted. It counts `size` down, and fails if that would reach zero.
+    ///
+    /// # Safety
+    /// These are the calling thread's stacks, or ones that are never opened.
+    #[inline(always)]
+    pub(super) unsafe fn pop_counted(
+        &self,
+        size: usize,
+        class: impl FnOnce() -> Option<Class>,
+    ) -> Option<usize> {
+        let countdown = self.countdown.get();
+        if size >= countdown {
+            return None;
+        }
+        // SAFETY: the caller's stacks are this thread's, or never opened.
+        let block = unsafe { self.pop_above(&self.diverted_floors, class()?) }?;
+        self.countdown.set(countdown - size);
+        Some(block)
+    }
+
+    /// # Safety
+    /// These are the calling thread's stacks, or ones that are never opened, and the floors are theirs.
+    #[inline(always)]
+    unsafe fn pop_above(&self, inverted_floors: &[Relaxed32; CLASSES], class: Class) -> Option<usize> {
         let top = self.tops[class.index()].get();
         self.tops[class.index()].set(top.wrapping_sub(1));
         barrier::light();
-        if top <= !self.inverted_floors[class.index()].get() {
+        if top <= !inverted_floors[class.index()].get() {
             // Release: a sweeper that reads this sees the block of the last push.
             self.tops[class.index()].publish(top);
             return None;
@@ -102,6 +134,7 @@ impl Stacks {
     pub(super) fn close(&self) {
         for class in Class::all() {
             self.inverted_floors[class.index()].set(0);
+            self.diverted_floors[class.index()].set(0);
             self.ceilings[class.index()].set(0);
         }
     }
@@ -135,6 +168,14 @@ impl Stacks {
             self.ceilings[class.index()].set(floor);
             self.depths[class.index()].set(0);
             self.inverted_floors[class.index()].set(!floor);
+        }
+    }
+
+    /// Has `pop` fail, and `pop_counted` work in its place. Call it right after `open`.
+    pub(super) fn divert(&self) {
+        for class in Class::all() {
+            self.diverted_floors[class.index()].set(self.inverted_floors[class.index()].get());
+            self.inverted_floors[class.index()].set(0);
         }
     }
 

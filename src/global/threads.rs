@@ -14,6 +14,7 @@ use super::stacks::Stacks;
 use crate::os::fork::Phase;
 use crate::os::thread::{ExitHook, Id};
 use crate::os::{Lock, Table, notice};
+use crate::watch::Mode;
 
 /// Stacks that are never opened, so that every call takes the slow path.
 // SAFETY: they are `Zeroable`.
@@ -131,6 +132,9 @@ impl Threads {
 
     #[cold]
     fn adopt(&self, global: &Global) {
+        if Mode::Uncached.is_on() {
+            return;
+        }
         let Some(hook) = self.exit_hook.as_ref().filter(|_| !IS_CACHELESS.replace(true)) else { return };
         let Some(cache) = self.reuse(global).or_else(|| self.create()) else {
             return IS_CACHELESS.set(false);

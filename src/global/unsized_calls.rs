@@ -60,6 +60,22 @@ pub(crate) fn alloc(size: usize, align: usize) -> Option<NonNull<u8>> {
     }
 }
 
+/// As [`alloc`], while a profile is being taken. See [`watched`](super::watched).
+#[inline(always)]
+pub(crate) fn alloc_counted(size: usize, align: usize) -> Option<NonNull<u8>> {
+    // Acquire: pairs with `turn_on`.
+    if size.wrapping_sub(1) >= LARGEST.load(Acquire) {
+        return None;
+    }
+    // SAFETY: `turn_on` found the place, and they are this thread's stacks, or ones that are never opened.
+    let block = unsafe { threads::static_stacks().pop_counted(size, || Class::of(size, align)) }?;
+    // SAFETY: the block is ours now, and the heap is not at 0.
+    unsafe {
+        unmark(block);
+        Some(NonNull::new_unchecked(memory::pointer(block)))
+    }
+}
+
 /// A small block of the global pool's, as the slab map has it.
 #[derive(Clone, Copy)]
 pub(crate) struct Small {

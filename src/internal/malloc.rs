@@ -14,7 +14,7 @@ use crate::os::{memory, notice, pages};
 use crate::pool::{Class, Owner, Shape};
 use crate::settings::{Pages, Report, Settings};
 use crate::space::{Failure, GRAIN};
-use crate::{attach, stats};
+use crate::{attach, stats, watch};
 
 /// After this many live blocks that looked freed, no more sweeps are spent on making sure.
 const FALSE_ALARMS: usize = 16;
@@ -30,6 +30,10 @@ pub unsafe fn start() -> bool {
     let started = Global::start(&Settings::new()).and_then(|global| {
         choose_policy(global);
         global.first_region()?;
+        // The fast path of `free` writes to a block before anything has looked at it.
+        if watch::Mode::Uncached.is_on() {
+            return Ok(());
+        }
         // SAFETY: the caller's conditions are this function's.
         unsafe { unsized_calls::turn_on(global) }
     });
@@ -48,8 +52,9 @@ fn choose_policy(global: &Global) {
     }
 }
 
-/// Does what `RDMA_HEAP_REPORT` asks. It is apart from [`start`], since `atexit` may be what called `malloc`.
+/// Does what the settings ask for at exit. It is apart from [`start`], since `atexit` may be what called `malloc`.
 pub fn report_at_exit() {
+    watch::finish_at_exit();
     if Global::get().is_some_and(|global| global.settings.report != Report::Off) {
         stats::report_at_exit();
     }
@@ -59,6 +64,12 @@ pub fn report_at_exit() {
 #[inline(always)]
 pub fn alloc_cached(size: usize, align: usize) -> Option<NonNull<u8>> {
     unsized_calls::alloc(size, align)
+}
+
+/// As [`alloc_cached`], which always fails while a profile is being taken. This one fails at all other times.
+#[inline(always)]
+pub fn alloc_counted(size: usize, align: usize) -> Option<NonNull<u8>> {
+    unsized_calls::alloc_counted(size, align)
 }
 
 /// A block of a size that is not zero. A refusal is explained on standard error only if a setting caused it.
@@ -162,6 +173,7 @@ pub unsafe fn realloc(pointer: NonNull<u8>, layout: Layout) -> Result<Option<Non
     let (address, size) = (pointer.addr().get(), layout.size());
     // SAFETY: the block is the caller's, so nothing writes it.
     unsafe { settle_doubt(pointer.as_ptr()) }?;
+    raw::expect_live_if_ours(pointer.as_ptr());
     let (global, shape, owner) = raw::identify(pointer.as_ptr())?;
     if owner != Owner::Global {
         // SAFETY: the caller's conditions are this function's.

@@ -13,7 +13,7 @@ use crate::error::{Error, ErrorKind};
 use crate::global::{self, Global};
 pub use crate::pool::Misuse;
 use crate::pool::{Class, Owner, Shape};
-use crate::start;
+use crate::{start, watch};
 
 /// A size of zero gets a block of its own, as from `malloc`.
 fn nonempty(layout: Layout) -> Layout {
@@ -54,6 +54,19 @@ pub(super) fn identify(pointer: *const u8) -> Result<(&'static Global, Shape, Ow
     global.pool.tables.identify(pointer.expose_provenance()).map(|(shape, owner)| (global, shape, owner))
 }
 
+/// In the checked mode, ends the process with a report unless `pointer` is a live block.
+pub fn expect_live(pointer: *const u8) {
+    watch::expect_live(pointer.addr());
+}
+
+/// As [`expect_live`], but another allocator's pointer passes.
+#[inline]
+pub(super) fn expect_live_if_ours(pointer: *const u8) {
+    if watch::Mode::Checking.is_on() && !matches!(identify(pointer), Err(Misuse::Foreign)) {
+        expect_live(pointer);
+    }
+}
+
 /// Whether `pointer` is the start of a block of this arena.
 pub fn is_in<B>(arena: &Arena<B>, pointer: *const u8) -> bool {
     identify(pointer).is_ok_and(|(.., owner)| arena.is_owner(owner))
@@ -84,6 +97,7 @@ enum Owned {
 /// If it is a live block, it is the caller's.
 #[inline]
 unsafe fn claim(pointer: *mut u8) -> Result<Owned, Misuse> {
+    expect_live_if_ours(pointer);
     let (global, shape, owner) = identify(pointer)?;
     let Owner::Arena(owner) = owner else {
         return if global.just_freed(pointer.addr(), shape) {
@@ -131,6 +145,7 @@ pub unsafe fn free(pointer: *mut u8) -> Result<(), Misuse> {
 /// If it is a live block, it is the caller's, who uses only the returned pointer after a success.
 pub unsafe fn realloc(pointer: NonNull<u8>, layout: Layout) -> Result<NonNull<u8>, Error> {
     let (address, layout) = (pointer.addr().get(), nonempty(layout));
+    expect_live(pointer.as_ptr());
     let misused = |misuse| Error::new(ErrorKind::InvalidInput, format_args!("{address:#x} {misuse}."));
     // SAFETY: the caller's promise.
     let owned = unsafe { claim(pointer.as_ptr()) }.map_err(misused)?;

@@ -4,6 +4,7 @@
 
 pub(crate) mod barrier;
 pub(crate) mod clock;
+mod column;
 mod errno;
 mod essential;
 pub(crate) mod file;
@@ -28,6 +29,7 @@ mod table;
 pub(crate) mod thread;
 pub(crate) mod userfaultfd;
 
+pub(crate) use column::Column;
 pub(crate) use errno::Errno;
 pub(crate) use essential::Essential;
 pub(crate) use list::List;

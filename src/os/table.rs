@@ -11,6 +11,8 @@ pub(crate) unsafe trait Zeroable {}
 
 // SAFETY: an array has no bytes but its elements'.
 unsafe impl<T: Zeroable, const N: usize> Zeroable for [T; N] {}
+// SAFETY: zero is an integer.
+unsafe impl Zeroable for usize {}
 // SAFETY: it has no bytes.
 unsafe impl Zeroable for () {}
 // SAFETY: zero is the null pointer.

@@ -4,9 +4,10 @@ mod variables;
 
 use std::fmt;
 
+pub(crate) use variables::{PROFILE_VARIABLE, value_of};
 pub use variables::{VARIABLES, Variable, switch};
 
-use crate::size::GIB;
+use crate::size::{GIB, KIB};
 
 /// The heap's settings, for [`RdmaHeap::with`](crate::RdmaHeap::with).
 ///
@@ -32,6 +33,10 @@ pub struct Settings {
     pub(crate) numa_node: Option<u32>,
     pub(crate) upkeep: bool,
     pub(crate) report: Report,
+    /// Whether `RDMA_HEAP_PROFILE` names a folder.
+    pub(crate) profile: bool,
+    pub(crate) profile_rate: usize,
+    pub(crate) check: bool,
 }
 
 impl Settings {
@@ -46,6 +51,9 @@ impl Settings {
             numa_node: None,
             upkeep: true,
             report: Report::Off,
+            profile: false,
+            profile_rate: 512 * KIB,
+            check: false,
         }
     }
 

@@ -17,7 +17,7 @@ pub struct Variable {
 }
 
 /// Every variable that the heap reads.
-pub const VARIABLES: [Variable; 8] = [
+pub const VARIABLES: [Variable; 11] = [
     Variable {
         name: "RDMA_HEAP_INITIAL",
         apply: |settings, text| Ok(settings.initial(Size::parse(text)?.0)),
@@ -60,7 +60,38 @@ pub const VARIABLES: [Variable; 8] = [
         apply: |settings, text| Ok(Settings { report: report(text)?, ..settings }),
         show: |settings| Some(["0", "1", "job"][settings.report as usize].into()),
     },
+    Variable {
+        name: "RDMA_HEAP_PROFILE",
+        apply: |settings, _| Ok(Settings { profile: true, ..settings }),
+        show: |settings| {
+            let folder = || String::from_utf8_lossy(value_of(PROFILE_VARIABLE).unwrap_or_default());
+            settings.profile.then(|| format!("{:?}", folder()))
+        },
+    },
+    Variable {
+        name: "RDMA_HEAP_PROFILE_RATE",
+        apply: |settings, text| match Size::parse(text)? {
+            Size(0) => Err("is not 1 byte or more"),
+            Size(profile_rate) => Ok(Settings { profile_rate, ..settings }),
+        },
+        show: |settings| Some(Size(settings.profile_rate).to_string()),
+    },
+    Variable {
+        name: "RDMA_HEAP_CHECK",
+        apply: |settings, text| Ok(Settings { check: switch(text).ok_or("is not 0 or 1")?, ..settings }),
+        show: |settings| Some(u8::from(settings.check).to_string()),
+    },
 ];
+
+pub(crate) const PROFILE_VARIABLE: &CStr = c"RDMA_HEAP_PROFILE";
+
+/// A variable's value, to be used at once. `std::env` would allocate.
+pub(crate) fn value_of(name: &CStr) -> Option<&[u8]> {
+    // SAFETY: the name is terminated. The value stays put, as `set_var` obliges its callers to see to.
+    let value = unsafe { libc::getenv(name.as_ptr()).as_ref().map(|value| CStr::from_ptr(value)) };
+    // Job scripts pass an empty variable to mean one that is not set.
+    value.map(|value| value.to_bytes().trim_ascii()).filter(|value| !value.is_empty())
+}
 
 const SMALLEST_REGION: usize = 2 * MIB;
 
@@ -108,15 +139,7 @@ impl Settings {
 
     fn overridden_by(self, variable: &Variable) -> Self {
         let name = Line::new(format_args!("{}", variable.name));
-        // SAFETY: the name is terminated. The value stays put, as `set_var` obliges its callers to
-        // see to, and `std::env` would allocate.
-        let value =
-            unsafe { libc::getenv(name.as_c_str().as_ptr()).as_ref().map(|value| CStr::from_ptr(value)) };
-        // Job scripts pass an empty variable to mean one that is not set.
-        let Some(value) = value.map(|value| value.to_bytes().trim_ascii()).filter(|value| !value.is_empty())
-        else {
-            return self;
-        };
+        let Some(value) = value_of(name.as_c_str()) else { return self };
         let applied =
             str::from_utf8(value).or(Err("is not text")).and_then(|text| (variable.apply)(self, text));
         applied.unwrap_or_else(|problem| {

@@ -5,7 +5,7 @@
 mod seccomp;
 mod task;
 
-use std::os::unix::process::CommandExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
@@ -40,6 +40,17 @@ impl Alone {
     pub fn set(mut self, name: &str, value: impl AsRef<std::ffi::OsStr>) -> Self {
         self.label += &format!("{name}={:?} ", value.as_ref());
         self.command.env(format!("RDMA_HEAP_{name}"), value);
+        self
+    }
+
+    /// Sets a variable that is not the heap's.
+    pub fn env(mut self, name: &str, value: &str) -> Self {
+        self.command.env(name, value);
+        self
+    }
+
+    pub fn in_folder(mut self, folder: &std::path::Path) -> Self {
+        self.command.current_dir(folder);
         self
     }
 
@@ -104,6 +115,20 @@ impl Alone {
             output.status
         );
         print!("{out}");
+        Some(errors.into())
+    }
+
+    /// As [`run`](Self::run), for a process that must abort, in `body` or as it exits. It leaves no core file.
+    pub fn run_to_abort(self, body: impl FnOnce()) -> Option<String> {
+        if std::env::var_os("TEST_RUN").is_some() {
+            return self.run(body);
+        }
+        let none = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+        // SAFETY: reads one `rlimit`.
+        let mut run = self.before(move || _ = unsafe { libc::setrlimit(libc::RLIMIT_CORE, &none) });
+        let output = run.command.env("TEST_RUN", &run.label).output().unwrap();
+        let errors = String::from_utf8_lossy(&output.stderr);
+        assert_eq!(output.status.signal(), Some(libc::SIGABRT), "{}{}\n{errors}", run.label, output.status);
         Some(errors.into())
     }
 

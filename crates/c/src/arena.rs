@@ -172,6 +172,7 @@ pub unsafe extern "C" fn rdma_heap_arena_create(
 /// # Safety
 /// `arena` has not been destroyed.
 #[unsafe(no_mangle)]
+#[unsafe(link_section = "rdma_heap_calls")]
 pub unsafe extern "C" fn rdma_heap_arena_alloc(
     arena: *mut rdma_heap_arena,
     size: usize,
@@ -187,6 +188,7 @@ pub unsafe extern "C" fn rdma_heap_arena_alloc(
 /// # Safety
 /// `arena` has not been destroyed.
 #[unsafe(no_mangle)]
+#[unsafe(link_section = "rdma_heap_calls")]
 pub unsafe extern "C" fn rdma_heap_arena_alloc_timeout(
     arena: *mut rdma_heap_arena,
     size: usize,

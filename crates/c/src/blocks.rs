@@ -32,12 +32,14 @@ pub(crate) fn layout(size: usize, align: usize) -> Result<Layout, Failure> {
 ///
 /// Fails with `ENOMEM`, or `EINVAL` for a bad alignment.
 #[unsafe(no_mangle)]
+#[unsafe(link_section = "rdma_heap_calls")]
 pub extern "C" fn rdma_heap_alloc(size: usize, align: usize) -> *mut c_void {
     boundary::block(|| Ok(raw::alloc(layout(size, align)?, false)?))
 }
 
 /// Like `rdma_heap_alloc`, with the `size` bytes set to zero.
 #[unsafe(no_mangle)]
+#[unsafe(link_section = "rdma_heap_calls")]
 pub extern "C" fn rdma_heap_alloc_zeroed(size: usize, align: usize) -> *mut c_void {
     boundary::block(|| Ok(raw::alloc(layout(size, align)?, true)?))
 }
@@ -48,6 +50,7 @@ pub extern "C" fn rdma_heap_alloc_zeroed(size: usize, align: usize) -> *mut c_vo
 /// # Safety
 /// After a success, use only the returned pointer.
 #[unsafe(no_mangle)]
+#[unsafe(link_section = "rdma_heap_calls")]
 pub unsafe extern "C" fn rdma_heap_realloc(block: *mut c_void, size: usize, align: usize) -> *mut c_void {
     let Some(block) = NonNull::new(block) else { return rdma_heap_alloc(size, align) };
     // SAFETY: the caller's promise.
@@ -60,6 +63,7 @@ pub unsafe extern "C" fn rdma_heap_realloc(block: *mut c_void, size: usize, alig
 /// # Safety
 /// Nothing uses the block afterwards, nor does a transfer that is still posted.
 #[unsafe(no_mangle)]
+#[unsafe(link_section = "rdma_heap_calls")]
 pub unsafe extern "C" fn rdma_heap_free(block: *mut c_void) {
     if !block.is_null() {
         // SAFETY: the caller's promise.
@@ -69,6 +73,7 @@ pub unsafe extern "C" fn rdma_heap_free(block: *mut c_void) {
 
 #[cold]
 fn refuse_free(block: *mut c_void, misuse: Misuse) {
+    raw::expect_live(block.cast());
     let message = format_args!("rdma_heap_free: {block:p} {misuse}. Nothing was freed.");
     views::notice(message);
     Failure::invalid(message);

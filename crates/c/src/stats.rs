@@ -1,11 +1,12 @@
 //! Statistics. The caller says how large its struct is, so fields can be added at the end.
 
-use std::ffi::{c_char, c_int};
+use std::ffi::{CStr, OsStr, c_char, c_int};
+use std::os::unix::ffi::OsStrExt;
 
 use rdma_heap::{CacheMode, RegistrationCache, Stats, Usage};
 
 use crate::arena::rdma_heap_arena;
-use crate::boundary::{guarded, required, status, write_sized};
+use crate::boundary::{Failure, guarded, required, status, write_sized};
 use crate::nic::{either, rdma_heap_nic};
 
 /// A number of bytes, and the most that it has been.
@@ -134,6 +135,23 @@ pub unsafe extern "C" fn rdma_heap_format_stats(text: *mut c_char, size: usize) 
         }
     }
     table.len()
+}
+
+/// Writes a heap profile of what is live now to the file `path`, for `rdma-heap profile` or `pprof`.
+///
+/// Fails with `EINVAL` unless the program was started with `RDMA_HEAP_PROFILE` set, and otherwise with the
+/// system's error, such as `ENOSPC`.
+///
+/// # Safety
+/// `path` is NULL or a terminated string.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rdma_heap_write_profile(path: *const c_char) -> c_int {
+    status(|| {
+        // SAFETY: it is null, which `required` refuses, or a string that lasts for the call.
+        let path = unsafe { required(path, "path").map(|_| CStr::from_ptr(path)) }?;
+        rdma_heap::write_profile(OsStr::from_bytes(path.to_bytes()))
+            .map_err(|error| Failure::new(error.raw_os_error().unwrap_or(libc::EINVAL), error))
+    })
 }
 
 /// Like `rdma_heap_get_stats`, for one arena.

@@ -1,6 +1,7 @@
 //! Taking, resizing and freeing blocks: a fast path with no call in it, and a tail call for all else.
 //!
-//! The slow paths are `extern "C"`, which tells the compiler that they do not unwind.
+//! The slow paths are `extern "C"`, which tells the compiler that they do not unwind. Their section keeps them
+//! out of the stacks of a heap profile.
 
 use std::alloc::Layout;
 use std::ffi::c_void;
@@ -34,7 +35,19 @@ pub(crate) fn alloc_zeroed(size: usize) -> *mut c_void {
 
 #[cold]
 #[inline(never)]
+#[unsafe(link_section = "rdma_heap_calls")]
 extern "C" fn alloc_slowly(size: usize, align: usize, zeroed: bool) -> *mut c_void {
+    match heap::alloc_counted(size, align) {
+        // SAFETY: the block is ours, and at least this long.
+        Some(block) if zeroed => unsafe { libc::memset(block.as_ptr().cast(), 0, size) },
+        Some(block) => block.as_ptr().cast(),
+        None => alloc_uncached(size, align, zeroed),
+    }
+}
+
+#[inline(never)]
+#[unsafe(link_section = "rdma_heap_calls")]
+extern "C" fn alloc_uncached(size: usize, align: usize, zeroed: bool) -> *mut c_void {
     if !start::is_ready() {
         // SAFETY: none of them takes a pointer.
         return unsafe {
@@ -77,6 +90,7 @@ unsafe extern "C" fn free_overflowing(block: *mut c_void) {
 /// # Safety
 /// As for [`free`].
 #[inline(never)]
+#[unsafe(link_section = "rdma_heap_calls")]
 unsafe extern "C" fn free_slowly(block: *mut c_void) {
     if block.is_null() {
         return;
@@ -102,7 +116,7 @@ pub(crate) unsafe fn realloc(block: *mut c_void, size: usize) -> *mut c_void {
         if size <= old && size >= old / 2 {
             return block;
         }
-        if let Some(moved) = heap::alloc_cached(size, 1) {
+        if let Some(moved) = heap::alloc_cached(size, 1).or_else(|| heap::alloc_counted(size, 1)) {
             // SAFETY: both blocks are live and this long, and the caller gives up the old one.
             unsafe {
                 moved.as_ptr().copy_from_nonoverlapping(block.cast(), old.min(size));
@@ -118,6 +132,7 @@ pub(crate) unsafe fn realloc(block: *mut c_void, size: usize) -> *mut c_void {
 /// # Safety
 /// As for [`realloc`].
 #[inline(never)]
+#[unsafe(link_section = "rdma_heap_calls")]
 unsafe extern "C" fn realloc_slowly(block: *mut c_void, size: usize) -> *mut c_void {
     let Some(pointer) = NonNull::new(block.cast()).filter(|_| size != 0) else {
         // SAFETY: as in glibc, a size of zero gives the block up.

@@ -1,0 +1,142 @@
+//! The global pool's paths while a mode of [`watch`] is on.
+//!
+//! A profile must count every allocation, but see only the frees of its samples. So the stacks are
+//! [diverted](super::stacks::Stacks::divert): `pop` fails, and [`alloc_counted`] pops in its place, while `push`
+//! works as ever. A small block that is sampled comes from the essentials, whose frees no cache takes.
+
+use std::alloc::Layout;
+use std::ptr::{self, NonNull};
+
+use super::{Global, Threads, threads};
+use crate::os::memory;
+use crate::pool::{Class, Fit, Shape};
+use crate::space::Failure;
+use crate::watch::{self, Mode, QUARANTINE, sampler};
+
+/// While a profile is being taken, a block from the calling thread's cache, if one is at hand and no sample is
+/// due. It is the first step after a fast path has failed.
+#[inline(always)]
+pub(crate) fn alloc_counted(layout: Layout) -> Option<NonNull<u8>> {
+    // SAFETY: they are this thread's stacks, or ones that are never opened.
+    let block =
+        unsafe { threads::stacks().pop_counted(layout.size(), || Class::of(layout.size(), layout.align())) }?;
+    // SAFETY: a stack holds addresses in the heap, which is not at 0.
+    Some(unsafe { NonNull::new_unchecked(memory::pointer(block)) })
+}
+
+impl Global {
+    /// Takes the place of the slow path of allocation.
+    #[inline(never)]
+    #[unsafe(link_section = "rdma_heap_calls")]
+    pub(super) fn alloc_watched(&'static self, layout: Layout, zeroed: bool) -> Result<NonNull<u8>, Failure> {
+        let (size, class) = (layout.size(), Class::of(layout.size(), layout.align()));
+        // A sanitizer must hear of the block before it sees it being zeroed.
+        let zeroes_last = zeroed && (class.is_some() || Mode::Uncached.is_on());
+        let block = match alloc_counted(layout) {
+            Some(block) => block,
+            None => self.take_and_sample(layout, class, zeroed && !zeroes_last)?,
+        };
+        let address = block.addr().get();
+        let usable = class.map_or_else(|| Fit::block(layout).bytes(), Class::size);
+        watch::allocated(&self.quarantine, address, size, usable);
+        if zeroes_last {
+            // SAFETY: the block is ours and new, and at least this long.
+            unsafe { self.pool.tables.zero(address..address + size, size) };
+        }
+        Ok(block)
+    }
+
+    #[inline(always)]
+    fn take_and_sample(
+        &'static self,
+        layout: Layout,
+        class: Option<Class>,
+        zeroed: bool,
+    ) -> Result<NonNull<u8>, Failure> {
+        let is_due = match Threads::current(self).filter(|_| class.is_some()) {
+            Some(own) => {
+                let (left, is_due) = sampler::count_down(own.cache.stacks.countdown.get(), layout.size());
+                own.cache.stacks.countdown.set(left);
+                is_due
+            }
+            None => watch::is_due(layout.size()),
+        };
+        let apart = (is_due && class.is_some() && !Mode::Uncached.is_on()).then(|| self.take_apart(layout));
+        let block = match apart {
+            Some(Some(block)) => block,
+            Some(None) => return self.alloc_unwatched(layout, zeroed),
+            None => match self.alloc_unwatched(layout, zeroed) {
+                Err(_) if self.release_quarantined(0) => self.alloc_unwatched(layout, zeroed)?,
+                result => result?,
+            },
+        };
+        if is_due {
+            watch::sample(block.addr().get(), layout.size());
+        }
+        Ok(block)
+    }
+
+    /// A small block whose free will take the slow path. `None` if there is no memory, or if this is another
+    /// library's `mmap` hook, allocating while this thread grows the essentials.
+    fn take_apart(&self, layout: Layout) -> Option<NonNull<u8>> {
+        thread_local! {
+            static IS_TAKING: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+        }
+        if IS_TAKING.replace(true) {
+            return None;
+        }
+        let taken = self.take_essential(layout);
+        IS_TAKING.set(false);
+        NonNull::new(memory::pointer(taken.ok()?))
+    }
+
+    /// Notes a free, and returns whether the block has gone into quarantine.
+    ///
+    /// # Safety
+    /// If it is a live block, nothing uses it any more.
+    #[inline(never)]
+    #[unsafe(link_section = "rdma_heap_calls")]
+    pub(super) unsafe fn free_watched(&'static self, block: usize, usable: usize) -> bool {
+        // SAFETY: the caller gives the block up.
+        let is_kept = unsafe { watch::freed(&self.quarantine, block, usable, || true) };
+        if is_kept {
+            self.release_quarantined(QUARANTINE);
+        }
+        is_kept
+    }
+
+    /// Gives the pool all but the last `keep` bytes of the quarantine, and returns whether there was any.
+    fn release_quarantined(&'static self, keep: usize) -> bool {
+        let mut any = false;
+        while let Some(block) = self.quarantine.take_oldest(keep) {
+            match self.pool.tables.identify(block) {
+                // SAFETY: the block is free, and goes to the pool that it came from.
+                Ok((Shape::Small(class), _)) => unsafe { self.pool_of(block).give_blocks(class, &[block]) },
+                // SAFETY: the block is free, and the page map has it as an extent, or `give_extent` refuses it.
+                _ => unsafe { self.pool_of(block).give_extent(block) },
+            }
+            any = true;
+        }
+        if any {
+            self.after_free(None);
+        }
+        any
+    }
+
+    /// For the profile, a large block that has been placed or resized for `size` bytes is a new one.
+    #[inline]
+    pub(super) fn sample_afresh(block: usize, size: usize) {
+        if Mode::Profiling.is_on() {
+            watch::unsample(block);
+            if watch::is_due(size) {
+                watch::sample(block, size);
+            }
+        }
+    }
+
+    /// Whether the block is in memory that is being left to empty. A sample's never is.
+    #[inline]
+    pub(crate) fn should_move(&self, address: usize) -> bool {
+        self.pool.tables.is_draining(address) && ptr::eq(self.pool_of(address), &self.pool)
+    }
+}

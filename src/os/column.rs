@@ -1,0 +1,81 @@
+//! An array that grows by bare system calls, which no other library hooks. So it may grow under a lock that
+//! `malloc` and `free` take.
+
+use std::ops::{Deref, DerefMut};
+use std::ptr::{self, NonNull};
+
+use super::{Errno, Zeroable};
+
+/// A `Vec` that is outside the heap, and never shrinks.
+pub(crate) struct Column<T> {
+    start: NonNull<T>,
+    len: usize,
+    /// The bytes that are mapped. Those after the entries are zero.
+    mapped: usize,
+}
+
+// SAFETY: it owns its entries as a `Vec` does.
+unsafe impl<T: Send> Send for Column<T> {}
+
+impl<T: Zeroable> Column<T> {
+    pub(crate) const fn new() -> Self {
+        const { assert!(align_of::<T>() <= 4096, "a mapping is aligned to a page, and no further") };
+        Self { start: NonNull::dangling(), len: 0, mapped: 0 }
+    }
+
+    /// Adds `count` entries of zeros, and returns them.
+    pub(crate) fn extend(&mut self, count: usize) -> Result<&mut [T], Errno> {
+        let old = self.len;
+        let bytes = old.checked_add(count).and_then(|len| len.checked_mul(size_of::<T>()));
+        let bytes = bytes.ok_or(Errno(libc::ENOMEM))?;
+        if bytes > self.mapped {
+            self.map(bytes.max(2 * self.mapped).max(1 << 16))?;
+        }
+        self.len += count;
+        Ok(self.get_mut(old..).unwrap_or_default())
+    }
+
+    fn map(&mut self, bytes: usize) -> Result<(), Errno> {
+        let address = if self.mapped == 0 {
+            let (rights, flags) =
+                (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+            // SAFETY: without `MAP_FIXED`, a new mapping disturbs no other.
+            unsafe {
+                libc::syscall(libc::SYS_mmap, 0usize, bytes, rights as i64, flags as i64, -1i64, 0usize)
+            }
+        } else {
+            let flags = libc::MREMAP_MAYMOVE as i64;
+            // SAFETY: the mapping is this column's, and `&mut self` shows that no entry is borrowed.
+            unsafe { libc::syscall(libc::SYS_mremap, self.start.as_ptr(), self.mapped, bytes, flags) }
+        };
+        Errno::check(address)?;
+        let start = NonNull::new(ptr::with_exposed_provenance_mut(address as usize));
+        (self.start, self.mapped) = (start.ok_or(Errno(libc::ENOMEM))?, bytes);
+        Ok(())
+    }
+}
+
+impl<T> Deref for Column<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        // SAFETY: this many entries are mapped, and began as valid zeros.
+        unsafe { NonNull::slice_from_raw_parts(self.start, self.len).as_ref() }
+    }
+}
+
+impl<T> DerefMut for Column<T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        // SAFETY: this many entries are mapped and valid, and only this borrow reaches them.
+        unsafe { NonNull::slice_from_raw_parts(self.start, self.len).as_mut() }
+    }
+}
+
+impl<T> Drop for Column<T> {
+    fn drop(&mut self) {
+        if self.mapped != 0 {
+            // SAFETY: the mapping is this column's, and no borrow of it outlives `self`.
+            unsafe { libc::syscall(libc::SYS_munmap, self.start.as_ptr(), self.mapped) };
+        }
+    }
+}
