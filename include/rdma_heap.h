@@ -97,6 +97,12 @@ struct fi_info;
 #define RDMA_HEAP_FABRIC_LAZILY 2
 
 /**
+ * For `rdma_heap_attach_windows`: accepts a device that does not enforce a window's bounds, so that a peer's
+ * key may reach the heap around its grant. It is for tests on Soft-RoCE.
+ */
+#define RDMA_HEAP_WINDOWS_UNBOUNDED 1
+
+/**
  * A pool of blocks with a limit, whose memory goes back after a burst.
  */
 typedef struct rdma_heap_arena rdma_heap_arena;
@@ -375,6 +381,13 @@ void rdma_heap_free(void *block);
  * The bytes that a block really has, all of which may be used. 0 if it is not the start of a block.
  */
 size_t rdma_heap_usable_size(const void *block);
+
+/**
+ * 1 if copying this block to a new one, and freeing it, would help sparse memory to go, and otherwise 0.
+ * A cache that has evicted most of its values should pass over the rest, and move those that this names.
+ * Any pointer may be asked about, and it never blocks. `rdma_heap_realloc` does not do the move.
+ */
+int rdma_heap_should_move(const void *block);
 
 /**
  * Gives back now all the idle memory that may go, deregistering it first.
@@ -663,6 +676,17 @@ int rdma_heap_measure_stats(rdma_heap_stats *stats, size_t size);
  * `text` is NULL, or has `size` bytes.
  */
 size_t rdma_heap_format_stats(char *text, size_t size);
+
+/**
+ * Writes a heap profile of what is live now to the file `path`, for `rdma-heap profile` or `pprof`.
+ *
+ * Fails with `EINVAL` unless the program was started with `RDMA_HEAP_PROFILE` set, and otherwise with the
+ * system's error, such as `ENOSPC`.
+ *
+ * # Safety
+ * `path` is NULL or a terminated string.
+ */
+int rdma_heap_write_profile(const char *path);
 
 /**
  * Like `rdma_heap_get_stats`, for one arena.
