@@ -45,18 +45,6 @@ impl RdmaHeap {
     #[unsafe(link_section = "rdma_heap_calls")]
     extern "C" fn alloc_slow(size: usize, align: usize, zeroed: bool, heap: &Self) -> *mut u8 {
         // SAFETY: the two came from a layout.
-        match global::alloc_counted(unsafe { Layout::from_size_align_unchecked(size, align) }) {
-            // SAFETY: the block is ours, and at least this long.
-            Some(block) if zeroed => unsafe { libc::memset(block.as_ptr().cast(), 0, size).cast() },
-            Some(block) => block.as_ptr(),
-            None => Self::alloc_uncached(size, align, zeroed, heap),
-        }
-    }
-
-    #[inline(never)]
-    #[unsafe(link_section = "rdma_heap_calls")]
-    extern "C" fn alloc_uncached(size: usize, align: usize, zeroed: bool, heap: &Self) -> *mut u8 {
-        // SAFETY: the two came from a layout.
         let layout = unsafe { Layout::from_size_align_unchecked(size, align) };
         let global = start::with(&heap.settings)
             .inspect_err(|failure| notice::once!(Other, "there is no heap: {failure}"));

@@ -20,13 +20,17 @@ struct Cache {
 
 impl Cache {
     /// An open cache that holds the blocks 1 and 2, and has room for two more.
-    fn stocked() -> Rc<Self> {
+    fn stocked(is_diverted: bool) -> Rc<Self> {
         // SAFETY: both are `Zeroable`.
         let (stacks, gate) = unsafe { std::mem::zeroed() };
         let cache = Self { stacks, gate, pool: Lock::default() };
         cache.gate.around_fork(Phase);
         drop(cache.pool.lock());
         let busy = cache.enter();
+        cache.stacks.countdown.set(100);
+        if is_diverted {
+            cache.stacks.divert();
+        }
         cache.stacks.deepen(Class);
         cache.stock(&busy, &[1, 2]);
         drop(busy);
@@ -64,7 +68,7 @@ impl Cache {
 
     fn pop(&self) -> Option<usize> {
         // SAFETY: each test has one owner.
-        unsafe { self.stacks.pop(Class) }
+        unsafe { self.stacks.pop(Class, 1) }
     }
 
     /// Returns the block if it was refused.
@@ -76,17 +80,19 @@ impl Cache {
 
 /// Checks that the blocks from 1 to `count` each end in one place. `owner` returns those that it is left with.
 fn beside_a_sweep(count: usize, owner: fn(&Cache) -> Vec<Option<usize>>) {
-    loom::model(move || {
-        let cache = Cache::stocked();
-        let theirs = cache.clone();
-        let sweeper = spawn(move || theirs.sweep());
-        let mut seen = Vec::from_iter(owner(&cache).into_iter().flatten());
-        sweeper.join().unwrap();
-        cache.sweep();
-        seen.extend(cache.pool.lock().iter());
-        seen.sort();
-        assert_eq!(seen, Vec::from_iter(1..=count));
-    });
+    for is_diverted in [false, true] {
+        loom::model(move || {
+            let cache = Cache::stocked(is_diverted);
+            let theirs = cache.clone();
+            let sweeper = spawn(move || theirs.sweep());
+            let mut seen = Vec::from_iter(owner(&cache).into_iter().flatten());
+            sweeper.join().unwrap();
+            cache.sweep();
+            seen.extend(cache.pool.lock().iter());
+            seen.sort();
+            assert_eq!(seen, Vec::from_iter(1..=count));
+        });
+    }
 }
 
 #[test]

@@ -15,6 +15,7 @@ mod registry;
 mod reserve;
 mod revoke;
 mod sizing;
+mod slack;
 mod slot;
 mod table;
 mod withdraw;
@@ -30,6 +31,7 @@ pub(crate) use registry::{
     Audience, Keeper, for_each_device, is_any_busy, make_ready, on_shortage, watch_forks, withdraw,
 };
 pub(crate) use revoke::revoke;
+pub(crate) use slack::Slack;
 pub(crate) use table::{is_in_device, refuse_if_in_device};
 pub(crate) use withdraw::Cause;
 

@@ -10,6 +10,7 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use super::cover::Asker;
 use super::registrar::{Counters, TOTALS};
+use super::slack::Slack;
 use super::table::{self, KeyTable};
 use super::withdraw::Cause;
 use super::{Terms, slot::Slot};
@@ -27,6 +28,7 @@ pub(super) trait Member: Send + Sync {
     fn withdraw_for(&self, cause: Cause) -> (bool, Result<(), Error>);
     /// Whether a thread is in one of the device's calls.
     fn is_busy(&self) -> bool;
+    fn slack(&self) -> Slack;
     /// Clears every key, in a forked child.
     fn disown(&self);
 }
@@ -43,6 +45,10 @@ impl<D: Device> Member for KeyTable<D> {
     fn is_busy(&self) -> bool {
         self.registrar.is_busy()
             || self.records.lock().list.iter().any(|it| !matches!(it.stage, table::Stage::Live(..)))
+    }
+
+    fn slack(&self) -> Slack {
+        Slack::of(self)
     }
 
     fn disown(&self) {
@@ -209,9 +215,9 @@ pub(crate) fn make_room(global: &'static Global) -> bool {
     TOTALS.ended.load(Relaxed) != ended
 }
 
-/// Each attached device's name and counters.
-pub(crate) fn for_each_device(mut each: impl FnMut(&str, &Counters)) {
-    REGISTRY.lock().entries.iter().for_each(|entry| each(&entry.name, &entry.counters));
+/// Each attached device's name, counters and slack.
+pub(crate) fn for_each_device(mut each: impl FnMut(&str, &Counters, Slack)) {
+    REGISTRY.lock().entries.iter().for_each(|entry| each(&entry.name, &entry.counters, entry.member.slack()));
 }
 
 pub(crate) fn watch_forks() {

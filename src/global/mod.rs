@@ -27,7 +27,6 @@ use cache::ThreadCache;
 use depot::Depot;
 use sweep::Budget;
 use threads::Threads;
-pub(crate) use watched::alloc_counted;
 
 const MOST_DEPOT_SHARDS: usize = 16;
 
@@ -45,6 +44,8 @@ pub(crate) struct Global {
     /// samples are here too.
     essentials: Pool,
     essential_zone: &'static Zone,
+    /// Whether those samples stay in the pool instead.
+    samples_in_place: bool,
     quarantine: Quarantine,
     depot: Depot,
     threads: Threads,
@@ -66,7 +67,7 @@ pub(crate) struct FirstRegion {
 pub(crate) fn alloc_cached(layout: Layout) -> Option<NonNull<u8>> {
     let class = Class::of(layout.size(), layout.align())?;
     // SAFETY: they are this thread's stacks, or ones that are never opened.
-    let block = unsafe { threads::stacks().pop(class) }?;
+    let block = unsafe { threads::stacks().pop(class, layout.size()) }?;
     // SAFETY: a stack holds addresses in the heap, which is not at 0.
     Some(unsafe { NonNull::new_unchecked(memory::pointer(block)) })
 }
@@ -88,7 +89,7 @@ pub(crate) unsafe fn free(block: *mut u8, layout: Layout) {
 #[inline(always)]
 pub(crate) unsafe fn free_small(block: usize, class: Class) {
     // SAFETY: they are this thread's stacks, or ones that are never opened.
-    if !(pool::may_cache(block) && unsafe { threads::stacks().push(class, block) }) {
+    if !(watched::may_cache(block) && unsafe { threads::stacks().push(class, block) }) {
         // SAFETY: the stack did not take the block, so it is still ours to give.
         unsafe { free_small_slowly(block, class) };
     }
@@ -184,6 +185,7 @@ impl Global {
         };
         let depot = Depot::new(limits::cpus().min(MOST_DEPOT_SHARDS)).map_err(Failure::SideTables)?;
         let is_preallocated = settings.initial.is_some();
+        let is_tight = limits::memlock().is_some_and(|limit| limit.soft <= TIGHT_MEMLOCK);
         let source = Source { pages: settings.pages, numa_node: settings.numa_node, is_limited: true };
         let profile = Profile::new(Purpose::Local, source);
         let zone = Zone::create(
@@ -191,7 +193,7 @@ impl Global {
             Profile {
                 registers_whole: is_preallocated,
                 sets_aside: !is_preallocated,
-                keeps_large_apart: limits::memlock().is_some_and(|limit| limit.soft <= TIGHT_MEMLOCK),
+                keeps_large_apart: is_tight,
                 ..profile
             },
         )?;
@@ -206,6 +208,7 @@ impl Global {
             first: OnceLock::new(),
             essentials: Pool::in_zone(essential_zone),
             essential_zone,
+            samples_in_place: is_preallocated || settings.limit.is_some() || is_tight,
             quarantine: Quarantine::default(),
             depot,
             threads: Threads::new(),

@@ -48,7 +48,7 @@ pub(super) struct Stacks {
     depths: [Relaxed32; CLASSES],
     /// Where [`divert`](Self::divert) puts the floors.
     diverted_floors: [Relaxed32; CLASSES],
-    /// The bytes until a profile's next sample, or 0 if none is being taken. Only the owner uses it.
+    /// The bytes until a profile's next sample, or 0 before the first is drawn. Only the owner uses it.
     pub(super) countdown: RelaxedUsize,
     slots: [RelaxedUsize; FIRST_SLOT[CLASSES]],
 }
@@ -57,50 +57,38 @@ pub(super) struct Stacks {
 unsafe impl Zeroable for Stacks {}
 
 impl Stacks {
-    /// Three loads, a comparison and a store.
+    /// Three loads, a comparison and a store. `size` is what was asked for, and matters only if the stacks are
+    /// [diverted](Self::divert).
     ///
     /// # Safety
     /// These are the calling thread's stacks, or ones that are never opened.
     #[inline(always)]
-    pub(super) unsafe fn pop(&self, class: Class) -> Option<usize> {
-        // SAFETY: the caller's stacks are this thread's, or never opened.
-        unsafe { self.pop_above(&self.inverted_floors, class) }
-    }
-
-    /// As `pop`, for stacks that are diverted. It counts `size` down, and fails if that would reach zero.
-    ///
-    /// # Safety
-    /// These are the calling thread's stacks, or ones that are never opened.
-    #[inline(always)]
-    pub(super) unsafe fn pop_counted(
-        &self,
-        size: usize,
-        class: impl FnOnce() -> Option<Class>,
-    ) -> Option<usize> {
-        let countdown = self.countdown.get();
-        if size >= countdown {
-            return None;
-        }
-        // SAFETY: the caller's stacks are this thread's, or never opened.
-        let block = unsafe { self.pop_above(&self.diverted_floors, class()?) }?;
-        self.countdown.set(countdown - size);
-        Some(block)
-    }
-
-    /// # Safety
-    /// These are the calling thread's stacks, or ones that are never opened, and the floors are theirs.
-    #[inline(always)]
-    unsafe fn pop_above(&self, inverted_floors: &[Relaxed32; CLASSES], class: Class) -> Option<usize> {
+    pub(super) unsafe fn pop(&self, class: Class, size: usize) -> Option<usize> {
         let top = self.tops[class.index()].get();
         self.tops[class.index()].set(top.wrapping_sub(1));
         barrier::light();
-        if top <= !inverted_floors[class.index()].get() {
+        if top <= !self.inverted_floors[class.index()].get() && !self.passes_diverted(class, top, size) {
             // Release: a sweeper that reads this sees the block of the last push.
             self.tops[class.index()].publish(top);
             return None;
         }
         // SAFETY: the top is above the floor, and its owner never takes it past the class's last slot.
         Some(unsafe { self.slots.get_unchecked((top - 1) as usize) }.get())
+    }
+
+    /// A second chance for a `pop` that has failed, which counts `size` down unless that would reach zero.
+    #[cold]
+    #[inline(always)]
+    fn passes_diverted(&self, class: Class, top: u32, size: usize) -> bool {
+        if top <= !self.diverted_floors[class.index()].get() {
+            return false;
+        }
+        let countdown = self.countdown.get();
+        if size >= countdown {
+            return false;
+        }
+        self.countdown.set(countdown - size);
+        true
     }
 
     /// Two loads, a comparison and two stores.
@@ -171,7 +159,8 @@ impl Stacks {
         }
     }
 
-    /// Has `pop` fail, and `pop_counted` work in its place. Call it right after `open`.
+    /// Has every `pop` count its bytes, for a profile, by moving the floors to where it looks second.
+    /// Call it right after `open`.
     pub(super) fn divert(&self) {
         for class in Class::all() {
             self.diverted_floors[class.index()].set(self.inverted_floors[class.index()].get());

@@ -258,7 +258,7 @@ mod tests {
         }
         for class in Class::all() {
             // SAFETY: no other thread has them.
-            assert!(std::iter::from_fn(|| unsafe { stacks.pop(class) }).eq(blocks(class).rev()));
+            assert!(std::iter::from_fn(|| unsafe { stacks.pop(class, 1) }).eq(blocks(class).rev()));
         }
     }
 }

@@ -7,9 +7,9 @@ use std::ptr::NonNull;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use super::{Global, threads};
+use super::{Global, threads, watched};
 use crate::os::memory;
-use crate::pool::{self, CLASSES, Class, slab_map};
+use crate::pool::{CLASSES, Class, slab_map};
 use crate::space::Failure;
 
 /// The sizes up to this one take the fast path. It is 0 until that is ready, and so doubles as the flag.
@@ -52,23 +52,7 @@ pub(crate) fn alloc(size: usize, align: usize) -> Option<NonNull<u8>> {
     }
     let class = Class::of(size, align)?;
     // SAFETY: `turn_on` found the place, and they are this thread's stacks, or ones that are never opened.
-    let block = unsafe { threads::static_stacks().pop(class) }?;
-    // SAFETY: the block is ours now, and the heap is not at 0.
-    unsafe {
-        unmark(block);
-        Some(NonNull::new_unchecked(memory::pointer(block)))
-    }
-}
-
-/// As [`alloc`], while a profile is being taken. See [`watched`](super::watched).
-#[inline(always)]
-pub(crate) fn alloc_counted(size: usize, align: usize) -> Option<NonNull<u8>> {
-    // Acquire: pairs with `turn_on`.
-    if size.wrapping_sub(1) >= LARGEST.load(Acquire) {
-        return None;
-    }
-    // SAFETY: `turn_on` found the place, and they are this thread's stacks, or ones that are never opened.
-    let block = unsafe { threads::static_stacks().pop_counted(size, || Class::of(size, align)) }?;
+    let block = unsafe { threads::static_stacks().pop(class, size) }?;
     // SAFETY: the block is ours now, and the heap is not at 0.
     unsafe {
         unmark(block);
@@ -109,6 +93,6 @@ impl Small {
         unsafe { mark_of(self.address).write(!self.address) };
         // SAFETY: the slab map is on, so the place was found. They are this thread's stacks, or ones that are
         // never opened.
-        pool::may_cache(self.address) && unsafe { threads::static_stacks().push(self.class, self.address) }
+        watched::may_cache(self.address) && unsafe { threads::static_stacks().push(self.class, self.address) }
     }
 }

@@ -1,27 +1,29 @@
 //! The global pool's paths while a mode of [`watch`] is on.
 //!
 //! A profile must count every allocation, but see only the frees of its samples. So the stacks are
-//! [diverted](super::stacks::Stacks::divert): `pop` fails, and [`alloc_counted`] pops in its place, while `push`
-//! works as ever. A small block that is sampled comes from the essentials, whose frees no cache takes.
+//! [diverted](super::stacks::Stacks::divert), and a small sample comes from the essentials, whose frees no cache
+//! takes. That would cost a heap with a set size its one registration, or its limit. There a sample stays in the
+//! pool, and each free in its grain looks whether it may be one.
 
 use std::alloc::Layout;
 use std::ptr::{self, NonNull};
 
-use super::{Global, Threads, threads};
+use super::{Global, Threads};
 use crate::os::memory;
-use crate::pool::{Class, Fit, Shape};
+use crate::pool::{self, Class, Fit, Shape};
 use crate::space::Failure;
 use crate::watch::{self, Mode, QUARANTINE, sampler};
 
-/// While a profile is being taken, a block from the calling thread's cache, if one is at hand and no sample is
-/// due. It is the first step after a fast path has failed.
+/// Whether a freed block may go straight into a cache. It is [`pool::may_cache`], with a second chance for a
+/// block whose grain is detoured only since samples are beside it.
 #[inline(always)]
-pub(crate) fn alloc_counted(layout: Layout) -> Option<NonNull<u8>> {
-    // SAFETY: they are this thread's stacks, or ones that are never opened.
-    let block =
-        unsafe { threads::stacks().pop_counted(layout.size(), || Class::of(layout.size(), layout.align())) }?;
-    // SAFETY: a stack holds addresses in the heap, which is not at 0.
-    Some(unsafe { NonNull::new_unchecked(memory::pointer(block)) })
+pub(super) fn may_cache(block: usize) -> bool {
+    #[cold]
+    #[inline(always)]
+    fn is_only_beside_samples(block: usize) -> bool {
+        pool::may_cache_after_detour(block) && !watch::may_be_sampled(block)
+    }
+    pool::may_cache(block) || is_only_beside_samples(block)
 }
 
 impl Global {
@@ -32,10 +34,7 @@ impl Global {
         let (size, class) = (layout.size(), Class::of(layout.size(), layout.align()));
         // A sanitizer must hear of the block before it sees it being zeroed.
         let zeroes_last = zeroed && (class.is_some() || Mode::Uncached.is_on());
-        let block = match alloc_counted(layout) {
-            Some(block) => block,
-            None => self.take_and_sample(layout, class, zeroed && !zeroes_last)?,
-        };
+        let block = self.take_and_sample(layout, class, zeroed && !zeroes_last)?;
         let address = block.addr().get();
         let usable = class.map_or_else(|| Fit::block(layout).bytes(), Class::size);
         watch::allocated(&self.quarantine, address, size, usable);
@@ -61,15 +60,15 @@ impl Global {
             }
             None => watch::is_due(layout.size()),
         };
-        let apart = (is_due && class.is_some() && !Mode::Uncached.is_on()).then(|| self.take_apart(layout));
-        let block = match apart {
-            Some(Some(block)) => block,
-            Some(None) => return self.alloc_unwatched(layout, zeroed),
-            None => match self.alloc_unwatched(layout, zeroed) {
-                Err(_) if self.release_quarantined(0) => self.alloc_unwatched(layout, zeroed)?,
-                result => result?,
-            },
+        let hides_from_caches = is_due && class.is_some() && !Mode::Uncached.is_on();
+        let apart = if hides_from_caches && !self.samples_in_place { self.take_apart(layout) } else { None };
+        let block = match apart.map_or_else(|| self.alloc_unwatched(layout, zeroed), Ok) {
+            Err(_) if self.release_quarantined(0) => self.alloc_unwatched(layout, zeroed)?,
+            result => result?,
         };
+        if hides_from_caches && apart.is_none() {
+            pool::detour_for_good(block.addr().get());
+        }
         if is_due {
             watch::sample(block.addr().get(), layout.size());
         }

@@ -66,12 +66,6 @@ pub fn alloc_cached(size: usize, align: usize) -> Option<NonNull<u8>> {
     unsized_calls::alloc(size, align)
 }
 
-/// As [`alloc_cached`], which always fails while a profile is being taken. This one fails at all other times.
-#[inline(always)]
-pub fn alloc_counted(size: usize, align: usize) -> Option<NonNull<u8>> {
-    unsized_calls::alloc_counted(size, align)
-}
-
 /// A block of a size that is not zero. A refusal is explained on standard error only if a setting caused it.
 pub fn alloc(layout: Layout, zeroed: bool) -> Option<NonNull<u8>> {
     let global = Global::get()?;

@@ -28,7 +28,10 @@ pub use page_map::Misuse;
 pub(crate) use page_map::{Owner, Shape};
 pub(crate) use shares::Shares;
 pub(crate) use tables::Tables;
-pub(crate) use zone::{Claim, Growth, Pin, Profile, Purpose, State, Urgency, Want, Zone, may_cache};
+pub(crate) use zone::{
+    Claim, Growth, Pin, Profile, Purpose, State, Urgency, Want, Zone, detour_for_good, may_cache,
+    may_cache_after_detour,
+};
 
 use crate::os::fork::Phase;
 use crate::os::{Guard, Lock, RelaxedUsize, notice};

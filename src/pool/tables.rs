@@ -101,6 +101,11 @@ impl Tables {
         self.sheet(grain * UNITS_PER_GRAIN).slabs.iter().map(Slab::spare).sum()
     }
 
+    /// The bytes of a zone's grain that are in blocks, those in caches and a loan included. It may be out of date.
+    pub(crate) fn live_in(&self, number: usize) -> usize {
+        self.grain(number).live(number, || self.spare_in(number))
+    }
+
     /// Gives back the table pages of grains that hold no block and no free extent.
     pub(super) fn discard_sheets(&self, grains: Range<usize>) {
         let sheets = self.space.tables_of(grains.start)..self.space.tables_of(grains.end);

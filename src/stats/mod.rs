@@ -5,7 +5,7 @@ mod view;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use crate::arena::{self, ArenaStats};
-use crate::attach::{self, Counters, TOTALS};
+use crate::attach::{self, Counters, Slack, TOTALS};
 use crate::gauge::{Gauge, Usage};
 use crate::global::Global;
 use crate::os::{notice, pages};
@@ -56,6 +56,12 @@ pub struct DeviceStats {
     pub name: String,
     /// The bytes registered with it, which most devices pin.
     pub registered: Usage,
+    /// Of those bytes now, the ones that are not free memory of the heap's. What threads have cached and a local
+    /// arena's whole reserve count, and so does foreign memory.
+    pub live: usize,
+    /// Of those bytes now, the ones in registrations that the heap is leaving to empty, but that blocks still keep.
+    /// They would go if the program copied the blocks that [`should_move`](crate::should_move) names.
+    pub sparse: usize,
     /// Its registrations now.
     pub registrations: usize,
     /// The registrations ever made with it.
@@ -64,10 +70,13 @@ pub struct DeviceStats {
     pub registrations_failed: u64,
 }
 
-fn device(name: &str, counters: &Counters) -> DeviceStats {
+fn device(name: &str, counters: &Counters, slack: Slack) -> DeviceStats {
+    let registered = Usage::from(&counters.bytes);
     DeviceStats {
         name: name.into(),
-        registered: Usage::from(&counters.bytes),
+        registered,
+        live: registered.current.saturating_sub(slack.free),
+        sparse: slack.sparse.min(registered.current),
         registrations: counters.live.load(Relaxed),
         registrations_made: counters.made.load(Relaxed),
         registrations_failed: counters.failed.load(Relaxed),
@@ -90,8 +99,9 @@ pub(crate) fn snapshot(global: Option<&Global>) -> Stats {
     let notices = notice::kept().map(|(_, line)| line.into()).collect();
     let Some(global) = global else { return Stats { notices, ..Stats::default() } };
     let in_global_pool = global.in_use();
-    let (arenas, totals, mut devices) = (arena::all_stats(), device("", &TOTALS), Vec::new());
-    attach::for_each_device(|name, counters| devices.push(device(name, counters)));
+    let (arenas, totals, mut devices) =
+        (arena::all_stats(), device("", &TOTALS, Slack::default()), Vec::new());
+    attach::for_each_device(|name, counters, slack| devices.push(device(name, counters, slack)));
     let in_arenas: usize = arenas.iter().map(|arena| arena.in_use.current).sum();
     Stats {
         in_use: Usage::new(in_global_pool + in_arenas, global.pool.tables.taken.peak()),

@@ -41,11 +41,18 @@ impl Display for Stats {
 
         if !self.devices.is_empty() {
             table.heading(f, "device", "pinned")?;
-            write!(f, " {:>14} {:>10}", "registrations", "ever made")?;
+            write!(
+                f,
+                " {:>14} {:>10} {:>10} {:>5} {:>10}",
+                "registrations", "ever made", "live", "full", "sparse"
+            )?;
         }
         for device in &self.devices {
             table.row(f, &device.name, device.registered)?;
             write!(f, " {:>14} {:>10}", device.registrations, device.registrations_made)?;
+            let full = (device.live as u128 * 100).checked_div(device.registered.current as u128);
+            let full = full.map_or("-".into(), |percent| format!("{percent}%"));
+            write!(f, " {:>10} {full:>5} {:>10}", Size(device.live), Size(device.sparse))?;
         }
 
         if !self.notices.is_empty() {

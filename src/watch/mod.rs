@@ -19,6 +19,7 @@ use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
 
 pub(crate) use check::{QUARANTINE, Quarantine, expect_live};
 pub(crate) use files::write_profile;
+pub(crate) use profile::may_be_sampled;
 pub(crate) use sanitizers::Unobserved;
 
 use crate::os::fork::Phase;
@@ -134,9 +135,13 @@ pub(crate) fn sample(address: usize, size: usize) {
 /// Takes a block out of the profile, if it is there.
 #[inline]
 pub(crate) fn unsample(address: usize) {
-    if Mode::Profiling.is_on() && profile::may_be_sampled(address) {
+    #[cold]
+    fn remove(address: usize) {
         let _unobserved = Unobserved::begin();
         records().profile.remove(address);
+    }
+    if Mode::Profiling.is_on() && may_be_sampled(address) {
+        remove(address);
     }
 }
 

@@ -3,22 +3,32 @@
 //! A new peak copies nothing. It only gets a new number, and a tally notes what it held then just before its
 //! next change. So a tally that has not changed since the peak still holds the same.
 
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
-use super::map::{Map, spread};
+use super::map::Map;
 use super::sampler;
 use super::trace::TraceId;
 use crate::os::{Errno, Zeroable};
 
-/// The live samples, counted by a hash of their addresses. It spares most frees the lock.
-static FILTER: [AtomicU32; 1 << 16] = [const { AtomicU32::new(0) }; _];
+/// The live samples, counted by some bits of their addresses. It spares most frees the lock, under which it is
+/// written. A count that reaches the maximum stays there.
+static FILTER: [AtomicU8; 1 << 16] = [const { AtomicU8::new(0) }; _];
 
-fn filter(address: usize) -> &'static AtomicU32 {
-    &FILTER[usize::from(spread(address) as u16)]
+#[inline(always)]
+fn filter(address: usize) -> &'static AtomicU8 {
+    &FILTER[usize::from((address >> 4 ^ address >> 20) as u16)]
+}
+
+fn count_in_filter(address: usize, change: i8) {
+    let count = filter(address).load(Relaxed);
+    if count != u8::MAX {
+        filter(address).store(count.wrapping_add_signed(change), Relaxed);
+    }
 }
 
 /// Relaxed: whoever frees a block has seen all that its allocation did.
-pub(super) fn may_be_sampled(address: usize) -> bool {
+#[inline(always)]
+pub(crate) fn may_be_sampled(address: usize) -> bool {
     filter(address).load(Relaxed) != 0
 }
 
@@ -107,7 +117,7 @@ impl Profile {
         let (key, block) = (trace.number() << 8 | band(size), Count { blocks: 1, bytes: size });
         let tally = self.tallies.get_or_insert(key, Tally::default())?;
         self.samples.get_or_insert(address, Sample { tally: key, size })?;
-        filter(address).fetch_add(1, Relaxed);
+        count_in_filter(address, 1);
         let row = tally.before_change(self.peaks);
         *row = Row { trace, live: row.live.plus(block), ever: row.ever.plus(block) };
         self.estimate = self.estimate.saturating_add(sampler::weight(size));
@@ -119,7 +129,7 @@ impl Profile {
 
     pub(super) fn remove(&mut self, address: usize) {
         let Some(Sample { tally, size }) = self.samples.remove(address) else { return };
-        filter(address).fetch_sub(1, Relaxed);
+        count_in_filter(address, -1);
         self.estimate = self.estimate.saturating_sub(sampler::weight(size));
         if let Some(tally) = self.tallies.get_mut(tally) {
             let live = &mut tally.before_change(self.peaks).live;

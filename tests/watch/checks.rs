@@ -103,7 +103,7 @@ fn a_write_is_caught_before_the_block_is_used_again() {
         let freed = alloc(4096);
         free(freed, 4096);
         scribble(freed, 8);
-        (0..20_000).for_each(|_| assert_ne!(block(4096).as_ptr().addr(), freed.addr()));
+        (0..20_000).map(|_| block(4096)).for_each(|new| assert_ne!(new.as_ptr(), freed.cast_const()));
         // SAFETY: takes no pointer. It skips the look at exit.
         unsafe { libc::_exit(0) };
     });

@@ -42,7 +42,17 @@ fn one_stack_with_tiny_and_vast_blocks() {
 /// A sampler that counted only refills would blame the first function for the second's blocks.
 #[test]
 fn churn_beside_live_blocks_of_the_same_size() {
-    let Some([peak, exit]) = profiles_of(often, || {
+    churn_beside_live_blocks(often);
+}
+
+/// There the samples stay among the other blocks.
+#[test]
+fn churn_beside_live_blocks_in_a_preallocated_heap() {
+    churn_beside_live_blocks(|run| often(run).set("INITIAL", "128M"));
+}
+
+fn churn_beside_live_blocks(run: fn(Alone) -> Alone) {
+    let Some([peak, exit]) = profiles_of(run, || {
         for _ in 0..64 * MIB / 256 {
             site::<0>(&mut || (0..5).for_each(|_| drop(block(256))));
             site::<1>(&mut || forget(block(256)));
@@ -171,4 +181,13 @@ fn sampled_blocks_are_like_any_others() {
             }
         });
     }
+}
+
+#[test]
+fn a_preallocated_heap_keeps_its_one_registration() {
+    often(crate::reader::profiled()).set("INITIAL", "32M").set("LIMIT", "32M").run(|| {
+        let nic = rdma_heap::attach(TestDevice::new()).unwrap();
+        (0..100_000).for_each(|_| _ = nic.try_locate(&vec![0u8; 500]).unwrap());
+        assert_eq!(rdma_heap::stats().registrations_made, 1);
+    });
 }

@@ -1,4 +1,4 @@
-//! Heap profiles and the checked mode.
+//! Heap profiles, the checked mode, and the view of what is pinned.
 
 #[path = "../support/mod.rs"]
 mod support;
@@ -7,6 +7,7 @@ mod checks;
 mod estimates;
 mod files;
 mod reader;
+mod view;
 
 #[global_allocator]
 static HEAP: rdma_heap::RdmaHeap = rdma_heap::RdmaHeap::new();

@@ -20,7 +20,7 @@ pub fn folder() -> PathBuf {
 }
 
 pub fn profiled() -> Alone {
-    alone().set("PROFILE", folder())
+    alone().with_defaults().set("PROFILE", folder())
 }
 
 pub fn names_in(folder: &Path) -> Vec<String> {

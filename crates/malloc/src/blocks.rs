@@ -37,17 +37,6 @@ pub(crate) fn alloc_zeroed(size: usize) -> *mut c_void {
 #[inline(never)]
 #[unsafe(link_section = "rdma_heap_calls")]
 extern "C" fn alloc_slowly(size: usize, align: usize, zeroed: bool) -> *mut c_void {
-    match heap::alloc_counted(size, align) {
-        // SAFETY: the block is ours, and at least this long.
-        Some(block) if zeroed => unsafe { libc::memset(block.as_ptr().cast(), 0, size) },
-        Some(block) => block.as_ptr().cast(),
-        None => alloc_uncached(size, align, zeroed),
-    }
-}
-
-#[inline(never)]
-#[unsafe(link_section = "rdma_heap_calls")]
-extern "C" fn alloc_uncached(size: usize, align: usize, zeroed: bool) -> *mut c_void {
     if !start::is_ready() {
         // SAFETY: none of them takes a pointer.
         return unsafe {
@@ -116,7 +105,7 @@ pub(crate) unsafe fn realloc(block: *mut c_void, size: usize) -> *mut c_void {
         if size <= old && size >= old / 2 {
             return block;
         }
-        if let Some(moved) = heap::alloc_cached(size, 1).or_else(|| heap::alloc_counted(size, 1)) {
+        if let Some(moved) = heap::alloc_cached(size, 1) {
             // SAFETY: both blocks are live and this long, and the caller gives up the old one.
             unsafe {
                 moved.as_ptr().copy_from_nonoverlapping(block.cast(), old.min(size));

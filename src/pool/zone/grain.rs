@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8};
 
 use super::Zone;
 use crate::os::{Relaxed8, Relaxed16, Relaxed32, Relaxed64, Zeroable};
+use crate::pool::class::{UNIT, UNITS_PER_GRAIN};
 use crate::settings::Pages;
 use crate::space::GRAIN;
 
@@ -74,6 +75,20 @@ pub(crate) fn may_cache(block: usize) -> bool {
     detours_at(block).load(Relaxed) == 0
 }
 
+/// A bit of an entry in [`DETOURS`] that no count reaches.
+const FOR_GOOD: u8 = 1 << 7;
+
+/// Sends every later free in this block's grain the slow way, for a profile to see.
+pub(crate) fn detour_for_good(block: usize) {
+    detours_at(block).fetch_or(FOR_GOOD, Relaxed);
+}
+
+/// As [`may_cache`], for a block that is no sample.
+#[inline(always)]
+pub(crate) fn may_cache_after_detour(block: usize) -> bool {
+    detours_at(block).load(Relaxed) == FOR_GOOD
+}
+
 impl Grain {
     /// Without the zone's lock, the answer holds only for as long as a block there lives.
     #[inline(always)]
@@ -138,6 +153,14 @@ impl Grain {
     /// A hugetlb page that was dropped may not be there to fault in again, which would be `SIGBUS`.
     pub(super) fn is_purgeable(&self) -> bool {
         self.pages().hugetlb_size().is_none()
+    }
+
+    /// The bytes in its extents, less the `spare` of its slabs. `number` is its own.
+    pub(in crate::pool) fn live(&self, number: usize, spare: impl FnOnce() -> usize) -> usize {
+        let taken = usize::from(self.taken.get()) * UNIT;
+        // A grain that is all in one large block has no slabs to look at.
+        let is_covered = self.straddler().is_some_and(|extent| extent.end >= (number + 1) * UNITS_PER_GRAIN);
+        if taken == 0 || is_covered { taken } else { taken.saturating_sub(spare()) }
     }
 
     /// It has pages, and nothing keeps them.

@@ -25,7 +25,7 @@ mod remote;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize, Ordering::Relaxed};
 
-pub(crate) use grain::{Dirty, Grain, may_cache};
+pub(crate) use grain::{Dirty, Grain, detour_for_good, may_cache, may_cache_after_detour};
 pub(crate) use growth::Growth;
 pub(crate) use list::Zones;
 pub(crate) use pins::{Claim, Pin};
