@@ -678,6 +678,17 @@ int rdma_heap_measure_stats(rdma_heap_stats *stats, size_t size);
 size_t rdma_heap_format_stats(char *text, size_t size);
 
 /**
+ * Writes a heap profile of what is live now to the file `path`, for `rdma-heap profile` or `pprof`.
+ *
+ * Fails with `EINVAL` unless the program was started with `RDMA_HEAP_PROFILE` set, and otherwise with the
+ * system's error, such as `ENOSPC`.
+ *
+ * # Safety
+ * `path` is NULL or a terminated string.
+ */
+int rdma_heap_write_profile(const char *path);
+
+/**
  * Like `rdma_heap_get_stats`, for one arena.
  *
  * # Safety

@@ -10,6 +10,7 @@ mod stacks;
 mod sweep;
 mod threads;
 pub(crate) mod unsized_calls;
+mod watched;
 
 use std::alloc::Layout;
 use std::ops::Range;
@@ -21,6 +22,7 @@ use crate::os::{Essential, Lock, RelaxedUsize, barrier, limits, memory};
 use crate::pool::{self, Class, Fit, Pool, Profile, Purpose, Shape, Tables, Want, Zone};
 use crate::settings::{Pages, Settings};
 use crate::space::{Failure, GRAIN, Source, Space};
+use crate::watch::{self, Mode, Quarantine};
 use cache::ThreadCache;
 use depot::Depot;
 use sweep::Budget;
@@ -40,9 +42,13 @@ pub(crate) struct Global {
     pub(crate) pool: Pool,
     pub(crate) zone: &'static Zone,
     pub(crate) first: OnceLock<FirstRegion>,
-    /// For this crate's own allocations when the heap is at its limit. See [`Essential`].
+    /// For this crate's own allocations when the heap is at its limit. See [`Essential`]. A profile's small
+    /// samples are here too.
     essentials: Pool,
     essential_zone: &'static Zone,
+    /// Whether those samples stay in the pool instead.
+    samples_in_place: bool,
+    quarantine: Quarantine,
     depot: Depot,
     threads: Threads,
     budget: Budget,
@@ -63,7 +69,7 @@ pub(crate) struct FirstRegion {
 pub(crate) fn alloc_cached(layout: Layout) -> Option<NonNull<u8>> {
     let class = Class::of(layout.size(), layout.align())?;
     // SAFETY: they are this thread's stacks, or ones that are never opened.
-    let block = unsafe { threads::stacks().pop(class) }?;
+    let block = unsafe { threads::stacks().pop(class, layout.size()) }?;
     // SAFETY: a stack holds addresses in the heap, which is not at 0.
     Some(unsafe { NonNull::new_unchecked(memory::pointer(block)) })
 }
@@ -85,7 +91,7 @@ pub(crate) unsafe fn free(block: *mut u8, layout: Layout) {
 #[inline(always)]
 pub(crate) unsafe fn free_small(block: usize, class: Class) {
     // SAFETY: they are this thread's stacks, or ones that are never opened.
-    if !(pool::may_cache(block) && unsafe { threads::stacks().push(class, block) }) {
+    if !(watched::may_cache(block) && unsafe { threads::stacks().push(class, block) }) {
         // SAFETY: the stack did not take the block, so it is still ours to give.
         unsafe { free_small_slowly(block, class) };
     }
@@ -95,8 +101,13 @@ pub(crate) unsafe fn free_small(block: usize, class: Class) {
 #[cold]
 #[inline(never)]
 #[allow(improper_ctypes_definitions)]
+#[unsafe(link_section = "rdma_heap_calls")]
 unsafe extern "C" fn free_small_slowly(block: usize, class: Class) {
     let Some(global) = Global::get() else { return };
+    // SAFETY: the caller gives the block up.
+    if watch::is_on() && unsafe { global.free_watched(block, class.size()) } {
+        return;
+    }
     let cache = Threads::current(global);
     match cache.filter(|_| !global.pool.tables.is_draining(block)) {
         // SAFETY: the block is free, and being in an open grain, it is not one of the essentials.
@@ -110,8 +121,13 @@ unsafe extern "C" fn free_small_slowly(block: usize, class: Class) {
 /// # Safety
 /// The block is an extent of the global pool that was taken for `size` bytes, and is unused.
 #[inline(never)]
+#[unsafe(link_section = "rdma_heap_calls")]
 pub(crate) unsafe extern "C" fn free_large(block: usize, size: usize) {
     let Some(global) = Global::get() else { return };
+    // SAFETY: the caller gives the block up.
+    if watch::is_on() && unsafe { global.free_watched(block, Fit::units_for(size) * pool::UNIT) } {
+        return;
+    }
     let cache = Threads::current(global);
     // SAFETY: the block is free, and being in an open grain, it is not one of the essentials.
     let keep = |cache: ThreadCache| unsafe { cache.keep_extent(block, Fit::units_for(size)) };
@@ -171,6 +187,7 @@ impl Global {
         };
         let depot = Depot::new(limits::cpus().min(MOST_DEPOT_SHARDS)).map_err(Failure::SideTables)?;
         let is_preallocated = settings.initial.is_some();
+        let is_tight = limits::memlock().is_some_and(|limit| limit.soft <= TIGHT_MEMLOCK);
         let source = Source { pages: settings.pages, numa_node: settings.numa_node, is_limited: true };
         let profile = Profile::new(Purpose::Local, source);
         let zone = Zone::create(
@@ -178,13 +195,14 @@ impl Global {
             Profile {
                 registers_whole: is_preallocated,
                 sets_aside: !is_preallocated,
-                keeps_large_apart: limits::memlock().is_some_and(|limit| limit.soft <= TIGHT_MEMLOCK),
+                keeps_large_apart: is_tight,
                 ..profile
             },
         )?;
         let source = Source { pages: Pages::Base, numa_node: None, is_limited: false };
         let essential_zone = Zone::create(tables, Profile { source, is_uncached: true, ..profile })?;
         barrier::prepare();
+        watch::start(&settings, tables.space.base()..tables.space.base() + tables.space.size());
         Ok(GLOBAL.get_or_init(|| Self {
             settings,
             pool: Pool::in_zone(zone),
@@ -192,6 +210,8 @@ impl Global {
             first: OnceLock::new(),
             essentials: Pool::in_zone(essential_zone),
             essential_zone,
+            samples_in_place: is_preallocated || settings.limit.is_some() || is_tight,
+            quarantine: Quarantine::default(),
             depot,
             threads: Threads::new(),
             budget: Budget::default(),
@@ -215,6 +235,11 @@ impl Global {
     /// The slow path of allocation. The size is not zero.
     #[inline]
     pub(crate) fn alloc(&'static self, layout: Layout, zeroed: bool) -> Result<NonNull<u8>, Failure> {
+        if watch::is_on() { self.alloc_watched(layout, zeroed) } else { self.alloc_unwatched(layout, zeroed) }
+    }
+
+    #[inline(always)]
+    fn alloc_unwatched(&'static self, layout: Layout, zeroed: bool) -> Result<NonNull<u8>, Failure> {
         let cache = Threads::current(self);
         let taken = match Class::of(layout.size(), layout.align()) {
             Some(class) => self.take_small(cache, class).map(|address| (address, false)),
@@ -278,10 +303,12 @@ impl Global {
     /// A large block for one that has outgrown its place, where it could double twice, if there is such room.
     /// Beyond a size, the only such room is memory that was never used, and taking that costs more than copying.
     pub(crate) fn take_roomy(&self, layout: Layout) -> Option<usize> {
-        if layout.size() > LARGEST_ROOMY {
+        if layout.size() > LARGEST_ROOMY || Mode::Uncached.is_on() {
             return None;
         }
-        self.pool.take_extent(&Want { room: 4, ..Want::new(Fit::block(layout), true) })
+        let block = self.pool.take_extent(&Want { room: 4, ..Want::new(Fit::block(layout), true) })?;
+        Self::sample_afresh(block, layout.size());
+        Some(block)
     }
 
     /// Makes a large block right for `new` bytes where it is, if it can.
@@ -294,7 +321,7 @@ impl Global {
         if units == Fit::units_for(old) {
             return true;
         }
-        if !std::ptr::eq(self.pool_of(block), &self.pool) {
+        if Mode::Uncached.is_on() || !std::ptr::eq(self.pool_of(block), &self.pool) {
             return false;
         }
         // SAFETY: the block is this pool's, and the caller has no use for what is cut off.
@@ -302,6 +329,9 @@ impl Global {
         // Below a grain, a copy costs less than the system calls of growing.
         let is_resized =
             resize() || new > GRAIN && self.zone.grow_behind(block, units, self.step()) && resize();
+        if is_resized {
+            Self::sample_afresh(block, new);
+        }
         if new < old {
             self.settle();
         }
@@ -346,6 +376,7 @@ impl Global {
         self.pool.around_fork(phase);
         self.essentials.around_fork(phase);
         self.pool.tables.hold_inner_locks(phase);
+        watch::around_fork(phase);
         if phase.is_child() {
             self.threads.forget_others(self);
         }

@@ -1,6 +1,7 @@
 //! Taking, resizing and freeing blocks: a fast path with no call in it, and a tail call for all else.
 //!
-//! The slow paths are `extern "C"`, which tells the compiler that they do not unwind.
+//! The slow paths are `extern "C"`, which tells the compiler that they do not unwind. Their section keeps them
+//! out of the stacks of a heap profile.
 
 use std::alloc::Layout;
 use std::ffi::c_void;
@@ -34,6 +35,7 @@ pub(crate) fn alloc_zeroed(size: usize) -> *mut c_void {
 
 #[cold]
 #[inline(never)]
+#[unsafe(link_section = "rdma_heap_calls")]
 extern "C" fn alloc_slowly(size: usize, align: usize, zeroed: bool) -> *mut c_void {
     if !start::is_ready() {
         // SAFETY: none of them takes a pointer.
@@ -77,6 +79,7 @@ unsafe extern "C" fn free_overflowing(block: *mut c_void) {
 /// # Safety
 /// As for [`free`].
 #[inline(never)]
+#[unsafe(link_section = "rdma_heap_calls")]
 unsafe extern "C" fn free_slowly(block: *mut c_void) {
     if block.is_null() {
         return;
@@ -118,6 +121,7 @@ pub(crate) unsafe fn realloc(block: *mut c_void, size: usize) -> *mut c_void {
 /// # Safety
 /// As for [`realloc`].
 #[inline(never)]
+#[unsafe(link_section = "rdma_heap_calls")]
 unsafe extern "C" fn realloc_slowly(block: *mut c_void, size: usize) -> *mut c_void {
     let Some(pointer) = NonNull::new(block.cast()).filter(|_| size != 0) else {
         // SAFETY: as in glibc, a size of zero gives the block up.

@@ -1,0 +1,141 @@
+//! The global pool's paths while a mode of [`watch`] is on.
+//!
+//! A profile must count every allocation, but see only the frees of its samples. So the stacks are
+//! [diverted](super::stacks::Stacks::divert), and a small sample comes from the essentials, whose frees no cache
+//! takes. That would cost a heap with a set size its one registration, or its limit. There a sample stays in the
+//! pool, and each free in its grain looks whether it may be one.
+
+use std::alloc::Layout;
+use std::ptr::{self, NonNull};
+
+use super::{Global, Threads};
+use crate::os::memory;
+use crate::pool::{self, Class, Fit, Shape};
+use crate::space::Failure;
+use crate::watch::{self, Mode, QUARANTINE, sampler};
+
+/// Whether a freed block may go straight into a cache. It is [`pool::may_cache`], with a second chance for a
+/// block whose grain is detoured only since samples are beside it.
+#[inline(always)]
+pub(super) fn may_cache(block: usize) -> bool {
+    #[cold]
+    #[inline(always)]
+    fn is_only_beside_samples(block: usize) -> bool {
+        pool::may_cache_after_detour(block) && !watch::may_be_sampled(block)
+    }
+    pool::may_cache(block) || is_only_beside_samples(block)
+}
+
+impl Global {
+    /// Takes the place of the slow path of allocation.
+    #[inline(never)]
+    #[unsafe(link_section = "rdma_heap_calls")]
+    pub(super) fn alloc_watched(&'static self, layout: Layout, zeroed: bool) -> Result<NonNull<u8>, Failure> {
+        let (size, class) = (layout.size(), Class::of(layout.size(), layout.align()));
+        // A sanitizer must hear of the block before it sees it being zeroed.
+        let zeroes_last = zeroed && (class.is_some() || Mode::Uncached.is_on());
+        let block = self.take_and_sample(layout, class, zeroed && !zeroes_last)?;
+        let address = block.addr().get();
+        let usable = class.map_or_else(|| Fit::block(layout).bytes(), Class::size);
+        watch::allocated(&self.quarantine, address, size, usable);
+        if zeroes_last {
+            // SAFETY: the block is ours and new, and at least this long.
+            unsafe { self.pool.tables.zero(address..address + size, size) };
+        }
+        Ok(block)
+    }
+
+    #[inline(always)]
+    fn take_and_sample(
+        &'static self,
+        layout: Layout,
+        class: Option<Class>,
+        zeroed: bool,
+    ) -> Result<NonNull<u8>, Failure> {
+        let is_due = match Threads::current(self).filter(|_| class.is_some()) {
+            Some(own) => {
+                let (left, is_due) = sampler::count_down(own.cache.stacks.countdown.get(), layout.size());
+                own.cache.stacks.countdown.set(left);
+                is_due
+            }
+            None => watch::is_due(layout.size()),
+        };
+        let hides_from_caches = is_due && class.is_some() && !Mode::Uncached.is_on();
+        let apart = if hides_from_caches && !self.samples_in_place { self.take_apart(layout) } else { None };
+        let block = match apart.map_or_else(|| self.alloc_unwatched(layout, zeroed), Ok) {
+            Err(_) if self.release_quarantined(0) => self.alloc_unwatched(layout, zeroed)?,
+            result => result?,
+        };
+        if hides_from_caches && apart.is_none() {
+            pool::detour_for_good(block.addr().get());
+        }
+        if is_due {
+            watch::sample(block.addr().get(), layout.size());
+        }
+        Ok(block)
+    }
+
+    /// A small block whose free will take the slow path. `None` if there is no memory, or if this is another
+    /// library's `mmap` hook, allocating while this thread grows the essentials.
+    fn take_apart(&self, layout: Layout) -> Option<NonNull<u8>> {
+        thread_local! {
+            static IS_TAKING: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+        }
+        if IS_TAKING.replace(true) {
+            return None;
+        }
+        let taken = self.take_essential(layout);
+        IS_TAKING.set(false);
+        NonNull::new(memory::pointer(taken.ok()?))
+    }
+
+    /// Notes a free, and returns whether the block has gone into quarantine.
+    ///
+    /// # Safety
+    /// If it is a live block, nothing uses it any more.
+    #[inline(never)]
+    #[unsafe(link_section = "rdma_heap_calls")]
+    pub(super) unsafe fn free_watched(&'static self, block: usize, usable: usize) -> bool {
+        // SAFETY: the caller gives the block up.
+        let is_kept = unsafe { watch::freed(&self.quarantine, block, usable, || true) };
+        if is_kept {
+            self.release_quarantined(QUARANTINE);
+        }
+        is_kept
+    }
+
+    /// Gives the pool all but the last `keep` bytes of the quarantine, and returns whether there was any.
+    fn release_quarantined(&'static self, keep: usize) -> bool {
+        let mut any = false;
+        while let Some(block) = self.quarantine.take_oldest(keep) {
+            match self.pool.tables.identify(block) {
+                // SAFETY: the block is free, and goes to the pool that it came from.
+                Ok((Shape::Small(class), _)) => unsafe { self.pool_of(block).give_blocks(class, &[block]) },
+                // SAFETY: the block is free, and the page map has it as an extent, or `give_extent` refuses it.
+                _ => unsafe { self.pool_of(block).give_extent(block) },
+            }
+            any = true;
+        }
+        if any {
+            self.after_free(None);
+        }
+        any
+    }
+
+    /// For the profile, a large block that has been placed or resized for `size` bytes is a new one.
+    #[inline]
+    pub(super) fn sample_afresh(block: usize, size: usize) {
+        if Mode::Profiling.is_on() {
+            watch::unsample(block);
+            if watch::is_due(size) {
+                watch::sample(block, size);
+            }
+        }
+    }
+
+    /// Whether the block is in memory that is being left to empty. A sample's never is.
+    #[inline]
+    pub(crate) fn should_move(&self, address: usize) -> bool {
+        self.pool.tables.is_draining(address) && ptr::eq(self.pool_of(address), &self.pool)
+    }
+}

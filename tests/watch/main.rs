@@ -1,0 +1,13 @@
+//! Heap profiles, the checked mode, and the view of what is pinned.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod checks;
+mod estimates;
+mod files;
+mod reader;
+mod view;
+
+#[global_allocator]
+static HEAP: rdma_heap::RdmaHeap = rdma_heap::RdmaHeap::new();
