@@ -196,7 +196,15 @@ impl<D: Device> KeyTable<D> {
                 Cut::Permanent if is_whole => (Cut::Permanent, permanent),
                 _ if is_hopeless || largest == Cut::Slice => (Cut::Slice, slice),
                 _ if asker == Asker::Reserve || largest == Cut::Block => (Cut::Block, block.clone()),
-                _ => (Cut::Wide, zone.widen(&block, room.widest(&block, asker), &gap(&records, &block))),
+                _ => {
+                    let (most, gap) = (room.widest(&block, asker), gap(&records, &block));
+                    let core = if budget.is_some() {
+                        library::with_older(&zone, &block, most, &gap)
+                    } else {
+                        block.clone()
+                    };
+                    (Cut::Wide, zone.widen(&core, most, &gap))
+                }
             };
             // Whoever sets the size of the permanent grains asks for them to be pinned.
             let grains = match budget.as_ref().filter(|_| cut != Cut::Permanent) {

@@ -114,7 +114,7 @@ impl Budget {
         let bounds = start..(block.end..wide.end).find(awaits_first_touch).unwrap_or(wide.end);
         let mut most = bounds.len().min(self.widest);
         while most > block.len() {
-            let grains = zone.widen(block, most, &bounds);
+            let grains = zone.widen(&with_older(zone, block, most, &bounds), most, &bounds);
             if self.allows(&grains) {
                 return Some(grains);
             }
@@ -122,6 +122,17 @@ impl Budget {
         }
         self.allows(block).then(|| block.clone())
     }
+}
+
+/// A block of several grains is widened downwards first, over older memory that is resident already. A smaller
+/// one is followed by more like it, so it is left to be widened upwards.
+pub(super) fn with_older(
+    zone: &State,
+    block: &Range<usize>,
+    most: usize,
+    bounds: &Range<usize>,
+) -> Range<usize> {
+    if block.len() <= 2 { block.clone() } else { zone.widen(block, most, &(bounds.start..block.end)) }
 }
 
 impl<D: Device> Attachment<D> {

@@ -19,6 +19,9 @@ const LEAST_WIDENING: usize = 16 * MIB / GRAIN;
 /// A block of more grains than this is likely to have its registration to itself.
 pub(super) const LARGEST_SHARING_BLOCK: usize = 4;
 
+/// An MPI's own pools of buffers have up to this many grains. They stay, so their neighbours ride for nothing.
+const LARGEST_POOL: usize = 12;
+
 /// What a device has room for at one moment. Sizes are in grains.
 pub(super) struct Room {
     widening: usize,
@@ -56,6 +59,7 @@ impl Room {
     pub(super) fn widest(&self, block: &Range<usize>, asker: Asker) -> usize {
         let widest = match block.len() {
             ..=2 => self.widening,
+            len @ ..=LARGEST_POOL if matches!(asker, Asker::Library { .. }) => len + self.widening,
             len @ ..=LARGEST_SHARING_BLOCK if !matches!(asker, Asker::Arena { .. }) => {
                 self.widening / len * len
             }

@@ -25,11 +25,12 @@ fn send<D: Device<Key = Keys>>(cache: &RegistrationCache<D>, link: &Loopback, me
 #[test]
 fn the_heap_costs_no_registration_unless_its_region_cannot_be_pinned() {
     Fresh::new().user(8 * MIB).run(|| {
+        // Under this limit the cache leaves only the first region registered. This puts the messages' slab there.
+        let first = pattern(0, 5000);
         let port = port("rxe0");
         let cache = RegistrationCache::new(&rdma_heap::attach(port.verbs().unwrap()).unwrap()).unwrap();
         let link = port.loopback().unwrap();
-        // The first may be in a new region, which is then registered whole.
-        send(&cache, &link, &pattern(0, 5000));
+        send(&cache, &link, &first);
         let before = (kernel::registrations(), kernel::pinned());
         send(&cache, &link, &pattern(1, 5000));
         assert_eq!(kernel::registrations(), before.0);
