@@ -26,6 +26,21 @@ expect() {
     fi
 }
 
+# expect_watched PROGRAM [LAUNCHER...]: a build of crates/c/tests/watched.c has its faults named, and its split found.
+expect_watched() {
+    local program=$1 size profiles=$1.profiles
+    local checked=(prlimit --core=0 env RDMA_HEAP_CHECK=1 "${@:2}" "$program")
+    for size in 100 100000; do
+        expect '!rdma-heap' -- "${checked[@]}" right $size
+        FAILS=1 expect "double free: the block of $size bytes" 'freed by' "${program##*/} 0x" -- "${checked[@]}" twice $size
+        FAILS=1 expect "invalid free: .* 16 bytes into the block of $size bytes" -- "${checked[@]}" inside $size
+        FAILS=1 expect "write after free: the block of $size bytes.* byte 9 to byte 9" -- "${checked[@]}" write $size
+    done
+    rm -rf "$profiles"
+    expect '!rdma-heap' -- env "RDMA_HEAP_PROFILE=$profiles" RDMA_HEAP_PROFILE_RATE=16K "${@:2}" "$program" split "$program.heap"
+    expect -- python3 crates/c/tests/split.py "$program" "$profiles"/*.exit.heap
+}
+
 # In the guest: has the kernel count registrations, in a file that any user may read.
 count_registrations() {
     local tracing=/sys/kernel/tracing

@@ -27,6 +27,9 @@ unsafe extern "C" {
     safe static __stop_rdma_heap_calls: [u8; 0];
 }
 
+// A library would otherwise export them.
+std::arch::global_asm!(".hidden __start_rdma_heap_calls", ".hidden __stop_rdma_heap_calls");
+
 thread_local! {
     static IS_UNWINDING: Cell<bool> = const { Cell::new(false) };
 }

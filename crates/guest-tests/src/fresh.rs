@@ -3,8 +3,8 @@
 use std::cell::Cell;
 use std::ffi::OsStr;
 use std::io::{self, Read};
-use std::os::unix::process::CommandExt;
-use std::process::{self, Command};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{self, Command, ExitStatus};
 use std::{env, thread};
 
 /// Which of its test's calls to [`Fresh::run`] this process is for.
@@ -79,7 +79,21 @@ impl Fresh {
 
     /// Like [`run`](Self::run), and the process must also print each of `phrases`.
     #[track_caller]
-    pub fn run_saying(mut self, phrases: &[&str], body: impl FnOnce()) {
+    pub fn run_saying(self, phrases: &[&str], body: impl FnOnce()) {
+        self.run_until(ExitStatus::from_raw(RAN << 8), phrases, body);
+    }
+
+    /// Like [`run_saying`](Self::run_saying), for a process that must abort, in `body` or as it exits.
+    #[track_caller]
+    pub fn run_to_abort(self, phrases: &[&str], body: impl FnOnce()) {
+        let none = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+        // SAFETY: it is a plain system call.
+        let fresh = unsafe { self.before_exec(move || libc::setrlimit(libc::RLIMIT_CORE, &none)) };
+        fresh.run_until(ExitStatus::from_raw(libc::SIGABRT), phrases, body);
+    }
+
+    #[track_caller]
+    fn run_until(mut self, end: ExitStatus, phrases: &[&str], body: impl FnOnce()) {
         thread_local!(static CALLS: Cell<u32> = const { Cell::new(0) });
         let call = CALLS.replace(CALLS.get() + 1).to_string();
         match env::var(CALL) {
@@ -99,7 +113,11 @@ impl Fresh {
         pipe.read_to_end(&mut output).unwrap();
         let (status, output) = (child.wait().unwrap(), String::from_utf8_lossy(&output));
         print!("{output}");
-        assert_eq!(status.code(), Some(RAN), "the fresh process failed: {status}");
+        assert_eq!(
+            (status.code(), status.signal()),
+            (end.code(), end.signal()),
+            "the fresh process failed: {status}"
+        );
         phrases.iter().for_each(|phrase| assert!(output.contains(phrase), "it did not say {phrase:?}"));
     }
 }

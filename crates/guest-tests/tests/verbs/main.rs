@@ -3,6 +3,7 @@
 //! Each test has a fresh process, and so a fresh heap.
 
 mod arenas;
+mod checked;
 mod follow;
 mod fork;
 mod header;
