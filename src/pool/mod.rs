@@ -339,6 +339,6 @@ fn report_double_free(address: usize) {
     notice::once!(
         Other,
         "the block at {address:#x} was freed twice, or with the wrong size. The free is ignored, but the \
-         program has a memory bug; AddressSanitizer or Valgrind on the system allocator will find it."
+         program has a memory bug; RDMA_HEAP_CHECK=1 will find it."
     );
 }

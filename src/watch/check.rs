@@ -239,6 +239,8 @@ pub(super) fn look_for_writes() {
         });
     drop(records);
     if let Some((address, block, write)) = found {
+        // SAFETY: null stands for every stream. `exit` would have done this next, and `abort` does not.
+        unsafe { libc::fflush(ptr::null_mut()) };
         report::stop_for_write(address, &block, write);
     }
 }

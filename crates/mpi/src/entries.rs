@@ -18,11 +18,17 @@ use crate::mpi::{FAILED, Handle, SUCCESS, Unit};
 use crate::{fork, memory, report, windows};
 
 /// Defines a function under two names. In its body, `$real()` makes the same call to the real MPI.
+///
+/// One that begins with `allocator` is left out of the stacks that the heap takes, with all that it calls.
 macro_rules! entry {
+    (allocator [$($name:ident $text:literal),+] $parameters:tt, $real:ident => $body:expr) => {
+        $(entry!(@one #[unsafe(link_section = "rdma_heap_calls")] $name $text $parameters $real $body);)+
+    };
     ([$($name:ident $text:literal),+] $parameters:tt, $real:ident => $body:expr) => {
         $(entry!(@one $name $text $parameters $real $body);)+
     };
-    (@one $name:ident $text:literal ($($parameter:ident: $type:ty),*) $real:ident $body:expr) => {
+    (@one $(#[$place:meta])? $name:ident $text:literal ($($parameter:ident: $type:ty),*) $real:ident $body:expr) => {
+        $(#[$place])?
         #[unsafe(no_mangle)]
         unsafe extern "C-unwind" fn $name($($parameter: $type),*) -> c_int {
             let $real = || match next!($text, unsafe extern "C-unwind" fn($($type),*) -> c_int) {
@@ -39,14 +45,14 @@ macro_rules! entry {
 }
 
 entry!(
-    [MPI_Alloc_mem c"MPI_Alloc_mem", PMPI_Alloc_mem c"PMPI_Alloc_mem"]
+    allocator [MPI_Alloc_mem c"MPI_Alloc_mem", PMPI_Alloc_mem c"PMPI_Alloc_mem"]
     (size: isize, info: Handle, base: *mut *mut c_void),
     // SAFETY: these are the program's arguments.
     real => unsafe { memory::alloc(size, info, base) }.unwrap_or_else(real)
 );
 
 entry!(
-    [MPI_Free_mem c"MPI_Free_mem", PMPI_Free_mem c"PMPI_Free_mem"] (base: *mut c_void),
+    allocator [MPI_Free_mem c"MPI_Free_mem", PMPI_Free_mem c"PMPI_Free_mem"] (base: *mut c_void),
     // SAFETY: this is the program's argument.
     real => unsafe { memory::free(base) }.unwrap_or_else(real)
 );
