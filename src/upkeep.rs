@@ -51,11 +51,11 @@ fn round(global: &'static Global, last_sweep: &mut u64) -> bool {
         global.sweep();
     }
     global.drain_depot();
-    global.pool.settle_now(global.zone);
+    global.settle_now();
     global.settle();
 
     is_more_to_come |= attach::withdraw(Cause::Age);
-    for zone in global.pool.tables.zones.all().filter(|zone| zone.take_call_for_upkeep()) {
+    for zone in global.tables.zones.all().filter(|zone| zone.take_call_for_upkeep()) {
         // The call may have come after its registrations were looked at.
         is_more_to_come = true;
         if zone.release(Urgency::Stale) {
@@ -74,5 +74,5 @@ pub(crate) fn trim(global: &'static Global) {
     arena::empty_all_caches();
     global.sweep();
     attach::withdraw(Cause::Trim);
-    global.pool.tables.zones.all().for_each(|zone| _ = zone.release(Urgency::All));
+    global.tables.zones.all().for_each(|zone| _ = zone.release(Urgency::All));
 }

@@ -101,18 +101,19 @@ pub(crate) fn counted(arguments: &[String]) {
     let (live, low, high) = match kind.as_str() {
         "small" => (2000, 3, 11),
         "medium" => (32, 15, 20),
-        "large" => (2, 20, 23),
-        _ => panic!("{kind:?} is none of small, medium and large"),
+        "large" | "repeated" => (2, 20, 23),
+        _ => panic!("{kind:?} is none of small, medium, large and repeated"),
     };
+    let size = |random: &mut Random| if kind == "repeated" { 4 << 20 } else { random.between(low, high) };
     let all_done = &Barrier::new(threads);
     scope(|scope| {
         for mut random in (0..threads as u64).map(Random) {
             scope.spawn(move || {
-                let mut blocks = Vec::from_iter((0..live).map(|_| Some(block(random.between(low, high)))));
+                let mut blocks = Vec::from_iter((0..live).map(|_| Some(block(size(&mut random)))));
                 for _ in 0..operations / threads {
                     let slot = &mut blocks[random.below(live)];
                     *slot = None;
-                    *slot = Some(block(random.between(low, high)));
+                    *slot = Some(block(size(&mut random)));
                 }
                 all_done.wait();
             });

@@ -89,7 +89,7 @@ impl Drop for Block {
     #[inline]
     fn drop(&mut self) {
         let address = self.start.addr().get();
-        let cache = |class| pool::may_cache(address) && self.store().shards.home().push(class, address);
+        let cache = |class| pool::may_cache(address, 0) && self.store().shards.home().push(class, address);
         if !matches!(self.shape, Shape::Small(class) if cache(class)) {
             // SAFETY: the block is still out, so the store is alive; and it is ours to give.
             unsafe { Store::free(self.store, address, self.shape) };

@@ -130,7 +130,7 @@ impl Store {
             if may_deregister {
                 attach::withdraw(Cause::Trim);
             }
-            self.global.pool.tables.zones.all().for_each(|zone| _ = zone.release(Urgency::All));
+            self.global.tables.zones.all().for_each(|zone| _ = zone.release(Urgency::All));
             return true;
         }
         let helps = |fit| self.may_grow(fit, self.releasable());
@@ -162,7 +162,7 @@ impl Store {
         let state = zone.lock();
         let ahead = if state.permanent_grains().contains(&claimed.start) {
             state.permanent_grains()
-        } else if std::ptr::eq(zone, self.global.zone) {
+        } else if std::ptr::eq(zone, self.global.main.zone) {
             claimed.clone()
         } else {
             claimed.start..claimed.end.max(claimed.start + LEAST_STEP / GRAIN)
@@ -189,7 +189,9 @@ impl Store {
             if want.permanent || !want.tidy {
                 Ok(claim(want.tidy))
             } else {
-                self.global.grow_and_take(want.fit, |tidy| claim(true).filter(|_| tidy)).map(Some)
+                self.global
+                    .grow_and_take(&self.global.main, want.fit, |tidy| claim(true).filter(|_| tidy))
+                    .map(Some)
             }
         };
         if want.tidy
@@ -272,7 +274,9 @@ impl Store {
         while !self.pool.shares().borrow(&want) {
             let claim = match want.permanent {
                 true => claim(),
-                false => self.global.grow_and_take(fit, |tidy| claim().filter(|_| tidy)).ok(),
+                false => {
+                    self.global.grow_and_take(&self.global.main, fit, |tidy| claim().filter(|_| tidy)).ok()
+                }
             };
             let Some(claim) = claim else { return Ok(false) };
             self.make_ready(&claim, Effort::Register)?;

@@ -61,10 +61,10 @@ pub(super) struct Handle(Arc<Store>);
 
 impl Handle {
     pub(super) fn new(global: &'static Global, plan: Plan) -> Result<Self, Error> {
-        let (tables, purpose) = (global.pool.tables, plan.purpose());
+        let (tables, purpose) = (global.tables, plan.purpose());
         // A cache for each CPU would cost a small arena more than its buffers do.
         let shards = (4 * limits::cpus()).min(MOST_SHARDS).min(plan.limit / MIB).max(1);
-        let host = (purpose == Purpose::Local).then_some(global.zone);
+        let host = (purpose == Purpose::Local).then_some(global.main.zone);
         let shares = Shares::new(tables, plan.limit, host, purpose != Purpose::ExposedLazily);
         let file = super::memfd::create_file(global, &plan)?;
         let mut place = Arc::<Store>::new_uninit();
@@ -355,7 +355,7 @@ impl Store {
         }
         if !UPKEEP.is_heard() {
             // Nothing else would give back what the global zone grew by for a guest.
-            self.global.zone.release(Urgency::All);
+            self.global.main.zone.release(Urgency::All);
         }
         list::remove(self);
     }

@@ -152,7 +152,7 @@ impl<D: Device> KeyTable<D> {
         loop {
             let mut records = self.records.lock();
             records.list.make_room().map_err(Failure::SideTables)?;
-            let tables = self.global.pool.tables;
+            let tables = self.global.tables;
             let Some(mut zone) = tables.lock_zone_at(range.start).filter(|zone| !zone.is_closed()) else {
                 return Err(Error::not_in_heap(range.start, range.len(), false));
             };

@@ -56,7 +56,7 @@ impl<D: Device> Handle<D> {
         // Also for an existing handle, since the thread that made it may still be at this.
         if !terms.lazy {
             handle.register_ahead(global.first_region()?.range.clone())?;
-            global.pool.tables.zones.all().try_for_each(|zone| handle.register_for_arenas(zone))?;
+            global.tables.zones.all().try_for_each(|zone| handle.register_for_arenas(zone))?;
         }
         Ok(handle)
     }

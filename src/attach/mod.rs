@@ -277,7 +277,7 @@ impl<D: Device> Attachment<D> {
         const UNREGISTERED: &str =
             "this memory is not registered with this device yet. Call `locate`, or `reserve` ahead of time.";
         // Callers meet this in loops, where they fall back to the cache, so it takes no lock.
-        if self.handle.table.global.pool.tables.zone_at(range.start).is_none() {
+        if self.handle.table.global.tables.zone_at(range.start).is_none() {
             return Err(Error::not_in_heap(range.start, range.len(), false));
         }
         self.handle.table.cover(&range, asker)?.ok_or(Error::fixed(ErrorKind::NotRegistered, UNREGISTERED))

@@ -131,7 +131,7 @@ pub(super) fn cannot_deregister(name: &str, len: usize, error: &io::Error) -> Er
 /// For a descriptor of memory that an attachment with local rights has located. The peer would see only a
 /// remote access error, and lose its connection over it.
 pub(super) fn warn_unless_exposed(address: usize) {
-    let zone = Global::get().and_then(|global| global.pool.tables.zone_at(address));
+    let zone = Global::get().and_then(|global| global.tables.zone_at(address));
     if zone.is_some_and(|zone| !zone.lock().is_exposed()) {
         notice::once!(
             Other,

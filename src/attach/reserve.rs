@@ -29,21 +29,28 @@ impl<D: Device> KeyTable<D> {
         table::refuse_if_in_device()?;
         self.has_reserved.store(true, Relaxed);
         let (global, fit, process) = (self.global, Fit::block(layout), Process::current());
+        // The reserve is in the main home, and must serve every thread.
+        global.use_main_home_only();
         // Free blocks in the slabs that there are will be used before the reserve is.
         let is_all_registered = self.register_what_is_in_use(bytes.max(LEAST_IN_USE))?;
         if bytes == 0 {
             return Ok(());
         }
         loop {
-            let claim =
-                global.grow_for(fit, |tidy| global.zone.lock().claim(&Want::new(fit, tidy), process))?;
+            let claim = global.grow_for(&global.main, fit, |tidy| {
+                global.main.zone.lock().claim(&Want::new(fit, tidy), process)
+            })?;
             let (_essential, _no_fork) = (Essential::begin(), NoFork::new());
             match self.register_in_parts(claim.range.clone()) {
                 // Another registration has put a fence through the claim.
                 Err(error) if error.kind() == ErrorKind::NotInHeap => continue,
                 registered => registered?,
             }
-            global.zone.lock().reserve(global.space().grains_of(&claim.range), bytes, !is_all_registered);
+            global.main.zone.lock().reserve(
+                global.space().grains_of(&claim.range),
+                bytes,
+                !is_all_registered,
+            );
             return Ok(());
         }
     }
@@ -62,7 +69,7 @@ impl<D: Device> KeyTable<D> {
     /// Registers the global pool's grains that hold blocks, unless more than `most` bytes of them need it.
     /// Returns whether they are all registered now.
     fn register_what_is_in_use(&self, most: usize) -> Result<bool, Error> {
-        let zone = self.global.zone;
+        let zone = self.global.main.zone;
         let next_unregistered = |mut from: usize| {
             let state = zone.lock();
             loop {

@@ -20,7 +20,7 @@ const LEAST_WIDENING: usize = 16 * MIB / GRAIN;
 pub(super) const LARGEST_SHARING_BLOCK: usize = 4;
 
 /// An MPI's own pools of buffers have up to this many grains. They stay, so their neighbours ride for nothing.
-const LARGEST_POOL: usize = 12;
+const LARGEST_POOL: usize = 24;
 
 /// What a device has room for at one moment. Sizes are in grains.
 pub(super) struct Room {

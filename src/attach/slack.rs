@@ -15,7 +15,7 @@ pub(crate) struct Slack {
 impl Slack {
     /// Takes no zone's lock, so threads that allocate do not wait for it.
     pub(super) fn of<D: Device>(table: &KeyTable<D>) -> Self {
-        let (tables, mut slack) = (table.global.pool.tables, Self::default());
+        let (tables, mut slack) = (table.global.tables, Self::default());
         for record in table.records.lock().list.iter() {
             let Stage::Live(registration, _) = &record.stage else { continue };
             let live: usize = record.grains.clone().map(|grain| tables.live_in(grain)).sum();

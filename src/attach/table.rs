@@ -76,7 +76,7 @@ impl<D: Device> KeyTable<D> {
         let records = Lock::new(Records { list: List::new(), next_id: 0, is_closed: false });
         Ok(Self {
             global,
-            registrar: Registrar::new(device, global.pool.tables),
+            registrar: Registrar::new(device, global.tables),
             terms,
             has_reserved: false.into(),
             slots,

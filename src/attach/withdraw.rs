@@ -127,7 +127,7 @@ impl<D: Device> KeyTable<D> {
     /// A sparing attachment has no more of the first region than it uses, or has reserved.
     fn lets_first_region_go(&self, zone: &State, cause: Cause) -> bool {
         let is_awaited = matches!(cause, Cause::Age | Cause::Outgrown(..)) && self.has_reserved.load(Relaxed);
-        self.terms.is_sparing(zone) && ptr::eq(zone.zone(), self.global.zone) && !is_awaited
+        self.terms.is_sparing(zone) && ptr::eq(zone.zone(), self.global.main.zone) && !is_awaited
     }
 
     fn judge(&self, record: &Record<D>, since: u64, zone: &State, cause: Cause) -> Verdict {

@@ -4,12 +4,17 @@
 //! open when they were freed, and a sweep empties it when any are closed.
 
 use std::marker::PhantomData;
+use std::ptr;
 
-use super::Global;
 use super::gate::{Busy, Gate};
+use super::outbox::Outbox;
+use super::repeats::Repeats;
 use super::stacks::Stacks;
-use crate::os::{Relaxed8, Relaxed64, RelaxedUsize, Zeroable};
-use crate::pool::{Class, ExtentCache, Fit, Shape, UNIT};
+use super::{Global, Home};
+use crate::os::numa::Binding;
+use crate::os::{Relaxed8, Relaxed64, RelaxedUsize, UPKEEP, Zeroable};
+use crate::pool::{self, Class, ExtentCache, Fit, Shape, UNIT};
+use crate::space::GRAIN;
 use crate::watch::Mode;
 
 /// A new thread frees this many blocks straight to their slabs. Its parent made them, and using them again
@@ -19,24 +24,42 @@ const FIRST_FREES: u8 = 8;
 /// While the zone's alarm is set, one in this many frees looks at the clock.
 const FREES_PER_TICK: u8 = 16;
 
+/// On a machine with several nodes, a thread looks at its binding when this many requests have missed its
+/// stacks, and at each one of a grain or more. It also does at each of its first, since threads are bound early.
+const MISSES_PER_LOOK: usize = 64;
+
+/// The parts of a cache that count in its capacity only once they are used.
+#[derive(Clone, Copy)]
+enum Part {
+    Extents = 1,
+    Repeats = 2,
+    Outbox = 4,
+}
+
 #[repr(C)]
 pub(super) struct Cache {
     pub(super) stacks: Stacks,
     pub(super) gate: Gate,
     extents: ExtentCache,
+    repeats: Repeats,
     /// The bytes that it may hold at its present depths, and what that was when it was last swept.
     capacity: RelaxedUsize,
     lost: RelaxedUsize,
-    /// Non-zero once its capacity counts the extents.
-    keeps_extents: Relaxed8,
+    /// A bit for each [`Part`] that its capacity counts.
+    parts: Relaxed8,
     first_frees_left: Relaxed8,
     frees: Relaxed8,
-    /// Its shard of the depot.
-    home: RelaxedUsize,
+    /// Its shard of a depot.
+    shard: RelaxedUsize,
+    /// The number of its home, the digest of the binding that chose that, and the requests that have missed.
+    home: Relaxed8,
+    binding: Relaxed64,
+    misses: RelaxedUsize,
     /// Its thread's `Id`, or 0 while it is vacant.
     pub(super) thread: Relaxed64,
     pub(super) older: RelaxedUsize,
     pub(super) next_vacant: RelaxedUsize,
+    outbox: Outbox,
 }
 
 // SAFETY: every field is `Zeroable`.
@@ -46,16 +69,22 @@ impl Cache {
     /// Readies a new cache, which follows `older` in the list of all.
     pub(super) fn follow(&self, older_address: usize, older: Option<&Self>) {
         self.older.set(older_address);
-        self.home.set(older.map_or(0, |older| older.home.get() + 1));
+        self.shard.set(older.map_or(0, |older| older.shard.get() + 1));
     }
 
     pub(super) fn begin_thread(&self) {
         self.first_frees_left.set(FIRST_FREES);
         self.lost.set(0);
+        self.misses.set(0);
+    }
+
+    fn uses(&self, part: Part) -> bool {
+        self.parts.get() & part as u8 != 0
     }
 
     pub(super) fn bytes(&self) -> usize {
-        self.extents.bytes() + Class::all().map(|class| self.stacks.len(class) * class.size()).sum::<usize>()
+        let in_stacks: usize = Class::all().map(|class| self.stacks.len(class) * class.size()).sum();
+        in_stacks + self.extents.bytes() + self.repeats.bytes() + self.outbox.bytes()
     }
 
     pub(super) fn close(&self) {
@@ -74,11 +103,16 @@ impl Cache {
     pub(super) unsafe fn empty(&self, global: &Global) {
         // Its thread may have deepened a stack just as it was being closed.
         self.stacks.close();
-        // SAFETY: the stacks hold only free blocks of the global pool, and the caller keeps their thread out.
-        unsafe { self.stacks.take_all(|class, blocks| global.pool.give_blocks(class, blocks)) };
-        // SAFETY: the cache holds only free extents of the global pool.
-        self.extents.drain(|address| unsafe { global.pool.give_extent(address) });
-        self.keeps_extents.set(0);
+        // SAFETY: a cache holds only free blocks of the homes.
+        let give_blocks = |class, blocks: &[usize]| unsafe { global.give_blocks(class, blocks) };
+        // SAFETY: a cache holds only free extents of the homes.
+        let give_extent = |address| unsafe { global.give_extent(address) };
+        // SAFETY: the stacks are closed, and the caller keeps their thread out.
+        unsafe { self.stacks.take_all(give_blocks) };
+        Class::all().for_each(|class| self.outbox.take(class, |blocks| give_blocks(class, blocks)));
+        self.extents.drain(give_extent);
+        self.repeats.drain(give_extent);
+        self.parts.set(0);
         let capacity = self.capacity.get();
         if capacity != 0 {
             self.capacity.set(0);
@@ -91,6 +125,8 @@ impl Cache {
     pub(super) fn forget_blocks(&self) {
         self.stacks.forget();
         self.extents.forget();
+        self.repeats.drain(drop);
+        self.outbox.forget();
     }
 }
 
@@ -136,6 +172,58 @@ impl ThreadCache {
         }
     }
 
+    #[inline]
+    fn begin_using(self, busy: &Busy<'_>, part: Part, capacity: usize) {
+        if !self.cache.uses(part) {
+            self.cache.parts.set(self.cache.parts.get() | part as u8);
+            self.add_capacity(busy, capacity);
+        }
+    }
+
+    #[inline]
+    fn home(self) -> &'static Home {
+        self.global.home_numbered(self.cache.home.get())
+    }
+
+    #[inline]
+    fn is_at_home(self, block: usize) -> bool {
+        !self.global.nodes.have_homes() || ptr::eq(self.global.home_of(block), self.home())
+    }
+
+    /// The home that should serve a request which has missed the stacks.
+    #[inline]
+    pub(super) fn home_for_request(self, size: usize) -> &'static Home {
+        if self.global.nodes.are_used() || self.cache.home.get() != 0 {
+            self.follow_binding(size);
+        }
+        self.home()
+    }
+
+    #[inline(never)]
+    fn follow_binding(self, size: usize) {
+        let misses = self.cache.misses.get();
+        self.cache.misses.set(misses.wrapping_add(1));
+        if !self.global.nodes.are_used() {
+            self.move_to(&self.global.main);
+        } else if misses < MISSES_PER_LOOK || misses.is_multiple_of(MISSES_PER_LOOK) || size >= GRAIN {
+            let binding = Binding::current();
+            if binding.digest() != self.cache.binding.get() {
+                // First, since making a home may allocate by way of another library's hook.
+                self.cache.binding.set(binding.digest());
+                self.move_to(self.global.home_for(&binding));
+            }
+        }
+    }
+
+    fn move_to(self, home: &Home) {
+        if home.number != self.cache.home.get() {
+            // It is emptied as it is next entered.
+            self.cache.close();
+            self.cache.home.set(home.number);
+            self.cache.stacks.tag.set(pool::tag_for(home.number));
+        }
+    }
+
     /// A thread that allocates again after a sweep was not idle, and the budget should have room for it.
     #[inline]
     fn claim_what_was_lost(self, _: &Busy<'_>) {
@@ -147,17 +235,17 @@ impl ThreadCache {
     }
 
     /// Returns one block, and stocks the stack with more. `None` means that the pool must grow.
-    pub(super) fn refill(self, class: Class, tidy: bool) -> Option<usize> {
+    pub(super) fn refill(self, home: &Home, class: Class, tidy: bool) -> Option<usize> {
         let (busy, mut block) = (self.enter(), None);
         self.claim_what_was_lost(&busy);
         self.add_capacity(&busy, self.cache.stacks.deepen(class));
         self.edit(&busy, class, |slots, mut len| {
             let half = slots.len() / 2;
             if len == 0 {
-                len = self.global.depot.take(self.cache.home.get(), class, &mut slots[..half]);
+                len = home.depot.take(self.cache.shard.get(), class, &mut slots[..half]);
             }
             if len == 0 {
-                len = self.global.pool.take_blocks(class, &mut slots[..half], tidy).len();
+                len = home.pool.take_blocks(class, &mut slots[..half], tidy).len();
                 slots.copy_within(half - len..half, 0);
             }
             block = slots[..len].last().copied();
@@ -172,11 +260,15 @@ impl ThreadCache {
     /// The block is the global pool's, of this class, and unused.
     pub(super) unsafe fn overflow(self, class: Class, block: usize) {
         let (busy, stacks) = (self.enter(), &self.cache.stacks);
+        if !self.is_at_home(block) {
+            // SAFETY: the caller gives the block up.
+            return unsafe { self.send_home(&busy, class, block) };
+        }
         if stacks.depth(class) == 0 {
             if let Some(left) = self.cache.first_frees_left.get().checked_sub(1) {
                 self.cache.first_frees_left.set(left);
                 // SAFETY: the caller gives the block up.
-                return unsafe { self.global.pool.give_blocks(class, &[block]) };
+                return unsafe { self.global.give_blocks(class, &[block]) };
             }
             self.add_capacity(&busy, stacks.deepen(class));
         }
@@ -184,10 +276,10 @@ impl ThreadCache {
         self.edit(&busy, class, |slots, mut len| {
             if len == slots.len() {
                 let older = &slots[..len.div_ceil(2)];
-                is_wanted_elsewhere = self.global.depot.put(self.cache.home.get(), class, older);
+                is_wanted_elsewhere = self.home().depot.put(self.cache.shard.get(), class, older);
                 if !is_wanted_elsewhere {
                     // SAFETY: the stacks hold only free blocks of the global pool.
-                    unsafe { self.global.pool.give_blocks(class, older) };
+                    unsafe { self.global.give_blocks(class, older) };
                 }
                 slots.copy_within(len.div_ceil(2).., 0);
                 len /= 2;
@@ -200,34 +292,66 @@ impl ThreadCache {
         }
     }
 
+    /// # Safety
+    /// The block is another home's, of this class, and unused.
+    unsafe fn send_home(self, busy: &Busy<'_>, class: Class, block: usize) {
+        self.begin_using(busy, Part::Outbox, Outbox::CAP);
+        let send = |home: &Home, blocks: &[usize]| {
+            if !home.depot.put(self.cache.shard.get(), class, blocks) {
+                // SAFETY: the outbox holds only free blocks, and these are of this home.
+                unsafe { home.pool.give_blocks(class, blocks) };
+            }
+        };
+        self.cache.outbox.put(class, block, |blocks| self.global.by_home(blocks, send));
+    }
+
+    /// Only upkeep would take so much back from a thread that falls idle.
+    #[inline]
+    fn keeps_repeats_of(units: usize) -> bool {
+        Repeats::suits(units) && UPKEEP.is_heard()
+    }
+
+    fn evict(self) -> impl Fn(usize) {
+        // SAFETY: it is called only with what the cache held, which is free extents of the homes.
+        move |address| unsafe { self.global.give_extent(address) }
+    }
+
     #[inline]
     pub(super) fn take_extent(self, fit: Fit) -> Option<usize> {
-        if !ExtentCache::suits(fit.units) {
-            return None;
+        if ExtentCache::suits(fit.units) {
+            let busy = self.enter();
+            self.claim_what_was_lost(&busy);
+            // A thread that only frees has no use for them.
+            self.begin_using(&busy, Part::Extents, ExtentCache::CAP);
+            self.cache.extents.take(fit)
+        } else if Self::keeps_repeats_of(fit.units) && fit.align == 1 {
+            let busy = self.enter();
+            self.claim_what_was_lost(&busy);
+            self.cache.repeats.take(fit.units, self.evict())
+        } else {
+            None
         }
-        let busy = self.enter();
-        self.claim_what_was_lost(&busy);
-        // A thread that only frees has no use for them.
-        if self.cache.keeps_extents.get() == 0 {
-            self.cache.keeps_extents.set(1);
-            self.add_capacity(&busy, ExtentCache::CAP);
-        }
-        self.cache.extents.take(fit)
     }
 
     /// Returns whether it kept the extent.
     ///
     /// # Safety
-    /// The extent is the global pool's, of this length, and unused.
+    /// The extent is one of the homes', of this length, and unused.
     #[inline]
     pub(super) unsafe fn keep_extent(self, address: usize, units: usize) -> bool {
-        if !ExtentCache::suits(units) {
-            return false;
+        if ExtentCache::suits(units) && self.is_at_home(address) {
+            let _busy = self.enter();
+            self.cache.uses(Part::Extents) && self.cache.extents.put(address, units, self.evict())
+        } else if Self::keeps_repeats_of(units) && self.is_at_home(address) {
+            let busy = self.enter();
+            let is_kept = self.cache.repeats.put(address, units);
+            if is_kept {
+                self.begin_using(&busy, Part::Repeats, Repeats::CAP);
+            }
+            is_kept
+        } else {
+            false
         }
-        let _busy = self.enter();
-        // SAFETY: the cache holds only free extents of the global pool.
-        let give = |address| unsafe { self.global.pool.give_extent(address) };
-        self.cache.keeps_extents.get() != 0 && self.cache.extents.put(address, units, give)
     }
 
     /// Whether this free is one that should look at the clock.
@@ -243,10 +367,14 @@ impl ThreadCache {
         let (busy, mut found) = (self.enter(), false);
         match shape {
             Shape::Small(class) => self.edit(&busy, class, |slots, len| {
-                found = slots[len.saturating_sub(8)..len].contains(&block);
+                found = slots[len.saturating_sub(8)..len].contains(&block)
+                    || self.cache.outbox.holds(class, block);
                 len
             }),
-            Shape::Large(_) => found = self.cache.extents.holds(block, shape.size() / UNIT),
+            Shape::Large(_) => {
+                found =
+                    self.cache.extents.holds(block, shape.size() / UNIT) || self.cache.repeats.holds(block)
+            }
         }
         found
     }

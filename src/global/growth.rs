@@ -4,7 +4,7 @@ use std::alloc::Layout;
 use std::mem::discriminant;
 use std::time::Duration;
 
-use super::{FirstRegion, Global};
+use super::{FirstRegion, Global, Home};
 use crate::os::fork::{self, NoFork};
 use crate::os::{UPKEEP, limits, notice, thread};
 use crate::pool::{Class, Fit, Growth, Urgency, Want};
@@ -21,49 +21,56 @@ impl Global {
     #[cold]
     pub(crate) fn grow_for<T>(
         &'static self,
+        home: &Home,
         fit: Fit,
         take: impl Fn(bool) -> Option<T>,
     ) -> Result<T, Failure> {
         self.first_region()?;
-        let mut result = self.grow_and_take(fit, &take);
+        let mut result = self.grow_and_take(home, fit, &take);
         if result.is_err() {
             self.sweep();
-            self.pool.tables.zones.all().for_each(|zone| _ = zone.release(Urgency::All));
-            result = self.grow_and_take(fit, &take);
+            self.tables.zones.all().for_each(|zone| _ = zone.release(Urgency::All));
+            result = self.grow_and_take(home, fit, &take);
         }
         // Empty registrations and the arenas' caches count against the limit too, and only upkeep may call a
         // device. It cannot while this thread is forking, and may be waiting for a device that this one is in.
         let may_help = matches!(result, Err(Failure::Limit { wanted, limit, .. }) if wanted <= limit);
         if may_help && !NoFork::is_held() && !fork::is_under_way() && !thread::is_ours() {
             UPKEEP.urge(Duration::from_secs(1));
-            result = self.grow_and_take(fit, &take);
+            result = self.grow_and_take(home, fit, &take);
         }
         result.map_err(|failure| self.explain(failure, fit.bytes()))
     }
 
     /// Says so if it is fragmentation that has the heap at its limit.
     pub(crate) fn explain(&self, failure: Failure, asked: usize) -> Failure {
-        let in_arenas = self.pool.tables.taken.now().saturating_sub(self.pool.taken());
+        let in_arenas =
+            self.tables.taken.now().saturating_sub(self.homes().map(|home| home.pool.taken()).sum());
         failure.given_use(self.in_use() + in_arenas, asked)
     }
 
     /// As [`grow_for`](Self::grow_for), but it fails without looking for idle memory elsewhere.
-    pub(crate) fn grow_and_take<T>(&self, fit: Fit, take: impl Fn(bool) -> Option<T>) -> Result<T, Failure> {
-        let reshaping = self.zone.reshape();
+    pub(crate) fn grow_and_take<T>(
+        &self,
+        home: &Home,
+        fit: Fit,
+        take: impl Fn(bool) -> Option<T>,
+    ) -> Result<T, Failure> {
+        let reshaping = home.zone.reshape();
         loop {
             if let Some(taken) = take(true) {
                 return Ok(taken);
             }
-            if let Err(failure) =
-                self.zone.grow(&reshaping, Growth { fit, wanted: self.step(), offset: None })
-            {
+            // A block that takes a whole step still leaves room beside it, which its registration may take in.
+            let wanted = self.step(home).max(if fit.bytes() < 2 * LEAST_STEP { 2 * fit.bytes() } else { 0 });
+            if let Err(failure) = home.zone.grow(&reshaping, Growth { fit, wanted, offset: None }) {
                 return take(false).ok_or(failure);
             }
         }
     }
 
-    pub(super) fn step(&self) -> usize {
-        let held = self.zone.held();
+    pub(super) fn step(&self, home: &Home) -> usize {
+        let held = home.zone.held();
         (held / 4).max(held.min(LEAST_STEP)).min(self.settings.largest_region / GRAIN * GRAIN)
     }
 
@@ -90,7 +97,7 @@ impl Global {
         if let Some(first) = self.first.get() {
             return Ok(first);
         }
-        let _reshaping = self.zone.reshape();
+        let _reshaping = self.main.zone.reshape();
         match self.first.get() {
             Some(first) => Ok(first),
             None => self.map_first_region().map(|first| self.first.get_or_init(|| first)),
@@ -100,8 +107,8 @@ impl Global {
     fn map_first_region(&self) -> Result<FirstRegion, Failure> {
         let map = |least: usize, wanted| {
             let fit = Fit { units: least.div_ceil(crate::pool::UNIT), align: 1 };
-            let pages = self.zone.grow_permanent(Growth { fit, wanted, offset: None })?;
-            let range = self.space().addresses(self.zone.lock().permanent_grains());
+            let pages = self.main.zone.grow_permanent(Growth { fit, wanted, offset: None })?;
+            let range = self.space().addresses(self.main.zone.lock().permanent_grains());
             Ok(FirstRegion { range, pages })
         };
         let page = self.settings.pages.hugetlb_size().unwrap_or(GRAIN);

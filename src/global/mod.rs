@@ -1,4 +1,4 @@
-//! The process's one general-purpose heap: per-thread caches over one pool.
+//! The process's one general-purpose heap: per-thread caches over one pool, or one for each NUMA node.
 //!
 //! Nothing here calls a device, panics, or allocates from itself.
 
@@ -6,6 +6,9 @@ mod cache;
 mod depot;
 mod gate;
 mod growth;
+mod home;
+mod outbox;
+mod repeats;
 mod stacks;
 mod sweep;
 mod threads;
@@ -18,17 +21,15 @@ use std::ptr::NonNull;
 use std::sync::OnceLock;
 
 use crate::os::fork::{self, Phase};
-use crate::os::{Essential, Lock, RelaxedUsize, barrier, limits, memory};
+use crate::os::{Essential, Lock, barrier, limits, memory};
 use crate::pool::{self, Class, Fit, Pool, Profile, Purpose, Shape, Tables, Want, Zone};
 use crate::settings::{Pages, Settings};
 use crate::space::{Failure, GRAIN, Source, Space};
 use crate::watch::{self, Mode, Quarantine};
 use cache::ThreadCache;
-use depot::Depot;
+use home::{Home, Nodes};
 use sweep::Budget;
 use threads::Threads;
-
-const MOST_DEPOT_SHARDS: usize = 16;
 
 /// Under a memlock limit this low, one grain that stays pinned for a stray block is a large share of it.
 const TIGHT_MEMLOCK: usize = 16 * GRAIN;
@@ -39,8 +40,9 @@ static GLOBAL: OnceLock<Global> = OnceLock::new();
 
 pub(crate) struct Global {
     pub(crate) settings: Settings,
-    pub(crate) pool: Pool,
-    pub(crate) zone: &'static Zone,
+    pub(crate) tables: &'static Tables,
+    pub(crate) main: Home,
+    nodes: Nodes,
     pub(crate) first: OnceLock<FirstRegion>,
     /// For this crate's own allocations when the heap is at its limit. See [`Essential`]. A profile's small
     /// samples are here too.
@@ -49,12 +51,9 @@ pub(crate) struct Global {
     /// Whether those samples stay in the pool instead.
     samples_in_place: bool,
     quarantine: Quarantine,
-    depot: Depot,
     threads: Threads,
     budget: Budget,
     sweeping: Lock<()>,
-    /// The zone's count of drains at the last sweep.
-    swept_drains: RelaxedUsize,
     last_failure: Lock<Option<Failure>>,
 }
 
@@ -90,8 +89,9 @@ pub(crate) unsafe fn free(block: *mut u8, layout: Layout) {
 /// The block is the global pool's, of this class, and nothing uses it any more.
 #[inline(always)]
 pub(crate) unsafe fn free_small(block: usize, class: Class) {
+    let stacks = threads::stacks();
     // SAFETY: they are this thread's stacks, or ones that are never opened.
-    if !(watched::may_cache(block) && unsafe { threads::stacks().push(class, block) }) {
+    if !(watched::may_cache(block, stacks.tag.get()) && unsafe { stacks.push(class, block) }) {
         // SAFETY: the stack did not take the block, so it is still ours to give.
         unsafe { free_small_slowly(block, class) };
     }
@@ -109,7 +109,7 @@ unsafe extern "C" fn free_small_slowly(block: usize, class: Class) {
         return;
     }
     let cache = Threads::current(global);
-    match cache.filter(|_| !global.pool.tables.is_draining(block)) {
+    match cache.filter(|_| !global.tables.is_draining(block)) {
         // SAFETY: the block is free, and being in an open grain, it is not one of the essentials.
         Some(cache) => unsafe { cache.overflow(class, block) },
         // SAFETY: the block is free, and goes to the pool that it came from.
@@ -131,7 +131,7 @@ pub(crate) unsafe extern "C" fn free_large(block: usize, size: usize) {
     let cache = Threads::current(global);
     // SAFETY: the block is free, and being in an open grain, it is not one of the essentials.
     let keep = |cache: ThreadCache| unsafe { cache.keep_extent(block, Fit::units_for(size)) };
-    if global.pool.tables.is_draining(block) || !cache.is_some_and(keep) {
+    if global.tables.is_draining(block) || !cache.is_some_and(keep) {
         // SAFETY: the block is free, and goes to the pool that it came from.
         unsafe { global.pool_of(block).give_extent(block) };
     }
@@ -146,7 +146,7 @@ pub(crate) unsafe extern "C" fn free_large(block: usize, size: usize) {
 pub(crate) unsafe fn move_contents(from: *mut u8, to: *mut u8, len: usize) {
     match Global::get().filter(|_| len > GRAIN) {
         // SAFETY: two live blocks are apart, and the caller is done with the first.
-        Some(global) => unsafe { global.pool.tables.move_contents(from.addr(), to.addr(), len) },
+        Some(global) => unsafe { global.tables.move_contents(from.addr(), to.addr(), len) },
         // SAFETY: two live blocks are apart.
         None => unsafe { to.copy_from_nonoverlapping(from, len) },
     }
@@ -167,7 +167,7 @@ impl Global {
         fork::watch(fork::Layer::Zones, |phase| {
             phase.hold(&STARTING);
             if let Some(global) = Self::get() {
-                global.pool.tables.hold_outer_locks(phase);
+                global.tables.hold_outer_locks(phase);
             }
         });
         fork::watch(fork::Layer::Global, |phase| {
@@ -185,9 +185,11 @@ impl Global {
             None => Tables::new(None, settings.base, settings.limit)
                 .map(|tables| TABLES.get_or_init(|| tables))?,
         };
-        let depot = Depot::new(limits::cpus().min(MOST_DEPOT_SHARDS)).map_err(Failure::SideTables)?;
+        let depot = Home::depot()?;
         let is_preallocated = settings.initial.is_some();
         let is_tight = limits::memlock().is_some_and(|limit| limit.soft <= TIGHT_MEMLOCK);
+        // A second zone would cost such a heap its one registration, or a good part of its limit.
+        let is_one_piece = is_preallocated || settings.limit.is_some() || is_tight;
         let source = Source { pages: settings.pages, numa_node: settings.numa_node, is_limited: true };
         let profile = Profile::new(Purpose::Local, source);
         let zone = Zone::create(
@@ -205,31 +207,34 @@ impl Global {
         watch::start(&settings, tables.space.base()..tables.space.base() + tables.space.size());
         Ok(GLOBAL.get_or_init(|| Self {
             settings,
-            pool: Pool::in_zone(zone),
-            zone,
+            tables,
+            main: Home::new(zone, depot, 0),
+            nodes: Nodes::new(!is_one_piece && settings.numa_node.is_none()),
             first: OnceLock::new(),
             essentials: Pool::in_zone(essential_zone),
             essential_zone,
-            samples_in_place: is_preallocated || settings.limit.is_some() || is_tight,
+            samples_in_place: is_one_piece,
             quarantine: Quarantine::default(),
-            depot,
             threads: Threads::new(),
             budget: Budget::default(),
             sweeping: Lock::new(()),
-            swept_drains: RelaxedUsize::default(),
             last_failure: Lock::new(None),
         }))
     }
 
     pub(crate) fn space(&self) -> &'static Space {
-        &self.pool.tables.space
+        &self.tables.space
+    }
+
+    #[inline]
+    fn is_essential(&self, block: usize) -> bool {
+        self.tables.zone_at(block).is_some_and(|zone| std::ptr::eq(zone, self.essential_zone))
     }
 
     /// The pool of a live block of the global allocator's.
     #[inline]
     fn pool_of(&self, block: usize) -> &Pool {
-        let is_essential = |zone: &Zone| std::ptr::eq(zone, self.essential_zone);
-        if self.pool.tables.zone_at(block).is_some_and(is_essential) { &self.essentials } else { &self.pool }
+        if self.is_essential(block) { &self.essentials } else { &self.home_of(block).pool }
     }
 
     /// The slow path of allocation. The size is not zero.
@@ -241,9 +246,10 @@ impl Global {
     #[inline(always)]
     fn alloc_unwatched(&'static self, layout: Layout, zeroed: bool) -> Result<NonNull<u8>, Failure> {
         let cache = Threads::current(self);
+        let home = cache.map_or(&self.main, |cache| cache.home_for_request(layout.size()));
         let taken = match Class::of(layout.size(), layout.align()) {
-            Some(class) => self.take_small(cache, class).map(|address| (address, false)),
-            None => self.take_large(cache, layout, zeroed),
+            Some(class) => self.take_small(home, cache, class).map(|address| (address, false)),
+            None => self.take_large(home, cache, layout, zeroed),
         };
         let (address, is_zero) = match taken {
             Err(_) if Essential::is_active() => (self.take_essential(layout)?, false),
@@ -263,18 +269,24 @@ impl Global {
     }
 
     #[inline]
-    fn take_small(&'static self, cache: Option<ThreadCache>, class: Class) -> Result<usize, Failure> {
+    fn take_small(
+        &'static self,
+        home: &Home,
+        cache: Option<ThreadCache>,
+        class: Class,
+    ) -> Result<usize, Failure> {
         let take = |tidy| match cache {
-            Some(cache) => cache.refill(class, tidy),
-            None => self.pool.take_blocks(class, &mut [0], tidy).first().copied(),
+            Some(cache) => cache.refill(home, class, tidy),
+            None => home.pool.take_blocks(class, &mut [0], tidy).first().copied(),
         };
-        take(true).map_or_else(|| self.grow_for(Fit::slab(class), take), Ok)
+        take(true).map_or_else(|| self.grow_for(home, Fit::slab(class), take), Ok)
     }
 
     /// Returns the address, and whether the block is zero.
     #[inline]
     fn take_large(
         &'static self,
+        home: &Home,
         cache: Option<ThreadCache>,
         layout: Layout,
         zeroed: bool,
@@ -284,10 +296,10 @@ impl Global {
             return Ok((address, false));
         }
         let take = |tidy| match zeroed {
-            true => self.pool.take_zeroed_extent(&Want::new(fit, tidy), layout.size()),
-            false => self.pool.take_extent(&Want::new(fit, tidy)),
+            true => home.pool.take_zeroed_extent(&Want::new(fit, tidy), layout.size()),
+            false => home.pool.take_extent(&Want::new(fit, tidy)),
         };
-        Ok((take(true).map_or_else(|| self.grow_for(fit, take), Ok)?, zeroed))
+        Ok((take(true).map_or_else(|| self.grow_for(home, fit, take), Ok)?, zeroed))
     }
 
     /// As `alloc`, for callers that can return nothing but null.
@@ -302,11 +314,12 @@ impl Global {
 
     /// A large block for one that has outgrown its place, where it could double twice, if there is such room.
     /// Beyond a size, the only such room is memory that was never used, and taking that costs more than copying.
-    pub(crate) fn take_roomy(&self, layout: Layout) -> Option<usize> {
+    pub(crate) fn take_roomy(&'static self, layout: Layout) -> Option<usize> {
         if layout.size() > LARGEST_ROOMY || Mode::Uncached.is_on() {
             return None;
         }
-        let block = self.pool.take_extent(&Want { room: 4, ..Want::new(Fit::block(layout), true) })?;
+        let home = Threads::existing(self).map_or(&self.main, |cache| cache.home_for_request(layout.size()));
+        let block = home.pool.take_extent(&Want { room: 4, ..Want::new(Fit::block(layout), true) })?;
         Self::sample_afresh(block, layout.size());
         Some(block)
     }
@@ -321,14 +334,15 @@ impl Global {
         if units == Fit::units_for(old) {
             return true;
         }
-        if Mode::Uncached.is_on() || !std::ptr::eq(self.pool_of(block), &self.pool) {
+        if Mode::Uncached.is_on() || self.is_essential(block) {
             return false;
         }
+        let home = self.home_of(block);
         // SAFETY: the block is this pool's, and the caller has no use for what is cut off.
-        let resize = || unsafe { self.pool.resize_extent(block, units) };
+        let resize = || unsafe { home.pool.resize_extent(block, units) };
         // Below a grain, a copy costs less than the system calls of growing.
         let is_resized =
-            resize() || new > GRAIN && self.zone.grow_behind(block, units, self.step()) && resize();
+            resize() || new > GRAIN && home.zone.grow_behind(block, units, self.step(home)) && resize();
         if is_resized {
             Self::sample_afresh(block, new);
         }
@@ -340,20 +354,34 @@ impl Global {
 
     #[inline]
     fn after_free(&'static self, cache: Option<ThreadCache>) {
-        if self.zone.has_alarm() && cache.is_none_or(ThreadCache::counts_to_a_tick) {
-            self.pool.tick(self.zone);
+        let has_alarm = |home: &Home| home.zone.has_alarm();
+        if self.homes().any(has_alarm) && cache.is_none_or(ThreadCache::counts_to_a_tick) {
+            self.homes().for_each(|home| home.pool.tick(home.zone));
         }
         self.settle();
     }
 
-    /// Lets the zone drain and shed what it should, and the caches follow. Call it with no lock held.
+    /// Lets the zones drain and shed what they should, and the caches follow. Call it with no lock held.
     #[inline]
     pub(crate) fn settle(&'static self) {
-        self.pool.settle(self.zone);
-        if self.zone.drains() != self.swept_drains.get() || self.budget.is_exceeded() {
+        let mut needs_sweep = self.budget.is_exceeded();
+        self.homes().for_each(|home| {
+            home.pool.settle(home.zone);
+            needs_sweep |= home.zone.drains() != home.swept_drains.get();
+        });
+        if needs_sweep {
             self.sweep();
-            self.pool.settle_now(self.zone);
+            self.settle_now();
         }
+    }
+
+    /// Has the zones look at themselves, whether or not they have asked to.
+    pub(crate) fn settle_now(&self) {
+        self.homes().for_each(|home| home.pool.settle_now(home.zone));
+    }
+
+    pub(crate) fn zones(&self) -> impl Iterator<Item = &'static Zone> {
+        self.homes().map(|home| home.zone)
     }
 
     /// Whether the calling thread's cache shows that a block which looks live was just freed.
@@ -364,18 +392,21 @@ impl Global {
 
     /// The bytes in blocks that the program has. Takes no lock.
     pub(crate) fn in_use(&self) -> usize {
-        let cached = self.depot.bytes() + self.threads.all().map(cache::Cache::bytes).sum::<usize>();
-        self.pool.handed_out().saturating_sub(cached) + self.essentials.handed_out()
+        let in_depots: usize = self.homes().map(|home| home.depot.bytes()).sum();
+        let in_caches: usize = self.threads.all().map(cache::Cache::bytes).sum();
+        let handed_out: usize = self.homes().map(|home| home.pool.handed_out()).sum();
+        handed_out.saturating_sub(in_depots + in_caches) + self.essentials.handed_out()
     }
 
     fn around_fork(&'static self, phase: Phase) {
         phase.hold(&self.last_failure);
         phase.hold(&self.sweeping);
         self.threads.around_fork(phase);
-        self.depot.around_fork(phase);
-        self.pool.around_fork(phase);
+        self.nodes.around_fork(phase);
+        self.homes().for_each(|home| home.depot.around_fork(phase));
+        self.homes().for_each(|home| home.pool.around_fork(phase));
         self.essentials.around_fork(phase);
-        self.pool.tables.hold_inner_locks(phase);
+        self.tables.hold_inner_locks(phase);
         watch::around_fork(phase);
         if phase.is_child() {
             self.threads.forget_others(self);

@@ -12,7 +12,7 @@
 //! leaves that block, or `pop` sees the raised floor, and fails. A `push` that was under way only adds a
 //! block above those that were taken, for the next sweep or for the owner when it opens the stacks again.
 
-use crate::os::{Relaxed32, RelaxedUsize, Zeroable, barrier};
+use crate::os::{Relaxed8, Relaxed32, RelaxedUsize, Zeroable, barrier};
 use crate::pool::{CLASSES, Class};
 use crate::size::KIB;
 
@@ -37,6 +37,8 @@ pub(super) const FIRST_SLOT: [usize; CLASSES + 1] = {
 /// Closed and empty when zeroed. Tops, floors and ceilings are numbers of slots.
 #[repr(C)]
 pub(super) struct Stacks {
+    /// The tag of its thread's home. Only the owner uses it.
+    pub(super) tag: Relaxed8,
     /// The slot above the newest block. Only the owner writes it.
     tops: [Relaxed32; CLASSES],
     /// Each floor with its bits inverted, so that zero is out of reach.
@@ -53,7 +55,7 @@ pub(super) struct Stacks {
     slots: [RelaxedUsize; FIRST_SLOT[CLASSES]],
 }
 
-// SAFETY: every field is an array of atomic integers.
+// SAFETY: every field is an atomic integer, or an array of them.
 unsafe impl Zeroable for Stacks {}
 
 impl Stacks {

@@ -54,7 +54,7 @@ impl Global {
     #[cold]
     pub(crate) fn sweep(&'static self) {
         let _one_at_a_time = self.sweeping.lock();
-        self.swept_drains.set(self.zone.drains());
+        self.homes().for_each(|home| home.swept_drains.set(home.zone.drains()));
         self.budget.extra.store(0, Relaxed);
         let own = Threads::existing(self).map(|own| own.cache);
         let is_other = |cache: &Cache| own.is_none_or(|own| !std::ptr::eq(own, cache));
@@ -71,7 +71,7 @@ impl Global {
         for cache in self.threads.all().filter(|cache| may_take_others || !is_other(cache)) {
             // SAFETY: the gate keeps the thread out, after a barrier if that is another thread. Only a
             // sweep or the thread itself closes a cache, so none that is shut was closed after the barrier,
-            // unless by a thread that is done with it.
+            // unless by its own thread, which then sees that it is shut.
             cache.gate.sweep_if_shut(|| unsafe { cache.empty(self) });
         }
         if has_others && !may_take_others {
@@ -81,14 +81,19 @@ impl Global {
     }
 
     pub(crate) fn drain_depot(&self) {
-        // SAFETY: the depot holds only free blocks of this pool.
-        self.depot.drain(|class, blocks| unsafe { self.pool.give_blocks(class, blocks) });
+        // SAFETY: a depot holds only free blocks of the homes.
+        self.homes()
+            .for_each(|home| home.depot.drain(|class, blocks| unsafe { self.give_blocks(class, blocks) }));
     }
 
     /// Whether what the caches hold could be a real part of the memory beyond the first region.
     pub(crate) fn caches_may_hold_memory(&self) -> bool {
         let capacity = self.budget.capacity.load(Relaxed);
-        let beyond = if self.zone.has_grown() { self.zone.lock().taken_beyond_permanent() } else { 0 };
+        let beyond = self
+            .zones()
+            .filter(|zone| zone.has_grown())
+            .map(|zone| zone.lock().taken_beyond_permanent())
+            .sum();
         // One cached block keeps a whole slab.
         capacity != 0 && (1..(16 * capacity).max(BUDGET)).contains(&beyond)
     }

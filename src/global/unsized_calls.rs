@@ -91,8 +91,9 @@ impl Small {
     pub(crate) unsafe fn cache(self) -> bool {
         // SAFETY: the block has two aligned words, and the caller is done with them.
         unsafe { mark_of(self.address).write(!self.address) };
-        // SAFETY: the slab map is on, so the place was found. They are this thread's stacks, or ones that are
-        // never opened.
-        watched::may_cache(self.address) && unsafe { threads::static_stacks().push(self.class, self.address) }
+        // SAFETY: the slab map is on, so the place was found.
+        let stacks = unsafe { threads::static_stacks() };
+        // SAFETY: they are this thread's stacks, or ones that are never opened.
+        watched::may_cache(self.address, stacks.tag.get()) && unsafe { stacks.push(self.class, self.address) }
     }
 }

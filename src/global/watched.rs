@@ -6,7 +6,7 @@
 //! pool, and each free in its grain looks whether it may be one.
 
 use std::alloc::Layout;
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
 
 use super::{Global, Threads};
 use crate::os::memory;
@@ -17,13 +17,13 @@ use crate::watch::{self, Mode, QUARANTINE, sampler};
 /// Whether a freed block may go straight into a cache. It is [`pool::may_cache`], with a second chance for a
 /// block whose grain is detoured only since samples are beside it.
 #[inline(always)]
-pub(super) fn may_cache(block: usize) -> bool {
+pub(super) fn may_cache(block: usize, tag: u8) -> bool {
     #[cold]
     #[inline(always)]
-    fn is_only_beside_samples(block: usize) -> bool {
-        pool::may_cache_after_detour(block) && !watch::may_be_sampled(block)
+    fn is_only_beside_samples(block: usize, tag: u8) -> bool {
+        pool::may_cache_after_detour(block, tag) && !watch::may_be_sampled(block)
     }
-    pool::may_cache(block) || is_only_beside_samples(block)
+    pool::may_cache(block, tag) || is_only_beside_samples(block, tag)
 }
 
 impl Global {
@@ -40,7 +40,7 @@ impl Global {
         watch::allocated(&self.quarantine, address, size, usable);
         if zeroes_last {
             // SAFETY: the block is ours and new, and at least this long.
-            unsafe { self.pool.tables.zero(address..address + size, size) };
+            unsafe { self.tables.zero(address..address + size, size) };
         }
         Ok(block)
     }
@@ -108,7 +108,7 @@ impl Global {
     fn release_quarantined(&'static self, keep: usize) -> bool {
         let mut any = false;
         while let Some(block) = self.quarantine.take_oldest(keep) {
-            match self.pool.tables.identify(block) {
+            match self.tables.identify(block) {
                 // SAFETY: the block is free, and goes to the pool that it came from.
                 Ok((Shape::Small(class), _)) => unsafe { self.pool_of(block).give_blocks(class, &[block]) },
                 // SAFETY: the block is free, and the page map has it as an extent, or `give_extent` refuses it.
@@ -136,6 +136,6 @@ impl Global {
     /// Whether the block is in memory that is being left to empty. A sample's never is.
     #[inline]
     pub(crate) fn should_move(&self, address: usize) -> bool {
-        self.pool.tables.is_draining(address) && ptr::eq(self.pool_of(address), &self.pool)
+        self.tables.is_draining(address) && !self.is_essential(address)
     }
 }

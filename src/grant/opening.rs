@@ -78,7 +78,7 @@ impl<D: Device> Opening<D> {
 /// Whether the address is the heap's, and its registration lasts as long as its block. An exposed arena's may be
 /// ended sooner, which an open window would prevent.
 fn has_lasting_keys(address: usize) -> bool {
-    let zone = Global::get().and_then(|global| global.pool.tables.lock_zone_at(address));
+    let zone = Global::get().and_then(|global| global.tables.lock_zone_at(address));
     zone.is_some_and(|zone| matches!(zone.profile.purpose, Purpose::Local | Purpose::Placed))
 }
 

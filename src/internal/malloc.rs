@@ -43,7 +43,7 @@ pub unsafe fn start() -> bool {
 fn choose_policy(global: &Global) {
     let has_huge_grains = pages::transparent_size() == Ok(GRAIN);
     let keeps_first_touch = global.settings.numa_node.is_none() && pages::has_several_nodes();
-    let profile = &mut global.zone.lock().profile;
+    let profile = &mut global.main.zone.lock().profile;
     profile.keeps_first_touch = keeps_first_touch;
     // Without transparent pages, `Auto` would have every shell take from the hugetlb pool.
     if global.settings.pages == Pages::Auto {
@@ -72,7 +72,7 @@ pub fn alloc(layout: Layout, zeroed: bool) -> Option<NonNull<u8>> {
     let is_small = Class::of(layout.size(), layout.align()).is_some();
     let block = global.alloc(layout, zeroed && !is_small).inspect_err(explain).ok()?;
     let address = block.addr().get();
-    global.zone.choose_pages(address..address + layout.size());
+    global.home_of(address).zone.choose_pages(address..address + layout.size());
     if is_small {
         // SAFETY: the block is ours and new.
         unsafe { unsized_calls::unmark(address) };
@@ -180,13 +180,13 @@ pub unsafe fn realloc(pointer: NonNull<u8>, layout: Layout) -> Result<Option<Non
     // SAFETY: it is called for an extent of the global pool, and the caller has no use for what is cut off.
     let resize = || unsafe { global.resize_large(address, shape.size(), size) };
     if will_be_large && matches!(shape, Shape::Large(_)) && resize() {
-        global.zone.choose_pages(address..address + size);
+        global.home_of(address).zone.choose_pages(address..address + size);
         return Ok(Some(pointer));
     }
     // What has grown once is likely to again.
     let roomy = if will_be_large { global.take_roomy(layout) } else { None };
     if let Some(roomy) = roomy {
-        global.zone.choose_pages(roomy..roomy + size);
+        global.home_of(roomy).zone.choose_pages(roomy..roomy + size);
     }
     let Some(moved) =
         roomy.map_or_else(|| alloc(layout, false), |roomy| NonNull::new(memory::pointer(roomy)))
@@ -204,13 +204,14 @@ pub unsafe fn realloc(pointer: NonNull<u8>, layout: Layout) -> Result<Option<Non
 
 /// The bytes in live blocks, and the bytes that are mapped. Takes no lock.
 pub fn in_use_and_mapped() -> (usize, usize) {
-    Global::get().map_or((0, 0), |global| (global.in_use(), global.zone.held()))
+    Global::get().map_or((0, 0), |global| (global.in_use(), global.zones().map(|zone| zone.held()).sum()))
 }
 
 /// Gives back all the idle memory that may go, and returns whether there was any.
 pub fn trim() -> bool {
     let Some(global) = Global::get() else { return false };
-    let footprint = || global.zone.lock().grains_with_pages() + global.zone.held() / GRAIN;
+    let footprint =
+        || global.zones().map(|zone| zone.lock().grains_with_pages() + zone.held() / GRAIN).sum::<usize>();
     let before = footprint();
     crate::upkeep::trim(global);
     footprint() < before

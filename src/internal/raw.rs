@@ -51,7 +51,7 @@ pub fn exposed_lazily(builder: ArenaBuilder) -> ArenaBuilder<ExposedBuffer> {
 
 pub(super) fn identify(pointer: *const u8) -> Result<(&'static Global, Shape, Owner), Misuse> {
     let global = Global::get().ok_or(Misuse::Foreign)?;
-    global.pool.tables.identify(pointer.expose_provenance()).map(|(shape, owner)| (global, shape, owner))
+    global.tables.identify(pointer.expose_provenance()).map(|(shape, owner)| (global, shape, owner))
 }
 
 /// In the checked mode, ends the process with a report unless `pointer` is a live block.

@@ -52,7 +52,7 @@ pub enum Owner {
 
 /// Whose all of `range` is, if one registration could cover it. Never starts the heap.
 pub fn owner(range: &Range<usize>) -> Option<Owner> {
-    let zone = Global::get()?.pool.tables.lock_zone_at(range.start)?;
+    let zone = Global::get()?.tables.lock_zone_at(range.start)?;
     zone.block_grains(&(range.start..range.end.max(range.start + 1)))?;
     Some(match zone.profile.purpose {
         Purpose::Local => Owner::Local,
@@ -105,7 +105,7 @@ pub fn forks_keep_pins() -> bool {
 
 /// From now on, the [local](Owner::Local) pages that another library hides from children stay hidden.
 pub fn keep_local_pages_hidden() {
-    for zone in Global::get().into_iter().flat_map(|global| global.pool.tables.zones.all()) {
+    for zone in Global::get().into_iter().flat_map(|global| global.tables.zones.all()) {
         let mut state = zone.lock();
         state.profile.hides_from_children |= state.profile.purpose == Purpose::Local;
     }

@@ -61,8 +61,5 @@ pub(crate) fn ram() -> usize {
 
 /// The CPUs that this thread may run on.
 pub(crate) fn cpus() -> usize {
-    let mut mask = [0u64; 128];
-    // SAFETY: the mask is as long as we say.
-    unsafe { libc::sched_getaffinity(0, size_of_val(&mask), mask.as_mut_ptr().cast()) };
-    mask.iter().map(|word| word.count_ones() as usize).sum::<usize>().max(1)
+    super::numa::Binding::current().cpus().max(1)
 }

@@ -18,6 +18,7 @@ pub(crate) mod mappings;
 pub(crate) mod memfd;
 pub(crate) mod memory;
 pub(crate) mod notice;
+pub(crate) mod numa;
 pub(crate) mod pagemap;
 pub(crate) mod pages;
 mod relaxed;

@@ -104,13 +104,13 @@ pub(crate) fn snapshot(global: Option<&Global>) -> Stats {
     attach::for_each_device(|name, counters, slack| devices.push(device(name, counters, slack)));
     let in_arenas: usize = arenas.iter().map(|arena| arena.in_use.current).sum();
     Stats {
-        in_use: Usage::new(in_global_pool + in_arenas, global.pool.tables.taken.peak()),
+        in_use: Usage::new(in_global_pool + in_arenas, global.tables.taken.peak()),
         committed: Usage::from(&global.space().committed),
         huge: HUGE_IS_KNOWN.load(Relaxed).then(|| Usage::from(&HUGE)),
         registered: totals.registered,
         limit: global.settings.limit,
         pages: global.first.get().map(|first| first.pages),
-        regions: global.pool.tables.zones.regions(),
+        regions: global.tables.zones.regions(),
         registrations: totals.registrations,
         registrations_made: totals.registrations_made,
         registrations_failed: totals.registrations_failed,

@@ -135,3 +135,25 @@ fn without_membarrier_the_heap_says_so_and_goes_on() {
         trim();
     });
 }
+
+#[test]
+fn large_blocks_that_threads_kept_for_reuse_come_back_when_they_idle() {
+    alone().with_defaults().run(|| {
+        let nic = lean_nic();
+        let before = nic.device().registered_bytes();
+        let (done, is_done) = mpsc::sync_channel(16);
+        for _ in 0..16 {
+            let (nic, done) = (nic.clone(), done.clone());
+            std::thread::spawn(move || {
+                (0..20).for_each(|_| crate::locate_whole(&nic, &mut Vec::with_capacity(12 * MIB)));
+                done.send(()).unwrap();
+                loop {
+                    std::thread::park();
+                }
+            });
+            is_done.recv().unwrap();
+        }
+        assert!(stats().in_use.current < MIB, "what is cached is not in use");
+        eventually("they are unpinned", || nic.device().registered_bytes() == before);
+    });
+}

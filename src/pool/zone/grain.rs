@@ -59,9 +59,10 @@ pub(super) enum Flag {
     Spoken = 16,
 }
 
-/// For each grain, by the low bits of its address, non-zero if a free there must take the slow path.
+/// For each grain, by the low bits of its address, a byte that a free compares with its thread's tag. If they
+/// differ it takes the slow path. The byte has a count of detours, the tag of the grain's zone, and [`FOR_GOOD`].
 ///
-/// Grains that are 128 GiB apart share a count. That can send a free the slow way, but never the fast.
+/// Grains that are 128 GiB apart share a byte. That can send a free the slow way, but never past a detour.
 static DETOURS: [AtomicU8; 1 << 16] = [const { AtomicU8::new(0) }; _];
 
 #[inline(always)]
@@ -69,14 +70,25 @@ fn detours_at(address: usize) -> &'static AtomicU8 {
     &DETOURS[usize::from((address / GRAIN) as u16)]
 }
 
-/// Whether a freed block may go straight into a cache. One load, from a table that seldom changes.
-#[inline(always)]
-pub(crate) fn may_cache(block: usize) -> bool {
-    detours_at(block).load(Relaxed) == 0
+/// The bits of a tag. The four below them count the grains that are detoured, of at most eight.
+const TAG: u8 = 0b111 << 4;
+const FOR_GOOD: u8 = 1 << 7;
+
+/// A tag for each number. That of 0 is its own, and the others come round again.
+pub(crate) fn tag_for(number: u8) -> u8 {
+    number.checked_sub(1).map_or(0, |others| (others % 7 + 1) << 4)
 }
 
-/// A bit of an entry in [`DETOURS`] that no count reaches.
-const FOR_GOOD: u8 = 1 << 7;
+/// Whether a freed block may go straight into a cache with this tag. One load, from a table that seldom changes.
+#[inline(always)]
+pub(crate) fn may_cache(block: usize, tag: u8) -> bool {
+    detours_at(block).load(Relaxed) == tag
+}
+
+pub(super) fn set_tag(address: usize, tag: u8) {
+    let retag = |byte| (byte & TAG != tag).then_some(byte & !TAG | tag);
+    _ = detours_at(address).fetch_update(Relaxed, Relaxed, retag);
+}
 
 /// Sends every later free in this block's grain the slow way, for a profile to see.
 pub(crate) fn detour_for_good(block: usize) {
@@ -85,8 +97,8 @@ pub(crate) fn detour_for_good(block: usize) {
 
 /// As [`may_cache`], for a block that is no sample.
 #[inline(always)]
-pub(crate) fn may_cache_after_detour(block: usize) -> bool {
-    detours_at(block).load(Relaxed) == FOR_GOOD
+pub(crate) fn may_cache_after_detour(block: usize, tag: u8) -> bool {
+    detours_at(block).load(Relaxed) == FOR_GOOD | tag
 }
 
 impl Grain {

@@ -127,6 +127,7 @@ impl State {
         for number in grains.clone() {
             let grain = self.tables.grain(number);
             grain.enter(self.zone(), pages, now);
+            super::grain::set_tag(self.tables.address(number * UNITS_PER_GRAIN), self.profile.tag);
             self.counts.idle += usize::from(grain.is_idle());
             self.set_open(number, false);
         }

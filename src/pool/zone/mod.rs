@@ -25,7 +25,7 @@ mod remote;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize, Ordering::Relaxed};
 
-pub(crate) use grain::{Dirty, Grain, detour_for_good, may_cache, may_cache_after_detour};
+pub(crate) use grain::{Dirty, Grain, detour_for_good, may_cache, may_cache_after_detour, tag_for};
 pub(crate) use growth::Growth;
 pub(crate) use list::Zones;
 pub(crate) use pins::{Claim, Pin};
@@ -78,6 +78,8 @@ pub(crate) struct Profile {
     pub(crate) is_huge_when_dense: bool,
     /// A registration is widened only over grains that have all their pages, so that it places no others.
     pub(crate) keeps_first_touch: bool,
+    /// Threads cache its blocks only if they have the same. See [`may_cache`].
+    pub(crate) tag: u8,
 }
 
 impl Profile {
@@ -95,6 +97,7 @@ impl Profile {
             hides_from_children: false,
             is_huge_when_dense: false,
             keeps_first_touch: false,
+            tag: 0,
         }
     }
 }

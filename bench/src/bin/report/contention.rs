@@ -8,10 +8,11 @@ use std::process::Command;
 use crate::measure::{Runner, built};
 use crate::sections::table;
 
-const KINDS: [(&str, &str, usize); 3] = [
+const KINDS: [(&str, &str, usize); 4] = [
     ("8 bytes to 2 KiB", "small", 1_280_000),
     ("32 KiB to 1 MiB", "medium", 64_000),
     ("1 to 8 MiB", "large", 64_000),
+    ("4 MiB each time", "repeated", 64_000),
 ];
 
 fn count(program: &str, kind: &str, threads: usize, operations: usize) -> f64 {
@@ -28,7 +29,7 @@ fn count(program: &str, kind: &str, threads: usize, operations: usize) -> f64 {
 }
 
 pub fn section(_: &mut Runner) -> String {
-    const PROGRAMS: [&str; 4] = ["rdma-heap", "mimalloc", "jemalloc", "glibc"];
+    const PROGRAMS: [&str; 5] = ["rdma-heap", "attached", "mimalloc", "jemalloc", "glibc"];
     let rows = KINDS.map(|(name, kind, operations)| {
         // The difference of two runs leaves out starting and ending.
         let each = |program, threads| {

@@ -8,6 +8,7 @@ mod follow;
 mod fork;
 mod header;
 mod memlock;
+mod nodes;
 mod pages;
 mod posting;
 mod registrations;

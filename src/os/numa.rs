@@ -1,0 +1,64 @@
+//! Which CPUs a thread may run on, and whether they are all on one NUMA node.
+
+use std::ptr;
+
+use super::file;
+use super::notice::Line;
+
+/// A bit for each CPU that a thread may run on.
+pub(crate) struct Binding([u64; 128]);
+
+impl Binding {
+    /// The calling thread's.
+    pub(crate) fn current() -> Self {
+        let mut mask = [0u64; 128];
+        // SAFETY: the mask is as long as we say.
+        unsafe { libc::sched_getaffinity(0, size_of_val(&mask), mask.as_mut_ptr().cast()) };
+        Self(mask)
+    }
+
+    pub(crate) fn cpus(&self) -> usize {
+        self.0.iter().map(|word| word.count_ones() as usize).sum()
+    }
+
+    /// A number that changes when the binding does.
+    pub(crate) fn digest(&self) -> u64 {
+        self.0
+            .iter()
+            .fold(0, |digest, word| (digest.rotate_left(23) ^ word).wrapping_mul(0x9E37_79B9_7F4A_7C15))
+    }
+
+    /// The node that the calling thread is running on, if that has all of these CPUs.
+    pub(crate) fn only_node(&self) -> Option<u32> {
+        let mut node = 0u32;
+        // SAFETY: the kernel writes one integer, and ignores the null pointers.
+        unsafe { libc::syscall(libc::SYS_getcpu, ptr::null::<u32>(), &raw mut node, ptr::null::<u8>()) };
+        let path = Line::new(format_args!("/sys/devices/system/node/node{node}/cpulist"));
+        file::find_line(path.as_c_str(), |list| self.cpus_in(list))
+            .filter(|&cpus| cpus == self.cpus())
+            .map(|_| node)
+    }
+
+    /// How many of these CPUs are in a list such as `0-7,64-71`.
+    fn cpus_in(&self, list: &str) -> Option<usize> {
+        let has = |cpu: &usize| self.0.get(cpu / 64).is_some_and(|word| word >> (cpu % 64) & 1 != 0);
+        let in_range = |range: &str| {
+            let (first, last) = range.split_once('-').unwrap_or((range, range));
+            Some((first.parse().ok()?..=last.parse().ok()?).filter(has).count())
+        };
+        list.split(',').map(in_range).sum()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_list_is_read_as_the_kernel_writes_it() {
+        let mut binding = Binding([0; _]);
+        (binding.0[0], binding.0[1]) = (0b1001, 0b10);
+        let counts = ["0-7,64-71", "3", "4-63", ""].map(|list| binding.cpus_in(list));
+        assert_eq!(counts, [Some(3), Some(1), Some(0), None]);
+    }
+}
