@@ -5,6 +5,7 @@
 
 mod doctor;
 mod installed;
+mod profile;
 mod run;
 
 use std::env;
@@ -20,7 +21,8 @@ Examples:
   rdma-heap doctor                      will RDMA work here, and if not, what do I change?
   rdma-heap bw --compare                is it really RDMA, and what does the heap gain?
   mpiexec -n 64 rdma-heap run ./solver  MPI_Alloc_mem from the registered heap
-  rdma-heap run --malloc ./solver       and malloc, new and allocate too";
+  rdma-heap run --malloc ./solver       and malloc, new and allocate too
+  rdma-heap profile heap                who held the memory, after run --malloc --profile heap";
 
 /// Check a machine for RDMA, prove the path, and run MPI programs on a heap that is registered once
 #[derive(Parser)]
@@ -30,6 +32,7 @@ enum Cli {
     #[command(version = None)]
     Bw(bw::Options),
     Run(run::Options),
+    Profile(profile::Options),
     /// Print a shell's completions
     #[command(after_help = "Example:\n  source <(rdma-heap completions bash)")]
     Completions {
@@ -43,6 +46,7 @@ fn main() -> ExitCode {
         Cli::Doctor(options) => doctor::run(&options),
         Cli::Bw(options) => start_bw(&options),
         Cli::Run(options) => run::run(&options),
+        Cli::Profile(options) => profile::run(&options),
         Cli::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "rdma-heap", &mut script);

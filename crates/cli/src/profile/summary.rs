@@ -1,0 +1,172 @@
+//! Adding the stacks up by the function that holds them. This is also the JSON, whose fields must stay.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+
+use serde::Serialize;
+
+use super::choose::{Moment, programs};
+use super::names::printable;
+use super::stacks::{Frame, Named, Process};
+
+#[derive(Serialize)]
+pub(super) struct Summary {
+    ok: bool,
+    pub at: Option<Moment>,
+    pub processes: Vec<Source>,
+    pub total: Spread,
+    /// The greatest maximum first.
+    pub functions: Vec<Function>,
+    pub notes: Vec<String>,
+    #[serde(skip)]
+    pub programs: String,
+    /// Whether each process has a rank of its own.
+    #[serde(skip)]
+    pub is_job: bool,
+}
+
+#[derive(Serialize)]
+pub(super) struct Source {
+    pub file: String,
+    program: String,
+    pub rank: Option<u32>,
+    pub pid: Option<u32>,
+    pub rate: u64,
+    bytes: u64,
+}
+
+/// Bytes over all the processes. One that has none counts as zero.
+#[derive(Serialize)]
+pub(super) struct Spread {
+    pub bytes: u64,
+    pub samples: u64,
+    pub min: u64,
+    pub mean: u64,
+    pub max: u64,
+    max_rank: Option<u32>,
+    /// An index into `processes`.
+    pub max_process: usize,
+}
+
+#[derive(Serialize)]
+pub(super) struct Function {
+    pub function: String,
+    pub library: String,
+    /// The memory was asked for by code with no name, which this function of the same library called.
+    pub in_unnamed_callee: bool,
+    pub share: f64,
+    #[serde(flatten)]
+    pub spread: Spread,
+    /// The stack that holds the most of the maximum, innermost first.
+    pub stack: Vec<Caller>,
+}
+
+#[derive(Serialize)]
+pub(super) struct Caller {
+    pub function: String,
+    pub library: String,
+    pub source: Option<String>,
+    #[serde(skip)]
+    pub is_named: bool,
+}
+
+#[derive(Default)]
+struct Tally {
+    samples: u64,
+    /// By the index of the process: its bytes, and the bytes and index of its largest stack.
+    held: BTreeMap<usize, (u64, (u64, usize))>,
+}
+
+impl Tally {
+    fn add(&mut self, process: usize, held: &super::stacks::Held) {
+        let (bytes, largest) = self.held.entry(process).or_default();
+        *bytes += held.bytes;
+        *largest = (held.bytes, held.stack).max(*largest);
+        self.samples = self.samples.saturating_add(held.samples);
+    }
+
+    fn spread(&self, processes: &[Process]) -> Spread {
+        let each = || self.held.iter().map(|(&process, &(bytes, _))| (bytes, Reverse(process)));
+        let bytes = each().fold(0, |sum: u64, (bytes, _)| sum.saturating_add(bytes));
+        let (max, Reverse(max_process)) = each().max().unwrap_or_default();
+        let min = each().min().filter(|_| self.held.len() == processes.len()).unwrap_or_default().0;
+        let (mean, max_rank) = (bytes / processes.len() as u64, processes[max_process].rank);
+        Spread { bytes, samples: self.samples, min, mean, max, max_rank, max_process }
+    }
+}
+
+/// The frame that a stack is counted under. A stripped library names only its entry points, and the one that
+/// was called says more than an address does.
+fn holder(frames: &[Rc<Frame>]) -> &Frame {
+    let mut same_library = frames.iter().take_while(|frame| frame.library == frames[0].library);
+    same_library.find(|frame| frame.is_named).unwrap_or(&frames[0])
+}
+
+impl Summary {
+    pub fn new(at: Option<Moment>, processes: &[Process], named: &Named, notes: Vec<String>) -> Self {
+        assert!(!processes.is_empty());
+        let (mut all, mut tallies) = (Tally::default(), BTreeMap::<_, Tally>::new());
+        for (index, process) in processes.iter().enumerate() {
+            for held in &process.held {
+                let frames = &named[&held.stack];
+                let holder = holder(frames);
+                let key = (&holder.function, &holder.library, holder.is_named && !frames[0].is_named);
+                tallies.entry(key).or_default().add(index, held);
+                all.add(index, held);
+            }
+        }
+        let total = all.spread(processes);
+        let mut functions = Vec::new();
+        for ((function, library, in_unnamed_callee), tally) in tallies {
+            let spread = tally.spread(processes);
+            let (_, (_, largest)) = tally.held[&spread.max_process];
+            functions.push(Function {
+                function: function.clone(),
+                library: library.clone(),
+                in_unnamed_callee,
+                share: spread.bytes as f64 / total.bytes as f64,
+                spread,
+                stack: named[&largest].iter().map(|frame| Caller::from(&**frame)).collect(),
+            });
+        }
+        functions.sort_by_key(|function| Reverse((function.spread.max, function.spread.bytes)));
+        let ranks = BTreeSet::from_iter(processes.iter().filter_map(|process| process.rank));
+        Self {
+            ok: true,
+            at,
+            processes: processes.iter().map(Source::from).collect(),
+            total,
+            functions,
+            notes,
+            programs: programs(processes),
+            is_job: ranks.len() == processes.len(),
+        }
+    }
+
+    /// Such as "solver, 64 ranks, at the peak".
+    pub fn title(&self) -> String {
+        let who = match &self.processes[..] {
+            [Source { rank: Some(rank), .. }] => format!("rank {rank}, "),
+            [Source { pid: Some(pid), .. }] => format!("pid {pid}, "),
+            [_] => String::new(),
+            many => format!("{} {}, ", many.len(), if self.is_job { "ranks" } else { "profiles" }),
+        };
+        format!("{}, {who}{}", self.programs, Moment::phrase(self.at))
+    }
+}
+
+impl From<&Process> for Source {
+    fn from(process: &Process) -> Self {
+        let &Process { rank, pid, rate, .. } = process;
+        let (file, program) = (printable(&process.file), process.program.clone());
+        Self { file, program, rank, pid, rate, bytes: process.bytes() }
+    }
+}
+
+impl From<&Frame> for Caller {
+    fn from(frame: &Frame) -> Self {
+        let (function, library) = (frame.function.clone(), frame.library.clone());
+        Self { function, library, source: frame.source.clone(), is_named: frame.is_named }
+    }
+}
