@@ -36,6 +36,11 @@ pub fn complain(error: impl Display) {
     _ = writeln!(anstream::stderr(), "{BAD}error:{BAD:#} {error}");
 }
 
+/// Prints a warning on standard error.
+pub fn warn(warning: impl Display) {
+    _ = writeln!(anstream::stderr(), "{BOLD}rdma-heap: warning:{BOLD:#} {warning}");
+}
+
 /// This machine's name, which tells one rank's output from another's.
 pub fn host() -> String {
     let name = fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or("unknown".into());

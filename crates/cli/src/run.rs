@@ -10,8 +10,8 @@ use std::process::{Command, ExitCode};
 use std::{env, io};
 
 use clap::ValueHint;
-use rdma_heap_cli::complain;
 use rdma_heap_cli::flags::setting;
+use rdma_heap_cli::{complain, warn};
 
 use crate::installed;
 
@@ -20,6 +20,7 @@ Examples:
   mpiexec -n 64 rdma-heap run ./solver input.dat
   mpiexec -n 64 rdma-heap run --malloc python3 solver.py
   srun rdma-heap run --limit 4G --pages 2M --report ./solver
+  mpiexec -n 64 rdma-heap run --malloc --profile heap ./solver && rdma-heap profile heap
 
 Each flag but --malloc and --library sets the RDMA_HEAP_ variable of the same name. All that follows
 PROGRAM is the program's.
@@ -58,6 +59,10 @@ pub(crate) struct Options {
     #[arg(value_parser = setting("RDMA_HEAP_REPORT"))]
     report: Option<String>,
 
+    /// Write heap profiles into this folder, for `rdma-heap profile`. Use it with --malloc
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
+    profile: Option<PathBuf>,
+
     /// The library to preload [default: librdma_heap_mpi.so, or librdma_heap_malloc.so with --malloc, beside
     /// this command or in ../lib]
     #[arg(long, value_name = "FILE")]
@@ -88,6 +93,9 @@ pub(crate) fn run(options: &Options) -> ExitCode {
         complain(error);
         return 125.into();
     }
+    if let Some(folder) = &options.profile {
+        command.env("RDMA_HEAP_PROFILE", profile_folder(folder, options));
+    }
     command.env("ASAN_OPTIONS", sanitizer_options());
     let error = command.exec();
     let is_here = !program.as_bytes().contains(&b'/') && Path::new(program).is_file();
@@ -99,6 +107,24 @@ pub(crate) fn run(options: &Options) -> ExitCode {
     };
     complain(format_args!("cannot run {program:?}: {error}{hint}"));
     if missing { 127 } else { 126 }.into()
+}
+
+/// Makes the folder, and returns its whole path, since a script may change its own before it starts the program.
+/// Trouble is told now and not after a long job, but it does not stop the program.
+fn profile_folder(folder: &Path, options: &Options) -> PathBuf {
+    // These are what MPICH, Open MPI and Slurm set. One line is enough for a job.
+    let rank = ["PMIX_RANK", "PMI_RANK", "SLURM_PROCID"].into_iter().find_map(env::var_os);
+    if !options.malloc && options.library.is_none() && rank.is_none_or(|rank| rank == "0") {
+        warn(
+            "without --malloc, a profile shows little: only MPI_Alloc_mem, and what the program asks of the heap \
+             itself. Add --malloc to see malloc, new and allocate",
+        );
+    }
+    let folder = std::path::absolute(folder).unwrap_or_else(|_| folder.into());
+    if let Err(error) = std::fs::create_dir_all(&folder) {
+        warn(format_args!("cannot make the folder {folder:?} for the profiles: {error}"));
+    }
+    folder
 }
 
 /// The whole path, since the program may change its folder and start others. The file is checked

@@ -248,3 +248,38 @@ fn windows_are_served_only_when_asked_for_and_doctor_knows_the_variable() {
     assert!(found(&report, "settings", "ok").contains("RDMA_HEAP_WINDOWS is 1"));
     assert_eq!(found(&report, "settings", "warning"), "");
 }
+
+#[test]
+fn run_makes_the_profiles_folder_passes_its_whole_path_and_says_once_that_malloc_is_needed() {
+    let prefix = Prefix::named("profile");
+    let run = |arguments: &[&str]| {
+        let mut run = prefix.run(&[arguments, &["printenv", "RDMA_HEAP_PROFILE"]].concat());
+        run.current_dir(&prefix.folder);
+        run
+    };
+    let folder = prefix.folder.join("runs/a b");
+    let only_the_path = (0, format!("{}\n", folder.display()));
+    assert_says(&mut run(&["--profile", "runs/a b"]), 0, "Add --malloc");
+    assert!(folder.is_dir());
+    assert_eq!(said(run(&["--profile", "runs/a b"]).env("PMI_RANK", "1")), only_the_path);
+    fs::copy(&prefix.library, prefix.library.with_file_name("librdma_heap_malloc.so")).unwrap();
+    assert_eq!(said(&mut run(&["--malloc", "--profile", "runs/a b"])), only_the_path);
+    assert_says(&mut run(&["--malloc", "--profile", "bin/rdma-heap/heap"]), 0, "cannot make the folder");
+}
+
+#[test]
+fn doctor_knows_the_variables_of_profiles_and_checks() {
+    let folder = temp_dir::TempDir::new().unwrap();
+    let mut doctor = doctor(&["--size=2M"]);
+    doctor
+        .env("RDMA_HEAP_PROFILE", folder.path())
+        .env("RDMA_HEAP_PROFILE_RATE", "64k")
+        .env("RDMA_HEAP_CHECK", "1");
+    let report = report(&mut doctor);
+    for phrase in ["RDMA_HEAP_PROFILE is ", "RDMA_HEAP_PROFILE_RATE is 64 KiB", "RDMA_HEAP_CHECK is 1"] {
+        assert!(found(&report, "settings", "ok").contains(phrase), "{phrase} is not in {report}");
+    }
+    assert_eq!(found(&report, "settings", "warning"), "");
+    // It would pass for a profile of the user's program.
+    assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
+}

@@ -73,7 +73,8 @@ impl Stacks {
         let mut held = Vec::new();
         for stack in &profile.stacks {
             // A return address is just past its call, and so may be in the next line or the next function.
-            let calls = stack.addresses.iter().map(|address| address.saturating_sub(1));
+            // The profiler writes the address 1 for a stack that it could not follow.
+            let calls = stack.addresses.iter().filter(|&&address| address > 1).map(|address| address - 1);
             let places = calls.map(|call| self.place(&profile, call)).collect();
             let next = self.stacks.len();
             let index = *self.stacks.entry(places).or_insert(next);
