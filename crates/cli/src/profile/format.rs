@@ -31,6 +31,8 @@ pub(super) struct Stack {
     pub samples: u64,
     /// An estimate of all that the stack held, sampled or not.
     pub bytes: u64,
+    /// The variance of that estimate.
+    pub variance: f64,
     /// Return addresses, innermost first.
     pub addresses: Vec<u64>,
 }
@@ -110,7 +112,9 @@ fn parse(text: &[u8]) -> Result<Profile, (usize, String)> {
             return Err((number, "the stack is damaged: it holds more than any machine has".into()));
         }
         if estimate != 0 {
-            stacks.push(Stack { samples, bytes: estimate, addresses });
+            // Each sample stands for an equal part, and is uncertain as far as it might have been missed.
+            let variance = estimate as f64 * estimate.saturating_sub(bytes) as f64 / samples as f64;
+            stacks.push(Stack { samples, bytes: estimate, variance, addresses });
         }
     }
     if sampled != total {

@@ -76,7 +76,8 @@ pub(super) fn demangled(symbol: &str) -> String {
 /// Whether this is a part of the allocator, and so is everything that was inlined into it.
 pub(super) fn is_allocator(function: &str, library: &str) -> bool {
     let name = function.trim_start_matches(['<', '&', '_']).trim_start_matches("rustc::__");
-    let starts = ["rdma_heap::", "rdma_heap_", "operator new"];
+    // The last is UCX's pools, which grow for whoever takes an element.
+    let starts = ["rdma_heap::", "rdma_heap_", "operator new", "ucs_mpool_"];
     let shims = ["rust_alloc", "rust_alloc_zeroed", "rust_realloc"];
     let is_users_crate = name.starts_with("rdma_heap_") && name.contains("::");
     library.starts_with("librdma_heap")

@@ -34,6 +34,7 @@ pub(super) struct Held {
     /// The key of the stack in `Named`.
     pub stack: usize,
     pub bytes: u64,
+    pub variance: f64,
     pub samples: u64,
 }
 
@@ -78,7 +79,8 @@ impl Stacks {
             let places = calls.map(|call| self.place(&profile, call)).collect();
             let next = self.stacks.len();
             let index = *self.stacks.entry(places).or_insert(next);
-            held.push(Held { stack: index, bytes: stack.bytes, samples: stack.samples });
+            let &format::Stack { bytes, variance, samples, .. } = stack;
+            held.push(Held { stack: index, bytes, variance, samples });
         }
         let program = file_name(profile.program().unwrap_or(Path::new("")));
         let (stack_end, rate) = (profile.stack_end(), profile.rate);

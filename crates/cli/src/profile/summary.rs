@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::choose::{Moment, programs};
 use super::names::printable;
-use super::stacks::{Frame, Named, Process};
+use super::stacks::{Frame, Held, Named, Process};
 
 #[derive(Serialize)]
 pub(super) struct Summary {
@@ -44,6 +44,8 @@ pub(super) struct Spread {
     pub min: u64,
     pub mean: u64,
     pub max: u64,
+    /// The standard error of `max`.
+    pub max_error: u64,
     max_rank: Option<u32>,
     /// An index into `processes`.
     pub max_process: usize,
@@ -71,28 +73,49 @@ pub(super) struct Caller {
     pub is_named: bool,
 }
 
+/// What one function holds in one process.
+#[derive(Clone, Copy, Default)]
+struct Part {
+    bytes: u64,
+    variance: f64,
+    largest_bytes: u64,
+    largest_stack: usize,
+}
+
 #[derive(Default)]
 struct Tally {
     samples: u64,
-    /// By the index of the process: its bytes, and the bytes and index of its largest stack.
-    held: BTreeMap<usize, (u64, (u64, usize))>,
+    /// By the index of the process.
+    parts: BTreeMap<usize, Part>,
 }
 
 impl Tally {
-    fn add(&mut self, process: usize, held: &super::stacks::Held) {
-        let (bytes, largest) = self.held.entry(process).or_default();
-        *bytes += held.bytes;
-        *largest = (held.bytes, held.stack).max(*largest);
+    fn add(&mut self, process: usize, held: &Held) {
+        let part = self.parts.entry(process).or_default();
+        part.bytes += held.bytes;
+        part.variance += held.variance;
+        if held.bytes > part.largest_bytes {
+            (part.largest_bytes, part.largest_stack) = (held.bytes, held.stack);
+        }
         self.samples = self.samples.saturating_add(held.samples);
     }
 
     fn spread(&self, processes: &[Process]) -> Spread {
-        let each = || self.held.iter().map(|(&process, &(bytes, _))| (bytes, Reverse(process)));
-        let bytes = each().fold(0, |sum: u64, (bytes, _)| sum.saturating_add(bytes));
-        let (max, Reverse(max_process)) = each().max().unwrap_or_default();
-        let min = each().min().filter(|_| self.held.len() == processes.len()).unwrap_or_default().0;
-        let (mean, max_rank) = (bytes / processes.len() as u64, processes[max_process].rank);
-        Spread { bytes, samples: self.samples, min, mean, max, max_rank, max_process }
+        let each = || self.parts.values().map(|part| part.bytes);
+        let bytes = each().fold(0, u64::saturating_add);
+        let is_in_all = self.parts.len() == processes.len();
+        let greatest = self.parts.iter().min_by_key(|(_, part)| Reverse(part.bytes));
+        let (max_process, max) = greatest.map(|(&process, &part)| (process, part)).unwrap_or_default();
+        Spread {
+            bytes,
+            samples: self.samples,
+            min: each().min().filter(|_| is_in_all).unwrap_or(0),
+            mean: bytes / processes.len() as u64,
+            max: max.bytes,
+            max_error: max.variance.sqrt() as u64,
+            max_rank: processes[max_process].rank,
+            max_process,
+        }
     }
 }
 
@@ -120,7 +143,7 @@ impl Summary {
         let mut functions = Vec::new();
         for ((function, library, in_unnamed_callee), tally) in tallies {
             let spread = tally.spread(processes);
-            let (_, (_, largest)) = tally.held[&spread.max_process];
+            let largest = tally.parts[&spread.max_process].largest_stack;
             functions.push(Function {
                 function: function.clone(),
                 library: library.clone(),

@@ -9,8 +9,6 @@ use super::summary::{Caller, Function, Spread, Summary};
 /// Templates make names that fill many lines. The JSON has them whole.
 const LONGEST_NAME: usize = 100;
 const MOST_CALLERS: usize = 16;
-/// An estimate from this many samples has a standard error of a tenth.
-const ENOUGH_SAMPLES: u64 = 100;
 
 pub(super) fn text(summary: &Summary, top: usize) -> String {
     let mut lines = vec![format!("{BOLD}{}{BOLD:#}", summary.title())];
@@ -29,6 +27,9 @@ pub(super) fn text(summary: &Summary, top: usize) -> String {
             "* Held by unnamed code that this function called. The library's debug symbols would name it."
                 .into(),
         );
+    }
+    if shown.iter().any(|function| !function.in_unnamed_callee && !function.stack[0].is_named) {
+        lines.push("FILE+0xADDRESS is code with no name. The file's debug symbols would name it.".into());
     }
     lines.push(sampling(summary));
     lines.extend(summary.notes.iter().cloned());
@@ -59,16 +60,19 @@ fn table(summary: &Summary, shown: &[Function]) -> Vec<String> {
     let is_one = summary.processes.len() == 1;
     let percent = |share: f64| format!("{:.1}%", share * 100.0);
     let row = |spread: &Spread, share: f64, library: &str, name: String| {
+        let error = format!("±{:.0}%", spread.max_error as f64 * 100.0 / spread.max as f64);
         let mut cells = match is_one {
-            true => vec![size(spread.bytes)],
-            false => vec![size(spread.min), size(spread.mean), size(spread.max), holder(summary, spread)],
+            true => vec![size(spread.bytes), error],
+            false => {
+                vec![size(spread.min), size(spread.mean), size(spread.max), error, holder(summary, spread)]
+            }
         };
         cells.extend([percent(share), library.into(), name]);
         cells
     };
     let headings: &[&str] = match is_one {
-        true => &["held"],
-        false => &["min", "mean", "max", if summary.is_job { "on rank" } else { "in" }],
+        true => &["held", "error"],
+        false => &["min", "mean", "max", "error", if summary.is_job { "on rank" } else { "in" }],
     };
     let mut rows = vec![Vec::from_iter(
         [headings, &["share", "library", "function"]].concat().into_iter().map(String::from),
@@ -124,12 +128,10 @@ fn sampling(summary: &Summary) -> String {
     if rate <= 1 {
         return "Every block was counted.".into();
     }
-    let is_rough = samples < ENOUGH_SAMPLES * summary.processes.len() as u64;
     format!(
-        "Estimated from {}, one for about every {}.{}",
+        "Estimated from {}, one in about every {}. A smaller RDMA_HEAP_PROFILE_RATE narrows the error.",
         counted(samples as usize, "sample"),
-        Size(rate as usize),
-        if is_rough { " A smaller RDMA_HEAP_PROFILE_RATE takes more." } else { "" }
+        Size(rate as usize)
     )
 }
 

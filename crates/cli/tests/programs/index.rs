@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::hint::black_box;
 
 #[global_allocator]
-static HEAP: rdma_heap::RdmaHeap = rdma_heap::RdmaHeap;
+static HEAP: rdma_heap::RdmaHeap = rdma_heap::RdmaHeap::new();
 
 struct Index(HashMap<u32, u64>);
 
