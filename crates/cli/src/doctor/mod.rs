@@ -84,13 +84,15 @@ pub(crate) fn run(options: &Options) -> ExitCode {
 fn examine(options: &Options) -> Report {
     // SAFETY: no other thread has been started.
     unsafe { settings::apply_flags(options) };
+    // SAFETY: this is still the only thread.
+    let profiles = unsafe { settings::take_profile_folder() };
     system::hush_notices();
 
     let (mut checks, routes) = devices::check(options);
     checks.extend(software::fork());
     checks.extend([memory::memlock(routes.len()), memory::huge_pages(), cgroup::check()]);
     let trial = heap::Trial::run(options, &routes);
-    checks.extend(settings::check(options));
+    checks.extend(settings::check(options, profiles.as_deref()));
     checks.extend(trial.findings);
     checks.extend([software::userfaultfd(), software::mpi(), software::libfabric(!routes.is_empty())]);
 

@@ -1,6 +1,7 @@
 //! The `RDMA_HEAP_*` variables: those in force, those refused, and those that nothing reads.
 
 use std::env;
+use std::ffi::{OsStr, OsString};
 
 use rdma_heap::internal::survey::{self, DEVICE_VARIABLE};
 use rdma_heap::internal::{self, VARIABLES, switch, system};
@@ -9,6 +10,7 @@ use super::Options;
 use super::finding::{Finding, Status};
 
 const PREFIX: &str = "RDMA_HEAP_";
+const PROFILE_VARIABLE: &str = "RDMA_HEAP_PROFILE";
 /// The switches that only the MPI library reads.
 const MPI_SWITCHES: [&str; 2] = ["RDMA_HEAP_VIEWS", "RDMA_HEAP_WINDOWS"];
 
@@ -29,9 +31,20 @@ pub(super) unsafe fn apply_flags(options: &Options) {
     size.into_iter().chain(pages).for_each(|(name, value)| unsafe { env::set_var(name, value) });
 }
 
+/// Takes the variable out of the environment, or this process's profile would land among the program's.
+///
+/// # Safety
+/// There is no other thread.
+pub(super) unsafe fn take_profile_folder() -> Option<OsString> {
+    let folder = env::var_os(PROFILE_VARIABLE).filter(|folder| !folder.is_empty());
+    // SAFETY: with no other thread, nothing reads the environment meanwhile.
+    unsafe { env::remove_var(PROFILE_VARIABLE) };
+    folder
+}
+
 /// Call this once the first region has been made, since placing it is part of honouring them.
-pub(super) fn check(options: &Options) -> Vec<Finding> {
-    let mut findings = vec![in_force(options)];
+pub(super) fn check(options: &Options, profiles: Option<&OsStr>) -> Vec<Finding> {
+    let mut findings = vec![in_force(options, profiles)];
     let refused = system::setting_notices().into_iter().filter(|notice| why_initial_failed(notice).is_none());
     findings.extend(refused.map(|notice| Finding::new("settings", Status::Problem, notice)));
 
@@ -49,7 +62,7 @@ pub(super) fn check(options: &Options) -> Vec<Finding> {
     findings
 }
 
-fn in_force(options: &Options) -> Finding {
+fn in_force(options: &Options, profiles: Option<&OsStr>) -> Finding {
     let settings = internal::settings().unwrap_or_default();
     let is_set = |name| env::var_os(name).is_some_and(|value| !value.is_empty());
     let mut lines = Vec::new();
@@ -69,6 +82,7 @@ fn in_force(options: &Options) -> Finding {
         let on = env::var(name).ok().and_then(|value| switch(value.trim()));
         lines.extend(on.map(|on| format!("{name} is {}", u8::from(on))));
     }
+    lines.extend(profiles.map(|folder| format!("{PROFILE_VARIABLE} is {folder:?}")));
     lines.extend(survey::named_device().map(|name| format!("{DEVICE_VARIABLE} is {name:?}")));
     let summary = if lines.is_empty() { "the defaults" } else { "the defaults, and as understood:" };
     lines.into_iter().fold(Finding::new("settings", Status::Ok, summary), Finding::detail)

@@ -4,15 +4,16 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
-use inferno::flamegraph::color::{BackgroundColor, Color, PaletteMap};
-use inferno::flamegraph::{self, TextTruncateDirection};
+use inferno::flamegraph::color::{BackgroundColor, Color, PaletteMap, StrokeColor};
+use inferno::flamegraph::{self, Direction, TextTruncateDirection};
 
 use super::names::printable;
 use super::stacks::{Frame, Named, Process};
 use super::summary::Summary;
 use super::table::size;
 
-/// Light enough for black text. They go to the libraries in the order in which the largest stacks meet them.
+/// Light enough for black text. They go to the libraries in the order in which the largest stacks meet
+/// them, and the rest are grey.
 const COLOURS: [[u8; 3]; 8] = [
     [255, 190, 120],
     [160, 200, 240],
@@ -23,6 +24,7 @@ const COLOURS: [[u8; 3]; 8] = [
     [150, 220, 215],
     [210, 195, 170],
 ];
+const WHITE: Color = Color::new(255, 255, 255);
 const GREY: Color = Color::new(220, 220, 220);
 
 pub(super) fn write(
@@ -50,8 +52,12 @@ pub(super) fn write(
     palette.insert("", GREY);
     for (stack, bytes) in stacks {
         let mut labels = Vec::new();
-        for frame in named[&stack].iter().rev() {
-            let next = Color::from(COLOURS[colours.len() % COLOURS.len()]);
+        let frames = &named[&stack];
+        // What called `main` is the same in every program.
+        let end =
+            frames.iter().rposition(|frame| frame.function == "main").map_or(frames.len(), |main| main + 1);
+        for frame in frames[..end].iter().rev() {
+            let next = COLOURS.get(colours.len()).map_or(GREY, |&colour| colour.into());
             let label = label(frame);
             palette.insert(&label, *colours.entry(&frame.library).or_insert(next));
             labels.push(label);
@@ -63,11 +69,18 @@ pub(super) fn write(
     let together = if processes.len() > 1 { " together" } else { "" };
     options.title = format!("{}: {}{together}", summary.title(), size(summary.total.bytes));
     options.subtitle = Some(
-        "Width is memory held. Each function stands on its caller, and each library has a colour.".into(),
+        "Width is memory held. Each function hangs below its caller, and colours tell libraries apart."
+            .into(),
     );
+    // Upright, one thin and deep stack would push the wide ones off the first screen.
+    options.direction = Direction::Inverted;
+    // The default is too narrow for common fixed-width fonts, and labels would run into their neighbours.
+    options.font_width = 0.62;
+    options.stroke_color = StrokeColor::Color(WHITE);
+    options.min_width = 0.1;
     options.count_name = "bytes".into();
     options.palette_map = Some(&mut palette);
-    options.bgcolors = Some(BackgroundColor::Flat(Color::new(255, 255, 255)));
+    options.bgcolors = Some(BackgroundColor::Flat(WHITE));
     options.text_truncate_direction = TextTruncateDirection::Right;
     let mut svg = Vec::new();
     flamegraph::from_lines(&mut options, lines.iter().map(String::as_str), &mut svg)

@@ -80,6 +80,12 @@ fn parse(text: &[u8]) -> Result<Profile, (usize, String)> {
     };
 
     let (first, line) = lines.next().ok_or((1, "the file is empty".into()))?;
+    if line.contains(&b'\r') && line.starts_with(b"heap profile:") {
+        return Err((
+            first,
+            "the lines end in carriage returns alone. Save the file with Unix line ends".into(),
+        ));
+    }
     let (total, rate) = header(line).ok_or_else(|| {
         (first, format!("this is not a sampled heap profile: it begins {}, not \"{HEADER}\"", quote(line)))
     })?;

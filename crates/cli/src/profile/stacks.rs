@@ -188,5 +188,8 @@ fn from_the_holder<'a>(frames: impl Iterator<Item = &'a Rc<Frame>>) -> Vec<Rc<Fr
         })];
     }
     let holder = frames.iter().position(|frame| !frame.is_passed_over).unwrap_or(frames.len() - 1);
-    frames.split_off(holder)
+    frames.drain(..holder);
+    // Further out, one call into the standard library or the heap's can be dozens of frames. The first stands for all.
+    let runs = frames.chunk_by(|inner, outer| inner.is_passed_over && outer.is_passed_over);
+    runs.filter_map(<[_]>::last).cloned().collect()
 }
