@@ -28,13 +28,13 @@ use self::summary::Summary;
 const EXAMPLES: &str = "\
 Examples:
   mpiexec -n 64 rdma-heap run --malloc --profile heap ./solver
-  rdma-heap profile heap                            who held the memory at the peak, and on which rank?
+  rdma-heap profile heap                            who held the most, and on which rank?
   rdma-heap profile heap --at exit                  what was never freed?
   rdma-heap profile heap --rank 3 --svg rank3.svg   one rank, with a flame graph
 
 Run it where the program and its libraries are, since the names come from those files.
 
-Exit status: 0; or 1 if the profiles cannot be read or the graph cannot be written, 2 for a bad flag.";
+Exit status: 0; or 1 if a file cannot be read or written, 2 for a bad flag.";
 
 /// Show which functions held the memory, from the files of `run --profile`
 #[derive(clap::Args)]
