@@ -80,19 +80,21 @@ impl Cache {
 
 /// Checks that the blocks from 1 to `count` each end in one place. `owner` returns those that it is left with.
 fn beside_a_sweep(count: usize, owner: fn(&Cache) -> Vec<Option<usize>>) {
-    for is_diverted in [false, true] {
-        loom::model(move || {
-            let cache = Cache::stocked(is_diverted);
-            let theirs = cache.clone();
-            let sweeper = spawn(move || theirs.sweep());
-            let mut seen = Vec::from_iter(owner(&cache).into_iter().flatten());
-            sweeper.join().unwrap();
-            cache.sweep();
-            seen.extend(cache.pool.lock().iter());
-            seen.sort();
-            assert_eq!(seen, Vec::from_iter(1..=count));
-        });
-    }
+    sweep_beside(false, count, owner);
+}
+
+fn sweep_beside(is_diverted: bool, count: usize, owner: fn(&Cache) -> Vec<Option<usize>>) {
+    loom::model(move || {
+        let cache = Cache::stocked(is_diverted);
+        let theirs = cache.clone();
+        let sweeper = spawn(move || theirs.sweep());
+        let mut seen = Vec::from_iter(owner(&cache).into_iter().flatten());
+        sweeper.join().unwrap();
+        cache.sweep();
+        seen.extend(cache.pool.lock().iter());
+        seen.sort();
+        assert_eq!(seen, Vec::from_iter(1..=count));
+    });
 }
 
 #[test]
@@ -112,4 +114,9 @@ fn the_slow_path_and_the_sweeper_take_turns() {
         cache.stock(&cache.enter(), &[3]);
         vec![cache.pop()]
     });
+}
+
+#[test]
+fn a_diverted_pop_and_the_sweeper_never_get_the_same_block() {
+    sweep_beside(true, 2, |cache| vec![cache.pop(), cache.pop()]);
 }

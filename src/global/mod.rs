@@ -91,7 +91,7 @@ pub(crate) unsafe fn free(block: *mut u8, layout: Layout) {
 pub(crate) unsafe fn free_small(block: usize, class: Class) {
     let stacks = threads::stacks();
     // SAFETY: they are this thread's stacks, or ones that are never opened.
-    if !(watched::may_cache(block, stacks.tag.get()) && unsafe { stacks.push(class, block) }) {
+    if !watched::push_if_cacheable(block, stacks.tag.get(), || unsafe { stacks.push(class, block) }) {
         // SAFETY: the stack did not take the block, so it is still ours to give.
         unsafe { free_small_slowly(block, class) };
     }

@@ -34,6 +34,11 @@ pub(super) const FIRST_SLOT: [usize; CLASSES + 1] = {
     first
 };
 
+/// First in a branch, it has the compiler put that branch out of the fast path's way.
+#[cold]
+#[inline]
+pub(super) fn rarely() {}
+
 /// Closed and empty when zeroed. Tops, floors and ceilings are numbers of slots.
 #[repr(C)]
 pub(super) struct Stacks {
@@ -69,17 +74,19 @@ impl Stacks {
         let top = self.tops[class.index()].get();
         self.tops[class.index()].set(top.wrapping_sub(1));
         barrier::light();
-        if top <= !self.inverted_floors[class.index()].get() && !self.passes_diverted(class, top, size) {
-            // Release: a sweeper that reads this sees the block of the last push.
-            self.tops[class.index()].publish(top);
-            return None;
+        if top <= !self.inverted_floors[class.index()].get() {
+            rarely();
+            if !self.passes_diverted(class, top, size) {
+                // Release: a sweeper that reads this sees the block of the last push.
+                self.tops[class.index()].publish(top);
+                return None;
+            }
         }
         // SAFETY: the top is above the floor, and its owner never takes it past the class's last slot.
         Some(unsafe { self.slots.get_unchecked((top - 1) as usize) }.get())
     }
 
     /// A second chance for a `pop` that has failed, which counts `size` down unless that would reach zero.
-    #[cold]
     #[inline(always)]
     fn passes_diverted(&self, class: Class, top: u32, size: usize) -> bool {
         if top <= !self.diverted_floors[class.index()].get() {

@@ -94,6 +94,7 @@ impl Small {
         // SAFETY: the slab map is on, so the place was found.
         let stacks = unsafe { threads::static_stacks() };
         // SAFETY: they are this thread's stacks, or ones that are never opened.
-        watched::may_cache(self.address, stacks.tag.get()) && unsafe { stacks.push(self.class, self.address) }
+        let push = || unsafe { stacks.push(self.class, self.address) };
+        watched::push_if_cacheable(self.address, stacks.tag.get(), push)
     }
 }

@@ -8,22 +8,23 @@
 use std::alloc::Layout;
 use std::ptr::NonNull;
 
+use super::stacks::rarely;
 use super::{Global, Threads};
 use crate::os::memory;
 use crate::pool::{self, Class, Fit, Shape};
 use crate::space::Failure;
 use crate::watch::{self, Mode, QUARANTINE, sampler};
 
-/// Whether a freed block may go straight into a cache. It is [`pool::may_cache`], with a second chance for a
-/// block whose grain is detoured only since samples are beside it.
+/// Calls `push` if [`pool::may_cache`], or if the block's grain is detoured only since samples are beside it.
+/// Returns whether that took the block. Each case has its own call, which keeps the first a straight line.
 #[inline(always)]
-pub(super) fn may_cache(block: usize, tag: u8) -> bool {
-    #[cold]
-    #[inline(always)]
-    fn is_only_beside_samples(block: usize, tag: u8) -> bool {
-        pool::may_cache_after_detour(block, tag) && !watch::may_be_sampled(block)
+pub(super) fn push_if_cacheable(block: usize, tag: u8, push: impl FnOnce() -> bool) -> bool {
+    if pool::may_cache(block, tag) {
+        push()
+    } else {
+        rarely();
+        pool::may_cache_after_detour(block, tag) && !watch::may_be_sampled(block) && push()
     }
-    pool::may_cache(block, tag) || is_only_beside_samples(block, tag)
 }
 
 impl Global {

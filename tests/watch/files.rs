@@ -1,7 +1,6 @@
 //! Where profiles go, and what happens when they cannot.
 
 use std::fs;
-use std::path::Path;
 
 use rdma_heap::ErrorKind;
 
@@ -82,11 +81,11 @@ fn a_folder_that_cannot_be_made_gets_one_line() {
 #[test]
 fn a_file_that_does_not_fit_gets_one_line_and_leaves_nothing() {
     let folder = folder();
+    let small = libc::rlimit { rlim_cur: 500, rlim_max: 500 };
     // SAFETY: reads one `rlimit`.
-    let limit =
-        || _ = unsafe { libc::setrlimit(libc::RLIMIT_FSIZE, &libc::rlimit { rlim_cur: 500, rlim_max: 500 }) };
+    let limit = move || _ = unsafe { libc::setrlimit(libc::RLIMIT_FSIZE, &small) };
     profiled().before(limit).run_saying(&["cannot write the heap profile", "too large"], || ());
-    assert_eq!(fs::read_dir(Path::new(&folder)).unwrap().count(), 0);
+    assert_eq!(fs::read_dir(folder).unwrap().count(), 0);
 }
 
 #[test]
