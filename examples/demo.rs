@@ -6,8 +6,8 @@ mod support;
 
 use std::process::ExitCode;
 
+use rdma_heap::Size;
 use rdma_heap::ibverbs::QueuePairExt;
-use rdma_heap::internal::Size;
 use rdma_heap::{Attachment, RdmaHeap};
 use support::{Link, Peer, Port, Result, is_pattern, pattern};
 

@@ -9,8 +9,8 @@ mod support;
 use std::process::ExitCode;
 use std::sync::atomic::Ordering::SeqCst;
 
+use rdma_heap::Size;
 use rdma_heap::ibverbs::QueuePairExt;
-use rdma_heap::internal::Size;
 use rdma_heap::{Access, Arena, Descriptor, ExposedBuffer, RdmaHeap};
 use support::{Peer, Port, is_pattern, or_exit, pattern};
 

@@ -108,7 +108,10 @@ unsafe impl GlobalAlloc for RdmaHeap {
         // SAFETY: the caller promises that this is a layout, and its size not zero.
         let new = unsafe { Layout::from_size_align_unchecked(size, old.align()) };
         let moved = match (Class::of(old.size(), old.align()), Class::of(size, old.align())) {
-            (from, to @ Some(_)) if from == to => block,
+            (from, to @ Some(_)) if from == to => {
+                crate::watch::expect_live(block.addr());
+                block
+            }
             // SAFETY: as above.
             (_, Some(_)) => unsafe { self.alloc(new) },
             // SAFETY: the caller's promise.

@@ -33,6 +33,8 @@
 //! | Send memory that is not the heap's | [`RegistrationCache`] |
 //! | See where memory went, and give it back | [`stats()`], [`trim`], [`should_move`] |
 //! | See who holds the memory | [`write_profile`] |
+//! | List the machine's NICs, and choose a port and a GID | [`survey`] |
+//! | Allocate and free by bare pointer | [`raw`] |
 //!
 //! The manual is in the `docs` folder of the source. The crate has run on Soft-RoCE, and not yet on a
 //! hardware NIC.
@@ -66,7 +68,9 @@ mod upkeep;
 
 mod api;
 mod heap;
+pub mod raw;
 mod start;
+pub mod survey;
 
 pub use api::{
     at_offset, attach, attach_exposed, attach_lazily, base, check_settings, measure_stats, offset_of,
@@ -89,6 +93,7 @@ pub use gauge::Usage;
 pub use grant::{Grant, GrantError, Grantable};
 pub use heap::RdmaHeap;
 pub use settings::{Pages, Settings};
+pub use size::Size;
 pub use stats::{DeviceStats, Stats};
 
 #[cfg(feature = "cuda")]

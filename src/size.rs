@@ -7,11 +7,18 @@ pub(crate) const MIB: usize = 1 << 20;
 pub(crate) const GIB: usize = 1 << 30;
 
 /// A number of bytes, which prints as `64 MiB`, `1.5 GiB` or `8000 bytes`. Never allocates.
+///
+/// ```
+/// use rdma_heap::Size;
+///
+/// assert_eq!(Size::parse("1.5G"), Ok(Size(3 << 29)));
+/// assert_eq!(Size(64 << 20).to_string(), "64 MiB");
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Size(pub usize);
 
 impl Size {
-    /// Reads `2097152`, `2M`, `2mb`, `2Mi`, `2 MiB` or `1.5G`.
+    /// Reads `2097152`, `2M`, `2mb`, `2Mi`, `2 MiB` or `1.5G`, as the heap's variables do. Every unit is binary.
     ///
     /// # Errors
     /// What is wrong with the text, as words that can follow it.

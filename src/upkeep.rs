@@ -71,8 +71,8 @@ pub(crate) fn trim(global: &'static Global) {
     if attach::is_in_device() {
         return;
     }
-    arena::empty_all_caches();
-    global.sweep();
+    arena::give_up_freed_blocks();
+    global.give_up_freed_blocks();
     attach::withdraw(Cause::Trim);
     global.tables.zones.all().for_each(|zone| _ = zone.release(Urgency::All));
 }

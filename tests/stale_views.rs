@@ -6,7 +6,9 @@
 use std::alloc::Layout;
 use std::ops::Range;
 
-use rdma_heap::internal::{raw, views};
+use rdma_heap::internal::blocks;
+use rdma_heap::internal::views;
+use rdma_heap::raw;
 use rdma_heap::testing::TestDevice;
 use rdma_heap::{Access, Arena};
 
@@ -19,7 +21,7 @@ fn no_held_key_is_stale_for_a_live_block() {
         seed = seed.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
         (seed >> 33) as usize % bound
     };
-    let arena = raw::exposed_lazily(Arena::builder().reserve(4 * MIB).limit(usize::MAX)).build().unwrap();
+    let arena = blocks::exposed_lazily(Arena::builder().reserve(4 * MIB).limit(usize::MAX)).build().unwrap();
     // SAFETY: the device has no peers.
     let nics = [unsafe { views::attach_lazily(TestDevice::new(), Access::REMOTE_READ) }.unwrap()];
     let (mut blocks, mut held) =

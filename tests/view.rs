@@ -62,7 +62,7 @@ fn each_device_shows_what_it_pins_in_the_table_and_in_json() {
     let _nic = rdma_heap::attach(TestDevice::new()).unwrap();
     let stats = rdma_heap::stats();
     let device = &stats.devices[0];
-    let pinned = rdma_heap::internal::Size(device.registered.current);
+    let pinned = rdma_heap::Size(device.registered.current);
     assert!(pinned.0 >= 2 * MIB);
     assert!(row(&stats.to_string(), &device.name).starts_with(&format!("{} {pinned} ", device.name)));
     assert_eq!(serde_json::to_value(&stats).unwrap()["devices"][0]["registered"]["current"], pinned.0);

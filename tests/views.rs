@@ -3,7 +3,8 @@
 use std::alloc::Layout;
 
 use rdma_heap::Access;
-use rdma_heap::internal::{raw, views};
+use rdma_heap::internal::views;
+use rdma_heap::raw;
 use rdma_heap::testing::TestDevice;
 
 const MIB: usize = 1 << 20;

@@ -9,7 +9,7 @@ use ibverbs::{
     ibv_wc_status as status,
 };
 use rdma_heap::ibverbs::{Domain, QueuePairExt};
-use rdma_heap::internal::survey::{self, Route};
+use rdma_heap::survey::{self, Route};
 use rdma_heap::{Descriptor, Sink, Source, Verbs};
 
 use super::{PATIENCE, Peer, Result, give_up};

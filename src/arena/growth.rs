@@ -125,8 +125,8 @@ impl Store {
     fn shed(&self, layout: Layout, is_shortage: bool, effort: Effort) -> bool {
         let may_deregister = effort != Effort::NoDevice && !attach::is_in_device();
         if is_shortage {
-            list::empty_all_caches();
-            self.global.sweep();
+            list::give_up_freed_blocks();
+            self.global.give_up_freed_blocks();
             if may_deregister {
                 attach::withdraw(Cause::Trim);
             }

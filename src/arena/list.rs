@@ -7,6 +7,7 @@ use super::store::Store;
 use crate::attach::{self, Keeper};
 use crate::os::Lock;
 use crate::os::fork::{self, Phase};
+use crate::watch::Mode;
 
 struct List {
     /// In order of their numbers.
@@ -19,7 +20,7 @@ static LIST: Lock<List> = Lock::new(List { arenas: Vec::new(), next_number: 0 })
 pub(super) fn insert(store: Arc<Store>) {
     fork::watch(fork::Layer::Arenas, hold_list);
     fork::watch(fork::Layer::ArenaPools, hold_pools);
-    attach::on_shortage(Keeper::Arenas, empty_all_caches);
+    attach::on_shortage(Keeper::Arenas, give_up_freed_blocks);
     let mut list = LIST.lock();
     let number = list.next_number;
     list.next_number += 1;
@@ -37,16 +38,29 @@ pub(super) fn remove(store: &Store) {
 /// Empties the arenas' caches, and lets their zones drain. It does not allocate, and an arena that has been
 /// idle since the last call costs two loads.
 pub(crate) fn empty_all_caches() {
+    for_each_chosen(Store::needs_upkeep, Store::upkeep);
+}
+
+/// For when memory is short: as [`empty_all_caches`], after emptying the checked mode's quarantines.
+pub(crate) fn give_up_freed_blocks() {
+    if Mode::Checking.is_on() {
+        for_each_chosen(|_| true, |store| store.release_quarantined(0));
+    }
+    empty_all_caches();
+}
+
+/// Calls `each` with the list unlocked.
+fn for_each_chosen(is_chosen: fn(&Store) -> bool, each: fn(&Store)) {
     let mut next_number = 0;
     loop {
         let list = LIST.lock();
         let from = list.arenas.partition_point(|(number, _)| *number < next_number);
-        let Some((number, store)) = list.arenas[from..].iter().find(|it| it.1.needs_upkeep()).cloned() else {
+        let Some((number, store)) = list.arenas[from..].iter().find(|it| is_chosen(&it.1)).cloned() else {
             return;
         };
         drop(list);
         next_number = number + 1;
-        store.upkeep();
+        each(&store);
     }
 }
 

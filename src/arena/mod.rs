@@ -36,7 +36,7 @@ pub(crate) use block::Block;
 pub use buffer::Buffer;
 pub use builder::ArenaBuilder;
 pub use exposed::ExposedBuffer;
-pub(crate) use list::{all_stats, empty_all_caches};
+pub(crate) use list::{all_stats, empty_all_caches, give_up_freed_blocks};
 pub use shared::SharedBuffer;
 pub use stats::ArenaStats;
 #[cfg(feature = "bytemuck")]

@@ -8,6 +8,7 @@ mod detach;
 pub(crate) mod exact;
 mod handle;
 mod library;
+mod own_request;
 pub(crate) mod prefault;
 mod refusal;
 mod registrar;
@@ -44,7 +45,7 @@ use crate::os::{Essential, SparseRef};
 use crate::pool::State;
 use crate::space::GRAIN;
 use handle::Handle;
-pub(crate) use registrar::is_registering;
+pub(crate) use own_request::{is_own_request, nest_own_request};
 pub(crate) use revoke::KEYS_LINGER;
 use slot::Slot;
 

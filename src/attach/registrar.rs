@@ -1,12 +1,12 @@
 //! One device, and every call to it: pinning first, counting, and explaining a refusal.
 
-use std::cell::Cell;
 use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
+use super::own_request::OwnRequests;
 use super::refusal;
 use crate::device::{Access, Device, Limits};
 use crate::error::{Error, ErrorKind};
@@ -46,6 +46,7 @@ pub(crate) struct Registrar<D: Device> {
     tables: &'static Tables,
     /// The threads that are in the device's `register`.
     registering: AtomicUsize,
+    own_requests: OwnRequests,
     process: Process,
 }
 
@@ -54,7 +55,17 @@ impl<D: Device> Registrar<D> {
         let (name, limits) = (device.name().into(), device.limits());
         let (device, counters, process) = (ManuallyDrop::new(device), Arc::default(), Process::current());
         let (open_to_peers, registering) = (0.into(), 0.into());
-        Arc::new(Self { device, name, limits, counters, open_to_peers, tables, registering, process })
+        Arc::new(Self {
+            device,
+            name,
+            limits,
+            counters,
+            open_to_peers,
+            tables,
+            registering,
+            own_requests: OwnRequests::find(),
+            process,
+        })
     }
 
     pub(crate) fn device(&self) -> &D {
@@ -127,7 +138,7 @@ impl<D: Device> Registrar<D> {
         let (_essential, _no_fork) = (Essential::begin(), NoFork::new());
         let shows_children = pin.as_ref().is_none_or(|pin| pin.zone().lock().shows_children_its_pages());
         let unwritten = mappings::Unwritten::around(&range);
-        let registering = Registering::begin(&self.registering);
+        let registering = Registering::begin(&self.registering, self.own_requests);
         // SAFETY: the caller answers for the range and the rights, and the pin keeps heap pages in place.
         let registered =
             unsafe { self.device.register(NonNull::slice_from_raw_parts(start, range.len()), access) };
@@ -155,28 +166,19 @@ impl<D: Device> Registrar<D> {
 }
 
 /// Counts a thread for as long as it lives, even if the device panics.
-struct Registering<'a>(&'a AtomicUsize);
-
-thread_local! {
-    static DEPTH: Cell<usize> = const { Cell::new(0) };
-}
-
-/// Whether this thread is inside a device's `register`, for the heap, the cache or a grant.
-pub(crate) fn is_registering() -> bool {
-    DEPTH.get() != 0
-}
+struct Registering<'a>(&'a AtomicUsize, OwnRequests);
 
 impl<'a> Registering<'a> {
-    fn begin(count: &'a AtomicUsize) -> Self {
+    fn begin(count: &'a AtomicUsize, own_requests: OwnRequests) -> Self {
         count.fetch_add(1, Relaxed);
-        DEPTH.set(DEPTH.get() + 1);
-        Self(count)
+        own_requests.nest(1);
+        Self(count, own_requests)
     }
 }
 
 impl Drop for Registering<'_> {
     fn drop(&mut self) {
-        DEPTH.set(DEPTH.get() - 1);
+        self.1.nest(-1);
         self.0.fetch_sub(1, Relaxed);
     }
 }

@@ -210,7 +210,7 @@ pub(crate) fn make_room(global: &'static Global) -> bool {
     }
     let ended = TOTALS.ended.load(Relaxed);
     KEEPERS.iter().filter_map(OnceLock::get).for_each(|let_go| let_go());
-    global.sweep();
+    global.give_up_freed_blocks();
     withdraw(Cause::Shortage);
     TOTALS.ended.load(Relaxed) != ended
 }

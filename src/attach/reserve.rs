@@ -10,7 +10,7 @@ use crate::device::Device;
 use crate::error::{Error, ErrorKind};
 use crate::os::Essential;
 use crate::os::fork::{NoFork, Process};
-use crate::pool::{Fit, Want};
+use crate::pool::{Fit, Want, Zone};
 use crate::size::{MIB, Size};
 use crate::space::GRAIN;
 
@@ -32,7 +32,10 @@ impl<D: Device> KeyTable<D> {
         // The reserve is in the main home, and must serve every thread.
         global.use_main_home_only();
         // Free blocks in the slabs that there are will be used before the reserve is.
-        let is_all_registered = self.register_what_is_in_use(bytes.max(LEAST_IN_USE))?;
+        let mut is_all_registered = true;
+        for zone in global.zones() {
+            is_all_registered &= self.register_what_is_in_use(zone, bytes.max(LEAST_IN_USE))?;
+        }
         if bytes == 0 {
             return Ok(());
         }
@@ -66,10 +69,9 @@ impl<D: Device> KeyTable<D> {
         Ok(())
     }
 
-    /// Registers the global pool's grains that hold blocks, unless more than `most` bytes of them need it.
+    /// Registers a zone's grains that hold blocks, unless more than `most` bytes of them need it.
     /// Returns whether they are all registered now.
-    fn register_what_is_in_use(&self, most: usize) -> Result<bool, Error> {
-        let zone = self.global.main.zone;
+    fn register_what_is_in_use(&self, zone: &'static Zone, most: usize) -> Result<bool, Error> {
         let next_unregistered = |mut from: usize| {
             let state = zone.lock();
             loop {

@@ -47,6 +47,10 @@ impl Depot {
         Ok(Self { shards: Table::new(shards)?, wanted: std::array::from_fn(|_| Relaxed8::default()) })
     }
 
+    pub(super) fn shards(&self) -> usize {
+        self.shards.len()
+    }
+
     /// Keeps all of `blocks`, or none.
     pub(super) fn put(&self, home: usize, class: Class, blocks: &[usize]) -> bool {
         let (shard, mut kept) = (&self.shards[home % self.shards.len()], false);

@@ -28,7 +28,7 @@ impl Global {
         self.first_region()?;
         let mut result = self.grow_and_take(home, fit, &take);
         if result.is_err() {
-            self.sweep();
+            self.give_up_freed_blocks();
             self.tables.zones.all().for_each(|zone| _ = zone.release(Urgency::All));
             result = self.grow_and_take(home, fit, &take);
         }

@@ -17,11 +17,9 @@ use super::Global;
 use super::depot::Depot;
 use crate::os::fork::Phase;
 use crate::os::numa::Binding;
-use crate::os::{Lock, RelaxedUsize, limits, pages};
+use crate::os::{Lock, RelaxedUsize, pages};
 use crate::pool::{self, Class, Pool, Profile, Zone};
 use crate::space::Failure;
-
-const MOST_DEPOT_SHARDS: usize = 16;
 
 /// Nodes whose numbers are this far apart share a home.
 const NODES: usize = 16;
@@ -40,10 +38,6 @@ pub(crate) struct Home {
 }
 
 impl Home {
-    pub(super) fn depot() -> Result<Depot, Failure> {
-        Depot::new(limits::cpus().min(MOST_DEPOT_SHARDS)).map_err(Failure::SideTables)
-    }
-
     pub(super) fn new(zone: &'static Zone, depot: Depot, number: u8) -> Self {
         Self { pool: Pool::in_zone(zone), zone, depot, swept_drains: RelaxedUsize::default(), number }
     }
@@ -158,7 +152,8 @@ impl Global {
         let profile =
             Profile { sets_aside: false, tag: pool::tag_for(number), ..self.main.zone.lock().profile };
         // Both may map memory, and another library's hook on that may allocate. So the lock comes afterwards.
-        let (depot, zone) = (Home::depot()?, Zone::create(self.tables, profile)?);
+        let depot = Depot::new(self.main.depot.shards()).map_err(Failure::SideTables)?;
+        let zone = Zone::create(self.tables, profile)?;
         let mut depot = Some(depot);
         let making = self.nodes.making.lock();
         if OF_NODES[place].get().is_none()
@@ -176,8 +171,9 @@ impl Global {
         Ok(OF_NODES[place].wait())
     }
 
-    /// From now on, every thread has the main home.
+    /// From now on, every block comes from the main home, a profile's samples included.
     pub(crate) fn use_main_home_only(&'static self) {
+        self.samples_in_place.store(true, Relaxed);
         if self.nodes.are_used.swap(false, Relaxed) && self.nodes.have_homes() {
             self.sweep();
         }

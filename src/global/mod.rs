@@ -19,6 +19,7 @@ use std::alloc::Layout;
 use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::OnceLock;
+use std::sync::atomic::AtomicBool;
 
 use crate::os::fork::{self, Phase};
 use crate::os::{Essential, Lock, barrier, limits, memory};
@@ -27,12 +28,15 @@ use crate::settings::{Pages, Settings};
 use crate::space::{Failure, GRAIN, Source, Space};
 use crate::watch::{self, Mode, Quarantine};
 use cache::ThreadCache;
+use depot::Depot;
 use home::{Home, Nodes};
 use sweep::Budget;
 use threads::Threads;
 
 /// Under a memlock limit this low, one grain that stays pinned for a stray block is a large share of it.
 const TIGHT_MEMLOCK: usize = 16 * GRAIN;
+
+const MOST_DEPOT_SHARDS: usize = 16;
 
 const LARGEST_ROOMY: usize = GRAIN / 4;
 
@@ -49,7 +53,7 @@ pub(crate) struct Global {
     essentials: Pool,
     essential_zone: &'static Zone,
     /// Whether those samples stay in the pool instead.
-    samples_in_place: bool,
+    samples_in_place: AtomicBool,
     quarantine: Quarantine,
     threads: Threads,
     budget: Budget,
@@ -185,11 +189,12 @@ impl Global {
             None => Tables::new(None, settings.base, settings.limit)
                 .map(|tables| TABLES.get_or_init(|| tables))?,
         };
-        let depot = Home::depot()?;
+        let depot = Depot::new(limits::cpus().min(MOST_DEPOT_SHARDS)).map_err(Failure::SideTables)?;
         let is_preallocated = settings.initial.is_some();
         let is_tight = limits::memlock().is_some_and(|limit| limit.soft <= TIGHT_MEMLOCK);
-        // A second zone would cost such a heap its one registration, or a good part of its limit.
-        let is_one_piece = is_preallocated || settings.limit.is_some() || is_tight;
+        // A second zone would cost such a heap its one registration, or a good part of its limit or page pool.
+        let is_bounded = settings.limit.is_some() || settings.pages.hugetlb_size().is_some();
+        let is_one_piece = is_preallocated || is_bounded || is_tight;
         let source = Source { pages: settings.pages, numa_node: settings.numa_node, is_limited: true };
         let profile = Profile::new(Purpose::Local, source);
         let zone = Zone::create(
@@ -213,7 +218,7 @@ impl Global {
             first: OnceLock::new(),
             essentials: Pool::in_zone(essential_zone),
             essential_zone,
-            samples_in_place: is_one_piece,
+            samples_in_place: is_one_piece.into(),
             quarantine: Quarantine::default(),
             threads: Threads::new(),
             budget: Budget::default(),
@@ -247,13 +252,9 @@ impl Global {
     fn alloc_unwatched(&'static self, layout: Layout, zeroed: bool) -> Result<NonNull<u8>, Failure> {
         let cache = Threads::current(self);
         let home = cache.map_or(&self.main, |cache| cache.home_for_request(layout.size()));
-        let taken = match Class::of(layout.size(), layout.align()) {
-            Some(class) => self.take_small(home, cache, class).map(|address| (address, false)),
-            None => self.take_large(home, cache, layout, zeroed),
-        };
-        let (address, is_zero) = match taken {
-            Err(_) if Essential::is_active() => (self.take_essential(layout)?, false),
-            taken => taken?,
+        let (address, is_zero) = match self.take(home, cache, layout, zeroed) {
+            Ok(taken) => taken,
+            Err(failure) => self.take_elsewhere(home, layout, zeroed, failure)?,
         };
         if self.budget.is_exceeded() {
             self.sweep();
@@ -266,6 +267,38 @@ impl Global {
             unsafe { block.write_bytes(0, layout.size()) };
         }
         Ok(block)
+    }
+
+    /// Returns the address, and whether the block is zero.
+    #[inline(always)]
+    fn take(
+        &'static self,
+        home: &Home,
+        cache: Option<ThreadCache>,
+        layout: Layout,
+        zeroed: bool,
+    ) -> Result<(usize, bool), Failure> {
+        match Class::of(layout.size(), layout.align()) {
+            Some(class) => Ok((self.take_small(home, cache, class)?, false)),
+            None => self.take_large(home, cache, layout, zeroed),
+        }
+    }
+
+    /// Serves a request for which `full` could not grow. Memory of another node is better than none.
+    #[cold]
+    fn take_elsewhere(
+        &'static self,
+        full: &Home,
+        layout: Layout,
+        zeroed: bool,
+        failure: Failure,
+    ) -> Result<(usize, bool), Failure> {
+        for home in self.homes().filter(|home| home.number != full.number) {
+            if let Ok(taken) = self.take(home, None, layout, zeroed) {
+                return Ok(taken);
+            }
+        }
+        if Essential::is_active() { Ok((self.take_essential(layout)?, false)) } else { Err(failure) }
     }
 
     #[inline]
@@ -282,7 +315,6 @@ impl Global {
         take(true).map_or_else(|| self.grow_for(home, Fit::slab(class), take), Ok)
     }
 
-    /// Returns the address, and whether the block is zero.
     #[inline]
     fn take_large(
         &'static self,
@@ -369,9 +401,14 @@ impl Global {
             home.pool.settle(home.zone);
             needs_sweep |= home.zone.drains() != home.swept_drains.get();
         });
+        self.essentials.settle(self.essential_zone);
         if needs_sweep {
             self.sweep();
             self.settle_now();
+        }
+        if self.nodes.have_homes() && self.zones().any(Zone::is_behind) {
+            // Its own threads may have fallen idle, so the frees of every home must look at the clock.
+            self.zones().for_each(Zone::set_alarm);
         }
     }
 

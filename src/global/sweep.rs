@@ -25,7 +25,8 @@ pub(super) struct Budget {
 
 impl Budget {
     pub(super) fn borrow(&self, bytes: usize) {
-        if self.capacity.fetch_add(bytes, Relaxed) == 0 {
+        // Upkeep goes to sleep while the caches are too small to matter.
+        if self.capacity.fetch_add(bytes, Relaxed) == 0 || bytes >= BUDGET {
             UPKEEP.raise();
         }
     }
@@ -78,6 +79,13 @@ impl Global {
             self.budget.extra.store(self.budget.capacity.load(Relaxed), Relaxed);
         }
         self.drain_depot();
+    }
+
+    /// For when memory is short: a [`sweep`](Self::sweep) that also empties the checked mode's quarantine.
+    #[cold]
+    pub(crate) fn give_up_freed_blocks(&'static self) {
+        self.release_quarantined(0);
+        self.sweep();
     }
 
     pub(crate) fn drain_depot(&self) {

@@ -7,6 +7,7 @@
 
 use std::alloc::Layout;
 use std::ptr::NonNull;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::stacks::rarely;
 use super::{Global, Threads};
@@ -62,10 +63,11 @@ impl Global {
             None => watch::is_due(layout.size()),
         };
         let hides_from_caches = is_due && class.is_some() && !Mode::Uncached.is_on();
-        let apart = if hides_from_caches && !self.samples_in_place { self.take_apart(layout) } else { None };
-        let block = match apart.map_or_else(|| self.alloc_unwatched(layout, zeroed), Ok) {
-            Err(_) if self.release_quarantined(0) => self.alloc_unwatched(layout, zeroed)?,
-            result => result?,
+        let goes_apart = hides_from_caches && !self.samples_in_place.load(Relaxed);
+        let apart = if goes_apart { self.take_apart(layout) } else { None };
+        let block = match apart {
+            Some(block) => block,
+            None => self.alloc_unwatched(layout, zeroed)?,
         };
         if hides_from_caches && apart.is_none() {
             pool::detour_for_good(block.addr().get());
@@ -105,8 +107,8 @@ impl Global {
         is_kept
     }
 
-    /// Gives the pool all but the last `keep` bytes of the quarantine, and returns whether there was any.
-    fn release_quarantined(&'static self, keep: usize) -> bool {
+    /// Gives the pool all but the last `keep` bytes of the quarantine.
+    pub(super) fn release_quarantined(&'static self, keep: usize) {
         let mut any = false;
         while let Some(block) = self.quarantine.take_oldest(keep) {
             match self.tables.identify(block) {
@@ -120,7 +122,6 @@ impl Global {
         if any {
             self.after_free(None);
         }
-        any
     }
 
     /// For the profile, a large block that has been placed or resized for `size` bytes is a new one.

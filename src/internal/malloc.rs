@@ -7,11 +7,11 @@ use std::alloc::Layout;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use super::raw::{self, Misuse};
 use crate::global::unsized_calls::{self, Small};
 use crate::global::{self, Global};
 use crate::os::{memory, notice, pages};
 use crate::pool::{Class, Owner, Shape};
+use crate::raw::{self, Misuse};
 use crate::settings::{Pages, Report, Settings};
 use crate::space::{Failure, GRAIN};
 use crate::{attach, stats, watch};

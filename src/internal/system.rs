@@ -4,6 +4,9 @@
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::Relaxed;
 
+pub use crate::device::verbs::survey::{
+    DEVICE_VARIABLE, driver, is_management, is_software, library, named_device,
+};
 use crate::os::notice::{self, Topic};
 use crate::os::{file, limits, pages};
 use crate::{Error, Keys, Pages, Sink, Source, attach, cache, start};

@@ -26,7 +26,7 @@ use crate::start;
 /// The caller answers for what peers do with `access`.
 pub unsafe fn attach_lazily<D: Device>(device: D, access: Access) -> Result<Attachment<D>, Error> {
     let terms = Terms { access, lazy: true, for_library: true };
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller answers for what peers do with `access`, which is all that `new` asks.
     unsafe { Attachment::new(start::heap_with_upkeep()?, device, terms) }
 }
 
@@ -36,15 +36,16 @@ pub unsafe fn attach_lazily<D: Device>(device: D, access: Access) -> Result<Atta
 /// If the range begins in the heap, it does so in a live block.
 #[inline]
 pub unsafe fn known_key<D: Device>(nic: &Attachment<D>, address: usize, len: usize) -> Option<D::Key> {
-    // SAFETY: the caller's promise, and the range does not wrap around.
-    address.checked_add(len).and_then(|_| unsafe { nic.known_key(address, len) })
+    address.checked_add(len)?;
+    // SAFETY: the range does not wrap around, and the caller's live block keeps its registration from ending.
+    unsafe { nic.known_key(address, len) }
 }
 
 /// Whose some memory is.
 pub enum Owner {
     /// The global pool's, or a local arena's.
     Local,
-    /// That of an arena which was [exposed lazily](super::raw::exposed_lazily).
+    /// That of an arena which was [exposed lazily](super::blocks::exposed_lazily).
     LazyArena,
     /// Any other arena's.
     OtherArena,
@@ -122,7 +123,7 @@ pub fn install_fork_handlers() {
 /// # Errors
 /// If there is no heap.
 pub fn initial_and_limit() -> Result<(usize, Option<usize>), Error> {
-    let settings = super::settings()?;
+    let settings = crate::settings()?;
     Ok((settings.initial.unwrap_or_else(Global::default_initial), settings.limit))
 }
 
@@ -140,5 +141,10 @@ pub fn notice(text: fmt::Arguments<'_>) {
 /// Whether the calling thread is making one of this crate's own registrations. That must get a key of its own,
 /// since a grant promises that its key is exact and ends.
 pub fn is_our_own_request() -> bool {
-    crate::attach::is_registering()
+    crate::attach::is_own_request()
+}
+
+/// Passes on that any copy of this crate begins (1) or ends (-1) such a registration.
+pub fn nest_own_request(change: isize) {
+    crate::attach::nest_own_request(change);
 }

@@ -6,12 +6,16 @@ use std::io::{ErrorKind, Read};
 use std::os::fd::FromRawFd;
 
 /// Calls `each` with the lines of a file until it returns `Some`. Very long lines are cut short.
-pub(crate) fn find_line<T>(path: &CStr, mut each: impl FnMut(&str) -> Option<T>) -> Option<T> {
+pub(crate) fn find_line<T>(path: &CStr, each: impl FnMut(&str) -> Option<T>) -> Option<T> {
+    super::cancel::put_off(|| read_lines(path, each))
+}
+
+fn read_lines<T>(path: &CStr, mut each: impl FnMut(&str) -> Option<T>) -> Option<T> {
     // SAFETY: the path is terminated.
     let descriptor = unsafe { libc::open(path.as_ptr(), libc::O_RDONLY | libc::O_CLOEXEC) };
     // SAFETY: just opened, and ours alone.
     let mut file = (descriptor >= 0).then(|| unsafe { File::from_raw_fd(descriptor) })?;
-    let (mut chunk, mut line, mut len) = ([0u8; 1024], [0u8; 256], 0);
+    let (mut chunk, mut line, mut len) = ([0u8; 1024], [0u8; 512], 0);
     loop {
         let read = match file.read(&mut chunk) {
             Err(error) if error.kind() == ErrorKind::Interrupted => continue,

@@ -62,7 +62,7 @@ pub(crate) fn back_off(attempt: &mut u32) {
     match *attempt {
         0..SPINS => std::hint::spin_loop(),
         SPINS..96 => std::thread::yield_now(),
-        _ => std::thread::sleep(Duration::from_micros(50)),
+        _ => super::cancel::put_off(|| std::thread::sleep(Duration::from_micros(50))),
     }
     *attempt = attempt.saturating_add(1);
 }

@@ -3,6 +3,7 @@
 //! The allocator runs on top of this layer, so nothing here panics, and only `thread::spawn` allocates.
 
 pub(crate) mod barrier;
+mod cancel;
 pub(crate) mod clock;
 mod column;
 mod errno;

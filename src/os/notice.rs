@@ -61,7 +61,9 @@ pub(crate) fn post(topic: Topic, text: fmt::Arguments<'_>) {
         .map(|part| libc::iovec { iov_base: part.as_ptr().cast_mut().cast(), iov_len: part.len() });
     if !HUSHED.load(Relaxed) {
         // SAFETY: the kernel only reads the parts. One call keeps the lines of several ranks apart.
-        unsafe { libc::writev(libc::STDERR_FILENO, parts.as_ptr(), parts.len() as i32) };
+        super::cancel::put_off(|| unsafe {
+            libc::writev(libc::STDERR_FILENO, parts.as_ptr(), parts.len() as i32)
+        });
     }
     if let Some(slot) = KEPT.get(POSTED.fetch_add(1, Relaxed)) {
         _ = slot.set((topic, line));

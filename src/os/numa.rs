@@ -33,20 +33,19 @@ impl Binding {
         let mut node = 0u32;
         // SAFETY: the kernel writes one integer, and ignores the null pointers.
         unsafe { libc::syscall(libc::SYS_getcpu, ptr::null::<u32>(), &raw mut node, ptr::null::<u8>()) };
-        let path = Line::new(format_args!("/sys/devices/system/node/node{node}/cpulist"));
-        file::find_line(path.as_c_str(), |list| self.cpus_in(list))
+        let path = Line::new(format_args!("/sys/devices/system/node/node{node}/cpumap"));
+        file::find_line(path.as_c_str(), |map| self.cpus_in(map))
             .filter(|&cpus| cpus == self.cpus())
             .map(|_| node)
     }
 
-    /// How many of these CPUs are in a list such as `0-7,64-71`.
-    fn cpus_in(&self, list: &str) -> Option<usize> {
-        let has = |cpu: &usize| self.0.get(cpu / 64).is_some_and(|word| word >> (cpu % 64) & 1 != 0);
-        let in_range = |range: &str| {
-            let (first, last) = range.split_once('-').unwrap_or((range, range));
-            Some((first.parse().ok()?..=last.parse().ok()?).filter(has).count())
+    /// How many of these CPUs are in a map such as `ff,000000ff`, whose last word has the first 32.
+    fn cpus_in(&self, map: &str) -> Option<usize> {
+        let ours = self.0.iter().flat_map(|&word| [word as u32, (word >> 32) as u32]);
+        let shared = |(theirs, ours): (&str, u32)| {
+            Some((u32::from_str_radix(theirs, 16).ok()? & ours).count_ones() as usize)
         };
-        list.split(',').map(in_range).sum()
+        map.rsplit(',').zip(ours).map(shared).sum()
     }
 }
 
@@ -55,10 +54,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_list_is_read_as_the_kernel_writes_it() {
+    fn a_map_is_read_as_the_kernel_writes_it() {
         let mut binding = Binding([0; _]);
         (binding.0[0], binding.0[1]) = (0b1001, 0b10);
-        let counts = ["0-7,64-71", "3", "4-63", ""].map(|list| binding.cpus_in(list));
+        let counts = ["ff,00000000,000000ff", "8", "ffffffff,fffffff0", ""].map(|map| binding.cpus_in(map));
         assert_eq!(counts, [Some(3), Some(1), Some(0), None]);
     }
 }

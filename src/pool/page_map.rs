@@ -132,6 +132,7 @@ impl Page {
 
 /// Why an address is not a live block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Misuse {
     /// It is not in the heap.
     Foreign,
@@ -140,6 +141,8 @@ pub enum Misuse {
     /// The block there is free.
     AlreadyFree,
 }
+
+impl std::error::Error for Misuse {}
 
 /// Words that can follow the address.
 impl fmt::Display for Misuse {

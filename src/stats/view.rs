@@ -12,7 +12,7 @@ use crate::size::Size;
 
 const BAR: usize = 16;
 /// A longer name pushes its own row to the right, and no other.
-const WIDEST_NAME: usize = 32;
+const WIDEST_NAME: usize = 26;
 
 /// A table of the heap, with a bar for each arena and the bytes that each device pins. It is for
 /// people, and its layout may change.

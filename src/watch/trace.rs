@@ -8,6 +8,7 @@ use std::ffi::{c_int, c_void};
 use std::ops::Range;
 
 use super::map::{Map, spread};
+use crate::os::fork::NoFork;
 use crate::os::{Column, Errno, Zeroable};
 
 pub(super) const DEEPEST: usize = 64;
@@ -49,13 +50,18 @@ impl Trace {
         trace
     }
 
-    /// At most `wanted` frames of the calling thread's. An allocation by the unwinder itself gets none. Call it
+    /// At most `wanted` frames of the calling thread's. An allocation by the unwinder itself, or beside a
+    /// `fork`, gets none. Call it
     /// with no lock held.
     #[inline(never)]
     #[unsafe(link_section = "rdma_heap_calls")]
     pub(super) fn here(wanted: usize) -> Self {
         let mut trace = Self { wanted: wanted.min(DEEPEST), ..Self::of(&[]) };
-        if wanted != 0 && !IS_UNWINDING.replace(true) {
+        // Before glibc 2.35 the unwinder takes a lock of the loader's, which a forked child would find taken.
+        if wanted != 0
+            && let Some(_no_fork) = NoFork::try_new()
+            && !IS_UNWINDING.replace(true)
+        {
             // SAFETY: the callback gets the trace that it expects, which outlives the call.
             unsafe { _Unwind_Backtrace(add_frame, (&raw mut trace).cast()) };
             IS_UNWINDING.set(false);

@@ -115,7 +115,7 @@ fn a_device_near_its_limit_gets_a_smaller_region_and_then_an_error() {
 fn scraps_of_a_fragmented_first_region_are_not_borrowed_one_by_one() {
     use std::alloc::Layout;
 
-    use rdma_heap::internal::raw;
+    use rdma_heap::raw;
     alone().run(|| {
         let blocks = [(); 2000].map(|()| raw::alloc(Layout::new::<[u8; 40 * KIB]>(), false).unwrap());
         // SAFETY: the blocks are ours.

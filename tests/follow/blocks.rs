@@ -4,7 +4,8 @@ use std::alloc::Layout;
 use std::hint::black_box;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use rdma_heap::internal::raw;
+use rdma_heap::internal::blocks;
+use rdma_heap::raw;
 use rdma_heap::{Arena, trim};
 
 use crate::support::*;
@@ -128,7 +129,7 @@ fn blocks_are_freed_by_pointer_while_others_register_and_trim() {
                         for (block, is_in_arena) in blocks.into_iter().zip([false, true]) {
                             // SAFETY: the block is ours, and is freed once.
                             let block = unsafe { raw::realloc(block.unwrap(), layout(&mut random)) }.unwrap();
-                            assert_eq!(raw::is_in(arena, block.as_ptr()), is_in_arena);
+                            assert_eq!(blocks::is_in(arena, block.as_ptr()), is_in_arena);
                             // SAFETY: it is not used again.
                             unsafe { raw::free(block.as_ptr()) }.unwrap();
                         }

@@ -157,3 +157,17 @@ fn large_blocks_that_threads_kept_for_reuse_come_back_when_they_idle() {
         eventually("they are unpinned", || nic.device().registered_bytes() == before);
     });
 }
+
+#[test]
+fn a_large_block_that_is_kept_while_upkeep_sleeps_comes_back() {
+    alone().with_defaults().set("INITIAL", "2M").run(|| {
+        let nic = lean_nic();
+        let before = nic.device().registered_bytes();
+        for _ in 0..4 {
+            let mut block = Vec::with_capacity(16 * MIB);
+            crate::locate_whole(&nic, &mut block);
+            std::thread::sleep(std::time::Duration::from_millis(1500));
+        }
+        eventually("it is unpinned", || nic.device().registered_bytes() == before);
+    });
+}

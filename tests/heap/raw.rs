@@ -3,7 +3,8 @@
 use std::alloc::{GlobalAlloc, Layout};
 
 use rdma_heap::Arena;
-use rdma_heap::internal::raw::{self, Misuse};
+use rdma_heap::internal::blocks;
+use rdma_heap::raw::{self, Misuse};
 
 use crate::HEAP;
 use crate::support::*;
@@ -46,13 +47,16 @@ fn realloc_keeps_the_contents_and_the_arena() {
     let layout = |size| Layout::from_size_align(size, 16).unwrap();
     for mut block in [raw::alloc(layout(8), true), raw::alloc_in(&arena, layout(8), None)].map(Result::unwrap)
     {
-        let in_arena = raw::is_in(&arena, block.as_ptr());
+        let in_arena = blocks::is_in(&arena, block.as_ptr());
         // SAFETY: the block is ours throughout, and at least 8 bytes long.
         unsafe {
             block.cast().write(77u64);
             for size in [9, 3000, 40 * KIB, 900 * KIB, 5 * MIB, 50 * KIB, 20 * KIB, 8] {
                 block = raw::realloc(block, layout(size)).unwrap();
-                assert_eq!((block.cast::<u64>().read(), raw::is_in(&arena, block.as_ptr())), (77, in_arena));
+                assert_eq!(
+                    (block.cast::<u64>().read(), blocks::is_in(&arena, block.as_ptr())),
+                    (77, in_arena)
+                );
                 assert!((size..=2 * size + 16).contains(&raw::usable_size(block.as_ptr()).unwrap()));
             }
             raw::free(block.as_ptr()).unwrap();

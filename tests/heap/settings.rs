@@ -3,7 +3,8 @@ use std::os::unix::ffi::OsStrExt;
 
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
-use rdma_heap::internal::{Size, VARIABLES};
+use rdma_heap::Size;
+use rdma_heap::internal::VARIABLES;
 use rdma_heap::testing::TestDevice;
 use rdma_heap::{ErrorKind, Pages, Settings, check_settings, measure_stats, stats};
 

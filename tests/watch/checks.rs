@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use std::time::Duration;
 
 use rdma_heap::Arena;
-use rdma_heap::internal::raw;
+use rdma_heap::raw;
 
 use crate::HEAP;
 use crate::reader::block;
@@ -120,6 +120,18 @@ fn a_write_through_a_pointer_from_before_a_realloc_is_caught() {
 }
 
 #[test]
+fn a_realloc_of_a_freed_block_is_caught_whether_or_not_it_would_move() {
+    for (old, new) in [(100, 101), (100, 5000), (100_000, 100_001), (100_000, MIB)] {
+        expect_report((old, new), &["freed by"], || {
+            let block = alloc(old);
+            free(block, old);
+            // SAFETY: the checked mode looks at a block before it touches anything.
+            black_box(unsafe { HEAP.realloc(block, layout(old), new) });
+        });
+    }
+}
+
+#[test]
 fn an_arenas_buffers_are_checked() {
     let arena = || Arena::builder().limit(MIB).build().unwrap();
     for closes in [false, true] {
@@ -157,6 +169,28 @@ fn the_quarantine_gives_way_to_limits() {
         assert_eq!(rdma_heap::stats().arenas, []);
     });
     assert!(errors.is_none_or(|errors| errors.is_empty()));
+}
+
+#[test]
+fn one_pools_quarantine_gives_way_to_another_pool() {
+    checked().set("INITIAL", "4M").set("LIMIT", "64M").run(|| {
+        let arena = Arena::builder().build().unwrap();
+        for _ in 0..5 {
+            (0..5).for_each(|_| drop(block(8 * MIB)));
+            drop(arena.alloc(40 * MIB).unwrap());
+            drop(block(40 * MIB));
+        }
+    });
+}
+
+#[test]
+fn the_quarantine_gives_way_to_a_device_that_is_full() {
+    checked().set("INITIAL", "2M").with_memlock(8 << 20).run(|| {
+        let ring = io_uring::IoUring::new(2).unwrap();
+        let device = rdma_heap::io_uring::Ring::new(ring).unwrap();
+        let nic = rdma_heap::attach_lazily(device).unwrap();
+        (0..100).for_each(|_| _ = nic.locate(&vec![1u8; MIB]).unwrap());
+    });
 }
 
 #[test]

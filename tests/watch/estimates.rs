@@ -4,7 +4,7 @@ use std::alloc::{GlobalAlloc, Layout};
 use std::hint::black_box;
 use std::mem::forget;
 
-use rdma_heap::internal::raw;
+use rdma_heap::raw;
 use rdma_heap::testing::TestDevice;
 use rdma_heap::{Access, Arena};
 

@@ -6,7 +6,8 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use rdma_heap::Descriptor;
-use rdma_heap::internal::{Size, system};
+use rdma_heap::Size;
+use rdma_heap::internal::system;
 use rdma_heap_cli::bw::{Operation, Options, Plan};
 
 use crate::channel::{Channel, wait_for};

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 use std::{fs, thread};
 
-use rdma_heap::internal::survey::Route;
+use rdma_heap::survey::Route;
 use serde::{Deserialize, Serialize};
 
 use crate::protocol::Text;

@@ -8,7 +8,7 @@ use ibverbs::{
 };
 use rdma_heap::Attachment;
 use rdma_heap::ibverbs::Domain;
-use rdma_heap::internal::survey::{self, Route};
+use rdma_heap::survey::{self, Route};
 use rdma_heap_cli::bw::DEEPEST;
 
 use crate::Result;

@@ -15,7 +15,7 @@ use std::fmt::{self, Display};
 use std::net::Ipv6Addr;
 
 use rdma_heap::Descriptor;
-use rdma_heap::internal::survey::Route;
+use rdma_heap::survey::Route;
 use rdma_heap_cli::bw::{DEEPEST, LARGEST, Operation};
 use serde::{Deserialize, Serialize};
 
@@ -82,11 +82,11 @@ pub(crate) struct End {
 }
 
 impl From<&Route> for End {
-    fn from(Route { nic, port, gid }: &Route) -> Self {
+    fn from(Route { nic, port, gid, .. }: &Route) -> Self {
         Self {
             host: rdma_heap_cli::host().into(),
             device: Text::from(&nic.name),
-            software: rdma_heap::internal::survey::is_software(&nic.name),
+            software: rdma_heap::internal::system::is_software(&nic.name),
             gid_index: gid.index,
             gid_kind: gid.kind.to_string().into(),
             gid: gid.address,

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use rdma_heap::internal::Size;
+use rdma_heap::Size;
 use rdma_heap_cli::bw::{Operation, Options};
 use rdma_heap_cli::{BOLD, GOOD, print};
 use serde::Serialize;

@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::time::Duration;
 
-use rdma_heap::internal::raw;
+use rdma_heap::raw;
 use rdma_heap::{Arena, ArenaBuilder, ArenaStats, ExposedArena, Pages};
 
 use crate::blocks::layout;

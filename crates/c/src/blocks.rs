@@ -4,8 +4,10 @@ use std::alloc::Layout;
 use std::ffi::{c_int, c_void};
 use std::ptr::NonNull;
 
-use rdma_heap::internal::raw::{self, Misuse};
-use rdma_heap::internal::{Size, views};
+use rdma_heap::Size;
+use rdma_heap::internal::blocks;
+use rdma_heap::internal::views;
+use rdma_heap::raw::{self, Misuse};
 
 use crate::boundary::{self, Failure, quietly, status};
 
@@ -73,7 +75,7 @@ pub unsafe extern "C" fn rdma_heap_free(block: *mut c_void) {
 
 #[cold]
 fn refuse_free(block: *mut c_void, misuse: Misuse) {
-    raw::expect_live(block.cast());
+    blocks::expect_live(block.cast());
     let message = format_args!("rdma_heap_free: {block:p} {misuse}. Nothing was freed.");
     views::notice(message);
     Failure::invalid(message);

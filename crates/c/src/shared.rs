@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::os::fd::IntoRawFd;
 
-use rdma_heap::internal::raw;
+use rdma_heap::internal::blocks;
 
 use crate::arena::rdma_heap_arena;
 use crate::boundary::{Failure, output, required, status};
@@ -55,7 +55,7 @@ pub unsafe extern "C" fn rdma_heap_arena_file_offset(
     status(|| {
         // SAFETY: `offset` is null or has room for a `size_t`, and `arena` is null or alive.
         let (offset, arena) = unsafe { (output(offset, "offset")?, required(arena, "arena")?) };
-        *offset = raw::file_offset(arena.exposed(PRIVATE)?, addr.cast())?;
+        *offset = blocks::file_offset(arena.exposed(PRIVATE)?, addr.cast())?;
         Ok(())
     })
 }

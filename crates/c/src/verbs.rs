@@ -2,7 +2,7 @@
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
-use rdma_heap::internal::survey;
+use rdma_heap::survey;
 use rdma_heap::{Keys, Verbs};
 
 use crate::boundary::{Failure, output, required, status};

@@ -1,7 +1,8 @@
 //! Reading flags with the parsers of the heap's own variables, so that the two always agree.
 
 use rdma_heap::Settings;
-use rdma_heap::internal::{Size, VARIABLES};
+use rdma_heap::Size;
+use rdma_heap::internal::VARIABLES;
 
 /// A size above zero.
 ///

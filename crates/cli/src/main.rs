@@ -13,7 +13,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 
 use clap::{CommandFactory, Parser};
-use rdma_heap::internal::survey;
+use rdma_heap::internal::system;
 use rdma_heap_cli::{bw, print};
 
 const EXAMPLES: &str = "\
@@ -62,7 +62,7 @@ fn start_bw(options: &bw::Options) -> ExitCode {
         Err(error) => return options.fail(error, 127),
     };
     // The loader's own complaint would not say what to install.
-    if let Err(error) = survey::library() {
+    if let Err(error) = system::library() {
         return options.fail(error, 1);
     }
     let error = Command::new(&program).args(env::args_os().skip(2)).exec();

@@ -125,6 +125,14 @@ fn damage_is_told_by_file_line_and_cause() {
         (changed(": 819200", ": 9223372036854775807"), "3: the stack is damaged"),
         (changed(" 0x55daff65d28d", &" 0x10".repeat(2000)), "3: the stack has more than 1024 frames"),
         (changed("LIBRARIES:\n", "LIBRARIES:\nwhat\n"), "9: \"what\" is not a line of a memory map"),
+        (
+            changed("LIBRARIES:\n", &format!("LIBRARIES:\n1-2 r-xp 0 0:0 0 /{}\n", "n".repeat(2000))),
+            "9: \"1-2 r-xp",
+        ),
+        (
+            changed("LIBRARIES:\n", &format!("LIBRARIES:\n1-2 r-xp 0 0:0 0 {}\n", "/n".repeat(9000))),
+            "9: \"1-2 r-xp",
+        ),
     ] {
         folder.write("pid-1.peak.heap", text);
         folder.assert_says(&["."], 1, &format!("./pid-1.peak.heap:{error}"));

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use rdma_heap::internal::survey;
+use rdma_heap::survey;
 use rdma_heap::{Device, ErrorKind, Verbs};
 use rdma_heap_device_tests::{assert_refused, load_verbs_stand_in};
 

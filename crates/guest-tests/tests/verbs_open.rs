@@ -5,7 +5,8 @@
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
-use rdma_heap::internal::survey::{self, GidKind};
+use rdma_heap::internal::system;
+use rdma_heap::survey::{self, GidKind};
 use rdma_heap::{Access, Device, ErrorKind, Verbs};
 use rdma_heap_guest_tests::kernel::{self, Change};
 use rdma_heap_guest_tests::{Fresh, MIB, assert_error, eventually, in_child};
@@ -114,7 +115,7 @@ fn the_survey_agrees_with_ibv_devinfo() {
             std::process::Command::new("ibv_devinfo").args(["-v", "-d", "rxe1"]).output().unwrap().stdout;
         let info = String::from_utf8(info).unwrap();
         let says = |label| info.lines().find_map(|line| line.trim().strip_prefix(label)).unwrap().trim();
-        let survey::Route { nic, port, gid } = survey::route(Some("rxe1"), None).unwrap();
+        let survey::Route { nic, port, gid, .. } = survey::route(Some("rxe1"), None).unwrap();
         assert_eq!(format!("{:#x}", nic.limits.max_len), says("max_mr_size:"));
         assert_eq!(nic.limits.max_registrations.to_string(), says("max_mr:"));
         assert_eq!(nic.limits, Verbs::open("rxe1").unwrap().limits());
@@ -125,7 +126,7 @@ fn the_survey_agrees_with_ibv_devinfo() {
         assert!(says("active_mtu:").starts_with(&format!("{} ", port.mtu)));
         assert_eq!((gid.kind, gid.address.to_canonical().to_string()), (GidKind::RoceV2, "192.0.2.2".into()));
         assert_eq!(survey::names().unwrap(), ["rxe0", "rxe1"]);
-        let library = survey::library().unwrap();
+        let library = system::library().unwrap();
         assert!(library.kernel_copies_on_fork && library.path.unwrap().contains("libibverbs.so"));
     });
 }

@@ -7,8 +7,8 @@ use std::alloc::Layout;
 use std::ffi::c_void;
 use std::ptr::{self, NonNull};
 
-use rdma_heap::internal::raw::{self, Misuse};
 use rdma_heap::internal::{malloc as heap, views};
+use rdma_heap::raw::{self, Misuse};
 
 use crate::{errno, next, start};
 

@@ -36,15 +36,15 @@ impl Function {
 }
 
 macro_rules! functions {
-    ($($static:ident $text:literal fn $name:ident($($parameter:ident: $type:ty),*) -> $result:ty, or $missing:expr;)*) => {
+    ($($static:ident $text:literal fn $name:ident($($parameter:ident: $type:ty),*) $(-> $result:ty, or $missing:expr)?;)*) => {
         $(
             static $static: Function = Function::named($text);
 
             /// # Safety
             /// As for the C function of this name. A pointer is one of that allocator's.
-            pub(crate) unsafe fn $name($($parameter: $type),*) -> $result {
-                let Some(found) = $static.find() else { return $missing };
-                type Real = unsafe extern "C" fn($($type),*) -> $result;
+            pub(crate) unsafe fn $name($($parameter: $type),*) $(-> $result)? {
+                let Some(found) = $static.find() else { return $($missing)? };
+                type Real = unsafe extern "C" fn($($type),*) $(-> $result)?;
                 // SAFETY: this is its type in the C headers, and the caller meets its conditions.
                 unsafe { std::mem::transmute::<NonNull<c_void>, Real>(found)($($parameter),*) }
             }
@@ -62,6 +62,6 @@ functions! {
     CALLOC c"calloc" fn calloc(count: usize, size: usize) -> *mut c_void, or errno::no_block(libc::ENOMEM);
     MEMALIGN c"memalign" fn memalign(align: usize, size: usize) -> *mut c_void, or errno::no_block(libc::ENOMEM);
     REALLOC c"realloc" fn realloc(block: *mut c_void, size: usize) -> *mut c_void, or errno::no_block(libc::ENOMEM);
-    FREE c"free" fn free(block: *mut c_void) -> (), or ();
+    FREE c"free" fn free(block: *mut c_void);
     USABLE_SIZE c"malloc_usable_size" fn usable_size(block: *mut c_void) -> usize, or 0;
 }

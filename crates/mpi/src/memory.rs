@@ -7,9 +7,10 @@ use std::ffi::{c_int, c_void};
 use std::ptr::NonNull;
 use std::sync::{Mutex, OnceLock};
 
-use rdma_heap::internal::Size;
-use rdma_heap::internal::raw::{self, Misuse};
+use rdma_heap::Size;
+use rdma_heap::internal::blocks;
 use rdma_heap::internal::views::{self, Owner};
+use rdma_heap::raw::{self, Misuse};
 use rdma_heap::{Arena, Error, ErrorKind, ExposedArena};
 use rdma_heap_c::boundary::guarded;
 use rdma_heap_c::{RDMA_HEAP_MAX_ALIGN, RDMA_HEAP_MIN_ALIGN};
@@ -43,7 +44,7 @@ fn build() -> Result<ExposedArena, Error> {
     let (initial, limit) = views::initial_and_limit()?;
     let limit = limit.unwrap_or(usize::MAX);
     let builder = Arena::builder().name("MPI_Alloc_mem").limit(limit);
-    raw::exposed_lazily(builder.reserve(initial.max(LEAST_RESERVE).min(limit))).build()
+    blocks::exposed_lazily(builder.reserve(initial.max(LEAST_RESERVE).min(limit))).build()
 }
 
 /// Whether a value of `mpi_memory_alloc_kinds` asks for nothing but host memory.

@@ -9,7 +9,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ptr::{self, NonNull};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
-use rdma_heap::internal::raw;
+use rdma_heap::raw;
 use rdma_heap_c::boundary::guarded;
 
 use crate::counters::{WINDOWS_LEFT, WINDOWS_SERVED};

@@ -20,7 +20,7 @@ use std::process::{Command, ExitCode};
 use cm::{Channel, Event, Id};
 use queues::{DEPTH, Done, Queues};
 use rdma_heap::Arena;
-use rdma_heap::internal::{Size, survey};
+use rdma_heap::{Size, survey};
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 

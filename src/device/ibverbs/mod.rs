@@ -26,6 +26,7 @@
 //! # Ok(()) }
 //! ```
 
+mod gid_table;
 mod layout;
 mod post;
 
@@ -65,13 +66,13 @@ impl Domain {
     ///
     /// It also mends the context's GID table. `ibverbs` closes up the holes in it, and then panics on
     /// any index after the first hole, which in a container may be every index. Here each hole gets a
-    /// zero GID, so that `set_gid_index` takes the index that the kernel shows.
+    /// zero GID, so that `set_gid_index` takes the index that the kernel shows. To do that, it opens the
+    /// device again in place of `context`.
     ///
     /// # Errors
     /// If the device refuses.
-    pub fn new(mut context: Context) -> Result<Self, Error> {
-        layout::restore_gid_holes(&mut context)?;
-        let context = Arc::new(context);
+    pub fn new(context: Context) -> Result<Self, Error> {
+        let context = Arc::new(gid_table::without_holes(context)?);
         // SAFETY: the context stays where it is until after the domain has gone, and `pd` lends the
         // domain out only with the lifetime of `self`.
         let pd = unsafe { &*Arc::as_ptr(&context) }.alloc_pd();

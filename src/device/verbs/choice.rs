@@ -20,6 +20,7 @@ const LOCAL: u32 = 10;
 
 /// The device that `Verbs::open_best` takes.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Choice {
     /// As `ibv_devices` gives it.
     pub name: String,

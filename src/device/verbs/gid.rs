@@ -12,6 +12,7 @@ use crate::{Error, ErrorKind};
 
 /// An entry of a port's GID table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Gid {
     /// Its place in the table.
     pub index: u32,
@@ -25,6 +26,7 @@ pub struct Gid {
 
 /// The protocol of a GID, the most routable first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
 pub enum GidKind {
     /// Over UDP, so it crosses routers.
     RoceV2,
@@ -48,12 +50,11 @@ impl Gid {
         Self { index: entry.gid_index, kind, address, foreign }
     }
 
-    /// Takes the entry at `index`, or with `None` the best: one of this network namespace before any other,
-    /// RoCE v2 before v1, an address that leaves the link before one that does not, and IPv4 before IPv6.
+    /// Takes the entry at `index`, or with `None` the best, in the order that [`super::survey::route`] states.
     ///
     /// # Errors
     /// If the table is empty, or has nothing at `index`. The message lists what it has.
-    pub fn pick(table: &[Self], index: Option<u32>) -> Result<Self, Error> {
+    pub(super) fn pick(table: &[Self], index: Option<u32>) -> Result<Self, Error> {
         let rank = |gid: &&Self| {
             let v4 = gid.address.to_ipv4_mapped();
             let link_local = v4.map_or(gid.address.is_unicast_link_local(), |v4| v4.is_link_local());

@@ -1,6 +1,4 @@
-//! What RDMA this machine has, as plain data, for programs that report on it or must choose an address.
-//!
-//! Looking registers nothing and leaves nothing open.
+//! What RDMA this machine has, as plain data. The public module `survey` gives most of it to users.
 
 use std::fmt;
 
@@ -25,6 +23,7 @@ pub struct Library {
 
 /// A device that could be opened.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Nic {
     /// As `ibv_devices` gives it.
     pub name: String,
@@ -42,6 +41,7 @@ pub struct Nic {
 
 /// A port of a [`Nic`].
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Port {
     /// Counted from 1.
     pub number: u8,
@@ -63,6 +63,7 @@ pub struct Port {
 
 /// Where a queue pair should start from.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Route {
     /// The device.
     pub nic: Nic,
@@ -97,10 +98,14 @@ pub fn nic(name: &str) -> Result<Nic, Error> {
     describe(&List::new()?.open(name)?)
 }
 
-/// Chooses whatever is left as `None`. The default device is that of `Verbs::open_default`.
+/// Chooses a device, a port and a source address, wherever it is given `None`.
+///
+/// The default device is that of [`Verbs::open_default`](crate::Verbs::open_default). The default GID is one of
+/// this network namespace before any other, RoCE v2 before v1, an address that leaves the link before one that
+/// does not, and IPv4 before IPv6.
 ///
 /// # Errors
-/// Those of `Verbs::open` and of [`Gid::pick`].
+/// Those of [`Verbs::open`](crate::Verbs::open), or that the port has no such GID. The message lists those it has.
 pub fn route(name: Option<&str>, gid_index: Option<u32>) -> Result<Route, Error> {
     let list = List::new()?;
     let context = name.map_or_else(|| choice::open_default(&list), |name| list.open_active(name))?;

@@ -245,8 +245,23 @@ impl Zone {
             self.release(Urgency::Excess);
             state = self.lock();
         }
-        if (is_put_off || state.keeps_more_than_promised()) && self.alarm.load(Relaxed) == 0 {
-            state.set_alarm(true);
+        if is_put_off || state.keeps_more_than_promised() {
+            self.is_behind.store(true, Relaxed);
+            drop(state);
+            self.set_alarm();
+        }
+    }
+
+    /// Whether it has work that only a [`tick`](Self::tick) will do.
+    #[inline]
+    pub(crate) fn is_behind(&self) -> bool {
+        self.is_behind.load(Relaxed)
+    }
+
+    /// Has frees in this zone look at the clock, until the next tick finds no need.
+    pub(crate) fn set_alarm(&self) {
+        if !self.has_alarm() {
+            self.lock().set_alarm(true);
         }
     }
 
@@ -267,6 +282,7 @@ impl Zone {
         let mut state = self.lock();
         let is_put_off = state.needs_review() && !state.review();
         let is_needed = !UPKEEP.is_heard() && (is_put_off || state.keeps_more_than_promised());
+        self.is_behind.store(is_needed, Relaxed);
         state.set_alarm(is_needed);
     }
 }

@@ -77,6 +77,7 @@ impl Zones {
             is_unsettled: false.into(),
             wants_upkeep: false.into(),
             alarm: 0.into(),
+            is_behind: false.into(),
             drains: 0.into(),
             next_density_review: <_>::default(),
             older: self.newest.load(Relaxed).into(),

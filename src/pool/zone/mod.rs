@@ -118,6 +118,8 @@ pub(crate) struct Zone {
     wants_upkeep: AtomicBool,
     /// When a zone that has no upkeep next looks after itself, or 0. See [`Zone::tick`].
     alarm: AtomicU64,
+    /// The alarm is set for its own sake, and not for another zone's.
+    is_behind: AtomicBool,
     /// Goes up when grains with blocks in them begin to drain. The caches should then be emptied.
     drains: AtomicUsize,
     /// When its base pages are next looked at for dense grains, or 0 for never.

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use rdma_heap::internal::Size;
+use rdma_heap::Size;
 
 use super::finding::{Finding, Status};
 

@@ -1,7 +1,8 @@
 //! libibverbs, each device, and the address that a program would use on it.
 
-use rdma_heap::internal::Size;
-use rdma_heap::internal::survey::{self, Gid, Nic, Route};
+use rdma_heap::Size;
+use rdma_heap::internal::system;
+use rdma_heap::survey::{self, Gid, Nic, Route};
 use rdma_heap::{Error, ErrorKind};
 use serde::Serialize;
 
@@ -21,7 +22,7 @@ pub(super) struct Chosen {
 }
 
 pub(super) fn check(options: &Options) -> (Vec<Finding>, Vec<Chosen>) {
-    let mut findings = match survey::library() {
+    let mut findings = match system::library() {
         Ok(library) => vec![Finding::new("libibverbs", Status::Ok, library.path.unwrap_or("loaded".into()))],
         Err(error) => return (vec![Finding::from_error("libibverbs", &error).first_fix(OWN_COPY)], vec![]),
     };
@@ -33,11 +34,11 @@ pub(super) fn check(options: &Options) -> (Vec<Finding>, Vec<Chosen>) {
             return (findings, vec![]);
         }
     };
-    let for_data: Vec<_> = present.iter().filter(|name| !survey::is_management(name)).cloned().collect();
+    let for_data: Vec<_> = present.iter().filter(|name| !system::is_management(name)).cloned().collect();
     let first_up = for_data
         .iter()
         .find(|name| survey::nic(name).is_ok_and(|nic| nic.ports.iter().any(|port| port.active)));
-    let named = survey::named_device();
+    let named = system::named_device();
     // If none is up, the trouble with each of them is a problem.
     let wanted = match named.as_ref().or(first_up) {
         _ if !options.device.is_empty() => options.device.clone(),
@@ -52,7 +53,7 @@ pub(super) fn check(options: &Options) -> (Vec<Finding>, Vec<Chosen>) {
         findings.push(match survey::route(Some(name), options.gid_index.filter(|_| is_wanted)) {
             Ok(route) if is_wanted => {
                 let finding = usable(&route, options.gid_index.is_some());
-                let Route { nic, port, gid } = route;
+                let Route { nic, port, gid, .. } = route;
                 chosen.push(Chosen {
                     device: nic.name,
                     port: port.number,
@@ -65,7 +66,7 @@ pub(super) fn check(options: &Options) -> (Vec<Finding>, Vec<Chosen>) {
             Err(error) if is_wanted => {
                 let finding = unusable(&error, first_up.filter(|other| *other != name));
                 match named.as_ref() == Some(name) {
-                    true => finding.detail(format_args!("{} names it", survey::DEVICE_VARIABLE)),
+                    true => finding.detail(format_args!("{} names it", system::DEVICE_VARIABLE)),
                     false => finding,
                 }
             }
@@ -78,7 +79,7 @@ pub(super) fn check(options: &Options) -> (Vec<Finding>, Vec<Chosen>) {
 
 /// What a program gets when it names no device. Nothing if it gets an error, which is the device's finding.
 fn choice(default: Option<&String>) -> Option<Finding> {
-    let survey::Choice { name, reason } = survey::best().ok()?;
+    let survey::Choice { name, reason, .. } = survey::best().ok()?;
     let finding =
         Finding::new("choice", Status::Ok, format_args!("the best device is {name}, since {reason}"));
     Some(match default.filter(|default| **default != name) {
@@ -88,14 +89,14 @@ fn choice(default: Option<&String>) -> Option<Finding> {
             .detail(format_args!(
                 "open_best takes it, but open_default, bw and doctor take {default}, the first by name"
             ))
-            .fix(format_args!("{}={name} has them all take it", survey::DEVICE_VARIABLE)),
+            .fix(format_args!("{}={name} has them all take it", system::DEVICE_VARIABLE)),
     })
 }
 
 fn usable(route: &Route, gid_was_named: bool) -> Finding {
-    let Route { nic, port, gid } = route;
+    let Route { nic, port, gid, .. } = route;
     let mut finding = Finding::new("device", Status::Ok, route);
-    if survey::is_software(&nic.name) {
+    if system::is_software(&nic.name) {
         finding = finding.detail("a software device: real verbs, at the speed of the CPU");
     }
     if port.gids.len() > 1 {
@@ -108,7 +109,7 @@ fn usable(route: &Route, gid_was_named: bool) -> Finding {
     }
     finding = finding.detail(abilities(nic));
 
-    let best = Gid::pick(&port.gids, None).unwrap_or(*gid);
+    let best = survey::route(Some(&nic.name), None).map_or(*gid, |best| best.gid);
     if gid.foreign {
         finding = finding
             .at_least(Status::Warning)

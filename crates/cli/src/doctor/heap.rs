@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use rdma_heap::internal::{self, Size, VARIABLES, system};
+use rdma_heap::Size;
+use rdma_heap::internal::{self, VARIABLES, system};
 use rdma_heap::{Pages, Stats, Verbs};
 
 use super::cgroup::Groups;
@@ -86,7 +87,7 @@ fn is_hugetlb(pages: Pages) -> bool {
 
 /// A setting as its variable would spell it.
 fn setting(name: &str) -> Option<String> {
-    (VARIABLES.iter().find(|variable| variable.name == name)?.show)(&internal::settings().ok()?)
+    (VARIABLES.iter().find(|variable| variable.name == name)?.show)(&rdma_heap::settings().ok()?)
 }
 
 fn with_other_pages(finding: Finding) -> Finding {

@@ -2,7 +2,8 @@
 
 use std::fs;
 
-use rdma_heap::internal::{Size, system};
+use rdma_heap::Size;
+use rdma_heap::internal::system;
 
 use super::finding::{Finding, Status};
 use super::ucx;

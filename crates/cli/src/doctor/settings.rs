@@ -3,8 +3,9 @@
 use std::env;
 use std::ffi::{OsStr, OsString};
 
-use rdma_heap::internal::survey::{self, DEVICE_VARIABLE};
-use rdma_heap::internal::{self, VARIABLES, switch, system};
+use rdma_heap::internal::system;
+use rdma_heap::internal::system::{self, DEVICE_VARIABLE};
+use rdma_heap::internal::{VARIABLES, switch};
 
 use super::Options;
 use super::finding::{Finding, Status};
@@ -63,7 +64,7 @@ pub(super) fn check(options: &Options, profiles: Option<&OsStr>) -> Vec<Finding>
 }
 
 fn in_force(options: &Options, profiles: Option<&OsStr>) -> Finding {
-    let settings = internal::settings().unwrap_or_default();
+    let settings = rdma_heap::settings().unwrap_or_default();
     let is_set = |name| env::var_os(name).is_some_and(|value| !value.is_empty());
     let mut lines = Vec::new();
     for variable in VARIABLES.iter().filter(|variable| is_set(variable.name)) {
@@ -83,7 +84,7 @@ fn in_force(options: &Options, profiles: Option<&OsStr>) -> Finding {
         lines.extend(on.map(|on| format!("{name} is {}", u8::from(on))));
     }
     lines.extend(profiles.map(|folder| format!("{PROFILE_VARIABLE} is {folder:?}")));
-    lines.extend(survey::named_device().map(|name| format!("{DEVICE_VARIABLE} is {name:?}")));
+    lines.extend(system::named_device().map(|name| format!("{DEVICE_VARIABLE} is {name:?}")));
     let summary = if lines.is_empty() { "the defaults" } else { "the defaults, and as understood:" };
     lines.into_iter().fold(Finding::new("settings", Status::Ok, summary), Finding::detail)
 }

@@ -3,7 +3,7 @@
 use std::env;
 
 use rdma_heap::ErrorKind;
-use rdma_heap::internal::{survey, system};
+use rdma_heap::internal::system;
 use rdma_heap::libfabric::survey::Survey;
 
 use super::finding::{Finding, Status};
@@ -11,7 +11,7 @@ use crate::installed;
 
 /// Nothing, where there is no libibverbs to ask.
 pub(super) fn fork() -> Option<Finding> {
-    Some(match survey::library().ok()?.kernel_copies_on_fork {
+    Some(match system::library().ok()?.kernel_copies_on_fork {
         true => {
             Finding::new("fork", Status::Ok, "safe: the kernel gives a child its own copy of pinned pages")
         }

@@ -4,7 +4,8 @@
 
 use std::{env, fs};
 
-use rdma_heap::internal::survey;
+use rdma_heap::internal::system;
+use rdma_heap::survey;
 
 const VARIABLE: &str = "UCX_IB_PCI_RELAXED_ORDERING";
 
@@ -13,7 +14,7 @@ pub(super) const FIX: &str = "UCX_IB_PCI_RELAXED_ORDERING=no has UCX pin once, b
 
 /// Why UCX may register twice on this machine, if it may. It chooses its own devices, so any mlx5 counts.
 pub(super) fn why_it_pins_twice() -> Option<&'static str> {
-    let is_mlx5 = |name: &String| survey::driver(name).is_some_and(|driver| driver.starts_with("mlx5"));
+    let is_mlx5 = |name: &String| system::driver(name).is_some_and(|driver| driver.starts_with("mlx5"));
     if !survey::names().ok()?.iter().any(is_mlx5) {
         return None;
     }

@@ -8,7 +8,7 @@ use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use rdma_heap::internal::Size;
+use rdma_heap::Size;
 
 use super::names::printable;
 
@@ -16,6 +16,8 @@ const LARGEST_FILE: usize = 64 << 20;
 const DEEPEST_STACK: usize = 1024;
 /// More than any address space. Sums of what is below it cannot overflow.
 const MOST_BYTES: u64 = 1 << 57;
+const PATH_MAX: usize = 4096;
+const NAME_MAX: usize = 255;
 const HEADER: &str = "heap profile: N: BYTES [N: BYTES] @ heap_v2/RATE";
 const MAP_HEADING: &[u8] = b"MAPPED_LIBRARIES:";
 
@@ -221,6 +223,10 @@ fn mapping(line: &[u8]) -> Option<Mapping> {
     let ((start, end), rights, offset) = (field()?.split_once('-')?, field()?, field()?);
     let (device, inode) = (field()?, field()?);
     if rights.len() != 4 || !device.contains(':') || inode.parse::<u64>().is_err() {
+        return None;
+    }
+    // Each frame in the mapping may get a copy of its name. The kernel writes a line feed as four bytes.
+    if rest.len() > 4 * PATH_MAX || rest.rsplit(|&byte| byte == b'/').next()?.len() > 4 * NAME_MAX {
         return None;
     }
     Some(Mapping {

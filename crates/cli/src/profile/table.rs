@@ -1,6 +1,6 @@
 //! The summary as text: the answer in one line, the table, and how the top function was reached.
 
-use rdma_heap::internal::Size;
+use rdma_heap::Size;
 use rdma_heap_cli::BOLD;
 
 use super::choose::counted;

@@ -108,9 +108,45 @@ fn a_reserve_serves_the_threads_of_every_node() {
         let rig = Rig::new("rxe0");
         on(1, || {
             drop(local_blocks(1));
+            let earlier = local_block(5000, 1);
             rig.nic.reserve(100 * MIB).unwrap();
+            rig.nic.try_locate(&earlier).unwrap();
             let blocks = SIZES.map(|size| vec![1u8; size]);
             blocks.iter().for_each(|block| _ = rig.nic.try_locate(block).unwrap());
+        });
+    });
+}
+
+#[test]
+fn a_node_that_cannot_grow_borrows_from_the_first_region() {
+    Fresh::new().run(|| {
+        on(1, || {
+            drop(local_block(200, 1));
+            let bytes = (kernel::bytes("/proc/self/status", "VmSize:") + 4 * MIB) as u64;
+            // SAFETY: reads one `rlimit`.
+            assert_eq!(
+                unsafe {
+                    libc::setrlimit(libc::RLIMIT_AS, &libc::rlimit { rlim_cur: bytes, rlim_max: bytes })
+                },
+                0
+            );
+            let blocks = Vec::from_iter((0..20).map(|_| vec![1u8; MIB]));
+            assert!(blocks.iter().all(|block| rdma_heap::offset_of(block.as_ptr()).is_some()));
+        });
+    });
+}
+
+#[test]
+fn with_no_upkeep_one_nodes_traffic_brings_back_what_the_other_left() {
+    Fresh::new().run(|| {
+        let resident = || kernel::bytes("/proc/self/status", "RssAnon:");
+        let before = resident();
+        on(0, || (0..3).for_each(|_| drop(Vec::from_iter((0..30).map(|_| vec![1u8; 2 * MIB])))));
+        on(1, || {
+            eventually("node 0's pages are gone", || {
+                (0..100).for_each(|_| drop(std::hint::black_box(Box::new(1u8))));
+                resident() < before + 26 * MIB
+            })
         });
     });
 }

@@ -89,6 +89,15 @@ static void *bursting(void *unused) {
     return unused;
 }
 
+/* No call of the family is a cancellation point, though ours read /proc and /sys and may wait for a lock. */
+static void *cancelled(void *got_through) {
+    CHECK(pthread_cancel(pthread_self()) == 0);
+    churn(), bursting(NULL), malloc_trim(0);
+    *(int *)got_through = 1;
+    pthread_testcancel();
+    return NULL;
+}
+
 static pthread_barrier_t loaded;
 
 /* Its first call of all comes after the modules were loaded. */
@@ -109,6 +118,10 @@ int main(int count, char **modules) {
         CHECK((newest = dlsym(dlopen(modules[i], RTLD_NOW), "touch")));
         CHECK(pthread_create(&thread, NULL, short_lived, malloc(10)) == 0 && pthread_join(thread, NULL) == 0);
     }
+    void *result;
+    int got_through = 0;
+    CHECK(pthread_create(&thread, NULL, cancelled, &got_through) == 0 && pthread_join(thread, &result) == 0);
+    CHECK(result == PTHREAD_CANCELED && got_through);
     pthread_barrier_wait(&loaded);
     for (int i = 2; i < 5; i++) CHECK(pthread_join(threads[i], NULL) == 0);
     is_done = 1;

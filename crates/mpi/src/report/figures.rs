@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use rdma_heap::internal::Size;
+use rdma_heap::Size;
 
 #[derive(Clone, Copy)]
 pub(super) enum Figure {

@@ -155,6 +155,12 @@ fn real_dereg_mr() -> Option<unsafe extern "C" fn(*mut Mr) -> c_int> {
     next!(c"ibv_dereg_mr", unsafe extern "C" fn(*mut Mr) -> c_int)
 }
 
+/// For a program that has its own copy of `rdma-heap`, whose registrations must not be answered with views.
+#[unsafe(no_mangle)]
+extern "C" fn __rdma_heap_nest_own_request(change: isize) {
+    views::nest_own_request(change);
+}
+
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_reg_mr(pd: *mut Pd, addr: *mut c_void, length: usize, flags: c_uint) -> *mut Mr {
     // SAFETY: these are the program's arguments.

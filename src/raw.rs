@@ -1,14 +1,34 @@
-//! Blocks by bare pointer, as C has them: the side tables tell the size and the owner.
+//! Blocks by bare pointer, as C has them, for foreign-function interfaces and for containers of your own.
 //!
-//! A pointer that is not a live block's is refused and changes nothing. The one thing that can go
-//! unseen is a block that sits free in a cache, other than near the top of the calling thread's.
+//! Nothing needs to remember a block's size or its arena, since the heap's side tables know both. These calls work
+//! whether or not [`RdmaHeap`](crate::RdmaHeap) is the global allocator.
+//!
+//! ```
+//! use std::alloc::Layout;
+//!
+//! use rdma_heap::raw;
+//!
+//! let block = raw::alloc(Layout::new::<[u8; 100]>(), true)?;
+//! assert!(raw::usable_size(block.as_ptr())? >= 100);
+//! // SAFETY: the block is ours, and only the pointer that `realloc` returns is used afterwards.
+//! unsafe {
+//!     let block = raw::realloc(block, Layout::new::<[u8; 5000]>())?;
+//!     assert_eq!(block.add(99).read(), 0);
+//!     raw::free(block.as_ptr())?;
+//! }
+//! assert_eq!(raw::usable_size(b"not a block".as_ptr()), Err(raw::Misuse::Foreign));
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! A pointer that is not a live block's is refused and changes nothing. One misuse can go unseen: a second free of
+//! a block that still sits in a cache, other than near the top of the calling thread's. `RDMA_HEAP_CHECK=1` sees it.
 
 use std::alloc::Layout;
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 use std::time::Duration;
 
-use crate::arena::{Arena, ArenaBuilder, Block, ExposedBuffer};
+use crate::arena::{Arena, Block};
 use crate::error::{Error, ErrorKind};
 use crate::global::{self, Global};
 pub use crate::pool::Misuse;
@@ -20,22 +40,32 @@ fn nonempty(layout: Layout) -> Layout {
     Layout::from_size_align(layout.size().max(1), layout.align()).unwrap_or(layout)
 }
 
-/// A block of the global pool.
+/// Allocates a block from the heap, filled with zeros if `zeroed`. A size of zero gets a block of its own too.
 ///
 /// # Errors
 /// Why the heap cannot grow.
 #[inline]
 pub fn alloc(layout: Layout, zeroed: bool) -> Result<NonNull<u8>, Error> {
-    match (!zeroed).then(|| global::alloc_cached(layout)).flatten() {
-        Some(block) => Ok(block),
-        None => Ok(start::heap()?.alloc(nonempty(layout), zeroed)?),
+    if !zeroed && let Some(block) = global::alloc_cached(layout) {
+        return Ok(block);
     }
+    Ok(start::heap()?.alloc(nonempty(layout), zeroed)?)
 }
 
-/// A block of an arena, which keeps the arena's memory alive until [`free`].
+/// Allocates a block from an arena, waiting up to `timeout` for room. The block keeps the arena's memory alive
+/// until it is passed to [`free`].
+///
+/// ```
+/// let arena = rdma_heap::Arena::builder().limit(2 << 20).build()?;
+/// let block = rdma_heap::raw::alloc_in(&arena, std::alloc::Layout::new::<[u8; 4096]>(), None)?;
+/// drop(arena);
+/// // SAFETY: the block is ours, and is not used again.
+/// unsafe { rdma_heap::raw::free(block.as_ptr()) }?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 ///
 /// # Errors
-/// As for `Arena::alloc`, or `Arena::alloc_timeout` if there is a timeout.
+/// As for [`Arena::alloc`], or [`Arena::alloc_timeout`] if there is a timeout.
 pub fn alloc_in<B>(
     arena: &Arena<B>,
     layout: Layout,
@@ -44,43 +74,20 @@ pub fn alloc_in<B>(
     arena.alloc_block(nonempty(layout), timeout).map(Block::into_raw)
 }
 
-/// Makes an arena that has memory of its own, which only lazy attachments register.
-pub fn exposed_lazily(builder: ArenaBuilder) -> ArenaBuilder<ExposedBuffer> {
-    builder.exposed_on(None)
-}
-
-pub(super) fn identify(pointer: *const u8) -> Result<(&'static Global, Shape, Owner), Misuse> {
+pub(crate) fn identify(pointer: *const u8) -> Result<(&'static Global, Shape, Owner), Misuse> {
     let global = Global::get().ok_or(Misuse::Foreign)?;
     global.tables.identify(pointer.expose_provenance()).map(|(shape, owner)| (global, shape, owner))
 }
 
-/// In the checked mode, ends the process with a report unless `pointer` is a live block.
-pub fn expect_live(pointer: *const u8) {
-    watch::expect_live(pointer.addr());
-}
-
-/// As [`expect_live`], but another allocator's pointer passes.
+/// In the checked mode, ends the process with a report unless `pointer` is a live block or another allocator's.
 #[inline]
-pub(super) fn expect_live_if_ours(pointer: *const u8) {
+pub(crate) fn expect_live_if_ours(pointer: *const u8) {
     if watch::Mode::Checking.is_on() && !matches!(identify(pointer), Err(Misuse::Foreign)) {
-        expect_live(pointer);
+        watch::expect_live(pointer.addr());
     }
 }
 
-/// Whether `pointer` is the start of a block of this arena.
-pub fn is_in<B>(arena: &Arena<B>, pointer: *const u8) -> bool {
-    identify(pointer).is_ok_and(|(.., owner)| arena.is_owner(owner))
-}
-
-/// Where `pointer` is in the file of a shared arena.
-///
-/// # Errors
-/// If the arena is not shared, or its file does not have that address.
-pub fn file_offset<B>(arena: &Arena<B>, pointer: *const u8) -> Result<usize, Error> {
-    arena.offset_in_file(pointer.addr())
-}
-
-/// The bytes that a block really has.
+/// The bytes that a block really has, which may be more than was asked for. Any pointer may be asked about.
 ///
 /// # Errors
 /// If it is not a block.
@@ -93,6 +100,8 @@ enum Owned {
     Arena(ManuallyDrop<Block>, Shape),
 }
 
+/// Finds out whose block this is, and refuses one that a cache shows to be free.
+///
 /// # Safety
 /// If it is a live block, it is the caller's.
 #[inline]
@@ -125,7 +134,7 @@ unsafe fn claim(pointer: *mut u8) -> Result<Owned, Misuse> {
 /// If it is one, it is the caller's, and nothing uses it any more.
 #[inline]
 pub unsafe fn free(pointer: *mut u8) -> Result<(), Misuse> {
-    // SAFETY: the caller's promise, and the side tables gave the shape.
+    // SAFETY: `claim` passes only a live block, which the caller gives up, and the side tables gave its shape.
     unsafe {
         match claim(pointer)? {
             Owned::Global(_, Shape::Small(class)) => global::free_small(pointer.addr(), class),
@@ -145,9 +154,9 @@ pub unsafe fn free(pointer: *mut u8) -> Result<(), Misuse> {
 /// If it is a live block, it is the caller's, who uses only the returned pointer after a success.
 pub unsafe fn realloc(pointer: NonNull<u8>, layout: Layout) -> Result<NonNull<u8>, Error> {
     let (address, layout) = (pointer.addr().get(), nonempty(layout));
-    expect_live(pointer.as_ptr());
+    watch::expect_live(address);
     let misused = |misuse| Error::new(ErrorKind::InvalidInput, format_args!("{address:#x} {misuse}."));
-    // SAFETY: the caller's promise.
+    // SAFETY: a live block here is the caller's, so no other thread frees it meanwhile.
     let owned = unsafe { claim(pointer.as_ptr()) }.map_err(misused)?;
     let (Owned::Global(_, shape) | Owned::Arena(_, shape)) = owned;
     let stays = address.is_multiple_of(layout.align())
