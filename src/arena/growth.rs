@@ -170,7 +170,7 @@ impl Store {
         let range = state.addresses(claimed);
         drop(state);
         let asker = |access| match effort {
-            Effort::NoDevice => Asker::Peek,
+            Effort::NoDevice => Asker::TryLocate,
             _ => Asker::Arena { access, may_wait: effort != Effort::NoWaiting },
         };
         attach::make_ready(claim, &self.plan.audience, ahead, asker)?;

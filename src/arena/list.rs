@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::ArenaStats;
 use super::store::Store;
-use crate::attach::{self, Keeper};
+use crate::attach::{self, IdleIn};
 use crate::os::Lock;
 use crate::os::fork::{self, Phase};
 
@@ -19,7 +19,7 @@ static LIST: Lock<List> = Lock::new(List { arenas: Vec::new(), next_number: 0 })
 pub(super) fn insert(store: Arc<Store>) {
     fork::watch(fork::Layer::Arenas, hold_list);
     fork::watch(fork::Layer::ArenaPools, hold_pools);
-    attach::on_shortage(Keeper::Arenas, empty_all_caches);
+    attach::on_shortage(IdleIn::Arenas, empty_all_caches);
     let mut list = LIST.lock();
     let number = list.next_number;
     list.next_number += 1;

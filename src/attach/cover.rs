@@ -2,40 +2,21 @@
 //!
 //! What is registered is cut to size at this moment. The sizes are tried from the most generous down, for as
 //! long as the device is short of room, and idle registrations go before any size is given up.
+//!
+//! The grains are chosen, pinned and recorded under the locks, and the device is called with none held.
 
 use std::ops::Range;
 
-use super::table::{self, Call, KeyTable, Record, Records, Stage};
+use super::table::{DeviceCall, KeyTable, Record, Records, Stage};
+use super::terms::Asker;
 use super::withdraw::Cause;
-use super::{library, prefault, refusal, registry, sizing};
+use super::{prefault, reentry, refusal, registry, sizing, surplus};
 use crate::device::{Access, Device};
 use crate::error::{Error, ErrorKind};
 use crate::os::fork::{NoFork, Process};
 use crate::os::{Essential, back_off, clock};
 use crate::pool::{Pin, State};
 use crate::space::{Failure, Hold};
-
-/// Who is asking, which decides how far to go for them.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Asker {
-    /// `try_locate`: it registers nothing and waits for nothing.
-    Peek,
-    /// `locate`: anything, down to the slice alone.
-    Locate,
-    /// The same from a worker, which has other things to do than wait for another thread.
-    Worker,
-    /// The cache, which can register the bytes for a moment instead, and must be left the room to.
-    Cache,
-    /// Another library, which keeps the key and can register for itself. It has keys for this many bytes.
-    Library { keyed: usize },
-    /// A new attachment, or `reserve`, for whatever blocks there are.
-    Attach,
-    /// An arena, for blocks that must never miss. It alone says what rights exposed memory gets. One
-    /// that may not wait for another thread gets `NotRegistered`.
-    Arena { access: Access, may_wait: bool },
-    /// `reserve`: these grains and no others.
-    Reserve,
-}
 
 /// The sizes of a registration, from the largest.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -44,10 +25,13 @@ enum Cut {
     Permanent,
     /// The block's grains, and their neighbours.
     Wide,
+    /// The block's grains alone.
     Block,
+    /// Only the grains of the range that was asked about.
     Slice,
 }
 
+/// The registration that serves a range.
 pub(super) struct Covered<K> {
     pub(super) key: K,
     pub(super) grains: Range<usize>,
@@ -59,17 +43,19 @@ enum Step<K> {
     Found(Covered<K>),
     /// Another thread is at work on those grains.
     Wait,
-    Register(Plan),
+    Register(Pending),
 }
 
-struct Plan {
+/// A registration that is pinned and recorded, and that the device has yet to be asked for.
+struct Pending {
     id: u64,
     cut: Cut,
     pin: Pin,
     access: Access,
     range: Range<usize>,
-    /// How many grains the block has, and whether the range has fewer of them.
+    /// How many grains the block has.
     block_len: usize,
+    /// Whether the range that was asked about lies in fewer.
     could_slice: bool,
 }
 
@@ -84,17 +70,19 @@ fn contains(outer: &Range<usize>, inner: &Range<usize>) -> bool {
 }
 
 impl<D: Device> KeyTable<D> {
+    /// Finds the registration that serves a range, or makes one.
+    ///
     /// `None` means that the asker would have had to register or wait, and may not. The range is not empty,
     /// and need not be a live block: the answer is then of no use, but does no harm.
     pub(super) fn cover(&self, range: &Range<usize>, asker: Asker) -> Result<Option<Covered<D::Key>>, Error> {
         let _essential = Essential::begin();
-        let _no_fork = (asker != Asker::Peek).then(NoFork::new);
+        let _no_fork = if asker == Asker::TryLocate { None } else { Some(NoFork::new()) };
         let (mut cut, mut retries, mut attempt) = (Cut::Permanent, RETRIES, 0);
         loop {
             self.registrar.check_process()?;
-            let plan = match self.next_step(range, asker, cut)? {
+            let pending = match self.next_step(range, asker, cut)? {
                 Some(Step::Found(covered)) => return Ok(Some(covered)),
-                Some(Step::Register(plan)) => plan,
+                Some(Step::Register(pending)) => pending,
                 Some(Step::Wait) if matches!(asker, Asker::Arena { may_wait: false, .. }) => {
                     return Err(Error::fixed(
                         ErrorKind::NotRegistered,
@@ -107,41 +95,46 @@ impl<D: Device> KeyTable<D> {
                 }
                 Some(Step::Wait) | None => return Ok(None),
             };
-            let smaller = self.smaller_cut(&plan, asker);
-            cut = plan.cut;
-            let Err(error) = self.register(plan) else { continue };
+            let smaller = self.smaller_cut(&pending, asker);
+            cut = pending.cut;
+            let Err(error) = self.register(pending) else { continue };
             let is_too_long = error.kind() == ErrorKind::Unsupported && error.raw_os_error().is_none();
             if asker == Asker::Cache || !(error.is_shortage() || is_too_long) {
                 return Err(error);
             }
             if !error.is_shortage() || retries == 0 {
-                (cut, retries) = (smaller.ok_or(error)?, RETRIES);
+                let Some(smaller) = smaller else { return Err(error) };
+                (cut, retries) = (smaller, RETRIES);
                 continue;
             }
             // Its message may be the one block in a registration that is otherwise empty.
             drop(error);
             if registry::make_room(self.global) {
                 retries -= 1;
+            } else if let Some(smaller) = smaller {
+                (cut, retries) = (smaller, RETRIES);
             } else {
                 // With nothing smaller to try, one more refusal gives the error again.
-                (cut, retries) = smaller.map_or((cut, 0), |smaller| (smaller, RETRIES));
+                retries = 0;
             }
         }
     }
 
-    fn smaller_cut(&self, plan: &Plan, asker: Asker) -> Option<Cut> {
-        let is_widened = plan.range.len() > plan.block_len * crate::space::GRAIN;
-        match plan.cut {
+    /// The size to try next if the device refuses this one.
+    fn smaller_cut(&self, pending: &Pending, asker: Asker) -> Option<Cut> {
+        let is_widened = pending.range.len() > pending.block_len * crate::space::GRAIN;
+        match pending.cut {
             Cut::Permanent => self.terms.for_library.then_some(Cut::Wide),
             Cut::Wide if is_widened => Some(Cut::Block),
             Cut::Wide | Cut::Block => {
-                (plan.could_slice && matches!(asker, Asker::Locate | Asker::Worker)).then_some(Cut::Slice)
+                (pending.could_slice && matches!(asker, Asker::Locate | Asker::Worker)).then_some(Cut::Slice)
             }
             Cut::Slice => None,
         }
     }
 
-    /// Tries no larger a size than `largest`.
+    /// Looks for a registration of the range, and failing that chooses, pins and records one of no larger a size
+    /// than `largest`. `None` means that the asker may not have one made.
     fn next_step(
         &self,
         range: &Range<usize>,
@@ -158,29 +151,35 @@ impl<D: Device> KeyTable<D> {
             };
             let block = zone.block_grains(range).ok_or(Error::not_in_heap(range.start, range.len(), true))?;
             let slice = zone.whole_pages(tables.space.grains_of(range));
-            match self.find(&records, &zone, range, (&block, &slice), largest == Cut::Slice) {
+            match self.find(&records, &zone, range, &block, &slice, largest == Cut::Slice) {
                 Some(Step::Found(mut covered)) => {
-                    covered.hold = matches!(asker, Asker::Library { .. }).then(|| tables.space.hold(slice));
+                    if matches!(asker, Asker::Library { .. }) {
+                        covered.hold = Some(tables.space.hold(slice));
+                    }
                     return Ok(Some(Step::Found(covered)));
                 }
-                _ if asker == Asker::Peek || records.is_closed => return Ok(None),
-                Some(wait) => return table::refuse_if_in_device().map(|()| Some(wait)),
-                None => table::refuse_if_in_device()?,
+                _ if asker == Asker::TryLocate || records.is_closed => return Ok(None),
+                Some(wait) => {
+                    reentry::refuse_if_in_device()?;
+                    return Ok(Some(wait));
+                }
+                None => reentry::refuse_if_in_device()?,
             }
             if zone.is_exposed() && !self.terms.for_library && !matches!(asker, Asker::Arena { .. }) {
                 return Err(Error::fixed(ErrorKind::NotRegistered, UNNAMED));
             }
             let is_sparing = self.terms.is_sparing(&zone);
             let Some(room) = &room else {
-                // That takes system calls, so not under the locks.
-                drop((zone, records));
+                // Measuring the room takes system calls. So it is done with no lock, and then we look again.
+                drop(zone);
+                drop(records);
                 let largest = self.global.settings.largest_region;
                 let room = room.insert(sizing::Room::of(&self.registrar, largest, is_sparing));
                 if let Asker::Library { keyed } = asker {
-                    let (reach, registered) =
-                        (room.widest(&block, asker), self.registrar.counters.bytes.now());
+                    let reach = room.widest(&block, asker);
+                    let registered = self.registrar.counters.bytes.now();
                     budget =
-                        Some(library::Budget::new(&tables.space, range, (&block, reach), registered, keyed));
+                        Some(surplus::Budget::new(&tables.space, range, &block, reach, registered, keyed));
                 }
                 continue;
             };
@@ -199,7 +198,7 @@ impl<D: Device> KeyTable<D> {
                 _ => {
                     let (most, gap) = (room.widest(&block, asker), gap(&records, &block));
                     let core = if budget.is_some() {
-                        library::with_older(&zone, &block, most, &gap)
+                        surplus::with_older(&zone, &block, most, &gap)
                     } else {
                         block.clone()
                     };
@@ -230,7 +229,7 @@ impl<D: Device> KeyTable<D> {
                 access,
                 stage: Stage::Registering,
             });
-            return Ok(Some(Step::Register(Plan {
+            return Ok(Some(Step::Register(Pending {
                 id,
                 cut,
                 pin,
@@ -242,6 +241,19 @@ impl<D: Device> KeyTable<D> {
         }
     }
 
+    /// The rights of a new registration. If they are remote, its pin is counted.
+    fn choose_rights(&self, zone: &mut State, pin: &mut Pin, asker: Asker) -> Access {
+        let access = match asker {
+            _ if zone.is_revoked() => Access::LOCAL_WRITE,
+            Asker::Arena { access, .. } => access,
+            _ => self.terms.access,
+        };
+        if access.is_remote() {
+            zone.count_as_remote(pin, self.registrar.limits.ends_keys);
+        }
+        access
+    }
+
     /// Looks for a registration that serves the range. If that is live, its key goes into the slots that may
     /// have it.
     fn find(
@@ -249,7 +261,8 @@ impl<D: Device> KeyTable<D> {
         records: &Records<D>,
         zone: &State,
         range: &Range<usize>,
-        (block, slice): (&Range<usize>, &Range<usize>),
+        block: &Range<usize>,
+        slice: &Range<usize>,
         takes_any_part: bool,
     ) -> Option<Step<D::Key>> {
         let is_part = |record: &Record<D>| record.part_of.as_ref() == Some(block);
@@ -264,10 +277,9 @@ impl<D: Device> KeyTable<D> {
                     let whole = zone.covered_whole(&record.grains, is_part(record).then_some(range.start));
                     // Revoking clears slots under live blocks, whose readers may still be at the old key.
                     for grain in whole.filter(|_| !zone.is_revoked()) {
+                        let Some(slot) = self.slots.get(grain) else { continue };
                         // SAFETY: slots are written only under the lock on the records, which we hold.
-                        self.slots
-                            .get(grain)
-                            .inspect(|slot| unsafe { slot.publish(registration.key, record.grains.end) });
+                        unsafe { slot.publish(registration.key, record.grains.end) };
                     }
                     return Some(Step::Found(Covered {
                         key: registration.key,
@@ -282,8 +294,10 @@ impl<D: Device> KeyTable<D> {
         step
     }
 
-    fn register(&self, Plan { id, pin, access, range, block_len, .. }: Plan) -> Result<(), Error> {
-        let call = Call::begin(self, id);
+    /// Has the device register it. On success its record goes live, and otherwise the record is removed.
+    fn register(&self, pending: Pending) -> Result<(), Error> {
+        let Pending { id, pin, access, range, block_len, .. } = pending;
+        let call = DeviceCall::begin(self, id);
         self.slots.cover(self.global.space().grains_of(&range)).map_err(Failure::SideTables)?;
         if block_len > sizing::LARGEST_SHARING_BLOCK {
             // A buffer that grows step by step fits none of the registrations that it had before.

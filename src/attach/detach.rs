@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::Attachment;
+use super::attachment::Attachment;
+use super::lifetime::Attached;
 use crate::device::Device;
 use crate::error::{Error, ErrorKind};
 use crate::os::notice;
@@ -18,12 +19,15 @@ impl<D: Device> Attachment<D> {
     /// # Errors
     /// If the device refuses to deregister. That memory is then never released.
     pub fn detach(self) -> Result<(), Error> {
-        self.close_if_last().unwrap_or_else(|remains| {
-            if remains.open_to_peers != 0 {
-                notice::once!(Other, "detach: {}", remains.error());
+        match self.into_last() {
+            Ok(last) => last.close(),
+            Err(remains) => {
+                if remains.open_to_peers != 0 {
+                    notice::once!(Other, "detach: {}", remains.error());
+                }
+                Ok(())
             }
-            Ok(())
-        })
+        }
     }
 
     /// Like [`detach`](Self::detach), but succeeds only if this was the last handle. After `Ok`, no key of this
@@ -46,7 +50,7 @@ impl<D: Device> Attachment<D> {
     pub fn try_detach(self) -> Result<(), Error> {
         let registrar = self.registrar().clone();
         registrar.check_process()?;
-        self.close_if_last().map_err(|remains| remains.error())??;
+        self.into_last().map_err(|remains| remains.error())?.close()?;
         match registrar.open_to_peers.load(Relaxed) {
             0 => Ok(()),
             keys => {
@@ -60,13 +64,14 @@ impl<D: Device> Attachment<D> {
         }
     }
 
-    fn close_if_last(self) -> Result<Result<(), Error>, Remains> {
+    /// Gives up this handle. Returns what the handles shared if it was the last, and otherwise what is left.
+    fn into_last(self) -> Result<Attached<D>, Remains> {
         let remains = Remains {
             name: self.registrar().name.clone(),
-            handles: Arc::strong_count(&self.handle) - 1,
+            handles: Arc::strong_count(&self.attached) - 1,
             open_to_peers: self.registrar().open_to_peers.load(Relaxed),
         };
-        Arc::into_inner(self.handle).map(|handle| handle.close()).ok_or(remains)
+        Arc::into_inner(self.attached).ok_or(remains)
     }
 }
 

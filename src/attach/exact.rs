@@ -2,11 +2,13 @@
 
 use std::ops::Range;
 
-use super::Registration;
+use super::registrar::Registration;
 use crate::device::{Access, Device};
 use crate::error::{Error, ErrorKind};
 use crate::os::{mappings, pages};
 use crate::size::Size;
+
+const RETRIES: usize = 8;
 
 /// Calls `attempt`, which registers `range`, and gets round or explains those refusals.
 pub(crate) fn register<D: Device>(
@@ -14,11 +16,15 @@ pub(crate) fn register<D: Device>(
     access: Access,
     attempt: impl Fn() -> Result<Registration<D>, Error>,
 ) -> Result<Registration<D>, Error> {
-    attempt().or_else(|error| match error.raw_os_error() {
+    let error = match attempt() {
+        Ok(registration) => return Ok(registration),
+        Err(error) => error,
+    };
+    match error.raw_os_error() {
         Some(libc::EFAULT) => Err(explain_fault(range, access, error)),
         Some(libc::EINVAL) => register_part_of_huge_page(range, error, attempt),
         _ => Err(error),
-    })
+    }
 }
 
 /// After `ibv_fork_init`, libibverbs gives `EINVAL` for part of a hugetlb page, which the kernel cannot
@@ -33,7 +39,12 @@ fn register_part_of_huge_page<D: Device>(
     let whole = whole.filter(|whole| whole != range).ok_or(error)?;
     let hidden = || mappings::hidden_from_children(whole.clone(), &attempt);
     // Another thread, done with the same page, may show it again too soon for us.
-    (0..8).fold(hidden(), |result, _| result.or_else(|_| hidden()))
+    for _ in 0..RETRIES {
+        if let Ok(registration) = hidden() {
+            return Ok(registration);
+        }
+    }
+    hidden()
 }
 
 /// A device says only "bad address" when it is asked to write a constant.

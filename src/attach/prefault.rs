@@ -31,10 +31,18 @@ pub(crate) fn prepare(range: Range<usize>, pages: impl Iterator<Item = Pages>) {
 pub(crate) fn populate(range: Range<usize>) {
     let next = AtomicUsize::new(range.start);
     let work = || {
-        let shares =
-            std::iter::repeat_with(|| next.fetch_add(SHARE, Relaxed)).take_while(|&start| start < range.end);
-        let steps = shares.flat_map(|start| (start..range.end.min(start + SHARE)).step_by(STEP));
-        _ = steps.map(|start| start..range.end.min(start + STEP)).try_for_each(memory::populate);
+        loop {
+            // Relaxed: the counter only deals out shares.
+            let share = next.fetch_add(SHARE, Relaxed);
+            if share >= range.end {
+                return;
+            }
+            for start in (share..range.end.min(share + SHARE)).step_by(STEP) {
+                if memory::populate(start..range.end.min(start + STEP)).is_err() {
+                    return;
+                }
+            }
+        }
     };
     std::thread::scope(|scope| {
         for _ in 1..(range.len() / SHARE / 2).min(limits::cpus()).min(MOST_THREADS) {

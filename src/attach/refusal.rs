@@ -3,8 +3,8 @@
 use std::io;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::registrar::{Registrar, TOTALS};
-use crate::device::Device;
+use super::counters::{Counters, TOTALS};
+use crate::device::Limits;
 use crate::error::{Error, ErrorKind};
 use crate::global::Global;
 use crate::os::limits::{self, Limit};
@@ -12,12 +12,14 @@ use crate::os::notice;
 use crate::size::Size;
 use crate::space::GRAIN;
 
-pub(super) fn check_limits<D: Device>(
-    registrar: &Registrar<D>,
+/// Refuses a registration of `len` bytes that the device has said it cannot take.
+pub(super) fn check_limits(
+    name: &str,
+    limits: Limits,
+    counters: &Counters,
     len: usize,
     in_heap: bool,
 ) -> Result<(), Error> {
-    let (name, limits) = (&registrar.name, registrar.limits);
     if len > limits.max_len {
         let fix = match in_heap {
             true => {
@@ -32,7 +34,7 @@ pub(super) fn check_limits<D: Device>(
         );
         return Err(Error::new(ErrorKind::Unsupported, text));
     }
-    if registrar.counters.live.load(Relaxed) >= limits.max_registrations {
+    if counters.live.load(Relaxed) >= limits.max_registrations {
         let text = format_args!(
             "{name} cannot register {}: it already has its most registrations, {}. Raise RDMA_HEAP_INITIAL, so \
              that the heap has fewer regions, or hold fewer foreign buffers.",
@@ -44,7 +46,9 @@ pub(super) fn check_limits<D: Device>(
     Ok(())
 }
 
-/// The kernel's count, which has other libraries' pins too. It misses those of a process that may pin any amount.
+/// The bytes that the process has pinned.
+///
+/// The kernel's count has other libraries' pins too, but misses those of a process that may pin any amount.
 pub(super) fn pinned() -> usize {
     limits::pinned().unwrap_or(0).max(TOTALS.bytes.now())
 }
@@ -58,17 +62,24 @@ pub(super) fn over_memlock(len: usize) -> Option<(Limit, usize)> {
     (pinned.saturating_add(len).saturating_add(slack) > limit.soft).then_some((limit, pinned))
 }
 
-pub(super) fn explain<D: Device>(registrar: &Registrar<D>, len: usize, error: &io::Error) -> Error {
-    let (name, errno, size) = (&registrar.name, error.raw_os_error(), Size(len));
+/// The error for a device's refusal to register `len` bytes.
+pub(super) fn explain(
+    name: &str,
+    limits: Limits,
+    counters: &Counters,
+    len: usize,
+    error: &io::Error,
+) -> Error {
+    let (errno, size) = (error.raw_os_error(), Size(len));
     // A device may already have said it all.
     if let Some(ours) = error.get_ref().and_then(|inner| inner.downcast_ref::<Error>()) {
         return ours.clone();
     }
     if matches!(errno, Some(libc::ENOMEM | libc::EPERM | libc::EAGAIN))
-        && registrar.limits.pins
+        && limits.pins
         && let Some((limit, pinned)) = over_memlock(len)
     {
-        let elsewhere = TOTALS.bytes.now().saturating_sub(registrar.counters.bytes.now());
+        let elsewhere = TOTALS.bytes.now().saturating_sub(counters.bytes.now());
         return memlock(name, len, pinned, limit, elsewhere).with_errno(errno);
     }
     let advice = match errno {
@@ -128,7 +139,7 @@ pub(super) fn cannot_deregister(name: &str, len: usize, error: &io::Error) -> Er
     Error::new(ErrorKind::Device, text).with_errno(error.raw_os_error())
 }
 
-/// For a descriptor of memory that an attachment with local rights has located. The peer would see only a
+/// Warns, once, when a descriptor is made of memory that peers have no right to. The peer would see only a
 /// remote access error, and lose its connection over it.
 pub(super) fn warn_unless_exposed(address: usize) {
     let zone = Global::get().and_then(|global| global.tables.zone_at(address));

@@ -1,39 +1,23 @@
 //! One device, and every call to it: pinning first, counting, and explaining a refusal.
+//!
+//! The heap's grains are pinned from before the device registers them until it has let go. If it never does,
+//! they stay pinned.
 
-use std::cell::Cell;
 use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use super::counters::{Counters, TOTALS};
+use super::reentry::Registering;
 use super::refusal;
 use crate::device::{Access, Device, Limits};
 use crate::error::{Error, ErrorKind};
-use crate::gauge::Gauge;
 use crate::os::fork::{NoFork, Process};
 use crate::os::memory::{self, Advice};
 use crate::os::{Essential, back_off, mappings, notice, pages};
 use crate::pool::{Pin, Tables};
-
-/// Counts of registrations, of heap and foreign memory alike.
-#[derive(Default)]
-pub(crate) struct Counters {
-    pub(crate) bytes: Gauge,
-    pub(crate) live: AtomicUsize,
-    pub(crate) made: AtomicU64,
-    pub(crate) ended: AtomicU64,
-    pub(crate) failed: AtomicU64,
-}
-
-/// Over all devices, past and present.
-pub(crate) static TOTALS: Counters = Counters {
-    bytes: Gauge::new(),
-    live: AtomicUsize::new(0),
-    made: AtomicU64::new(0),
-    ended: AtomicU64::new(0),
-    failed: AtomicU64::new(0),
-};
 
 pub(crate) struct Registrar<D: Device> {
     /// A forked child must not drop it: that would destroy the parent's objects in the kernel.
@@ -41,7 +25,8 @@ pub(crate) struct Registrar<D: Device> {
     pub(crate) name: Arc<str>,
     pub(crate) limits: Limits,
     pub(crate) counters: Arc<Counters>,
-    /// The registrations and windows that give peers any right.
+    /// The registrations and windows that give peers any right. Relaxed: it is exact only for the last
+    /// handle, which the count of handles orders after all the others.
     pub(crate) open_to_peers: AtomicUsize,
     tables: &'static Tables,
     /// The threads that are in the device's `register`.
@@ -51,24 +36,30 @@ pub(crate) struct Registrar<D: Device> {
 
 impl<D: Device> Registrar<D> {
     pub(super) fn new(device: D, tables: &'static Tables) -> Arc<Self> {
-        let (name, limits) = (device.name().into(), device.limits());
-        let (device, counters, process) = (ManuallyDrop::new(device), Arc::default(), Process::current());
-        let (open_to_peers, registering) = (0.into(), 0.into());
-        Arc::new(Self { device, name, limits, counters, open_to_peers, tables, registering, process })
+        Arc::new(Self {
+            name: device.name().into(),
+            limits: device.limits(),
+            device: ManuallyDrop::new(device),
+            counters: Arc::default(),
+            open_to_peers: AtomicUsize::new(0),
+            tables,
+            registering: AtomicUsize::new(0),
+            process: Process::current(),
+        })
     }
 
     pub(crate) fn device(&self) -> &D {
         &self.device
     }
 
+    /// Whether any thread is in the device's `register`.
     pub(super) fn is_busy(&self) -> bool {
         self.registering.load(Relaxed) != 0
     }
 
-    fn count_failure(&self, error: Error) -> Error {
+    fn count_failure(&self) {
         self.counters.failed.fetch_add(1, Relaxed);
         TOTALS.failed.fetch_add(1, Relaxed);
-        error
     }
 
     /// Fails in a forked child.
@@ -94,10 +85,11 @@ impl<D: Device> Registrar<D> {
         let space = &self.tables.space;
         let is_in_heap = range.start < space.base() + space.size() && space.base() < range.end;
         let pin = if is_in_heap { Some(self.pin(&range)?) } else { None };
-        // SAFETY: the caller answers for the range and the rights, and heap memory has its pin.
+        // SAFETY: the caller gives a mapped range on which it may grant `access`, and heap memory now has its pin.
         unsafe { self.register_pinned(range, access, pin) }
     }
 
+    /// Pins the grains of a range of the heap, waiting while they cannot be pinned.
     fn pin(&self, range: &Range<usize>) -> Result<Pin, Error> {
         let mut attempt = 0;
         loop {
@@ -112,6 +104,8 @@ impl<D: Device> Registrar<D> {
         }
     }
 
+    /// Calls the device, and counts the outcome.
+    ///
     /// # Safety
     /// As for `register`. If the range is the heap's, `pin` is on its grains.
     pub(super) unsafe fn register_pinned(
@@ -120,29 +114,36 @@ impl<D: Device> Registrar<D> {
         access: Access,
         pin: Option<Pin>,
     ) -> Result<Registration<D>, Error> {
-        refusal::check_limits(self, range.len(), pin.is_some()).map_err(|error| self.count_failure(error))?;
+        if let Err(error) =
+            refusal::check_limits(&self.name, self.limits, &self.counters, range.len(), pin.is_some())
+        {
+            self.count_failure();
+            return Err(error);
+        }
         let start = NonNull::new(memory::pointer(range.start));
         let start =
             start.ok_or(Error::fixed(ErrorKind::InvalidInput, "a null pointer cannot be registered."))?;
-        let (_essential, _no_fork) = (Essential::begin(), NoFork::new());
+        let _essential = Essential::begin();
+        let _no_fork = NoFork::new();
         let shows_children = pin.as_ref().is_none_or(|pin| pin.zone().lock().shows_children_its_pages());
         let unwritten = mappings::Unwritten::around(&range);
         let registering = Registering::begin(&self.registering);
-        // SAFETY: the caller answers for the range and the rights, and the pin keeps heap pages in place.
+        // SAFETY: the range is mapped and the caller may grant `access` to it. The heap's pages are kept in place
+        // by the pin, and any others by the caller for as long as the key is used.
         let registered =
             unsafe { self.device.register(NonNull::slice_from_raw_parts(start, range.len()), access) };
         drop(registering);
-        let (key, raw) =
-            registered.map_err(|error| self.count_failure(refusal::explain(self, range.len(), &error)))?;
-        // After `ibv_fork_init`, libibverbs hides what it registers from children, who would then fault
-        // on a `Box`, their stack or `malloc`'s books. It may have hidden the whole of a hugetlb page.
-        let show = |page| {
-            memory::advise(range.start / page * page..range.end.next_multiple_of(page), Advice::KeepInChild)
+        let (key, raw) = match registered {
+            Ok(registered) => registered,
+            Err(error) => {
+                let error = refusal::explain(&self.name, self.limits, &self.counters, range.len(), &error);
+                self.count_failure();
+                return Err(error);
+            }
         };
         if shows_children {
             unwritten.rejoin();
-            _ = show(pages::base_size())
-                .or_else(|errno| mappings::page_size(range.start).map_or(Err(errno), show));
+            show_to_children(&range);
         }
         for counters in [&*self.counters, &TOTALS] {
             counters.bytes.add(range.len());
@@ -154,37 +155,24 @@ impl<D: Device> Registrar<D> {
     }
 }
 
-/// Counts a thread for as long as it lives, even if the device panics.
-struct Registering<'a>(&'a AtomicUsize);
-
-thread_local! {
-    static DEPTH: Cell<usize> = const { Cell::new(0) };
-}
-
-/// Whether this thread is inside a device's `register`, for the heap, the cache or a grant.
-pub(crate) fn is_registering() -> bool {
-    DEPTH.get() != 0
-}
-
-impl<'a> Registering<'a> {
-    fn begin(count: &'a AtomicUsize) -> Self {
-        count.fetch_add(1, Relaxed);
-        DEPTH.set(DEPTH.get() + 1);
-        Self(count)
-    }
-}
-
-impl Drop for Registering<'_> {
-    fn drop(&mut self) {
-        DEPTH.set(DEPTH.get() - 1);
-        self.0.fetch_sub(1, Relaxed);
+/// After `ibv_fork_init`, libibverbs hides what it registers from children, who would then fault on a `Box`,
+/// their stack or `malloc`'s metadata. This undoes that.
+fn show_to_children(range: &Range<usize>) {
+    let show = |page| {
+        memory::advise(range.start / page * page..range.end.next_multiple_of(page), Advice::KeepInChild)
+    };
+    // It may have hidden the whole of a hugetlb page.
+    if show(pages::base_size()).is_err()
+        && let Some(page) = mappings::page_size(range.start)
+    {
+        _ = show(page);
     }
 }
 
 impl<D: Device> Drop for Registrar<D> {
     fn drop(&mut self) {
         if self.process.is_current() {
-            // SAFETY: dropped here only.
+            // SAFETY: the device is dropped nowhere else, and nothing uses it after this.
             unsafe { ManuallyDrop::drop(&mut self.device) };
         }
     }
@@ -212,12 +200,13 @@ impl<D: Device> Registration<D> {
     pub(super) fn end_and(&mut self, unpin: impl FnOnce(Pin)) -> Result<(), Error> {
         let Some((raw, pin)) = self.undo.take() else { return Ok(()) };
         let pin = ManuallyDrop::new(pin);
-        let (_essential, _no_fork) = (Essential::begin(), NoFork::new());
+        let _essential = Essential::begin();
+        let _no_fork = NoFork::new();
         if !self.registrar.process.is_current() {
             std::mem::forget(raw);
             return Ok(());
         }
-        // SAFETY: it came from this device.
+        // SAFETY: `raw` came from this device, and taking it out of `undo` means that it is ended only once.
         let ended = unsafe { self.registrar.device.deregister(raw) };
         ended.map_err(|error| refusal::cannot_deregister(&self.registrar.name, self.range.len(), &error))?;
         if let Some(pin) = ManuallyDrop::into_inner(pin) {

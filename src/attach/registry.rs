@@ -8,52 +8,29 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock, Weak};
 
-use super::cover::Asker;
-use super::registrar::{Counters, TOTALS};
+use super::counters::{Counters, TOTALS};
+use super::reentry;
 use super::slack::Slack;
-use super::table::{self, KeyTable};
-use super::withdraw::Cause;
-use super::{Terms, slot::Slot};
-use crate::device::{Access, Device};
+use super::terms::{Asker, Terms};
+use super::withdraw::{Cause, Withdrawn};
+use crate::device::Access;
 use crate::error::{Error, ErrorKind};
 use crate::global::Global;
-use crate::os::fork::{self, NoFork, Phase};
-use crate::os::{Essential, Lock, UPKEEP, notice};
+use crate::os::fork::NoFork;
+use crate::os::{Essential, Lock, notice};
 use crate::pool::Claim;
 
-/// A [`KeyTable`], whatever its device.
-pub(super) trait Member: Send + Sync {
-    /// As [`KeyTable::cover`], and gives the registration's grains.
+/// An attachment's `KeyTable`, whatever its device.
+pub(super) trait AnyTable: Send + Sync {
+    /// Finds or makes the registration for a range, as `KeyTable::cover` does, and gives its grains.
     fn cover_range(&self, range: &Range<usize>, asker: Asker) -> Result<Option<Range<usize>>, Error>;
-    fn withdraw_for(&self, cause: Cause) -> (bool, Result<(), Error>);
+    /// Ends the registrations that `cause` calls for.
+    fn withdraw_for(&self, cause: Cause) -> Withdrawn;
     /// Whether a thread is in one of the device's calls.
     fn is_busy(&self) -> bool;
     fn slack(&self) -> Slack;
     /// Clears every key, in a forked child.
     fn disown(&self);
-}
-
-impl<D: Device> Member for KeyTable<D> {
-    fn cover_range(&self, range: &Range<usize>, asker: Asker) -> Result<Option<Range<usize>>, Error> {
-        Ok(self.cover(range, asker)?.map(|covered| covered.grains))
-    }
-
-    fn withdraw_for(&self, cause: Cause) -> (bool, Result<(), Error>) {
-        self.withdraw(cause)
-    }
-
-    fn is_busy(&self) -> bool {
-        self.registrar.is_busy()
-            || self.records.lock().list.iter().any(|it| !matches!(it.stage, table::Stage::Live(..)))
-    }
-
-    fn slack(&self) -> Slack {
-        Slack::of(self)
-    }
-
-    fn disown(&self) {
-        self.slots.entries().for_each(|(_, slot)| Slot::clear(slot));
-    }
 }
 
 /// Which attachments an arena's memory is registered on.
@@ -66,35 +43,37 @@ pub(crate) enum Audience {
 
 impl Audience {
     /// The rights that an attachment registers such memory with up front, if it does.
-    fn access(&self, entry: &Entry) -> Option<Access> {
+    fn access(&self, listing: &Listing) -> Option<Access> {
         match self {
-            Self::Everyone => (!entry.terms.lazy).then_some(entry.terms.access),
+            Self::Everyone => (!listing.terms.lazy).then_some(listing.terms.access),
             Self::Named(names) => {
-                names.iter().find(|name| name.0 == entry.serial).map(|name| name.1 | Access::LOCAL_WRITE)
+                let (_, access) = names.iter().find(|(serial, _)| *serial == listing.serial)?;
+                Some(*access | Access::LOCAL_WRITE)
             }
         }
     }
 }
 
+/// One attachment in the registry.
 #[derive(Clone)]
-pub(super) struct Entry {
+pub(super) struct Listing {
     pub(super) serial: u64,
     pub(super) identity: Option<(TypeId, u128)>,
     pub(super) terms: Terms,
     pub(super) name: Arc<str>,
     pub(super) counters: Arc<Counters>,
-    pub(super) member: Arc<dyn Member>,
-    pub(super) handle: Weak<dyn Any + Send + Sync>,
+    pub(super) table: Arc<dyn AnyTable>,
+    pub(super) attached: Weak<dyn Any + Send + Sync>,
 }
 
 pub(super) struct Registry {
     /// In order of their serial numbers.
-    pub(super) entries: Vec<Entry>,
+    pub(super) listings: Vec<Listing>,
     pub(super) next_serial: u64,
 }
 
 /// A zone's lock may be taken inside it.
-pub(super) static REGISTRY: Lock<Registry> = Lock::new(Registry { entries: Vec::new(), next_serial: 0 });
+pub(super) static REGISTRY: Lock<Registry> = Lock::new(Registry { listings: Vec::new(), next_serial: 0 });
 
 thread_local! {
     static VISITS: Cell<usize> = const { Cell::new(0) };
@@ -106,33 +85,35 @@ pub(super) fn is_visiting() -> bool {
 }
 
 /// Calls `each` with every attachment, oldest first, with no lock held. It does not allocate.
-pub(super) fn visit(mut each: impl FnMut(&Entry) -> Result<(), Error>) -> Result<(), Error> {
+pub(super) fn visit(mut each: impl FnMut(&Listing) -> Result<(), Error>) -> Result<(), Error> {
     struct Visit;
     impl Drop for Visit {
         fn drop(&mut self) {
             VISITS.set(VISITS.get() - 1);
         }
     }
-    let (_essential, _no_fork, _visit) = (Essential::begin(), NoFork::new(), Visit);
+    let _essential = Essential::begin();
+    let _no_fork = NoFork::new();
     VISITS.set(VISITS.get() + 1);
+    let _visit = Visit;
     let mut next_serial = 0;
     loop {
         let registry = REGISTRY.lock();
-        let position = registry.entries.partition_point(|entry| entry.serial < next_serial);
-        let Some(entry) = registry.entries.get(position).cloned() else { return Ok(()) };
+        let position = registry.listings.partition_point(|listing| listing.serial < next_serial);
+        let Some(listing) = registry.listings.get(position).cloned() else { return Ok(()) };
         drop(registry);
-        next_serial = entry.serial + 1;
-        each(&entry)?;
+        next_serial = listing.serial + 1;
+        each(&listing)?;
     }
 }
 
 /// Ends registrations on every device. Returns whether a later call for `Age` may find more.
 pub(crate) fn withdraw(cause: Cause) -> bool {
     let mut is_more_to_come = false;
-    _ = visit(|entry| {
-        let (is_more_here, result) = entry.member.withdraw_for(cause);
-        is_more_to_come |= is_more_here;
-        if let Err(error) = result {
+    _ = visit(|listing| {
+        let withdrawn = listing.table.withdraw_for(cause);
+        is_more_to_come |= withdrawn.is_more_to_come;
+        if let Err(error) = withdrawn.result {
             notice::once!(Other, "{error}");
         }
         Ok(())
@@ -148,17 +129,19 @@ pub(crate) fn make_ready(
     ahead: Range<usize>,
     asker: impl Fn(Access) -> Asker,
 ) -> Result<(), Error> {
-    let (attachments, mut covered) = (REGISTRY.lock().next_serial, None::<Range<usize>>);
-    let visited = visit(|entry| {
-        let Some(access) = audience.access(entry) else { return Ok(()) };
+    let serial_at_start = REGISTRY.lock().next_serial;
+    // The grains that every device so far has registered around the claim.
+    let mut covered: Option<Range<usize>> = None;
+    let visited = visit(|listing| {
+        let Some(access) = audience.access(listing) else { return Ok(()) };
         let asker = asker(access);
-        match entry.member.cover_range(&claim.range, asker)? {
+        match listing.table.cover_range(&claim.range, asker)? {
             Some(grains) => {
                 let so_far = covered.take().unwrap_or(grains.clone());
                 covered = Some(so_far.start.max(grains.start)..so_far.end.min(grains.end));
             }
             // It is being detached.
-            None if asker != Asker::Peek => {}
+            None if asker != Asker::TryLocate => {}
             None => {
                 return Err(Error::fixed(ErrorKind::NotRegistered, "the arena must register more memory."));
             }
@@ -172,7 +155,7 @@ pub(crate) fn make_ready(
     }
     // A new attachment is listed first and looks for ready grains second, so one of us sees the other.
     let registry = REGISTRY.lock();
-    if registry.next_serial == attachments {
+    if registry.next_serial == serial_at_start {
         claim.pin().zone().lock().set_ready(covered.unwrap_or(ahead));
     }
     Ok(())
@@ -181,8 +164,8 @@ pub(crate) fn make_ready(
 /// Whether a registration for this audience might have to wait for another thread's.
 pub(crate) fn is_any_busy(audience: &Audience) -> bool {
     let mut is_busy = false;
-    _ = visit(|entry| {
-        is_busy |= audience.access(entry).is_some() && entry.member.is_busy();
+    _ = visit(|listing| {
+        is_busy |= audience.access(listing).is_some() && listing.table.is_busy();
         Ok(())
     });
     is_busy
@@ -190,52 +173,38 @@ pub(crate) fn is_any_busy(audience: &Audience) -> bool {
 
 /// The layers above that keep idle memory registered.
 #[derive(Clone, Copy)]
-pub(crate) enum Keeper {
+pub(crate) enum IdleIn {
     Arenas,
     Caches,
 }
 
-static KEEPERS: [OnceLock<fn()>; 2] = [const { OnceLock::new() }; _];
+static RELEASERS: [OnceLock<fn()>; 2] = [const { OnceLock::new() }; _];
 
-/// Has `let_go` called whenever a device is short of room.
-pub(crate) fn on_shortage(keeper: Keeper, let_go: fn()) {
-    KEEPERS[keeper as usize].get_or_init(|| let_go);
+/// Has `release` called whenever a device is short of room, to give up what that layer keeps idle. This is the
+/// only way in which this layer calls those above it.
+pub(crate) fn on_shortage(layer: IdleIn, release: fn()) {
+    RELEASERS[layer as usize].get_or_init(|| release);
 }
 
 /// Ends the idle registrations of every kind on every device, since they share the memlock limit. Returns
 /// whether any registration ended meanwhile.
 pub(crate) fn make_room(global: &'static Global) -> bool {
-    if table::is_in_device() {
+    if reentry::is_in_device() {
         return false;
     }
     let ended = TOTALS.ended.load(Relaxed);
-    KEEPERS.iter().filter_map(OnceLock::get).for_each(|let_go| let_go());
+    for release in RELEASERS.iter().filter_map(OnceLock::get) {
+        release();
+    }
     global.sweep();
     withdraw(Cause::Shortage);
     TOTALS.ended.load(Relaxed) != ended
 }
 
-/// Each attached device's name, counters and slack.
+/// Calls `each` with every attached device's name, counters and slack, under the registry's lock.
 pub(crate) fn for_each_device(mut each: impl FnMut(&str, &Counters, Slack)) {
-    REGISTRY.lock().entries.iter().for_each(|entry| each(&entry.name, &entry.counters, entry.member.slack()));
-}
-
-pub(crate) fn watch_forks() {
-    fork::watch(fork::Layer::Attach, around_fork);
-}
-
-/// The child keeps none of its parent's attachments, and must not drop them.
-fn around_fork(phase: Phase) {
-    super::workers::around_fork(phase);
-    phase.hold_and(&REGISTRY, |registry| {
-        if phase.is_child() {
-            for entry in registry.entries.drain(..) {
-                entry.member.disown();
-                std::mem::forget(entry);
-            }
-            TOTALS.bytes.set(0);
-            TOTALS.live.store(0, Relaxed);
-            UPKEEP.raise();
-        }
-    });
+    let registry = REGISTRY.lock();
+    for listing in &registry.listings {
+        each(&listing.name, &listing.counters, listing.table.slack());
+    }
 }

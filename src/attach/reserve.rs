@@ -1,11 +1,14 @@
 //! Registering free memory ahead of its use.
+//!
+//! The memory is claimed first, so that it cannot be released while the device registers it.
 
 use std::alloc::Layout;
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::cover::Asker;
-use super::table::{self, KeyTable};
+use super::reentry;
+use super::table::KeyTable;
+use super::terms::Asker;
 use crate::device::Device;
 use crate::error::{Error, ErrorKind};
 use crate::os::Essential;
@@ -18,6 +21,7 @@ use crate::space::GRAIN;
 const LEAST_IN_USE: usize = 16 * MIB;
 
 impl<D: Device> KeyTable<D> {
+    /// Does the work of `Attachment::reserve`.
     pub(super) fn reserve(&self, bytes: usize) -> Result<(), Error> {
         self.registrar.check_process()?;
         let Ok(layout) = Layout::from_size_align(bytes, 1) else {
@@ -26,7 +30,7 @@ impl<D: Device> KeyTable<D> {
                 format_args!("{} is more than can be reserved.", Size(bytes)),
             ));
         };
-        table::refuse_if_in_device()?;
+        reentry::refuse_if_in_device()?;
         self.has_reserved.store(true, Relaxed);
         let (global, fit, process) = (self.global, Fit::block(layout), Process::current());
         // The reserve is in the main home, and must serve every thread.
@@ -40,7 +44,8 @@ impl<D: Device> KeyTable<D> {
             let claim = global.grow_for(&global.main, fit, |tidy| {
                 global.main.zone.lock().claim(&Want::new(fit, tidy), process)
             })?;
-            let (_essential, _no_fork) = (Essential::begin(), NoFork::new());
+            let _essential = Essential::begin();
+            let _no_fork = NoFork::new();
             match self.register_in_parts(claim.range.clone()) {
                 // Another registration has put a fence through the claim.
                 Err(error) if error.kind() == ErrorKind::NotInHeap => continue,
@@ -55,7 +60,7 @@ impl<D: Device> KeyTable<D> {
         }
     }
 
-    /// In one part, unless the device takes less than that at once.
+    /// Registers a range in one part, unless the device takes less than that at once.
     fn register_in_parts(&self, mut range: Range<usize>) -> Result<(), Error> {
         let longest = (self.registrar.limits.max_len / GRAIN * GRAIN).max(GRAIN);
         while !range.is_empty() {

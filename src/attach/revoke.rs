@@ -3,26 +3,24 @@
 //! A registration has one life for both of its keys, so the local ones end too. The memory is then registered
 //! again by need, with local rights.
 
-use super::cover::Asker;
 use super::registry;
-use super::table::{KeyTable, Record};
 use super::withdraw::Cause;
-use crate::device::{Access, Device};
 use crate::error::{Error, ErrorKind};
-use crate::pool::{Pin, State, Zone};
+use crate::pool::Zone;
 
 /// Why a device whose limits lack `ends_keys` cannot revoke, and the cure.
 pub(crate) const KEYS_LINGER: &str = "Its keys go on working after they are closed, because it caches them. Turn \
                                       that off: FI_MR_CACHE_MAX_COUNT=0 for libfabric's verbs provider, or \
                                       FI_CXI_PROV_KEY_CACHE=0 for cxi.";
 
-/// Returns `Ok` only when no peer can reach the zone, now or later.
+/// Ends the zone's registrations that have remote rights, on every device. Returns `Ok` only when no peer can
+/// reach the zone, now or later.
 pub(crate) fn revoke(zone: &'static Zone) -> Result<(), Error> {
     zone.lock().revoke();
     // One device's refusal is no reason to leave the others open.
     let mut result = Ok(());
-    registry::visit(|entry| {
-        let (_, ended) = entry.member.withdraw_for(Cause::Revoking(zone));
+    registry::visit(|listing| {
+        let ended = listing.table.withdraw_for(Cause::Revoking(zone)).result;
         if result.is_ok() {
             result = ended;
         }
@@ -42,26 +40,4 @@ pub(crate) fn revoke(zone: &'static Zone) -> Result<(), Error> {
         return Err(Error::new(ErrorKind::Device, text));
     }
     Ok(())
-}
-
-impl<D: Device> Record<D> {
-    /// Whether a revocation is about to end it.
-    pub(super) fn is_revoked(&self, zone: &State) -> bool {
-        zone.is_revoked() && self.access.is_remote()
-    }
-}
-
-impl<D: Device> KeyTable<D> {
-    /// The rights of a new registration. If they are remote, its pin is counted.
-    pub(super) fn choose_rights(&self, zone: &mut State, pin: &mut Pin, asker: Asker) -> Access {
-        let access = match asker {
-            _ if zone.is_revoked() => Access::LOCAL_WRITE,
-            Asker::Arena { access, .. } => access,
-            _ => self.terms.access,
-        };
-        if access.is_remote() {
-            zone.count_as_remote(pin, self.registrar.limits.ends_keys);
-        }
-        access
-    }
 }

@@ -6,9 +6,9 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::cover::Asker;
 use super::refusal;
 use super::registrar::Registrar;
+use super::terms::Asker;
 use crate::device::Device;
 use crate::os::limits;
 use crate::size::MIB;
@@ -19,7 +19,8 @@ const LEAST_WIDENING: usize = 16 * MIB / GRAIN;
 /// A block of more grains than this is likely to have its registration to itself.
 pub(super) const LARGEST_SHARING_BLOCK: usize = 4;
 
-/// An MPI's own pools of buffers have up to this many grains. They stay, so their neighbours ride for nothing.
+/// An MPI's own pools of buffers have up to this many grains. They stay, so widening them keeps nothing more
+/// registered for long.
 const LARGEST_POOL: usize = 24;
 
 /// What a device has room for at one moment. Sizes are in grains.
@@ -34,7 +35,8 @@ pub(super) struct Room {
 }
 
 impl Room {
-    /// A sparing attachment widens by no more than it has pinned, so it doubles until it is like any other.
+    /// Measures the room, which takes system calls. A sparing attachment widens by no more than it has pinned, so
+    /// it doubles until it is like any other.
     pub(super) fn of<D: Device>(registrar: &Registrar<D>, largest_region: usize, is_sparing: bool) -> Self {
         let (device, counters) = (registrar.limits, &registrar.counters);
         let memlock = if device.pins { limits::memlock() } else { None };

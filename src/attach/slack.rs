@@ -13,10 +13,11 @@ pub(crate) struct Slack {
 }
 
 impl Slack {
-    /// Takes no zone's lock, so threads that allocate do not wait for it.
+    /// Adds up an attachment's slack. It takes no zone's lock, so threads that allocate do not wait for it.
     pub(super) fn of<D: Device>(table: &KeyTable<D>) -> Self {
         let (tables, mut slack) = (table.global.tables, Self::default());
-        for record in table.records.lock().list.iter() {
+        let records = table.records.lock();
+        for record in records.list.iter() {
             let Stage::Live(registration, _) = &record.stage else { continue };
             let live: usize = record.grains.clone().map(|grain| tables.live_in(grain)).sum();
             slack.free += registration.range.len().saturating_sub(live);

@@ -27,7 +27,8 @@ impl<K: Copy> Slot<K> {
     pub(crate) unsafe fn get(&self, last: usize) -> Option<K> {
         // Acquire: pairs with `publish`, so the key is there.
         let is_covered = last < self.end.load(Acquire) as usize;
-        // SAFETY: it was published, and the caller's block keeps it from being written again.
+        // SAFETY: an end above zero means that the key was written, and the caller's block keeps it from being
+        // written again.
         is_covered.then(|| self.key.with(|key| unsafe { key.read().assume_init() }))
     }
 
@@ -39,15 +40,17 @@ impl<K: Copy> Slot<K> {
         if self.is_clear() {
             // SAFETY: readers leave the key of a clear slot alone, and there is no other writer.
             self.key.with_mut(|slot| unsafe { slot.write(MaybeUninit::new(key)) });
+            // Release: a reader that sees the end sees the key.
             self.end.store(end as u32, Release);
         }
     }
 
+    /// Whether it has no key. Relaxed: the key is not read on the strength of this.
     pub(crate) fn is_clear(&self) -> bool {
         self.end.load(Relaxed) == 0
     }
 
-    /// Relaxed: it is done under the zone's lock, through which the grain's next block comes.
+    /// Takes the key away. Relaxed: it is done under the zone's lock, through which the grain's next block comes.
     pub(crate) fn clear(&self) {
         if !self.is_clear() {
             self.end.store(0, Relaxed);

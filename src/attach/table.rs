@@ -8,29 +8,29 @@
 //! (none) -> Registering -> Live -> Deregistering -> (none)
 //! ```
 
-use std::cell::Cell;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use super::Terms;
+use super::reentry;
 use super::registrar::{Registrar, Registration};
 use super::slot::Slot;
+use super::terms::Terms;
 use crate::device::{Access, Device};
-use crate::error::{Error, ErrorKind};
+use crate::error::Error;
 use crate::global::Global;
 use crate::os::{List, Lock, Sparse, Zeroable};
-use crate::pool::Zone;
+use crate::pool::{State, Zone};
 use crate::space::{Failure, GRAIN};
 
-// SAFETY: an end of zero, and a key that need not be valid.
+// SAFETY: all zeros is a clear slot: its end is 0, and its key is a `MaybeUninit`.
 unsafe impl<K> Zeroable for Slot<K> {}
 
 pub(super) struct KeyTable<D: Device> {
     pub(super) global: &'static Global,
     pub(super) registrar: Arc<Registrar<D>>,
     pub(super) terms: Terms,
-    /// Whether `reserve` has ever been called.
+    /// Whether `reserve` has ever been called. Relaxed: it only delays the end of an idle registration.
     pub(super) has_reserved: AtomicBool,
     /// By grain. Written under the lock on `records`.
     pub(super) slots: Sparse<Slot<D::Key>>,
@@ -46,6 +46,7 @@ pub(super) struct Records<D: Device> {
     pub(super) is_closed: bool,
 }
 
+/// One registration of the heap, at any stage.
 pub(super) struct Record<D: Device> {
     pub(super) id: u64,
     pub(super) zone: &'static Zone,
@@ -61,6 +62,13 @@ pub(super) enum Stage<D: Device> {
     /// Since this time, in milliseconds.
     Live(Registration<D>, u64),
     Deregistering,
+}
+
+impl<D: Device> Record<D> {
+    /// Whether a revocation is about to end it.
+    pub(super) fn is_revoked(&self, zone: &State) -> bool {
+        zone.is_revoked() && self.access.is_remote()
+    }
 }
 
 impl<D: Device> Records<D> {
@@ -85,36 +93,23 @@ impl<D: Device> KeyTable<D> {
     }
 
     pub(super) fn clear_slots(&self, grains: Range<usize>) {
-        grains.filter_map(|grain| self.slots.get(grain)).for_each(Slot::clear);
+        for slot in grains.filter_map(|grain| self.slots.get(grain)) {
+            slot.clear();
+        }
     }
-}
-
-thread_local! {
-    static IS_IN_DEVICE: Cell<bool> = const { Cell::new(false) };
-}
-
-/// Whether this thread is inside a device's call for the heap. It must then wait for no registration.
-pub(crate) fn is_in_device() -> bool {
-    IS_IN_DEVICE.get()
-}
-
-pub(crate) fn refuse_if_in_device() -> Result<(), Error> {
-    const NESTED: &str = "a device called back into the heap for something that needs a registration. Inside \
-                          `register` and `deregister`, allocate and free only.";
-    if is_in_device() { Err(Error::fixed(ErrorKind::InvalidInput, NESTED)) } else { Ok(()) }
 }
 
 /// A device call for one record. Unless it is [kept](Self::keep), the record goes when this does, even if the
 /// device has panicked.
-pub(super) struct Call<'a, D: Device> {
+pub(super) struct DeviceCall<'a, D: Device> {
     table: &'a KeyTable<D>,
     id: Option<u64>,
     was_in_device: bool,
 }
 
-impl<'a, D: Device> Call<'a, D> {
+impl<'a, D: Device> DeviceCall<'a, D> {
     pub(super) fn begin(table: &'a KeyTable<D>, id: u64) -> Self {
-        Self { table, id: Some(id), was_in_device: IS_IN_DEVICE.replace(true) }
+        Self { table, id: Some(id), was_in_device: reentry::replace_in_device(true) }
     }
 
     pub(super) fn keep(mut self) {
@@ -122,11 +117,13 @@ impl<'a, D: Device> Call<'a, D> {
     }
 }
 
-impl<D: Device> Drop for Call<'_, D> {
+impl<D: Device> Drop for DeviceCall<'_, D> {
     fn drop(&mut self) {
-        IS_IN_DEVICE.set(self.was_in_device);
+        reentry::replace_in_device(self.was_in_device);
         // If the device has forked and this is the child, the lock may be another thread's.
-        if let Some(id) = self.id.filter(|_| self.table.registrar.check_process().is_ok()) {
+        if let Some(id) = self.id
+            && self.table.registrar.check_process().is_ok()
+        {
             let mut records = self.table.records.lock();
             let position = records.position(id);
             let record = records.list.remove(position);

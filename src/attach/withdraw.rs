@@ -7,7 +7,8 @@
 use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::table::{self, Call, KeyTable, Record, Stage};
+use super::reentry;
+use super::table::{DeviceCall, KeyTable, Record, Stage};
 use crate::device::Device;
 use crate::error::Error;
 use crate::os::{back_off, clock, memory, thread};
@@ -23,7 +24,7 @@ pub(crate) enum Cause {
     Age,
     /// All that are empty, but the permanent ones.
     Trim,
-    /// The same in one zone.
+    /// All that are empty in this zone, but the permanent ones.
     TrimZone(&'static Zone),
     /// All that are empty, and that nobody was promised.
     Shortage,
@@ -37,6 +38,14 @@ pub(crate) enum Cause {
     Revoking(&'static Zone),
     /// All.
     Detach,
+}
+
+/// What came of one pass over an attachment's registrations.
+pub(super) struct Withdrawn {
+    /// Whether a later pass for [`Cause::Age`] may find more.
+    pub(super) is_more_to_come: bool,
+    /// The first refusal to deregister.
+    pub(super) result: Result<(), Error>,
 }
 
 enum Verdict {
@@ -64,14 +73,16 @@ impl Cause {
 }
 
 impl<D: Device> KeyTable<D> {
-    /// Returns whether a later call for `Age` may find more, and the first failure.
-    pub(super) fn withdraw(&self, cause: Cause) -> (bool, Result<(), Error>) {
+    /// Ends the registrations that `cause` calls for. No lock is held while the device is called.
+    pub(super) fn withdraw(&self, cause: Cause) -> Withdrawn {
         // An arena trims its zone only for an allocation of the program's, which would otherwise never end.
         let is_asked_for = cause.is_final() || matches!(cause, Cause::TrimZone(_));
         if thread::is_ours() && !self.registrar.limits.releases_in_background && !is_asked_for {
-            return (false, Ok(()));
+            return Withdrawn { is_more_to_come: false, result: Ok(()) };
         }
-        let (mut next_id, mut is_more_to_come, mut result, mut attempt) = (0, false, Ok(()), 0);
+        let (mut next_id, mut attempt) = (0, 0);
+        let mut is_more_to_come = false;
+        let mut result = Ok(());
         while self.registrar.check_process().is_ok() {
             let mut records = self.records.lock();
             records.is_closed |= matches!(cause, Cause::Detach);
@@ -85,7 +96,7 @@ impl<D: Device> KeyTable<D> {
                 let is_leaving = matches!(record.stage, Stage::Deregistering);
                 let waits = cause.is_final()
                     || is_leaving && matches!(cause, Cause::Shortage | Cause::Trim | Cause::TrimZone(_));
-                if waits && !table::is_in_device() {
+                if waits && !reentry::is_in_device() {
                     next_id = record.id;
                     drop(records);
                     back_off(&mut attempt);
@@ -101,18 +112,15 @@ impl<D: Device> KeyTable<D> {
                 }
                 Verdict::Goes => {}
             }
-            let (id, grains, is_empty) = (
-                record.id,
-                record.grains.clone(),
-                !matches!(cause, Cause::Detach | Cause::Revoking(_) | Cause::Unheld),
-            );
+            let (id, grains) = (record.id, record.grains.clone());
+            let is_empty = !matches!(cause, Cause::Detach | Cause::Revoking(_) | Cause::Unheld);
             self.clear_slots(grains.clone());
             let is_held = is_empty && zone.begin_withdrawal(&grains);
             let stage = std::mem::replace(&mut record.stage, Stage::Deregistering);
             drop(zone);
             drop(records);
 
-            let _call = Call::begin(self, id);
+            let _call = DeviceCall::begin(self, id);
             if is_held {
                 memory::announce_unmapping(self.global.space().addresses(grains));
             }
@@ -121,15 +129,17 @@ impl<D: Device> KeyTable<D> {
                 result = result.and(ended);
             }
         }
-        (is_more_to_come, result)
+        Withdrawn { is_more_to_come, result }
     }
 
+    /// Whether an empty registration of the first region may end.
     /// A sparing attachment has no more of the first region than it uses, or has reserved.
     fn lets_first_region_go(&self, zone: &State, cause: Cause) -> bool {
         let is_awaited = matches!(cause, Cause::Age | Cause::Outgrown(..)) && self.has_reserved.load(Relaxed);
         self.terms.is_sparing(zone) && ptr::eq(zone.zone(), self.global.main.zone) && !is_awaited
     }
 
+    /// Whether a live registration, made at the time `since`, ends for this cause.
     fn judge(&self, record: &Record<D>, since: u64, zone: &State, cause: Cause) -> Verdict {
         if cause.is_final() {
             return Verdict::Goes;

@@ -10,8 +10,8 @@ use std::sync::{Arc, Weak};
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
-use super::cover::Asker;
 use super::table::KeyTable;
+use super::terms::Asker;
 use crate::device::Device;
 use crate::error::{Error, ErrorKind};
 use crate::os::fork::{NoFork, Phase};
@@ -39,10 +39,13 @@ struct Outcome<K> {
 pub(super) async fn cover<D: Device>(table: &Arc<KeyTable<D>>, range: Range<usize>) -> Result<D::Key, Error> {
     let outcome = submit(Arc::downgrade(table), range)?;
     poll_fn(|context| {
-        let (_no_fork, waker) = (NoFork::new(), context.waker().clone());
+        let _no_fork = NoFork::new();
+        let waker = context.waker().clone();
         table.registrar.check_process()?;
         let mut outcome = outcome.lock();
-        let (old_waker, result) = (outcome.waker.replace(waker), outcome.result.take());
+        let old_waker = outcome.waker.replace(waker);
+        let result = outcome.result.take();
+        // Dropping a waker may run anything, so the lock goes first.
         drop(outcome);
         drop(old_waker);
         result.map_or(Poll::Pending, Poll::Ready)
@@ -50,6 +53,7 @@ pub(super) async fn cover<D: Device>(table: &Arc<KeyTable<D>>, range: Range<usiz
     .await
 }
 
+/// Queues a job for the range, and starts a worker if there are fewer than the most.
 fn submit<D: Device>(
     table: Weak<KeyTable<D>>,
     range: Range<usize>,
@@ -65,7 +69,8 @@ fn submit<D: Device>(
         let panicked = Error::fixed(ErrorKind::Device, "a device panicked while it registered memory.");
         let covered = catch_unwind(AssertUnwindSafe(|| table.cover(&range, Asker::Worker)));
         // The waker may detach, which waits for the table to be let go.
-        drop((table, no_fork));
+        drop(table);
+        drop(no_fork);
         let Some(result) = covered.unwrap_or(Err(panicked)).transpose() else { return false };
         let mut outcome = outcome.lock();
         outcome.result = Some(result.map(|covered| covered.key));
@@ -95,8 +100,9 @@ fn submit<D: Device>(
     Ok(outcome)
 }
 
+/// A worker's life: it runs jobs until the queue is empty, and sleeps briefly when all of them are waiting.
 fn work() {
-    let mut fruitless = 0;
+    let mut waiting_in_a_row = 0;
     loop {
         let mut queue = QUEUE.lock();
         let Some(mut job) = queue.jobs.pop_front() else {
@@ -108,13 +114,13 @@ fn work() {
         drop(queue);
         // A waker that panics has said why, and must not take the other jobs with it.
         if catch_unwind(AssertUnwindSafe(&mut job)).unwrap_or(true) {
-            fruitless = 0;
+            waiting_in_a_row = 0;
             continue;
         }
         QUEUE.lock().jobs.push_back(job);
-        fruitless += 1;
-        if fruitless > others {
-            fruitless = 0;
+        waiting_in_a_row += 1;
+        if waiting_in_a_row > others {
+            waiting_in_a_row = 0;
             std::thread::sleep(Duration::from_micros(200));
         }
     }

@@ -15,7 +15,7 @@ use super::journal::{Journal, LOST};
 use super::probe::Prober;
 use super::watch::Watches;
 use super::{Unwatchable, trial};
-use crate::attach::{self, Keeper};
+use crate::attach::{self, IdleIn};
 use crate::os::fork::{self, NoFork, Phase, Process};
 use crate::os::userfaultfd::Userfaultfd;
 use crate::os::{Lock, back_off, mappings, notice, thread};
@@ -53,7 +53,7 @@ impl Monitor {
     /// Starts it if need be. A failure is not remembered, since its cause may pass.
     pub(super) fn get() -> Result<&'static Self, Unwatchable> {
         fork::watch(fork::Layer::Cache, around_fork);
-        attach::on_shortage(Keeper::Caches, evict_idle_everywhere);
+        attach::on_shortage(IdleIn::Caches, evict_idle_everywhere);
         let _no_fork = NoFork::new();
         let mut running = RUNNING.lock();
         let monitor = running.and_then(|monitor| monitor.check().ok()).map_or_else(Self::start, Ok)?;

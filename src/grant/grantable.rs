@@ -3,7 +3,7 @@
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use crate::{Buffer, SharedBuffer};
+use crate::arena::{Buffer, SharedBuffer};
 
 /// An owner of bytes, which [`grant`](crate::Attachment::grant) can take.
 ///
@@ -68,7 +68,7 @@ unique_owners!([] Buffer, [] memmap2::MmapMut);
 read_only_owners!(SharedBuffer, memmap2::Mmap);
 
 #[cfg(feature = "bytemuck")]
-unique_owners!([T: bytemuck::Pod + Send] crate::TypedBuffer<T>);
+unique_owners!([T: bytemuck::Pod + Send] crate::arena::TypedBuffer<T>);
 #[cfg(feature = "bytes")]
 unique_owners!([] bytes::BytesMut);
 #[cfg(feature = "bytes")]

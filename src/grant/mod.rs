@@ -12,10 +12,11 @@ use std::mem::MaybeUninit;
 pub use grantable::Grantable;
 
 use crate::attach::{self, Attachment};
+use crate::cache::AdoptError;
+use crate::device::verbs::Verbs;
 use crate::device::{Access, Descriptor, Device, RemoteKey};
 use crate::error::{Error, ErrorKind};
 use crate::os::notice;
-use crate::{AdoptError, Verbs};
 use opening::Opening;
 
 /// Why a buffer was not granted, and the buffer. `?` turns it into an [`Error`].
@@ -62,18 +63,21 @@ impl<D: Device<Key: RemoteKey>> Attachment<D> {
     /// buffer that may only be read. Otherwise whatever stopped the registration, such as
     /// [`Memlock`](ErrorKind::Memlock) once no idle registration is left to end. The error has the buffer.
     pub fn grant<B: Grantable>(&self, buffer: B, access: Access) -> Result<Grant<B, D>, GrantError<B>> {
-        let mut slot = MaybeUninit::new(buffer);
-        // SAFETY: it was initialised just above, and goes into the grant if this succeeds.
-        match unsafe { self.open(slot.assume_init_mut(), access) } {
+        let mut buffer = MaybeUninit::new(buffer);
+        // SAFETY: it was initialised on the line above.
+        let borrowed = unsafe { buffer.assume_init_mut() };
+        // SAFETY: the grant keeps the buffer and a clone of this attachment until it has closed the opening. It
+        // lends the buffer only through `get`, and only if nothing can write it.
+        match unsafe { self.open(borrowed, access) } {
             Ok((key, opening, address, len)) => {
-                Ok(Grant { buffer: Some(slot), opening, nic: self.clone(), key, address, len, access })
+                Ok(Grant { buffer: Some(buffer), opening, nic: self.clone(), key, address, len, access })
             }
             // SAFETY: it is still initialised, and no key was made.
-            Err(error) => Err(GrantError { error, buffer: unsafe { slot.assume_init() } }),
+            Err(error) => Err(GrantError { error, buffer: unsafe { buffer.assume_init() } }),
         }
     }
 
-    /// Returns the address and the length too.
+    /// Checks that the grant is possible, and lets peers in. Returns the buffer's address and length too.
     ///
     /// # Safety
     /// Until the opening is closed, the caller keeps the buffer and this attachment, never borrows the buffer
@@ -151,6 +155,7 @@ impl<B, D: Device> Grant<B, D> {
         Ok(self.end()?.expect("only `revoke` and `drop` end a grant"))
     }
 
+    /// Shuts peers out and gives the buffer, or `None` if that has been tried before.
     fn end(&mut self) -> Result<Option<B>, Error> {
         let Some(buffer) = self.buffer.take() else { return Ok(None) };
         if let Err(error) = self.opening.close(&self.nic, self.len) {

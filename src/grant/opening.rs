@@ -1,4 +1,6 @@
 //! The key behind a grant: a window on the heap's registration, or else a registration of its own.
+//!
+//! Either way it opens exactly the granted bytes, and ending it disturbs no other key.
 
 use std::ops::Range;
 use std::ptr::NonNull;
@@ -27,6 +29,8 @@ pub(super) enum Opening<D: Device> {
 unsafe impl<D: Device> Sync for Opening<D> {}
 
 impl<D: Device> Opening<D> {
+    /// Gives peers `access` to the memory: by a window if it can, and else by a registration.
+    ///
     /// # Safety
     /// The memory keeps its pages, and if it is the heap's its block, until `close` succeeds. The caller keeps
     /// `nic` as long, and may give `access` to the memory.
@@ -47,24 +51,26 @@ impl<D: Device> Opening<D> {
         {
             return Ok((key, Self::Window(window)));
         }
-        // SAFETY: the caller keeps the pages, and may give the rights.
+        // SAFETY: the range is not empty, and the caller keeps it mapped until `close` and may give the rights.
         let registration = exact::register(&range, access, || unsafe { register(nic, &range, access) })?;
         Ok((registration.key, Self::Registration(registration)))
     }
 
-    /// After an error, peers may still have access. In a forked child it leaves the parent's key alone.
+    /// Ends the key. After an error, peers may still have access. In a forked child it leaves the parent's key alone.
     pub(super) fn close(&mut self, nic: &Attachment<D>, len: usize) -> Result<(), Error> {
         let window = match std::mem::replace(self, Self::Closed) {
             Self::Closed => return Ok(()),
             Self::Registration(mut registration) => return registration.end(),
             Self::Window(window) => window,
         };
-        let (_essential, _no_fork, registrar) = (Essential::begin(), NoFork::new(), nic.registrar());
+        let _essential = Essential::begin();
+        let _no_fork = NoFork::new();
+        let registrar = nic.registrar();
         if registrar.check_process().is_err() {
             std::mem::forget(window);
             return Ok(());
         }
-        // SAFETY: the window came from this device.
+        // SAFETY: the window came from this device, and `self` no longer has it, so it is closed only once.
         if let Err(error) = unsafe { registrar.device().deregister(window) } {
             let text =
                 format_args!("{} refused to close a window on {}: {error}.", registrar.name, Size(len));
@@ -82,6 +88,8 @@ fn has_lasting_keys(address: usize) -> bool {
     zone.is_some_and(|zone| matches!(zone.profile.purpose, Purpose::Local | Purpose::Placed))
 }
 
+/// Opens a window on the heap's registration of the memory, if there can be both.
+///
 /// # Safety
 /// As for [`Opening::new`].
 unsafe fn open_window<D: Device>(
@@ -89,9 +97,11 @@ unsafe fn open_window<D: Device>(
     memory: NonNull<[u8]>,
     access: Access,
 ) -> Option<(D::Key, D::Registration)> {
-    let (_essential, _no_fork, registrar) = (Essential::begin(), NoFork::new(), nic.registrar());
+    let _essential = Essential::begin();
+    let _no_fork = NoFork::new();
+    let registrar = nic.registrar();
     // Like the cache, we can register just these bytes instead, so a tight memlock limit is left room for that.
-    // SAFETY: the caller keeps the block.
+    // SAFETY: the memory is a slice, so it does not wrap, and its block stays live until the window is closed.
     let key = unsafe { nic.key(memory.addr().get(), memory.len(), Asker::Cache) }.ok()?;
     // SAFETY: the heap's key covers the bytes for as long as the block and the attachment live.
     match unsafe { registrar.device().open_window(key, memory, access) } {
@@ -110,6 +120,8 @@ unsafe fn open_window<D: Device>(
     }
 }
 
+/// Registers exactly this range, and ends idle registrations if the device is short of room.
+///
 /// # Safety
 /// As for [`Device::register`].
 unsafe fn register<D: Device>(

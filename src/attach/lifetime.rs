@@ -1,0 +1,163 @@
+//! The life of an attachment: from the first `attach` of its device to the drop of its last clone.
+//!
+//! It is in the registry for as long as it has any registration of the heap, so nothing that visits them all can
+//! miss one.
+
+use std::any::TypeId;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::reentry;
+use super::registry::{self, AnyTable, Listing, REGISTRY};
+use super::slack::Slack;
+use super::table::{KeyTable, Stage};
+use super::terms::{Asker, Terms};
+use super::withdraw::{Cause, Withdrawn};
+use crate::device::Device;
+use crate::error::{Error, ErrorKind};
+use crate::global::Global;
+use crate::os::fork::NoFork;
+use crate::os::{Essential, back_off, notice};
+use crate::pool::{Purpose, Zone};
+
+/// What the clones of an attachment share. Only they hold it, so the last of them deregisters then and there.
+/// The registry holds just the table.
+pub(super) struct Attached<D: Device> {
+    pub(super) table: Arc<KeyTable<D>>,
+    pub(super) serial: u64,
+}
+
+impl<D: Device> Attached<D> {
+    /// Joins the attachment of the same device on the same terms, or else lists a new one. Unless it is lazy, the
+    /// first region and the local arenas are registered when this returns.
+    pub(super) fn find_or_make(global: &'static Global, device: D, terms: Terms) -> Result<Arc<Self>, Error> {
+        reentry::refuse_if_in_device()?;
+        let _essential = Essential::begin();
+        let _no_fork = NoFork::new();
+        let identity = device.identity().map(|identity| (TypeId::of::<D>(), identity));
+        let table = Arc::new(KeyTable::new(global, device, terms)?);
+
+        let mut registry = REGISTRY.lock();
+        let is_same =
+            |listing: &&Listing| identity.is_some() && (listing.identity, listing.terms) == (identity, terms);
+        let existing =
+            registry.listings.iter().filter(is_same).find_map(|listing| listing.attached.upgrade());
+        let attached = match existing.and_then(|attached| attached.downcast().ok()) {
+            Some(attached) => attached,
+            None => {
+                let (serial, registrar) = (registry.next_serial, &table.registrar);
+                let attached = Arc::new(Self { table: table.clone(), serial });
+                registry.next_serial += 1;
+                registry.listings.push(Listing {
+                    serial,
+                    identity,
+                    terms,
+                    name: registrar.name.clone(),
+                    counters: registrar.counters.clone(),
+                    attached: Arc::<Self>::downgrade(&attached),
+                    table: table.clone(),
+                });
+                attached
+            }
+        };
+        drop(registry);
+        drop(table);
+
+        // Also for an existing attachment, since the thread that made it may still be at this.
+        if !terms.lazy {
+            attached.register_ahead(global.first_region()?.range.clone())?;
+            for zone in global.tables.zones.all() {
+                attached.register_for_arenas(zone)?;
+            }
+        }
+        Ok(attached)
+    }
+
+    /// Registers a range before anyone asks for it. Returns the grain after the registration's last, or `None` if
+    /// the range has just been given back.
+    fn register_ahead(&self, range: Range<usize>) -> Result<Option<usize>, Error> {
+        match self.table.cover(&range, Asker::Attach) {
+            Err(error) if matches!(error.kind(), ErrorKind::NotInHeap | ErrorKind::NotRegistered) => Ok(None),
+            covered => Ok(covered?.map(|covered| covered.grains.end)),
+        }
+    }
+
+    /// Registers the grains of a zone that local arenas take from.
+    fn register_for_arenas(&self, zone: &Zone) -> Result<(), Error> {
+        let mut from = 0;
+        loop {
+            let state = zone.lock();
+            let is_local = matches!(state.profile.purpose, Purpose::Local | Purpose::Placed);
+            let Some(grain) = state.next_ready(from).filter(|_| is_local) else { return Ok(()) };
+            let range = state.blocks_of(grain);
+            drop(state);
+            // A block that straddles the end of that registration needs one more.
+            from = self.register_ahead(range)?.map_or(0, |end| end - 1).max(grain + 1);
+        }
+    }
+
+    /// Ends every registration of the heap, and leaves the registry. A second call finds nothing to do.
+    pub(super) fn close(&self) -> Result<(), Error> {
+        let _essential = Essential::begin();
+        let _no_fork = NoFork::new();
+        if self.table.registrar.check_process().is_err() {
+            return Ok(());
+        }
+        // It stays listed meanwhile, so that an arena that closes or is revoked waits for these registrations too.
+        let unlist = UnlistOnDrop(self.serial);
+        let result = self.table.withdraw(Cause::Detach).result;
+        drop(unlist);
+        // The device is dropped by the thread that detaches it, unless that thread would wait for itself.
+        let mut attempt = 0;
+        while Arc::strong_count(&self.table) > 1 && !registry::is_visiting() && !reentry::is_in_device() {
+            back_off(&mut attempt);
+        }
+        result
+    }
+}
+
+/// Takes an attachment off the list when it is dropped, even if the device has panicked.
+struct UnlistOnDrop(u64);
+
+impl Drop for UnlistOnDrop {
+    fn drop(&mut self) {
+        let mut registry = REGISTRY.lock();
+        let position = registry.listings.iter().position(|listing| listing.serial == self.0);
+        let listing = position.map(|position| registry.listings.remove(position));
+        drop(registry);
+        drop(listing);
+    }
+}
+
+impl<D: Device> Drop for Attached<D> {
+    fn drop(&mut self) {
+        if let Err(error) = self.close() {
+            notice::once!(Other, "{error}");
+        }
+    }
+}
+
+impl<D: Device> AnyTable for KeyTable<D> {
+    fn cover_range(&self, range: &Range<usize>, asker: Asker) -> Result<Option<Range<usize>>, Error> {
+        Ok(self.cover(range, asker)?.map(|covered| covered.grains))
+    }
+
+    fn withdraw_for(&self, cause: Cause) -> Withdrawn {
+        self.withdraw(cause)
+    }
+
+    fn is_busy(&self) -> bool {
+        self.registrar.is_busy()
+            || self.records.lock().list.iter().any(|it| !matches!(it.stage, Stage::Live(..)))
+    }
+
+    fn slack(&self) -> Slack {
+        Slack::of(self)
+    }
+
+    fn disown(&self) {
+        for (_, slot) in self.slots.entries() {
+            slot.clear();
+        }
+    }
+}
