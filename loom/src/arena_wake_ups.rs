@@ -1,6 +1,6 @@
 //! An arena at its limit. A lost wake-up leaves a thread waiting for ever, which loom calls a deadlock.
 //!
-//! The shards and the waiters are the real ones, called in the order that `arena::store` calls them.
+//! The shards and the waiters are the real ones, called in the order that an arena calls them.
 
 use std::rc::Rc;
 use std::task::{Wake, Waker};

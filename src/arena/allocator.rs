@@ -4,7 +4,8 @@ use std::ptr::{self, NonNull};
 
 use allocator_api2::alloc::{AllocError, Allocator, Layout};
 
-use super::{Arena, Block};
+use super::block::Block;
+use super::handle::Arena;
 use crate::pool::Owner;
 
 /// ```
@@ -29,9 +30,9 @@ unsafe impl Allocator for Arena {
         let address = block.as_ptr().expose_provenance();
         // The layout does not tell the shape: near its limit, an arena gives a small block an extent.
         if layout.size() != 0
-            && let Ok((shape, Owner::Arena(owner))) = self.handle.pool.tables.identify(address)
+            && let Ok((shape, Owner::Arena(owner))) = self.store.pool.tables.identify(address)
         {
-            // SAFETY: the caller gives the block up.
+            // SAFETY: the block came from `allocate`, which gave up its owner, and the caller uses it no more.
             drop(unsafe { Block::from_identified(address, shape, owner) });
         }
     }

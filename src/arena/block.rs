@@ -29,15 +29,17 @@ pub(super) fn layout(size: usize, align: usize) -> Result<Layout, Error> {
 pub struct Block {
     pub(super) start: NonNull<u8>,
     pub(super) shape: Shape,
-    store: NonNull<Store>,
+    pub(super) store: NonNull<Store>,
 }
 
 // SAFETY: it owns its bytes, and the store is `Sync`.
 unsafe impl Send for Block {}
-// SAFETY: it gives no access by itself.
+// SAFETY: through `&Block`, threads reach only its address and the store, which is `Sync`.
 unsafe impl Sync for Block {}
 
 impl Block {
+    /// Becomes the owner of a block.
+    ///
     /// # Safety
     /// The block is out of this store with this shape, and has no other owner. `store` came from
     /// the store's `Arc`.
@@ -64,12 +66,13 @@ impl Block {
         unsafe { self.store().pool.tables.zero(start..start + len.min(self.shape.size()), len) };
     }
 
+    /// Gives up the block without freeing it.
     pub(crate) fn into_raw(self) -> NonNull<u8> {
         std::mem::ManuallyDrop::new(self).start
     }
 
     pub(super) fn store(&self) -> &Store {
-        // SAFETY: this block keeps it alive.
+        // SAFETY: the list of arenas keeps the store for as long as any block is out, and this one is.
         unsafe { self.store.as_ref() }
     }
 
@@ -77,22 +80,19 @@ impl Block {
     pub(crate) fn just_freed(&self) -> bool {
         self.store().shards.holds(self.start.addr().get(), self.shape)
     }
-
-    /// Another block from the same arena.
-    pub(crate) fn sibling(&self, layout: Layout) -> Result<Self, Error> {
-        // SAFETY: this block keeps it alive.
-        unsafe { Store::share(self.store) }.alloc(layout)
-    }
 }
 
 impl Drop for Block {
     #[inline]
     fn drop(&mut self) {
         let address = self.start.addr().get();
-        let cache = |class| pool::may_cache(address, 0) && self.store().shards.home().push(class, address);
-        if !matches!(self.shape, Shape::Small(class) if cache(class)) {
-            // SAFETY: the block is still out, so the store is alive; and it is ours to give.
-            unsafe { Store::free(self.store, address, self.shape) };
+        if let Shape::Small(class) = self.shape
+            && pool::may_cache(address, 0)
+            && self.store().shards.home().push(class, address)
+        {
+            return;
         }
+        // SAFETY: the block is still out, so the store is alive; and it is ours to give.
+        unsafe { Store::free(self.store, address, self.shape) };
     }
 }

@@ -1,11 +1,14 @@
 //! The buffer of a local arena.
+//!
+//! Its length is at most its capacity, which is at most its block's size. The bytes up to its length are
+//! initialised.
 
 use std::mem::MaybeUninit;
 use std::ops::{Deref, DerefMut};
 use std::{fmt, io, slice};
 
 use super::block::Block;
-use super::{SharedBuffer, sealed, wr_id_conversions};
+use super::kind::{BufferKind, sealed, wr_id_conversions};
 use crate::error::{Error, ErrorKind};
 
 /// Bytes in an [`Arena`](super::Arena): a `Vec<u8>` whose capacity and address never change.
@@ -18,6 +21,8 @@ pub struct Buffer {
     len: usize,
     capacity: usize,
 }
+
+impl BufferKind for Buffer {}
 
 impl sealed::FromBlock for Buffer {
     #[inline]
@@ -126,6 +131,7 @@ impl Buffer {
         Ok(())
     }
 
+    /// The next `more` bytes of the spare capacity, if there are that many.
     #[inline]
     fn room(&mut self, more: usize) -> Result<&mut [MaybeUninit<u8>], Error> {
         #[cold]
@@ -137,12 +143,6 @@ impl Buffer {
         }
         let (len, capacity) = (self.len, self.capacity);
         self.spare_capacity_mut().get_mut(..more).ok_or_else(|| too_long(more, len, capacity))
-    }
-
-    /// Makes it read-only, so that it can be cloned and split with no copy. With the feature `bytes`, the result
-    /// is a `Buf`.
-    pub fn share(self) -> SharedBuffer {
-        SharedBuffer::new(self)
     }
 
     wr_id_conversions!();
@@ -209,7 +209,7 @@ unsafe impl bytes::BufMut for Buffer {
     }
 
     unsafe fn advance_mut(&mut self, count: usize) {
-        // SAFETY: the caller has written that many more.
+        // SAFETY: the bytes up to the old length were written already, and the caller has written `count` more.
         unsafe { self.set_len(self.len.saturating_add(count)) }
     }
 

@@ -4,9 +4,11 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use super::buffer::Buffer;
+use super::exposed::ExposedBuffer;
+use super::handle::Arena;
+use super::open::OpenStore;
 use super::plan::{Fixed, Plan};
-use super::store::Handle;
-use super::{Arena, Buffer, ExposedBuffer};
 use crate::attach::{Attachment, Audience};
 use crate::device::{Access, Device};
 use crate::error::{Error, ErrorKind};
@@ -23,9 +25,16 @@ pub struct ArenaBuilder<B = Buffer> {
     buffers: PhantomData<fn() -> B>,
 }
 
+impl Arena {
+    /// Starts describing an arena.
+    pub fn builder() -> ArenaBuilder {
+        ArenaBuilder::new()
+    }
+}
+
 impl ArenaBuilder {
-    pub(super) fn new() -> Self {
-        let (_essential, audience) = (Essential::begin(), Audience::Everyone);
+    fn new() -> Self {
+        let _essential = Essential::begin();
         let plan = Plan {
             name: "".into(),
             reserve: 0,
@@ -33,7 +42,7 @@ impl ArenaBuilder {
             pages: None,
             numa_node: None,
             fixed: None,
-            audience,
+            audience: Audience::Everyone,
             is_shared: false,
         };
         Self { plan, buffers: PhantomData }
@@ -127,6 +136,8 @@ impl<B> ArenaBuilder<B> {
         ArenaBuilder { plan: Plan { is_shared: true, ..self.plan }, buffers: PhantomData }
     }
 
+    /// Makes the arena exposed, and names an attachment by its serial number, in place of any earlier naming of it.
+    /// With none named, the arena is registered only when another library asks.
     pub(crate) fn exposed_on(mut self, name: Option<(u64, Access)>) -> ArenaBuilder<ExposedBuffer> {
         let _essential = Essential::begin();
         let earlier = if let Audience::Named(names) = &self.plan.audience { &names[..] } else { &[] };
@@ -151,12 +162,13 @@ impl<B> ArenaBuilder<B> {
         if let Some(fixed) = plan.fixed {
             (plan.reserve, plan.limit) = (fixed.size, plan.limit.min(fixed.size));
         }
-        let handle = Handle::new(global, plan)?;
-        handle.take_reserve()?;
-        Ok(Arena { handle, buffers: PhantomData })
+        let store = OpenStore::new(global, plan)?;
+        store.take_reserve()?;
+        Ok(Arena { store, buffers: PhantomData })
     }
 }
 
+/// Says what is wrong with a description, if anything is.
 fn check(plan: &Plan, pages: Pages) -> Result<(), String> {
     let (reserve, limit, page) =
         (Size(plan.reserve), Size(plan.limit), pages.hugetlb_size().unwrap_or(GRAIN));

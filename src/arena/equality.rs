@@ -3,7 +3,8 @@
 use std::borrow::Borrow;
 use std::hash::{Hash, Hasher};
 
-use super::{Buffer, SharedBuffer};
+use super::buffer::Buffer;
+use super::shared::SharedBuffer;
 
 macro_rules! like_its_bytes {
     ($($buffer:ident),*) => {$(

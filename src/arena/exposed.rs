@@ -1,16 +1,23 @@
 //! The buffer of an exposed arena, whose bytes may change at any moment.
+//!
+//! Its bytes are always initialised, and safe code reaches them only through `words`.
 
 use std::fmt;
 use std::ops::RangeBounds;
 use std::sync::atomic::AtomicU64;
 
 use super::block::Block;
+use super::handle::Arena;
+use super::kind::{BufferKind, sealed, wr_id_conversions};
 use super::store::Store;
 use super::words::Words;
-use super::{ExposedArena, sealed, wr_id_conversions};
 use crate::attach::{Asker, Attachment, Audience};
 use crate::device::{Descriptor, Device, RemoteKey, Sink, Source};
 use crate::error::{Error, ErrorKind};
+
+/// An arena that peers or other processes can reach. See [`expose`](crate::ArenaBuilder::expose) and
+/// [`shared`](crate::ArenaBuilder::shared).
+pub type ExposedArena = Arena<ExposedBuffer>;
 
 /// Memory that peers or other processes can reach, from an [`ExposedArena`].
 ///
@@ -35,6 +42,8 @@ pub struct ExposedBuffer {
     pub(super) block: Block,
     len: usize,
 }
+
+impl BufferKind for ExposedBuffer {}
 
 impl sealed::FromBlock for ExposedBuffer {
     #[inline]
@@ -105,7 +114,7 @@ impl ExposedBuffer {
     /// # Safety
     /// Nothing writes them while the slice lives: no peer, no other process, and no atomic of ours.
     pub unsafe fn as_slice(&self) -> &[u8] {
-        // SAFETY: the caller's promise.
+        // SAFETY: the block has `len` initialised bytes while it is borrowed, and the caller keeps writers away.
         unsafe { std::slice::from_raw_parts(self.as_ptr(), self.len) }
     }
 
@@ -114,7 +123,8 @@ impl ExposedBuffer {
     /// # Safety
     /// No peer or other process reads or writes them while the slice lives.
     pub unsafe fn as_mut_slice(&mut self) -> &mut [u8] {
-        // SAFETY: the caller's promise.
+        // SAFETY: the block has `len` initialised bytes. `&mut self` keeps this process away from them, and the
+        // caller keeps peers and other processes away.
         unsafe { std::slice::from_raw_parts_mut(self.as_ptr(), self.len) }
     }
 
@@ -126,7 +136,8 @@ impl ExposedBuffer {
     ) -> Result<(usize, usize, D::Key), Error> {
         let (range, start) = (self.words().checked(range)?, self.as_ptr().addr());
         // SAFETY: `self` keeps the block alive, and no block is empty.
-        Ok((start + range.start, range.len(), unsafe { on.key(start, self.len.max(1), Asker::Locate) }?))
+        let key = unsafe { on.key(start, self.len.max(1), Asker::Locate) }?;
+        Ok((start + range.start, range.len(), key))
     }
 
     /// What a peer of this attachment needs to reach the buffer.
@@ -186,11 +197,12 @@ impl ExposedArena {
     {
         const NOT_FIXED: &str =
             "only a fixed arena is one range with one key. Ask each buffer for its descriptor.";
-        let fixed = self.handle.plan.fixed.ok_or(Error::fixed(ErrorKind::InvalidInput, NOT_FIXED))?;
-        self.handle.check_reachable(on)?;
-        let start = self.handle.global.space().base() + fixed.offset;
+        let fixed = self.store.plan.fixed.ok_or(Error::fixed(ErrorKind::InvalidInput, NOT_FIXED))?;
+        self.store.check_reachable(on)?;
+        let start = self.store.global.space().base() + fixed.offset;
         // SAFETY: the arena keeps its grains for as long as a block would.
-        Ok(unsafe { on.key(start, fixed.size, Asker::Locate) }?.describe(start as u64, fixed.size as u64))
+        let key = unsafe { on.key(start, fixed.size, Asker::Locate) }?;
+        Ok(key.describe(start as u64, fixed.size as u64))
     }
 }
 

@@ -32,7 +32,7 @@ pub(super) enum Effort {
     FaultIn,
 }
 
-/// A twelfth of what is held, in whole grains, and for very large blocks in whole blocks.
+/// How much to grow by: a twelfth of what is held, in whole grains, and for very large blocks in whole blocks.
 fn step(held: usize, fit: Fit, largest: usize) -> usize {
     let step = (held / 12).max(held.min(LEAST_STEP)).min(largest);
     if fit.window().is_some() {
@@ -43,18 +43,13 @@ fn step(held: usize, fit: Fit, largest: usize) -> usize {
 }
 
 impl Store {
-    /// No block straddles the reserve and what the arena grows by.
-    pub(super) fn largest_block(&self) -> usize {
-        let (reserved, limit) = (self.reserved.get(), self.plan.limit);
-        reserved.max(limit.saturating_sub(reserved)).min(limit) / UNIT * UNIT
-    }
-
     /// Whether the limit lets the arena grow by `fit`, once it has released `releasable` bytes.
     fn may_grow(&self, fit: Fit, releasable: usize) -> bool {
         let held = self.pool.shares().held().saturating_sub(releasable);
         self.plan.fixed.is_none() && fit.bytes() <= self.plan.limit.saturating_sub(held)
     }
 
+    /// The bytes in empty grains of the arena's own, other than its reserve.
     fn releasable(&self) -> usize {
         self.own.get().map_or(0, |own| own.lock().empty_beyond_permanent())
     }
@@ -66,7 +61,7 @@ impl Store {
         has_unready_room || self.may_grow(fit, self.releasable())
     }
 
-    /// `None` means that the limit is in the way.
+    /// Grows the arena until it can take a block. `None` means that the limit is in the way.
     pub(super) fn grow_and_take(
         self: &Arc<Self>,
         layout: Layout,
@@ -85,7 +80,9 @@ impl Store {
     ) -> Result<Option<T>, Error> {
         let _essential = Essential::begin();
         UPKEEP.restore_listener();
-        let (mut tidy, mut has_shed, mut failure) = (true, false, None);
+        let mut tidy = true;
+        let mut has_released = false;
+        let mut failure = None;
         loop {
             if let Some(taken) = take(tidy) {
                 return Ok(Some(taken));
@@ -101,19 +98,27 @@ impl Store {
                 Err(error) if error.is_shortage() => failure = Some(error),
                 Err(error) => return Err(error),
             }
-            if !std::mem::replace(&mut has_shed, true) && self.shed(layout, failure.is_some(), effort) {
-                failure = None;
-            } else if !std::mem::replace(&mut tidy, false) {
+            if !has_released {
+                has_released = true;
+                if self.release_idle(layout, failure.is_some(), effort) {
+                    failure = None;
+                    continue;
+                }
+            }
+            if !tidy {
                 break;
             }
+            tidy = false;
         }
-        // Upkeep may have had free memory out of the zone.
+        // Upkeep may have had free memory out of the zone, so look once more while it cannot.
         let reshaping = self.own.get().map(|own| own.reshape());
         let taken = take(false);
         drop(reshaping);
         match (taken, failure) {
             (None, Some(error)) => {
-                self.own.get().inspect(|own| _ = own.release(Urgency::All));
+                if let Some(own) = self.own.get() {
+                    own.release(Urgency::All);
+                }
                 Err(error)
             }
             (taken, _) => Ok(taken),
@@ -122,7 +127,7 @@ impl Store {
 
     /// Gives up idle memory: the arena's own if its limit is in the way, and everyone's after a shortage.
     /// Returns whether there was a point to it.
-    fn shed(&self, layout: Layout, is_shortage: bool, effort: Effort) -> bool {
+    fn release_idle(&self, layout: Layout, is_shortage: bool, effort: Effort) -> bool {
         let may_deregister = effort != Effort::NoDevice && !attach::is_in_device();
         if is_shortage {
             list::empty_all_caches();
@@ -130,7 +135,9 @@ impl Store {
             if may_deregister {
                 attach::withdraw(Cause::Trim);
             }
-            self.global.tables.zones.all().for_each(|zone| _ = zone.release(Urgency::All));
+            for zone in self.global.tables.zones.all() {
+                zone.release(Urgency::All);
+            }
             return true;
         }
         let helps = |fit| self.may_grow(fit, self.releasable());
@@ -156,6 +163,7 @@ impl Store {
         result.map(|()| true)
     }
 
+    /// Has claimed memory registered on the arena's attachments, so that blocks may be put there.
     fn make_ready(&self, claim: &Claim, effort: Effort) -> Result<(), Error> {
         let (space, zone) = (self.global.space(), claim.pin().zone());
         let claimed = space.grains_of(&claim.range);
@@ -180,6 +188,8 @@ impl Store {
         Ok(())
     }
 
+    /// Claims a place for `want`: as a guest in the global zone, or in the arena's own, which it grows if the limit
+    /// allows. `None` means that there is no such place.
     fn claim(&self, want: &Want) -> Result<Option<Claim>, Failure> {
         let process = Process::current();
         let claim_as_guest = || {
@@ -218,6 +228,7 @@ impl Store {
         }
     }
 
+    /// The arena's own zone, which is made at the first call. If two threads make one, the loser's is dropped.
     pub(super) fn own_zone(&self) -> Result<&'static Zone, Failure> {
         if let Some(own) = self.own.get() {
             return Ok(own);
@@ -236,8 +247,8 @@ impl Store {
         Ok(own)
     }
 
-    /// A reserve is a loan from the global zone if it can share a registration there, and else the permanent
-    /// grains of the arena's own.
+    /// Takes and registers the reserve. It is a loan from the global zone if it can share a registration there, and
+    /// else the permanent grains of the arena's own.
     pub(super) fn take_reserve(&self) -> Result<(), Error> {
         let fit = Fit { units: self.plan.reserve.div_ceil(UNIT), align: 1 };
         if fit.units == 0 {
@@ -251,7 +262,7 @@ impl Store {
                 Growth { fit, wanted: fit.bytes(), offset: self.plan.fixed.map(|fixed| fixed.offset) };
             let mut mapped = own.grow_permanent(growth).map_err(Error::from);
             if mapped.as_ref().is_err_and(Error::is_shortage) {
-                self.shed(Layout::new::<u8>(), true, Effort::Register);
+                self.release_idle(Layout::new::<u8>(), true, Effort::Register);
                 mapped = own.grow_permanent(growth).map_err(Error::from);
             }
             mapped?;
@@ -266,7 +277,7 @@ impl Store {
         Ok(())
     }
 
-    /// Returns whether it got the loan.
+    /// Tries to borrow the reserve from the global zone, and returns whether it could.
     fn borrow(&self, fit: Fit) -> Result<bool, Error> {
         let Some((host, want)) = self.pool.shares().as_guest(&Want::new(fit, true)) else { return Ok(false) };
         self.global.first_region()?;

@@ -2,23 +2,20 @@
 
 use std::sync::Arc;
 
-use super::ArenaStats;
+use super::stats::ArenaStats;
 use super::store::Store;
 use crate::attach::{self, IdleIn};
 use crate::os::Lock;
-use crate::os::fork::{self, Phase};
 
-struct List {
+pub(super) struct List {
     /// In order of their numbers.
-    arenas: Vec<(u64, Arc<Store>)>,
+    pub(super) arenas: Vec<(u64, Arc<Store>)>,
     next_number: u64,
 }
 
-static LIST: Lock<List> = Lock::new(List { arenas: Vec::new(), next_number: 0 });
+pub(super) static LIST: Lock<List> = Lock::new(List { arenas: Vec::new(), next_number: 0 });
 
 pub(super) fn insert(store: Arc<Store>) {
-    fork::watch(fork::Layer::Arenas, hold_list);
-    fork::watch(fork::Layer::ArenaPools, hold_pools);
     attach::on_shortage(IdleIn::Arenas, empty_all_caches);
     let mut list = LIST.lock();
     let number = list.next_number;
@@ -26,7 +23,7 @@ pub(super) fn insert(store: Arc<Store>) {
     list.arenas.push((number, store));
 }
 
-/// The caller has a reference of its own, so this drops no arena.
+/// Takes an arena off the list. The caller has a reference of its own, so none is dropped under the lock.
 pub(super) fn remove(store: &Store) {
     let mut list = LIST.lock();
     if let Some(position) = list.arenas.iter().rposition(|(_, listed)| std::ptr::eq(&**listed, store)) {
@@ -52,15 +49,4 @@ pub(crate) fn empty_all_caches() {
 
 pub(crate) fn all_stats() -> Vec<ArenaStats> {
     LIST.lock().arenas.iter().map(|(_, store)| store.stats()).collect()
-}
-
-/// The locks under which a thread may allocate.
-fn hold_list(phase: Phase) {
-    phase.hold_and(&LIST, |list| list.arenas.iter().for_each(|(_, store)| store.hold_outer_locks(phase)));
-}
-
-fn hold_pools(phase: Phase) {
-    // SAFETY: this thread holds the lock, from `hold_list` before this call until `hold_list` after it.
-    let list = unsafe { &*LIST.data_ptr() };
-    list.arenas.iter().for_each(|(_, store)| store.hold_inner_locks(phase));
 }

@@ -5,47 +5,32 @@
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use super::plan::Plan;
+use super::exposed::{ExposedArena, ExposedBuffer};
+use super::handle::Arena;
 use super::store::Store;
-use super::{ExposedArena, ExposedBuffer};
 use crate::error::{Error, ErrorKind};
-use crate::global::Global;
 use crate::os::memfd;
 use crate::space::SharedFile;
 
-pub(super) fn create_file(global: &'static Global, plan: &Plan) -> Result<Option<SharedFile>, Error> {
-    if !plan.is_shared {
-        return Ok(None);
-    }
-    // Only the pages in use take memory. The rest leaves a large buffer a gap among scattered small ones.
-    let len = plan.fixed.map_or(plan.limit.saturating_mul(2), |fixed| fixed.size);
-    let (offset, pages) = (plan.fixed.map(|fixed| fixed.offset), plan.profile(&global.settings).source.pages);
-    Ok(Some(SharedFile::create(global.space(), &plan.name, len, offset, pages)?))
-}
-
 impl Store {
-    /// Fails in a forked child, which shares the file's pages with its parent but has only a copy of the tables.
-    #[inline]
-    pub(super) fn check_file_is_ours(&self) -> Result<(), Error> {
-        const FORKED: &str = "this shared arena belongs to the parent of this forked process, and only that \
-                              allocates from it. Have it send offsets, or build another arena here.";
-        if self.file.is_some() && !self.process.is_current() {
-            return Err(Error::fixed(ErrorKind::Forked, FORKED));
-        }
-        Ok(())
-    }
-
     fn shared_file(&self) -> Result<&SharedFile, Error> {
         const PRIVATE: &str =
             "this arena is in no file. Build it with `shared` (in C, RDMA_HEAP_ARENA_SHARED).";
         self.file.as_ref().ok_or(Error::fixed(ErrorKind::InvalidInput, PRIVATE))
     }
 
-    pub(super) fn offset_in_file(&self, address: usize) -> Result<usize, Error> {
+    fn offset_in_file(&self, address: usize) -> Result<usize, Error> {
         self.shared_file()?.offset_of(address).ok_or_else(|| {
             let text = format_args!("{address:#x} is not in arena {:?}.", self.plan.name);
             Error::new(ErrorKind::InvalidInput, text)
         })
+    }
+}
+
+impl<B> Arena<B> {
+    /// Where an address is in the file of a shared arena.
+    pub(crate) fn offset_in_file(&self, address: usize) -> Result<usize, Error> {
+        self.store.offset_in_file(address)
     }
 }
 
@@ -58,7 +43,7 @@ impl ExposedArena {
     /// # Errors
     /// If the arena is not shared.
     pub fn fd(&self) -> Result<BorrowedFd<'_>, Error> {
-        Ok(self.handle.shared_file()?.as_fd())
+        Ok(self.store.shared_file()?.as_fd())
     }
 
     /// Opens the same file again, for a process that may only read it.

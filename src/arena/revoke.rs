@@ -3,36 +3,14 @@
 //! A revoked arena hands out no more buffers. That is what lets one become a [`Buffer`], which may leave its
 //! bytes uninitialised, as those of an [`ExposedBuffer`] never are.
 
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::sealed::FromBlock;
-use super::{Buffer, ExposedArena, ExposedBuffer};
+use super::buffer::Buffer;
+use super::exposed::{ExposedArena, ExposedBuffer};
+use super::kind::sealed::FromBlock;
 use crate::attach;
 use crate::error::{Error, ErrorKind};
 use crate::os::Essential;
-
-#[derive(Default)]
-pub(super) struct Revocation {
-    /// Relaxed: the locks of the shards, the pool and the waiters order it.
-    has_begun: AtomicBool,
-    /// No device gives peers a way in any more.
-    is_complete: AtomicBool,
-}
-
-impl Revocation {
-    #[inline]
-    pub(super) fn has_begun(&self) -> bool {
-        self.has_begun.load(Relaxed)
-    }
-
-    #[inline]
-    pub(super) fn check(&self) -> Result<(), Error> {
-        const REVOKED: &str =
-            "this arena has been revoked, and gives out no more buffers or rkeys. Build another.";
-        if self.has_begun() { Err(Error::fixed(ErrorKind::Revoked, REVOKED)) } else { Ok(()) }
-    }
-}
 
 impl ExposedArena {
     /// Ends every rkey of the arena now, on every attachment. Its buffers keep their bytes.
@@ -60,7 +38,8 @@ impl ExposedArena {
     /// [`Forked`](ErrorKind::Forked) in a child, which cannot end its parent's keys.
     pub fn revoke(&self) -> Result<(), Error> {
         const FORKED: &str = "this arena was built by the parent of this forked process. Revoke it there.";
-        let (_essential, store) = (Essential::begin(), &self.handle);
+        let _essential = Essential::begin();
+        let store = &self.store;
         if !store.process.is_current() {
             return Err(Error::fixed(ErrorKind::Forked, FORKED));
         }
@@ -68,6 +47,7 @@ impl ExposedArena {
         // Made now if need be, or a thread that is growing the arena could make and register it after us.
         let zone = store.own_zone()?;
         store.revocation.has_begun.store(true, Relaxed);
+        // Pressed for good, so that no cache hands out another block.
         std::mem::forget(store.press());
         let ended = attach::revoke(zone);
         // Release: whoever sees this also sees the caches shut, and peers' last writes.

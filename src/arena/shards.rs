@@ -26,7 +26,8 @@ const DEPTHS: [u8; CLASSES] = {
 pub(super) struct Shards {
     /// A power of two of them, and no more than `in_use` has bits.
     table: Table<Shard>,
-    /// A bit for each shard that may be open. It is set under that shard's lock.
+    /// A bit for each shard that may be open. It is set under that shard's lock. Relaxed: only upkeep
+    /// reads it, and a shard that it misses has raised the flag for another pass.
     in_use: AtomicUsize,
 }
 
@@ -34,30 +35,33 @@ pub(super) struct Shards {
 #[repr(C, align(128))]
 pub(super) struct Shard {
     counts: [Relaxed8; CLASSES],
-    stock: SpinLock<Stock>,
+    stacks: SpinLock<Stacks>,
     extents: ExtentCache,
 }
 
 #[repr(C)]
-struct Stock {
+struct Stacks {
     is_open: bool,
     blocks: [[usize; DEEPEST]; CLASSES],
 }
 
-// SAFETY: `false`, and integers.
-unsafe impl Zeroable for Stock {}
+// SAFETY: all zeros is `false` and integers: a shut shard.
+unsafe impl Zeroable for Stacks {}
 // SAFETY: every field is `Zeroable`.
 unsafe impl Zeroable for Shard {}
 
 impl Shard {
+    /// Keeps a free block if the shard is open and has room, and returns whether it did.
+    ///
     /// Once this returns `true`, the arena may be gone. The unlock is the last touch of it, and
     /// a shard is cells throughout, so `&self` claims nothing of it after that.
     #[inline(always)]
     pub(super) fn push(&self, class: Class, block: usize) -> bool {
-        let (mut stock, count) = (self.stock.lock(), &self.counts[class.index()]);
-        let has_room = stock.is_open && count.get() < DEPTHS[class.index()];
+        let mut stacks = self.stacks.lock();
+        let count = &self.counts[class.index()];
+        let has_room = stacks.is_open && count.get() < DEPTHS[class.index()];
         if has_room {
-            stock.blocks[class.index()][usize::from(count.get())] = block;
+            stacks.blocks[class.index()][usize::from(count.get())] = block;
             count.set(count.get() + 1);
         }
         has_room
@@ -74,29 +78,32 @@ impl Shards {
         thread::number() & (self.table.len() - 1)
     }
 
+    /// The calling thread's shard.
     #[inline(always)]
     pub(super) fn home(&self) -> &Shard {
         &self.table[self.home_number()]
     }
 
-    /// Returns whether the calling thread's shard is open now. `is_pressed` must be read under the lock: then
-    /// whoever is short of memory either is seen here, or empties this shard after us.
-    fn open(&self, stock: &mut Stock, is_pressed: impl FnOnce() -> bool) -> bool {
-        if !stock.is_open && !is_pressed() {
-            stock.is_open = true;
+    /// Opens the calling thread's shard unless the arena is pressed, and returns whether it is open. `is_pressed`
+    /// must be read under the lock: then whoever is short of memory either is seen here, or empties this shard
+    /// after us.
+    fn open(&self, stacks: &mut Stacks, is_pressed: impl FnOnce() -> bool) -> bool {
+        if !stacks.is_open && !is_pressed() {
+            stacks.is_open = true;
             self.in_use.fetch_or(1 << self.home_number(), Relaxed);
             UPKEEP.raise();
         }
-        stock.is_open
+        stacks.is_open
     }
 
     #[inline(always)]
     pub(super) fn pop(&self, class: Class) -> Option<usize> {
         let shard = self.home();
-        let (stock, count) = (shard.stock.lock(), &shard.counts[class.index()]);
+        let stacks = shard.stacks.lock();
+        let count = &shard.counts[class.index()];
         let top = count.get().checked_sub(1)?;
         count.set(top);
-        Some(stock.blocks[class.index()][usize::from(top)])
+        Some(stacks.blocks[class.index()][usize::from(top)])
     }
 
     /// Takes a block from the pool, and more for later if the shard may keep them. All of it happens
@@ -109,19 +116,23 @@ impl Shards {
         is_pressed: impl FnOnce() -> bool,
     ) -> Option<usize> {
         let shard = self.home();
-        let (mut stock, count) = (shard.stock.lock(), &shard.counts[class.index()]);
-        let batch =
-            if self.open(&mut stock, is_pressed) && count.get() == 0 { DEPTHS[class.index()] / 2 } else { 1 };
+        let mut stacks = shard.stacks.lock();
+        let count = &shard.counts[class.index()];
+        let batch = if self.open(&mut stacks, is_pressed) && count.get() == 0 {
+            DEPTHS[class.index()] / 2
+        } else {
+            1
+        };
         let mut taken = [0; DEEPEST];
         let (&block, rest) = pool.take_blocks(class, &mut taken[..batch.into()], tidy).split_last()?;
-        stock.blocks[class.index()][..rest.len()].copy_from_slice(rest);
+        stacks.blocks[class.index()][..rest.len()].copy_from_slice(rest);
         count.set(count.get() + rest.len() as u8);
         Some(block)
     }
 
     pub(super) fn take_extent(&self, fit: Fit) -> Option<usize> {
         let shard = self.home();
-        let _stock = shard.stock.lock();
+        let _stacks = shard.stacks.lock();
         shard.extents.take(fit)
     }
 
@@ -138,11 +149,11 @@ impl Shards {
         is_pressed: impl FnOnce() -> bool,
     ) {
         let shard = self.home();
-        let mut stock = shard.stock.lock();
-        let is_open = may_keep && self.open(&mut stock, is_pressed);
+        let mut stacks = shard.stacks.lock();
+        let is_open = may_keep && self.open(&mut stacks, is_pressed);
         match shape {
             Shape::Small(class) if is_open => {
-                let (blocks, count) = (&mut stock.blocks[class.index()], &shard.counts[class.index()]);
+                let (blocks, count) = (&mut stacks.blocks[class.index()], &shard.counts[class.index()]);
                 let len = usize::from(count.get());
                 let older = if count.get() == DEPTHS[class.index()] { len.div_ceil(2) } else { 0 };
                 // SAFETY: a shard holds only free blocks of the pool.
@@ -151,10 +162,10 @@ impl Shards {
                 blocks[len - older] = block;
                 count.set((len - older + 1) as u8);
             }
-            // SAFETY: the caller's promise.
+            // SAFETY: the block is an unused one of this pool and of this class, and no shard has kept it.
             Shape::Small(class) => unsafe { pool.give_blocks(class, &[block]) },
             Shape::Large(units) => {
-                // SAFETY: the caller's promise, and a shard holds only such extents.
+                // SAFETY: the extent is the caller's or one that the shard evicts. Both are this pool's, and unused.
                 let give = |extent| unsafe { pool.give_extent(extent) };
                 if !is_open || !shard.extents.put(block, units as usize, give) {
                     give(block);
@@ -168,7 +179,7 @@ impl Shards {
     /// # Safety
     /// The shards cache for this pool.
     pub(super) unsafe fn drain(&self, pool: &Pool) {
-        // SAFETY: the caller names the right pool.
+        // SAFETY: `pool` is the one that these shards cache for, so their blocks are its own.
         unsafe { self.drain_some(pool, usize::MAX) }
     }
 
@@ -177,7 +188,7 @@ impl Shards {
     /// # Safety
     /// The shards cache for this pool.
     pub(super) unsafe fn drain_those_in_use(&self, pool: &Pool) {
-        // SAFETY: the caller names the right pool.
+        // SAFETY: `pool` is the one that these shards cache for, so their blocks are its own.
         unsafe { self.drain_some(pool, self.in_use.load(Relaxed)) }
     }
 
@@ -185,17 +196,20 @@ impl Shards {
         self.in_use.load(Relaxed) != 0
     }
 
+    /// Empties and shuts the shards whose bits are set in `chosen`.
+    ///
     /// # Safety
     /// The shards cache for this pool.
     unsafe fn drain_some(&self, pool: &Pool, chosen: usize) {
         for (number, shard) in self.table.iter().enumerate().filter(|(number, _)| chosen & 1 << number != 0) {
-            let mut stock = shard.stock.lock();
-            if !std::mem::take(&mut stock.is_open) {
+            let mut stacks = shard.stacks.lock();
+            if !stacks.is_open {
                 continue;
             }
+            stacks.is_open = false;
             for (class, count) in Class::all().zip(&shard.counts).filter(|(_, count)| count.get() != 0) {
                 // SAFETY: a shard holds only free blocks of the pool.
-                unsafe { pool.give_blocks(class, &stock.blocks[class.index()][..count.get().into()]) };
+                unsafe { pool.give_blocks(class, &stacks.blocks[class.index()][..count.get().into()]) };
                 count.set(0);
             }
             // SAFETY: a shard holds only free extents of the pool.
@@ -207,15 +221,16 @@ impl Shards {
     /// Whether the calling thread's shard has this block.
     pub(super) fn holds(&self, block: usize, shape: Shape) -> bool {
         let shard = self.home();
-        let stock = shard.stock.lock();
+        let stacks = shard.stacks.lock();
         match shape {
             Shape::Small(class) => {
-                stock.blocks[class.index()][..shard.counts[class.index()].get().into()].contains(&block)
+                stacks.blocks[class.index()][..shard.counts[class.index()].get().into()].contains(&block)
             }
             Shape::Large(units) => shard.extents.holds(block, units as usize),
         }
     }
 
+    /// The bytes in all the shards. It takes no lock, so it may be a little out.
     pub(super) fn bytes(&self) -> usize {
         let small = |shard: &Shard| {
             Class::all()
@@ -227,6 +242,6 @@ impl Shards {
     }
 
     pub(super) fn around_fork(&self, phase: Phase) {
-        self.table.iter().for_each(|shard| phase.hold(&shard.stock));
+        self.table.iter().for_each(|shard| phase.hold(&shard.stacks));
     }
 }

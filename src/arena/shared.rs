@@ -4,7 +4,9 @@ use std::fmt;
 use std::ops::{Deref, Range, RangeBounds};
 use std::sync::Arc;
 
-use super::{Buffer, within, wr_id_conversions};
+use super::buffer::Buffer;
+use super::kind::wr_id_conversions;
+use crate::device::within;
 
 /// Part of a [`Buffer`] that others may hold too, as for one message to many peers, or many messages
 /// in one receive. The buffer is freed with its last view.
@@ -21,11 +23,15 @@ pub struct SharedBuffer {
     range: Range<usize>,
 }
 
-impl SharedBuffer {
-    pub(super) fn new(buffer: Buffer) -> Self {
-        Self { range: 0..buffer.len(), buffer: Arc::new(buffer) }
+impl Buffer {
+    /// Makes it read-only, so that it can be cloned and split with no copy. With the feature `bytes`, the result
+    /// is a `Buf`.
+    pub fn share(self) -> SharedBuffer {
+        SharedBuffer { range: 0..self.len(), buffer: Arc::new(self) }
     }
+}
 
+impl SharedBuffer {
     /// A view of part of this one, or `None` if `range` is not inside it.
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Option<Self> {
         let Range { start, end } = within(range, self.range.len())?;

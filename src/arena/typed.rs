@@ -7,8 +7,9 @@ use std::ops::{Deref, DerefMut};
 
 use bytemuck::Pod;
 
-use super::sealed::FromBlock;
-use super::{Arena, Buffer};
+use super::buffer::Buffer;
+use super::handle::Arena;
+use super::kind::sealed::FromBlock;
 use crate::error::Error;
 
 /// A [`Buffer`] seen as a slice of `T`.

@@ -24,8 +24,12 @@ pub(super) struct Need {
     pub(super) bytes: usize,
 }
 
-/// A waiter's need, and its place in the queue.
-type Ticket = (Need, u64);
+/// A waiter's place in the queue: by need, and then by age.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Ticket {
+    need: Need,
+    number: u64,
+}
 
 #[derive(Default)]
 pub(super) struct Waiters {
@@ -43,18 +47,19 @@ struct Queue {
 }
 
 impl Waiters {
+    /// Whether anyone is short of memory, so that no cache may keep a block.
     pub(super) fn is_pressed(&self) -> bool {
         self.pressure.load(Relaxed) != 0
     }
 
-    /// The caller empties the caches next.
+    /// Marks the arena as pressed for as long as the result lives. The caller empties the caches next.
     pub(super) fn press(&self) -> Waiter<'_> {
         self.pressure.fetch_add(1, Relaxed);
         Waiter { waiters: self, ticket: None }
     }
 
-    /// Call it after giving memory to the pool, with no lock held: a waker may run anything. A slab may have a
-    /// free block of `block` bytes.
+    /// Wakes those who may now find room. A slab may have a free block of `block` bytes. Call it after giving
+    /// memory to the pool, with no lock held: a waker may run anything.
     pub(super) fn wake(&self, block: Option<usize>) {
         let mut least = Need { align: 0, bytes: 0 };
         while let Some(woken) = self.wake_first(least, |_| true) {
@@ -73,12 +78,16 @@ impl Waiters {
         }
         loop {
             let mut queue = self.queue.lock();
-            let ticket = *queue.armed.range((least, 0)..).next().filter(|(ticket, _)| wanted(ticket.0))?.0;
-            let (waker, will_pass_it_on) = (queue.armed.remove(&ticket)?, ticket.1 > queue.inherited);
+            let (&ticket, _) = queue.armed.range(Ticket { need: least, number: 0 }..).next()?;
+            if !wanted(ticket.need) {
+                return None;
+            }
+            let waker = queue.armed.remove(&ticket)?;
+            let will_pass_it_on = ticket.number > queue.inherited;
             drop(queue);
             waker.wake();
             if will_pass_it_on {
-                return Some(ticket.0);
+                return Some(ticket.need);
             }
         }
     }
@@ -92,6 +101,7 @@ impl Waiters {
     }
 }
 
+/// Keeps the arena pressed. When it is dropped, it passes on any wake-up that it was sent.
 pub(super) struct Waiter<'a> {
     waiters: &'a Waiters,
     ticket: Option<Ticket>,
@@ -103,10 +113,15 @@ impl Waiter<'_> {
         let waker = waker.clone();
         let mut queue = self.waiters.queue.lock();
         queue.issued += 1;
-        let stale = self.ticket.take_if(|it| it.1 <= queue.inherited).and_then(|it| queue.armed.remove(&it));
-        let ticket = *self.ticket.get_or_insert((need, queue.issued));
+        // A ticket from before a fork is given up for a new one.
+        let inherited = self.ticket.take_if(|ticket| ticket.number <= queue.inherited);
+        let stale = inherited.and_then(|ticket| queue.armed.remove(&ticket));
+        let ticket = *self.ticket.get_or_insert(Ticket { need, number: queue.issued });
         let replaced = queue.armed.insert(ticket, waker);
-        drop((queue, stale, replaced));
+        // Dropping a waker may run anything, so the lock goes first.
+        drop(queue);
+        drop(stale);
+        drop(replaced);
     }
 }
 
@@ -116,7 +131,7 @@ impl Drop for Waiter<'_> {
         if let Some(ticket) = self.ticket {
             let unused = self.waiters.queue.lock().armed.remove(&ticket);
             drop(unused);
-            self.waiters.wake(Some(ticket.0.bytes));
+            self.waiters.wake(Some(ticket.need.bytes));
         }
     }
 }

@@ -14,31 +14,13 @@ use std::time::{Duration, Instant};
 
 use super::block::Block;
 use super::growth::Effort;
-use super::store::{Handle, Store};
-use super::waiters::{Need, Waiter};
+use super::open::OpenStore;
+use super::store::{Round, Store};
+use super::waiters::Need;
 use crate::attach;
 use crate::error::{Error, ErrorKind};
 use crate::os::Essential;
 use crate::pool::{Class, Fit, UNIT, Want};
-
-/// Growth on behalf of waiters, one thread at a time.
-#[derive(Default)]
-pub(super) struct Background {
-    pub(super) is_running: bool,
-    /// How many times it has finished.
-    rounds: u64,
-    /// How the last round ended.
-    last: Option<Round>,
-}
-
-struct Round {
-    number: u64,
-    layout: Layout,
-    /// The arena's count of changes as it began.
-    changes: u64,
-    /// Whether it made a place ready, and if so whether a tidy one.
-    outcome: Result<Option<bool>, Error>,
-}
 
 struct Unpark(Thread);
 
@@ -53,23 +35,29 @@ fn need_of(layout: Layout) -> Need {
     Need { align: layout.align().max(UNIT), bytes: class.map_or(Fit::block(layout).bytes(), Class::size) }
 }
 
-impl Handle {
+impl OpenStore {
     fn take_at_once(&self, layout: Layout) -> Option<Block> {
-        self.take_cached(layout)
-            .or_else(|| self.take(layout, true).inspect(|_| self.share_what_is_left(layout)))
+        if let Some(block) = self.take_cached(layout) {
+            return Some(block);
+        }
+        let block = self.take(layout, true)?;
+        self.share_what_is_left(layout);
+        Some(block)
     }
 
     pub(super) fn alloc_timeout(&self, layout: Layout, timeout: Duration) -> Result<Block, Error> {
         if let Some(block) = self.take_at_once(layout) {
             return Ok(block);
         }
-        let (_essential, start) = (Essential::begin(), Instant::now());
+        let _essential = Essential::begin();
+        let start = Instant::now();
         let effort =
             || if attach::is_any_busy(&self.plan.audience) { Effort::NoDevice } else { Effort::NoWaiting };
         if let Some(block) = self.take_or_grow(layout, effort())? {
             return Ok(block);
         }
-        let (mut waiter, waker) = (self.press(), Waker::from(Arc::new(Unpark(thread::current()))));
+        let mut waiter = self.press();
+        let waker = Waker::from(Arc::new(Unpark(thread::current())));
         let first_round = self.background.lock().rounds;
         loop {
             waiter.arm(need_of(layout), &waker);
@@ -80,16 +68,22 @@ impl Handle {
                     Err(error)
                 }
                 Ok(None) if effort == Effort::NoWaiting => Ok(None),
-                Ok(None) | Err(_) => self.look(layout, first_round),
+                Ok(None) | Err(_) => self.take_or_grow_later(layout, first_round),
             };
-            if let Some(block) = outcome.inspect_err(|_| self.count_refusal())? {
-                return Ok(block);
+            match outcome {
+                Ok(Some(block)) => return Ok(block),
+                Ok(None) => {}
+                Err(error) => {
+                    self.count_refusal();
+                    return Err(error);
+                }
             }
             let Some(left) = timeout.checked_sub(start.elapsed()) else { return Err(self.time_out(layout)) };
             thread::park_timeout(left);
         }
     }
 
+    /// Counts a timeout, and makes its error.
     fn time_out(&self, layout: Layout) -> Error {
         const REGISTERING: &str = "the arena timed out while its memory was being registered, since the device \
                                    was busy. Try again, wait longer, or give the arena a reserve.";
@@ -102,13 +96,18 @@ impl Handle {
             return Ok(block);
         }
         self.check_possible(layout)?;
-        let (mut waiter, first_round): (Waiter<'_>, _) = (self.press(), self.background.lock().rounds);
+        let mut waiter = self.press();
+        let first_round = self.background.lock().rounds;
         poll_fn(|context| {
             let _essential = Essential::begin();
             waiter.arm(need_of(layout), context.waker());
-            match self.look(layout, first_round).inspect_err(|_| self.count_refusal()).transpose() {
-                Some(result) => Poll::Ready(result),
-                None => Poll::Pending,
+            match self.take_or_grow_later(layout, first_round) {
+                Ok(Some(block)) => Poll::Ready(Ok(block)),
+                Ok(None) => Poll::Pending,
+                Err(error) => {
+                    self.count_refusal();
+                    Poll::Ready(Err(error))
+                }
             }
         })
         .await
@@ -117,7 +116,7 @@ impl Handle {
     /// Takes a block if one is ready. Otherwise the caller, who is armed, will be woken: by a free, or by the
     /// background thread, which this starts if it could help. Fails if growth by no more than `layout` has
     /// failed since `first_round`.
-    fn look(&self, layout: Layout, first_round: u64) -> Result<Option<Block>, Error> {
+    fn take_or_grow_later(&self, layout: Layout, first_round: u64) -> Result<Option<Block>, Error> {
         let changes = self.changes.load(Relaxed);
         if let Some(block) = self.take(layout, true) {
             return Ok(Some(block));
@@ -133,23 +132,29 @@ impl Handle {
         let last = background.last.as_ref().filter(is_no_smaller).map(|it| (it.changes, it.outcome.clone()));
         drop(background);
         let is_tidy_out_of_reach =
-            !could_grow || last.as_ref().is_some_and(|last| !matches!(last.1, Ok(Some(true))));
+            !could_grow || last.as_ref().is_some_and(|(_, outcome)| !matches!(outcome, Ok(Some(true))));
         if is_tidy_out_of_reach && let Some(block) = self.take(layout, false) {
             return Ok(Some(block));
         }
         match last {
             Some((_, Err(error))) => Err(error),
             Some((seen, Ok(None))) if seen == changes => Ok(None),
-            _ if could_grow => self.grow_in_background(layout).map(|()| None),
+            _ if could_grow => {
+                self.grow_in_background(layout)?;
+                Ok(None)
+            }
             _ => Ok(None),
         }
     }
 
     /// Sees that a thread is growing the arena, and will wake the waiters when it is done.
     fn grow_in_background(&self, layout: Layout) -> Result<(), Error> {
-        if std::mem::replace(&mut self.background.lock().is_running, true) {
+        let mut background = self.background.lock();
+        if background.is_running {
             return Ok(());
         }
+        background.is_running = true;
+        drop(background);
         // Not a handle: the arena must be able to close, and its keys to die, while this thread runs.
         let store = Arc::clone(self);
         let started = crate::os::thread::spawn("rdma-heap-grow", move || {
@@ -162,12 +167,13 @@ impl Handle {
             store.finish_if_unused();
             store.end_round(layout, changes, outcome);
         });
-        started.map_err(|error| {
-            let text = format_args!("no thread could be started to grow the arena ({error}). Check `ulimit -u`, or give it a reserve.");
-            let error = Error::new(ErrorKind::OutOfMemory, text).with_errno(error.raw_os_error());
-            self.end_round(layout, 0, Err(error.clone()));
-            error
-        })
+        let Err(error) = started else { return Ok(()) };
+        let text = format_args!(
+            "no thread could be started to grow the arena ({error}). Check `ulimit -u`, or give it a reserve."
+        );
+        let error = Error::new(ErrorKind::OutOfMemory, text).with_errno(error.raw_os_error());
+        self.end_round(layout, 0, Err(error.clone()));
+        Err(error)
     }
 }
 
@@ -178,6 +184,7 @@ impl Store {
         self.is_closing() || self.fit_for(layout).is_some_and(has_room)
     }
 
+    /// Records how a run of the background thread ended, and wakes the waiters.
     fn end_round(&self, layout: Layout, changes: u64, outcome: Result<Option<bool>, Error>) {
         let mut background = self.background.lock();
         background.last = Some(Round { number: background.rounds, layout, changes, outcome });

@@ -25,7 +25,7 @@ impl Store {
     pub(super) unsafe fn note_freed(&self, address: usize, shape: Shape) -> bool {
         // A parent's buffers may be shared with it, or hidden from this child.
         let may_wait = || !self.waiters.is_pressed() && self.process.is_current();
-        // SAFETY: the caller gives the block up.
+        // SAFETY: the block has `shape.size()` bytes that nothing uses any more, so they may be overwritten.
         let is_kept = unsafe { watch::freed(&self.quarantine, address, shape.size(), may_wait) };
         if is_kept {
             self.release_quarantined(QUARANTINE.min(self.plan.limit / 4));

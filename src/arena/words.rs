@@ -22,10 +22,12 @@ impl<'a> Words<'a> {
     /// `start` is aligned to a word. For `'a`, all the words that `len` bytes touch are mapped and initialised,
     /// and this process has only atomic access to them. If they are read-only, they are only copied out.
     pub(super) unsafe fn new(start: *mut u8, len: usize) -> Self {
-        // SAFETY: the caller vouches for the words, and atomics may change under a shared borrow.
+        // SAFETY: the words are aligned, mapped and initialised for `'a`, and atomics may change under a shared
+        // borrow.
         Self { words: unsafe { std::slice::from_raw_parts(start.cast(), len.div_ceil(WORD)) }, len }
     }
 
+    /// The range, if it is inside the bytes.
     pub(super) fn checked(&self, range: impl RangeBounds<usize>) -> Result<Range<usize>, Error> {
         let bounds = (range.start_bound().cloned(), range.end_bound().cloned());
         within(bounds, self.len).ok_or_else(|| {
@@ -66,7 +68,9 @@ impl<'a> Words<'a> {
         let (head, rest) = out.split_at_mut((WORD - skip).min(out.len()));
         head.copy_from_slice(&words.next().unwrap_or_default()[skip..][..head.len()]);
         let (whole, tail) = rest.as_chunks_mut::<WORD>();
-        whole.iter_mut().zip(&mut words).for_each(|(bytes, word)| *bytes = word);
+        for (bytes, word) in whole.iter_mut().zip(&mut words) {
+            *bytes = word;
+        }
         tail.copy_from_slice(&words.next().unwrap_or_default()[..tail.len()]);
         Ok(())
     }
