@@ -3,9 +3,10 @@
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 
-use super::obtain::Promise;
-use super::{RawGuard, RegistrationCache};
-use crate::Verbs;
+use super::guard::RawGuard;
+use super::handle::RegistrationCache;
+use super::obtain::KeptBy;
+use crate::device::verbs::Verbs;
 use crate::device::{Access, Device};
 use crate::error::Error;
 
@@ -24,7 +25,7 @@ unsafe impl Adoptable for memmap2::Mmap {
     type Element = u8;
 }
 
-// SAFETY: as above.
+// SAFETY: its address and length are fixed, and it unmaps only when dropped.
 unsafe impl Adoptable for memmap2::MmapMut {
     type Element = u8;
 }
@@ -34,7 +35,7 @@ unsafe impl<T: Copy + 'static> Adoptable for Vec<T> {
     type Element = T;
 }
 
-// SAFETY: as above.
+// SAFETY: its block stays put when the `Box` moves, and an allocator leaves the pages of a live block alone.
 unsafe impl<T: Copy + 'static> Adoptable for Box<[T]> {
     type Element = T;
 }
@@ -45,18 +46,18 @@ unsafe impl<T: Copy + 'static> Adoptable for std::sync::Arc<[T]> {
 }
 
 // SAFETY: its block is its own and never moves, and a slice cannot change its length.
-unsafe impl Adoptable for crate::Buffer {
+unsafe impl Adoptable for crate::arena::Buffer {
     type Element = u8;
 }
 
 // SAFETY: it keeps a `Buffer`, and its range never changes.
-unsafe impl Adoptable for crate::SharedBuffer {
+unsafe impl Adoptable for crate::arena::SharedBuffer {
     type Element = u8;
 }
 
-// SAFETY: it is a `Buffer`.
+// SAFETY: it shows all the bytes of a `Buffer` that it owns, whose block never moves.
 #[cfg(feature = "bytemuck")]
-unsafe impl<T: bytemuck::Pod> Adoptable for crate::TypedBuffer<T> {
+unsafe impl<T: bytemuck::Pod> Adoptable for crate::arena::TypedBuffer<T> {
     type Element = T;
 }
 
@@ -66,7 +67,7 @@ unsafe impl Adoptable for bytes::Bytes {
     type Element = u8;
 }
 
-// SAFETY: as above, and a slice cannot make it reallocate.
+// SAFETY: its bytes lie outside it and are kept while it lives, and a slice cannot make it reallocate.
 #[cfg(feature = "bytes")]
 unsafe impl Adoptable for bytes::BytesMut {
     type Element = u8;
@@ -115,7 +116,7 @@ impl<D: Device> RegistrationCache<D> {
     fn take_over<B: Adoptable>(&self, buffer: B, access: Access) -> Result<Adopted<B, D>, AdoptError<B>> {
         let (address, len) = (buffer.as_ptr().expose_provenance(), size_of_val(&*buffer));
         // SAFETY: the rights are local, and the buffer keeps its pages for as long as the guard lives.
-        match unsafe { self.0.find_or_make(address..address + len, access, Promise::Ownership) } {
+        match unsafe { self.0.find_or_make(address..address + len, access, KeptBy::Ownership) } {
             Ok(found) => Ok(Adopted { guard: self.guard(address, len, found).into_owned(), buffer }),
             Err(error) => Err(AdoptError { error, buffer }),
         }

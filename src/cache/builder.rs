@@ -2,9 +2,12 @@
 
 use std::sync::Arc;
 
-use super::entries::{Caps, Entries};
+use super::entries::Entries;
+use super::handle::RegistrationCache;
 use super::monitor::Monitor;
-use super::{RegistrationCache, Shared, Unwatchable};
+use super::obtain::Shared;
+use super::stats::Unwatchable;
+use super::table::Caps;
 use crate::attach::Attachment;
 use crate::device::Device;
 use crate::error::Error;
@@ -25,8 +28,25 @@ pub struct CacheBuilder {
     keep_remote: bool,
 }
 
+impl RegistrationCache {
+    /// For caps other than the defaults. It builds a cache for any device.
+    pub fn builder() -> CacheBuilder {
+        CacheBuilder::new()
+    }
+}
+
+impl<D: Device> RegistrationCache<D> {
+    /// A cache with the default settings. See [`CacheBuilder::build`].
+    ///
+    /// # Errors
+    /// [`Forked`](crate::ErrorKind::Forked), if the attachment is a parent process's.
+    pub fn new(nic: &Attachment<D>) -> Result<Self, Error> {
+        CacheBuilder::new().build(nic)
+    }
+}
+
 impl CacheBuilder {
-    pub(super) fn new() -> Self {
+    fn new() -> Self {
         Self { max_entries: None, max_bytes: None, watch: true, keep_remote: false }
     }
 

@@ -17,9 +17,9 @@ const FIRST_ORDER: usize = 6;
 
 /// It hands back the pointers that it was given, and never follows one. One thread at a time may change it.
 pub(super) struct Directory<T> {
-    /// Table `n` has `2^n` cells, and is at most half full. Outgrown ones stay for late readers; together
+    /// Table `n` has `2^n` buckets, and is at most half full. Outgrown ones stay for late readers; together
     /// they are smaller than the newest.
-    tables: [OnceLock<Box<[Cell<T>]>>; 64],
+    tables: [OnceLock<Box<[Bucket<T>]>>; 64],
     order: AtomicUsize,
     filled: RelaxedUsize,
     /// A bit for each level whose population is not zero.
@@ -27,14 +27,15 @@ pub(super) struct Directory<T> {
     populations: [Relaxed32; 64],
 }
 
-struct Cell<T> {
-    /// Of a granule, or zero in an empty cell. It belongs at this index, wrapped, or soon after.
+struct Bucket<T> {
+    /// Of a granule, or zero in an empty bucket. It belongs at this index, wrapped, or soon after.
     hash: RelaxedUsize,
     entry: AtomicPtr<T>,
 }
 
-impl<T> Cell<T> {
+impl<T> Bucket<T> {
     fn get(&self) -> (usize, *mut T) {
+        // Acquire: pairs with `set`.
         (self.hash.get(), self.entry.load(Acquire))
     }
 
@@ -45,13 +46,13 @@ impl<T> Cell<T> {
     }
 }
 
-/// For a length from 1 to `isize::MAX`.
+/// The level of an entry whose length is from 1 to `isize::MAX`.
 #[inline(always)]
 pub(super) fn level(len: usize) -> u32 {
     usize::BITS - (len - 1).leading_zeros()
 }
 
-/// Never zero.
+/// The hash of an address's granule at a level. It is never zero.
 #[inline(always)]
 fn hash(address: usize, level: u32) -> usize {
     const ODD: usize = 0x9E37_79B9_7F4A_7C15;
@@ -65,18 +66,18 @@ fn hashes(range: &Range<usize>) -> impl Iterator<Item = usize> {
 }
 
 #[inline(always)]
-fn at<T>(table: &[Cell<T>], index: usize) -> &Cell<T> {
+fn at<T>(table: &[Bucket<T>], index: usize) -> &Bucket<T> {
     &table[index & (table.len() - 1)]
 }
 
-/// The indexes, not yet wrapped, of the cells that are in use from `index` on.
+/// The indexes, not yet wrapped, of the buckets that are in use from `index` on.
 #[inline(always)]
-fn run<T>(table: &[Cell<T>], index: usize) -> impl Iterator<Item = usize> {
+fn run<T>(table: &[Bucket<T>], index: usize) -> impl Iterator<Item = usize> {
     let indexes = std::iter::successors(Some(index), |index| Some(index.wrapping_add(1)));
     indexes.take_while(|&index| at(table, index).hash.get() != 0)
 }
 
-fn place<T>(table: &[Cell<T>], (hash, entry): (usize, *mut T)) {
+fn place<T>(table: &[Bucket<T>], (hash, entry): (usize, *mut T)) {
     at(table, hash.wrapping_add(run(table, hash).count())).set((hash, entry));
 }
 
@@ -92,7 +93,7 @@ impl<T> Directory<T> {
     }
 
     #[inline(always)]
-    fn table(&self) -> &[Cell<T>] {
+    fn table(&self) -> &[Bucket<T>] {
         // Acquire: pairs with `grow`, so the table has been filled.
         self.tables[self.order.load(Acquire) % 64].get().map_or(&[], |table| table)
     }
@@ -107,9 +108,9 @@ impl<T> Directory<T> {
         let table = Some(self.table()).filter(|table| !table.is_empty())?;
         for level in self.levels_from(level(range.end - range.start)) {
             let hash = hash(range.start, level);
-            for cell in run(table, hash).map(|index| at(table, index)) {
-                if cell.hash.get() == hash
-                    && let Some(entry) = NonNull::new(cell.entry.load(Acquire))
+            for bucket in run(table, hash).map(|index| at(table, index)) {
+                if bucket.hash.get() == hash
+                    && let Some(entry) = NonNull::new(bucket.entry.load(Acquire))
                     && accept(entry)
                 {
                     return Some(entry);
@@ -143,9 +144,12 @@ impl<T> Directory<T> {
 
     fn grow(&self) {
         let order = self.order.load(Acquire) + 1;
-        let empty = |_| Cell { hash: Default::default(), entry: Default::default() };
+        let empty = |_| Bucket { hash: Default::default(), entry: Default::default() };
         let table = self.tables[order].get_or_init(|| (0..1usize << order).map(empty).collect());
-        self.table().iter().map(Cell::get).filter(|cell| cell.0 != 0).for_each(|cell| place(table, cell));
+        for bucket in self.table().iter().map(Bucket::get).filter(|&(hash, _)| hash != 0) {
+            place(table, bucket);
+        }
+        // Release: a reader that sees the new order finds its table filled.
         self.order.store(order, Release);
     }
 
@@ -155,11 +159,12 @@ impl<T> Directory<T> {
             let mut run = run(table, hash);
             let mut gap =
                 run.find(|&index| at(table, index).get() == (hash, entry.as_ptr())).expect("inserted");
-            // A run may have no gap, so each later cell that belongs at or before this one moves into it.
+            // A run may have no gap, so each later bucket that belongs at or before this one moves into it.
             for index in run {
                 let later = at(table, index).get();
                 if index.wrapping_sub(gap) <= index.wrapping_sub(later.0) % table.len() {
-                    at(table, std::mem::replace(&mut gap, index)).set(later);
+                    at(table, gap).set(later);
+                    gap = index;
                 }
             }
             at(table, gap).hash.set(0);
@@ -168,6 +173,7 @@ impl<T> Directory<T> {
         self.populate(range, -1);
     }
 
+    /// Counts an entry in or out of its level.
     fn populate(&self, range: &Range<usize>, change: i32) {
         let level = level(range.len());
         let population = &self.populations[level as usize];

@@ -1,158 +1,103 @@
-//! A cache's entries: finding and releasing one without a lock, and changing the set under it.
+//! A cache's entries: releasing one without a lock, and changing the set under it.
 //!
 //! The lock is never held across a device call, because a device may call back into the cache. It may
 //! be held across `malloc` and `free`, because the monitor never asks for it.
 
-use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::{Duration, Instant};
 
-use super::books::{Books, Editor};
-use super::directory::Directory;
+use super::entry::EntryHold;
+use super::index::{Editor, Index};
 use super::monitor::{Listener, Monitor};
-use super::slot::{Claim, Request, Slot, Slots};
+use super::table::{Caps, Table};
 use crate::device::Device;
 use crate::error::Error;
 use crate::os::fork::Process;
 use crate::os::{Essential, Lock, back_off, notice};
 
-/// The most that idle registrations may add up to.
-#[derive(Clone, Copy)]
-pub(super) struct Caps {
-    pub(super) entries: usize,
-    pub(super) bytes: usize,
-}
-
 pub(super) struct Entries<D: Device> {
     pub(super) process: Process,
-    pub(super) monitor: Option<&'static Monitor>,
-    pub(super) caps: Caps,
-    pub(super) slots: Slots<D::Key>,
-    pub(super) directory: Directory<Slot<D::Key>>,
-    /// The journal's events before this one have been applied.
-    pub(super) applied: AtomicU64,
-    busy: Busy<D>,
+    pub(super) table: Table<D::Key>,
+    writers: Writers<D>,
 }
 
 /// What is written often, away from the cache lines that every hit reads.
 #[repr(align(128))]
-struct Busy<D: Device> {
-    clock: AtomicU64,
-    books: Lock<Books<D>>,
-    /// Registrations that have left the books, and those of them that the device is done with.
-    departures: AtomicU64,
-    departed: AtomicU64,
+struct Writers<D: Device> {
+    index: Lock<Index<D>>,
+    /// How many registrations have left the index. Relaxed: it is raised under the lock.
+    dismissed: AtomicU64,
+    /// How many of those the device is done with.
+    deregistered: AtomicU64,
 }
 
-/// Counts registrations as departed when it is dropped, even if the device has panicked.
-struct Departure<'a>(u64, &'a AtomicU64);
+/// Counts registrations as deregistered when it is dropped, even if the device has panicked.
+struct Deregistering<'a> {
+    count: u64,
+    deregistered: &'a AtomicU64,
+}
 
-impl<'a> Departure<'a> {
-    fn of<D: Device>(count: usize, busy: &'a Busy<D>) -> Self {
-        busy.departures.fetch_add(count as u64, Relaxed);
-        Self(count as u64, &busy.departed)
+impl<'a> Deregistering<'a> {
+    fn begin<D: Device>(count: usize, writers: &'a Writers<D>) -> Self {
+        writers.dismissed.fetch_add(count as u64, Relaxed);
+        Self { count: count as u64, deregistered: &writers.deregistered }
     }
 }
 
-impl Drop for Departure<'_> {
+impl Drop for Deregistering<'_> {
     fn drop(&mut self) {
         // Release: whoever sees the count finds the device with that much more room.
-        self.1.fetch_add(self.0, Release);
+        self.deregistered.fetch_add(self.count, Release);
     }
 }
 
 impl<D: Device> Entries<D> {
     pub(super) fn new(monitor: Option<&'static Monitor>, caps: Caps) -> Self {
-        let books = Lock::new(Books::new());
         Self {
             process: Process::current(),
-            monitor,
-            caps,
-            slots: Slots::new(),
-            directory: Directory::new(),
-            applied: monitor.map_or(0, |monitor| monitor.journal.head()).into(),
-            busy: Busy { clock: 0.into(), books, departures: 0.into(), departed: 0.into() },
+            table: Table::new(monitor, caps),
+            writers: Writers { index: Lock::new(Index::new()), dismissed: 0.into(), deregistered: 0.into() },
         }
     }
 
-    /// Takes a hold on an entry that serves `request` and needs no proof.
-    #[inline(always)]
-    pub(super) fn find_anchored(&self, request: &Request) -> Option<Claim<D::Key>> {
-        self.find(request, |slot| !slot.is_watched())
-    }
-
-    /// Takes a hold on any entry that serves `request`. A watched one must be proved fresh first, and
-    /// `fresh` keeps that verdict, so that a call probes at most once.
-    pub(super) fn find_any(&self, request: &Request, fresh: &mut Option<bool>) -> Option<Claim<D::Key>> {
-        let mut proved = || *fresh.get_or_insert_with(|| self.is_fresh(&request.range));
-        self.find(request, |slot| !slot.is_watched() || proved())
-            .inspect(|claim| claim.slot().used.set(self.tick()))
-    }
-
-    #[inline(always)]
-    fn find(
-        &self,
-        request: &Request,
-        mut usable: impl FnMut(&Slot<D::Key>) -> bool,
-    ) -> Option<Claim<D::Key>> {
-        let taken = self.directory.find(&request.range, |slot| {
-            // SAFETY: the directory has only our slots, which last as long as we do.
-            unsafe { slot.as_ref() }.take_if(|slot| slot.grant().covers(request) && usable(slot))
-        });
-        // SAFETY: we took a hold, and a guard keeps the cache.
-        taken.map(|slot| unsafe { Claim::new(slot, false) })
-    }
-
-    /// Whether a watched entry that is still open after this call has the pages that are now in `range`.
-    fn is_fresh(&self, range: &Range<usize>) -> bool {
-        self.monitor.is_some_and(|monitor| {
-            // Acquire: the entries that the applied events touched are closed.
-            let untouched = |head| !monitor.journal.touches(self.applied.load(Acquire)..head, range);
-            // The first look only spares an entry that is known to be stale the wait.
-            untouched(monitor.journal.head()) && monitor.complete_head().is_some_and(untouched)
-        })
-    }
-
-    pub(super) fn tick(&self) -> u64 {
-        self.busy.clock.fetch_add(1, Relaxed)
-    }
-
     /// Ends a hold, and with the last one on a closed entry, its registration.
-    pub(super) fn release(&self, claim: Claim<D::Key>) -> Result<(), Error> {
-        if Self::needs_settling(&claim) { self.settle(claim) } else { Ok(()) }
+    pub(super) fn release(&self, hold: EntryHold<D::Key>) -> Result<(), Error> {
+        if Self::begin_release(&hold) { self.finish_release(hold) } else { Ok(()) }
     }
 
     /// Like [`release`](Self::release), for a caller who cannot be given an error.
     #[inline(always)]
-    pub(super) fn release_or_report(&self, claim: Claim<D::Key>) {
+    pub(super) fn release_or_report(&self, hold: EntryHold<D::Key>) {
         #[cold]
         #[inline(never)]
-        fn finish<D: Device>(entries: &Entries<D>, claim: Claim<D::Key>) {
-            entries.settle(claim).unwrap_or_else(report);
+        fn finish<D: Device>(entries: &Entries<D>, hold: EntryHold<D::Key>) {
+            entries.finish_release(hold).unwrap_or_else(report);
         }
-        if Self::needs_settling(&claim) {
-            finish(self, claim);
+        if Self::begin_release(&hold) {
+            finish(self, hold);
         }
     }
 
-    /// Returns the hold, unless it is an anchor.
+    /// Does the part of a release that needs no lock, and says whether `finish_release` must follow. It must for
+    /// the last hold on a closed entry, and for an anchor, which is still out because its entry must close first.
     #[inline(always)]
-    fn needs_settling(claim: &Claim<D::Key>) -> bool {
-        claim.is_anchor() || claim.slot().give_back()
+    fn begin_release(hold: &EntryHold<D::Key>) -> bool {
+        hold.is_anchor() || hold.entry().give_back()
     }
 
-    fn settle(&self, claim: Claim<D::Key>) -> Result<(), Error> {
-        let (number, anchor) = (claim.slot().number, claim.is_anchor());
-        let settled = self.try_edit(|editor| {
+    /// Under the lock, closes an anchor's entry, and dismisses an entry whose last hold has ended.
+    fn finish_release(&self, hold: EntryHold<D::Key>) -> Result<(), Error> {
+        let (number, anchor) = (hold.entry().number, hold.is_anchor());
+        let edited = self.try_edit(|editor| {
             if anchor {
                 editor.close(number);
             }
-            if !anchor || claim.slot().give_back() {
+            if !anchor || hold.entry().give_back() {
                 editor.dismiss(number);
             }
         });
-        settled.map_or(Ok(()), |((), ended)| ended)
+        edited.map_or(Ok(()), |((), ended)| ended)
     }
 
     /// Makes a change under the lock, and then deregisters what it dismissed. Does nothing in a forked
@@ -163,44 +108,56 @@ impl<D: Device> Entries<D> {
         Some(result)
     }
 
+    /// Like [`edit`](Self::edit), and also returns the device's first refusal to deregister.
     fn try_edit<T>(&self, change: impl FnOnce(&mut Editor<'_, D>) -> T) -> Option<(T, Result<(), Error>)> {
         let _essential = Essential::begin();
-        let mut books = self.process.is_current().then(|| self.busy.books.lock())?;
+        if !self.process.is_current() {
+            return None;
+        }
+        let mut index = self.writers.index.lock();
         let mut editor =
-            Editor { entries: self, books: &mut books, dismissed: Vec::new(), leases: Vec::new() };
+            Editor { table: &self.table, index: &mut index, dismissed: Vec::new(), leases: Vec::new() };
         let result = change(&mut editor);
         let Editor { dismissed, leases, .. } = editor;
-        let _departure = Departure::of(dismissed.len(), &self.busy);
-        drop(books);
+        let _deregistering = Deregistering::begin(dismissed.len(), &self.writers);
+        drop(index);
         drop(leases);
-        let ended = dismissed.into_iter().map(|mut registration| registration.end());
-        Some((result, ended.fold(Ok(()), Result::and)))
+        let mut ended = Ok(());
+        for mut registration in dismissed {
+            let outcome = registration.end();
+            ended = ended.and(outcome);
+        }
+        Some((result, ended))
     }
 
-    pub(super) fn departed(&self) -> u64 {
-        self.busy.departed.load(Acquire)
+    /// How many of the cache's registrations the device has been asked to end, and has answered for.
+    pub(super) fn deregistered(&self) -> u64 {
+        // Acquire: pairs with the drop of `Deregistering`.
+        self.writers.deregistered.load(Acquire)
     }
 
     /// For a device that is full: deregisters about `bytes` of idle entries, or waits for the threads that
-    /// are deregistering others. True if any has gone since [`departed`](Self::departed) gave `mark`.
-    pub(super) fn make_way(&self, bytes: usize, mark: u64) -> bool {
+    /// are deregistering others. True if any has gone since [`deregistered`](Self::deregistered) gave `mark`.
+    pub(super) fn evict_and_wait(&self, bytes: usize, mark: u64) -> bool {
         // Finite, because the thread that we wait for may be this one, inside the device.
-        const PATIENCE: Duration = Duration::from_secs(2);
+        const TIMEOUT: Duration = Duration::from_secs(2);
         self.edit(|editor| {
             editor.catch_up();
             editor.evict(bytes);
         });
-        let (start, departures, mut attempt) = (Instant::now(), self.busy.departures.load(Relaxed), 0);
-        while self.departed() < departures && start.elapsed() < PATIENCE {
+        let start = Instant::now();
+        let dismissed = self.writers.dismissed.load(Relaxed);
+        let mut attempt = 0;
+        while self.deregistered() < dismissed && start.elapsed() < TIMEOUT {
             back_off(&mut attempt);
         }
-        self.departed() != mark
+        self.deregistered() != mark
     }
 }
 
 impl<D: Device> Listener for Entries<D> {
     fn evict_idle(&self) {
-        self.make_way(usize::MAX, 0);
+        self.evict_and_wait(usize::MAX, 0);
     }
 
     fn catch_up(&self) {
@@ -215,8 +172,8 @@ impl<D: Device> Listener for Entries<D> {
 /// The watches go with the cache. A forked child never gets here, since it leaks its parent's entries.
 impl<D: Device> Drop for Entries<D> {
     fn drop(&mut self) {
-        if let Some(monitor) = self.monitor {
-            self.busy.books.get_mut().drop_leases();
+        if let Some(monitor) = self.table.monitor {
+            self.writers.index.get_mut().drop_leases();
             monitor.sweep();
         }
     }

@@ -1,19 +1,23 @@
 //! Guards: each keeps one key valid for some bytes, until it is dropped.
+//!
+//! A guard borrows or owns a share of its cache, so the entry that it holds is always there.
 
 use std::borrow::Cow;
 use std::fmt;
+use std::sync::Arc;
 
-use super::RegistrationCache;
-use super::slot::Claim;
-use crate::Verbs;
+use super::entry::EntryHold;
+use super::obtain::Shared;
+use crate::device::verbs::Verbs;
 use crate::device::{Device, Sink, Source};
 use crate::error::Error;
 
-/// Keeps a key valid for memory that the caller answers for. From [`RegistrationCache::register_raw`].
+/// Keeps a key valid for memory that the caller answers for.
+/// From [`RegistrationCache::register_raw`](crate::RegistrationCache::register_raw).
 #[must_use = "the key is valid only while the guard lives"]
 pub struct RawGuard<'a, D: Device = Verbs> {
-    pub(super) cache: Cow<'a, RegistrationCache<D>>,
-    pub(super) claim: Option<Claim<D::Key>>,
+    pub(super) cache: Cow<'a, Arc<Shared<D>>>,
+    pub(super) hold: Option<EntryHold<D::Key>>,
     pub(super) address: usize,
     pub(super) len: usize,
     pub(super) key: D::Key,
@@ -41,8 +45,8 @@ impl<D: Device> RawGuard<'_, D> {
 
     /// A guard that keeps the cache alive instead of borrowing it.
     pub fn into_owned(mut self) -> RawGuard<'static, D> {
-        let cache = Cow::Owned(RegistrationCache::clone(&self.cache));
-        RawGuard { cache, claim: self.claim.take(), address: self.address, len: self.len, key: self.key }
+        let cache = Cow::Owned(Arc::clone(&self.cache));
+        RawGuard { cache, hold: self.hold.take(), address: self.address, len: self.len, key: self.key }
     }
 
     /// Drops the guard, and reports what a drop can only print.
@@ -50,15 +54,18 @@ impl<D: Device> RawGuard<'_, D> {
     /// # Errors
     /// If the registration was to end now and the device refused. Peers then keep any remote rights.
     pub fn release(mut self) -> Result<(), Error> {
-        self.claim.take().map_or(Ok(()), |claim| self.cache.0.entries.release(claim))
+        match self.hold.take() {
+            Some(hold) => self.cache.entries.release(hold),
+            None => Ok(()),
+        }
     }
 }
 
 impl<D: Device> Drop for RawGuard<'_, D> {
     #[inline(always)]
     fn drop(&mut self) {
-        if let Some(claim) = self.claim.take() {
-            self.cache.0.entries.release_or_report(claim);
+        if let Some(hold) = self.hold.take() {
+            self.cache.entries.release_or_report(hold);
         }
     }
 }
@@ -69,7 +76,8 @@ impl<D: Device> fmt::Debug for RawGuard<'_, D> {
     }
 }
 
-/// Keeps a key valid for sending some borrowed bytes. From [`RegistrationCache::register`].
+/// Keeps a key valid for sending some borrowed bytes.
+/// From [`RegistrationCache::register`](crate::RegistrationCache::register).
 #[must_use = "the key is valid only while the guard lives"]
 pub struct SourceGuard<'a, D: Device = Verbs>(pub(super) RawGuard<'a, D>);
 
@@ -81,7 +89,8 @@ impl<D: Device> SourceGuard<'_, D> {
     }
 }
 
-/// Keeps a key valid for receiving into some borrowed bytes. From [`RegistrationCache::register_mut`].
+/// Keeps a key valid for receiving into some borrowed bytes.
+/// From [`RegistrationCache::register_mut`](crate::RegistrationCache::register_mut).
 #[must_use = "the key is valid only while the guard lives"]
 pub struct SinkGuard<'a, D: Device = Verbs>(pub(super) RawGuard<'a, D>);
 

@@ -1,6 +1,6 @@
-//! What a cache keeps under its lock: who owns each slot, and the entries in order of address and of use.
+//! What a cache keeps under its lock: each entry's registration, and the entries in order of address and of use.
 //!
-//! An entry is in the directory and in `by_address` exactly while its slot is open. The watched ones
+//! An entry is in the directory and in `by_address` exactly while it is open. The watched ones
 //! among those are also in `by_use`, have a lease, and never add up to more than the caps.
 
 use std::collections::BTreeSet;
@@ -8,36 +8,38 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use super::directory::level;
-use super::entries::Entries;
-use super::slot::{Claim, Request};
+use super::entry::{EntryHold, Scope};
+use super::ranges::overlap;
+use super::stats::CacheStats;
+use super::table::Table;
 use super::watch::Lease;
-use super::{CacheStats, overlap};
 use crate::attach::Registration;
 use crate::device::{Access, Device};
 
 /// The held entries that a miss steps over in search of an idle one, before it gives up on being kept.
 const HELD_TO_SKIP: usize = 64;
 
-/// Why a new entry may serve later calls.
-pub(super) enum Tenure {
+/// Whether a new entry may serve later calls, and why.
+pub(super) enum Reuse {
     /// The monitor watches its pages.
     Watched(Lease),
     /// Its first holder promises that the pages stay until that hold ends, even if it never does.
     Anchored,
     /// It may not. A borrow is no such promise, because it ends when a guard is forgotten.
-    Private,
+    Never,
 }
 
+/// What an entry owns.
 struct Record<D: Device> {
     registration: Registration<D>,
-    /// Its place in `by_use`, which hits do not update: the slot's own time may be later.
+    /// Its place in `by_use`, which hits do not update: the entry's own time may be later.
     queued: u64,
     /// Keeps its pages watched while it is open.
     lease: Option<Lease>,
 }
 
-pub(super) struct Books<D: Device> {
-    /// By slot number.
+pub(super) struct Index<D: Device> {
+    /// By entry number.
     records: Vec<Option<Record<D>>>,
     vacant: Vec<u32>,
     /// Level, start and number.
@@ -48,7 +50,7 @@ pub(super) struct Books<D: Device> {
     pub(super) stats: CacheStats,
 }
 
-impl<D: Device> Books<D> {
+impl<D: Device> Index<D> {
     pub(super) fn new() -> Self {
         Self {
             records: Vec::new(),
@@ -67,14 +69,14 @@ impl<D: Device> Books<D> {
     }
 
     fn record(&mut self, number: u32) -> &mut Record<D> {
-        self.records[number as usize].as_mut().expect("a slot in use has a record")
+        self.records[number as usize].as_mut().expect("an entry in use has a record")
     }
 }
 
-/// The books, while their lock is held.
+/// The index, while its lock is held.
 pub(super) struct Editor<'a, D: Device> {
-    pub(super) entries: &'a Entries<D>,
-    pub(super) books: &'a mut Books<D>,
+    pub(super) table: &'a Table<D::Key>,
+    pub(super) index: &'a mut Index<D>,
     /// To be deregistered once the lock is released.
     pub(super) dismissed: Vec<Registration<D>>,
     /// To be dropped then too, by when their entries are closed.
@@ -83,21 +85,21 @@ pub(super) struct Editor<'a, D: Device> {
 
 impl<D: Device> Editor<'_, D> {
     /// Whether a registration that has been watched `since` then may be kept. If so, there is now room.
-    pub(super) fn admit(&mut self, granted: &Request, since: u64) -> bool {
+    pub(super) fn admit(&mut self, granted: &Scope, since: u64) -> bool {
         self.catch_up();
-        let Entries { monitor, caps, applied, .. } = self.entries;
+        let Table { monitor, caps, applied, .. } = self.table;
         let (range, events) = (&granted.range, since..applied.load(Relaxed));
         if range.len() > caps.bytes || monitor.is_none_or(|monitor| monitor.journal.touches(events, range)) {
             return false;
         }
         for number in self.overlapping(range) {
-            let slot = self.entries.slots.get(number);
-            if slot.is_watched() && granted.covers(&slot.grant()) {
+            let entry = self.table.entries.get(number);
+            if entry.is_watched() && granted.covers(&entry.scope()) {
                 self.close(number);
             }
         }
-        let (horizon, mut skips) = (self.entries.tick(), HELD_TO_SKIP);
-        while self.books.by_use.len() >= caps.entries || self.books.watched_bytes > caps.bytes - range.len() {
+        let (horizon, mut skips) = (self.table.tick(), HELD_TO_SKIP);
+        while self.index.by_use.len() >= caps.entries || self.index.watched_bytes > caps.bytes - range.len() {
             if self.evict_oldest(horizon, &mut skips).is_none() {
                 return false;
             }
@@ -110,108 +112,114 @@ impl<D: Device> Editor<'_, D> {
         &mut self,
         registration: Registration<D>,
         access: Access,
-        tenure: Tenure,
-    ) -> Claim<D::Key> {
-        let (entries, books) = (self.entries, &mut *self.books);
-        let number = books.vacant.pop().unwrap_or_else(|| {
-            books.records.push(None);
-            u32::try_from(books.records.len() - 1).expect("no device has 2^32 registrations")
+        reuse: Reuse,
+    ) -> EntryHold<D::Key> {
+        let (table, index) = (self.table, &mut *self.index);
+        let number = index.vacant.pop().unwrap_or_else(|| {
+            index.records.push(None);
+            u32::try_from(index.records.len() - 1).expect("no device has 2^32 registrations")
         });
-        let (slot, range, now) = (entries.slots.get(number), registration.range.clone(), entries.tick());
-        let (private, anchored) = (matches!(tenure, Tenure::Private), matches!(tenure, Tenure::Anchored));
-        let lease = if let Tenure::Watched(lease) = tenure { Some(lease) } else { None };
+        let (entry, range) = (table.entries.get(number), registration.range.clone());
+        let now = table.tick();
+        let (private, anchored) = (matches!(reuse, Reuse::Never), matches!(reuse, Reuse::Anchored));
+        let lease = if let Reuse::Watched(lease) = reuse { Some(lease) } else { None };
         let watched = lease.is_some();
-        // A private slot is open for a moment, and a late reader may be offered it: so it serves nothing.
+        // A private entry is open for a moment, and a late reader may be offered it: so it serves nothing.
         let offered = if private { 0..0 } else { range.clone() };
-        slot.used.set(now);
-        // SAFETY: a vacant slot is new or was dismissed, and we hold the lock.
-        unsafe { slot.open(&Request::new(offered, access), watched, registration.key) };
-        books.records[number as usize] = Some(Record { registration, queued: now, lease });
-        books.opened += 1;
-        books.stats.entries += 1;
-        books.stats.bytes += range.len();
+        entry.used.set(now);
+        // SAFETY: a vacant entry is new or was dismissed, and we hold the lock.
+        unsafe { entry.open(&Scope::new(offered, access), watched, registration.key) };
+        index.records[number as usize] = Some(Record { registration, queued: now, lease });
+        index.opened += 1;
+        index.stats.entries += 1;
+        index.stats.bytes += range.len();
         if private {
-            slot.close();
+            entry.close();
         } else {
-            entries.directory.insert(&range, slot.into());
-            books.by_address.insert((level(range.len()), range.start, number));
+            table.directory.insert(&range, entry.into());
+            index.by_address.insert((level(range.len()), range.start, number));
         }
         if watched {
-            books.by_use.insert((now, number));
-            books.watched_bytes += range.len();
+            index.by_use.insert((now, number));
+            index.watched_bytes += range.len();
         }
-        // SAFETY: opening took the hold, and a guard keeps the cache.
-        unsafe { Claim::new(slot.into(), anchored) }
+        // SAFETY: `open` took the hold that is handed over. It goes into a guard, which keeps the table alive.
+        unsafe { EntryHold::new(entry.into(), anchored) }
     }
 
     /// Has an entry serve no more hits. It is dismissed now if it is idle, or else by its last holder.
     pub(super) fn close(&mut self, number: u32) {
-        let slot = self.entries.slots.get(number);
-        if slot.is_open() {
+        let entry = self.table.entries.get(number);
+        if entry.is_open() {
             self.unlist(number);
-            if slot.close() {
+            if entry.close() {
                 self.dismiss(number);
             }
         }
     }
 
+    /// Takes an open entry out of the directory and both orders, and sets its lease aside.
     fn unlist(&mut self, number: u32) {
-        let slot = self.entries.slots.get(number);
-        let range = slot.range();
-        self.entries.directory.remove(&range, slot.into());
-        self.books.by_address.remove(&(level(range.len()), range.start, number));
-        if slot.is_watched() {
-            let record = self.books.record(number);
+        let entry = self.table.entries.get(number);
+        let range = entry.range();
+        self.table.directory.remove(&range, entry.into());
+        self.index.by_address.remove(&(level(range.len()), range.start, number));
+        if entry.is_watched() {
+            let record = self.index.record(number);
             let queued = record.queued;
             self.leases.push(record.lease.take().expect("an open watched entry has a lease"));
-            self.books.by_use.remove(&(queued, number));
-            self.books.watched_bytes -= range.len();
+            self.index.by_use.remove(&(queued, number));
+            self.index.watched_bytes -= range.len();
         }
     }
 
-    /// Frees a slot that is closed and has no hold.
+    /// Frees an entry that is closed and has no hold, and sets its registration aside to be ended.
     pub(super) fn dismiss(&mut self, number: u32) {
-        let record = self.books.records[number as usize].take().expect("an entry is dismissed once");
-        self.books.vacant.push(number);
-        self.books.stats.entries -= 1;
-        self.books.stats.bytes -= record.registration.range.len();
+        let record = self.index.records[number as usize].take().expect("an entry is dismissed once");
+        self.index.vacant.push(number);
+        self.index.stats.entries -= 1;
+        self.index.stats.bytes -= record.registration.range.len();
         self.dismissed.push(record.registration);
     }
 
+    /// The numbers of the open entries that touch `range`.
     fn overlapping(&self, range: &Range<usize>) -> Vec<u32> {
-        let candidates = self.entries.directory.levels_from(0).flat_map(|level| {
+        let candidates = self.table.directory.levels_from(0).flat_map(|level| {
             let earliest = range.start.saturating_sub((1 << level) - 1);
-            self.books.by_address.range((level, earliest, 0)..(level, range.end.max(earliest), 0))
+            self.index.by_address.range((level, earliest, 0)..(level, range.end.max(earliest), 0))
         });
-        let touched = |&number: &u32| overlap(&self.entries.slots.get(number).range(), range);
+        let touched = |&number: &u32| overlap(&self.table.entries.get(number).range(), range);
         candidates.map(|&(.., number)| number).filter(touched).collect()
     }
 
     /// Closes the entries that touch `range`: the watched ones, and the others too if `anchored`.
     pub(super) fn invalidate(&mut self, range: &Range<usize>, anchored: bool) {
         for number in self.overlapping(range) {
-            if anchored || self.entries.slots.get(number).is_watched() {
+            if anchored || self.table.entries.get(number).is_watched() {
                 self.close(number);
-                self.books.stats.invalidations += 1;
+                self.index.stats.invalidations += 1;
             }
         }
     }
 
     /// Closes every watched entry, held or not.
     pub(super) fn close_watched(&mut self) {
-        while let Some(&(_, number)) = self.books.by_use.first() {
-            assert!(self.entries.slots.get(number).is_open(), "only open entries are listed");
+        while let Some(&(_, number)) = self.index.by_use.first() {
+            assert!(self.table.entries.get(number).is_open(), "only open entries are listed");
             self.close(number);
-            self.books.stats.evictions += 1;
+            self.index.stats.evictions += 1;
         }
     }
 
     /// Applies the journal's new events.
     pub(super) fn catch_up(&mut self) {
-        let Entries { monitor: Some(monitor), applied, .. } = self.entries else { return };
+        let Table { monitor: Some(monitor), applied, .. } = self.table else { return };
+        // Relaxed: `applied` is written only under the lock, which we hold.
         let events = applied.load(Relaxed)..monitor.journal.head();
         if !events.is_empty() {
-            monitor.journal.ranges(events.clone()).for_each(|range| self.invalidate(&range, false));
+            for range in monitor.journal.ranges(events.clone()) {
+                self.invalidate(&range, false);
+            }
             // Release: a hit that skips these events sees their entries closed.
             applied.store(events.end, Release);
         }
@@ -219,7 +227,7 @@ impl<D: Device> Editor<'_, D> {
 
     /// Dismisses idle watched entries, oldest first, until `bytes` have been dismissed or none is left.
     pub(super) fn evict(&mut self, bytes: usize) {
-        let (horizon, mut skips) = (self.entries.tick(), usize::MAX);
+        let (horizon, mut skips) = (self.table.tick(), usize::MAX);
         let mut freed: usize = self.dismissed.iter().map(|registration| registration.range.len()).sum();
         while freed < bytes
             && let Some(len) = self.evict_oldest(horizon, &mut skips)
@@ -228,35 +236,36 @@ impl<D: Device> Editor<'_, D> {
         }
     }
 
-    /// Gives the evicted entry's length. Looks only at entries last used before `horizon`, and so ends.
+    /// Evicts the idle entry that was used longest ago, and gives its length. It steps over at most `skips` held
+    /// ones, and looks only at those last used before `horizon`, so it ends.
     fn evict_oldest(&mut self, horizon: u64, skips: &mut usize) -> Option<usize> {
         loop {
-            let (queued, number) = *self.books.by_use.first().filter(|first| first.0 < horizon)?;
-            let slot = self.entries.slots.get(number);
-            if slot.used.get() <= queued {
-                if slot.close_if_idle() {
+            let (queued, number) = *self.index.by_use.first().filter(|first| first.0 < horizon)?;
+            let entry = self.table.entries.get(number);
+            if entry.used.get() <= queued {
+                if entry.close_if_idle() {
                     self.unlist(number);
                     self.dismiss(number);
-                    self.books.stats.evictions += 1;
-                    return Some(slot.range().len());
+                    self.index.stats.evictions += 1;
+                    return Some(entry.range().len());
                 }
                 *skips = skips.checked_sub(1)?;
-                slot.used.set(self.entries.tick());
+                entry.used.set(self.table.tick());
             }
-            let used = slot.used.get();
-            self.books.by_use.pop_first();
-            self.books.by_use.insert((used, number));
-            self.books.record(number).queued = used;
+            let used = entry.used.get();
+            self.index.by_use.pop_first();
+            self.index.by_use.insert((used, number));
+            self.index.record(number).queued = used;
         }
     }
 
     pub(super) fn stats(&self) -> CacheStats {
-        let slots = (0..self.books.records.len() as u32).map(|number| self.entries.slots.get(number));
-        let idle = self.books.by_use.iter().filter(|entry| self.entries.slots.get(entry.1).is_idle());
+        let all = (0..self.index.records.len() as u32).map(|number| self.table.entries.get(number));
+        let idle = self.index.by_use.iter().filter(|entry| self.table.entries.get(entry.1).is_idle());
         CacheStats {
-            hits: slots.map(|slot| slot.uses()).sum::<u64>() - self.books.opened,
-            held: self.books.stats.entries - idle.count(),
-            ..self.books.stats.clone()
+            hits: all.map(|entry| entry.uses()).sum::<u64>() - self.index.opened,
+            held: self.index.stats.entries - idle.count(),
+            ..self.index.stats.clone()
         }
     }
 }

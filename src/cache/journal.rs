@@ -8,6 +8,7 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
+use super::ranges::overlap;
 use crate::os::back_off;
 use crate::os::userfaultfd::{Change, Event};
 
@@ -41,6 +42,7 @@ impl Journal {
         // SeqCst: whoever learns from the kernel that the event was taken sees this.
         self.fetches.fetch_add(1, SeqCst);
         if let Some(Event { range, change }) = fetch() {
+            // Relaxed: only this thread writes it.
             let head = self.head.load(Relaxed);
             let [start, end, how] = &self.ring[(head % RING) as usize];
             let change = match change {
@@ -52,11 +54,14 @@ impl Journal {
             start.store(range.start, Release);
             end.store(range.end, Release);
             how.store(change, Release);
+            // Release: a reader that sees the new head sees the event.
             self.head.store(head + 1, Release);
         }
+        // Release: a reader that sees the fetch over sees its head.
         self.fetches.fetch_add(1, Release);
     }
 
+    /// The number of events so far. Acquire: those events are in the ring.
     #[inline]
     pub(super) fn head(&self) -> u64 {
         self.head.load(Acquire)
@@ -65,7 +70,9 @@ impl Journal {
     /// A head that counts every event which the kernel has handed over.
     #[inline]
     pub(super) fn settled_head(&self) -> u64 {
-        let (fetch, mut attempt) = (self.fetches.load(SeqCst), 0);
+        // SeqCst and Acquire: they pair with the start and the end of `record`.
+        let fetch = self.fetches.load(SeqCst);
+        let mut attempt = 0;
         while fetch % 2 == 1 && self.fetches.load(Acquire) == fetch {
             back_off(&mut attempt);
         }
@@ -76,17 +83,19 @@ impl Journal {
     pub(super) fn events(&self, events: Range<u64>) -> impl Iterator<Item = Event> {
         let mut lost = false;
         events.map_while(move |event| {
-            (!lost).then(|| {
-                let [start, end, how] = &self.ring[(event % RING) as usize];
-                let range = start.load(Acquire)..end.load(Acquire);
-                let change = match how.load(Acquire) {
-                    DISCARDED => Change::Discarded,
-                    UNMAPPED => Change::Unmapped,
-                    address => Change::MovedTo(address),
-                };
-                lost = self.head() - event >= RING;
-                if lost { LOST } else { Event { range, change } }
-            })
+            if lost {
+                return None;
+            }
+            let [start, end, how] = &self.ring[(event % RING) as usize];
+            // Acquire: if any of these is from a newer event, the head that is read next shows it.
+            let range = start.load(Acquire)..end.load(Acquire);
+            let change = match how.load(Acquire) {
+                DISCARDED => Change::Discarded,
+                UNMAPPED => Change::Unmapped,
+                address => Change::MovedTo(address),
+            };
+            lost = self.head() - event >= RING;
+            Some(if lost { LOST } else { Event { range, change } })
         })
     }
 
@@ -98,7 +107,7 @@ impl Journal {
     /// Whether any of these events may have touched `range`.
     #[inline]
     pub(super) fn touches(&self, events: Range<u64>, range: &Range<usize>) -> bool {
-        self.ranges(events).any(|gone| super::overlap(&gone, range))
+        self.ranges(events).any(|gone| overlap(&gone, range))
     }
 }
 

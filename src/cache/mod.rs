@@ -1,288 +1,43 @@
 //! Registrations of memory that is not the heap's.
 //!
-//! An entry serves a later call only while something proves that its pages are still the caller's: an
-//! owner who holds it, or the monitor's journal after a probe. `docs/cache.md` has the argument.
+//! An entry serves a later call only while something proves that its pages are still the caller's. Either it is
+//! *anchored*: its first holder promises to keep the pages, and it closes with that hold. Or it is *watched*: the
+//! monitor's journal, after a probe, shows no loss of them. `docs/cache.md` has the argument.
+//!
+//! Each module uses only those before it in this list:
+//!
+//! 1. Parts that stand alone: `ranges`, `stats`, `entry`, `directory`.
+//! 2. The process's watch on its memory: `journal`, `probe`, `splits`, `self_test`, `monitor`, `unwatch`, `watch`,
+//!    `threads`.
+//! 3. One cache's entries: `table`, `index`, `entries`, `obtain`.
+//! 4. What users hold: `guard`, `handle`, `builder`, `adopt`, `owned`.
 
 mod adopt;
-mod books;
 mod builder;
 mod directory;
 mod entries;
+mod entry;
 mod guard;
+mod handle;
+mod index;
 mod journal;
 mod monitor;
 mod obtain;
 mod owned;
 mod probe;
 mod ranges;
-mod slot;
+mod self_test;
 mod splits;
 mod stats;
-mod trial;
+mod table;
+mod threads;
 mod unwatch;
 mod watch;
-
-use std::borrow::Cow;
-use std::fmt;
-use std::ops::Range;
-use std::sync::Arc;
 
 pub use adopt::{AdoptError, Adoptable, Adopted};
 pub use builder::CacheBuilder;
 pub use guard::{RawGuard, SinkGuard, SourceGuard};
-pub(crate) use monitor::check_watching;
+pub use handle::RegistrationCache;
 pub use owned::{OwnedSinkGuard, OwnedSourceGuard};
 pub use stats::{CacheMode, CacheStats, Unwatchable};
-
-use crate::Verbs;
-use crate::attach::Attachment;
-use crate::device::{Access, Device};
-use crate::error::{Error, ErrorKind};
-use entries::Entries;
-use monitor::{Monitor, Subscription};
-use obtain::{Found, Promise};
-use slot::Request;
-
-/// Keys for any memory, the heap's or not, that are never stale.
-///
-/// The heap's memory costs a look-up, and so does an [adopted](Self::adopt) buffer. Anything else is
-/// registered while its guard lives. Private anonymous memory (`malloc`, stacks) then stays registered,
-/// watched by userfaultfd, and a hit on it costs one system call. Nothing is hooked.
-///
-/// Clones are the same cache. In a forked child, its calls fail with [`ErrorKind::Forked`].
-///
-/// ```no_run
-/// use rdma_heap::{RegistrationCache, Verbs};
-///
-/// let nic = rdma_heap::attach(Verbs::open_default()?)?;
-/// let cache = RegistrationCache::new(&nic)?;
-///
-/// let header = [7u8; 64];
-/// let held = cache.register(&header)?;
-/// let source = held.source(); // post it, and keep `held` until the completion
-/// # Ok::<(), rdma_heap::Error>(())
-/// ```
-pub struct RegistrationCache<D: Device = Verbs>(Arc<Shared<D>>);
-
-struct Shared<D: Device> {
-    subscription: Option<Subscription>,
-    entries: Arc<Entries<D>>,
-    nic: Attachment<D>,
-    /// The heap's reservation, which is never watched.
-    heap: Range<usize>,
-    monitor: Result<&'static Monitor, Unwatchable>,
-    keeps_remote: bool,
-}
-
-/// No address is this high, which leaves room to round a range up to whole pages.
-const ADDRESS_LIMIT: usize = 1 << 62;
-
-#[inline]
-fn overlap(one: &Range<usize>, other: &Range<usize>) -> bool {
-    one.start.max(other.start) < one.end.min(other.end)
-}
-
-impl RegistrationCache {
-    /// For caps other than the defaults. It builds a cache for any device.
-    pub fn builder() -> CacheBuilder {
-        CacheBuilder::new()
-    }
-}
-
-impl<D: Device> RegistrationCache<D> {
-    /// A cache with the default settings. See [`CacheBuilder::build`].
-    ///
-    /// # Errors
-    /// [`Forked`](ErrorKind::Forked), if the attachment is a parent process's.
-    pub fn new(nic: &Attachment<D>) -> Result<Self, Error> {
-        CacheBuilder::new().build(nic)
-    }
-
-    /// Makes `data` ready to send.
-    ///
-    /// # Errors
-    /// Whatever stopped the registration, such as [`Memlock`](ErrorKind::Memlock) once no idle entry is
-    /// left to evict.
-    #[inline]
-    pub fn register<'a, T: Copy>(&'a self, data: &'a [T]) -> Result<SourceGuard<'a, D>, Error> {
-        // SAFETY: the guard borrows the memory, and nothing may write it.
-        unsafe { self.hold(data, Access::LOCAL_READ) }.map(SourceGuard)
-    }
-
-    /// Makes `data`, which may be uninitialised, ready to receive into.
-    ///
-    /// # Errors
-    /// As for [`register`](Self::register).
-    #[inline]
-    pub fn register_mut<'a, T: Copy>(&'a self, data: &'a mut [T]) -> Result<SinkGuard<'a, D>, Error> {
-        // SAFETY: the guard borrows the memory uniquely, and only a posted request writes it.
-        unsafe { self.hold(std::ptr::from_mut(data), Access::LOCAL_WRITE) }.map(SinkGuard)
-    }
-
-    /// Lets peers read exactly `data`, until the guard is dropped. Give them its source's
-    /// [`descriptor`](crate::Source::descriptor). Each call costs a registration, even for the heap.
-    /// If the guard is forgotten, they can read those pages for as long as the cache lives. On a device that
-    /// does not [pin](crate::Limits::pins), that is whatever comes to be at those addresses.
-    ///
-    /// # Errors
-    /// As for [`register`](Self::register).
-    pub fn expose<'a, T: Copy>(&'a self, data: &'a [T]) -> Result<SourceGuard<'a, D>, Error> {
-        // SAFETY: the guard borrows the memory, and nothing may write it.
-        unsafe { self.hold(data, Access::REMOTE_READ) }.map(SourceGuard)
-    }
-
-    /// Gives peers `access` to exactly `data`, until the guard is dropped. See [`expose`](Self::expose).
-    ///
-    /// # Errors
-    /// As for [`register`](Self::register).
-    ///
-    /// # Safety
-    /// What peers write is valid for `T`. They write nothing once the borrow has ended, which the device
-    /// enforces unless the guard is forgotten or its [`release`](SinkGuard::release) fails.
-    pub unsafe fn expose_mut<'a, T: Copy>(
-        &'a self,
-        data: &'a mut [T],
-        access: Access,
-    ) -> Result<SinkGuard<'a, D>, Error> {
-        // SAFETY: the guard borrows the memory uniquely, and the caller answers for the peers.
-        unsafe { self.hold(std::ptr::from_mut(data), access | Access::LOCAL_WRITE) }.map(SinkGuard)
-    }
-
-    /// Makes `len` bytes at `start` ready for `access`, local or remote.
-    ///
-    /// While a guard with local rights lives, any part of its bytes is a hit, even where they cannot be
-    /// watched. That is adoption, for callers who have only a pointer.
-    ///
-    /// # Errors
-    /// [`InvalidInput`](ErrorKind::InvalidInput) for a null or impossible range, or for writing to
-    /// read-only memory. Otherwise as for [`register`](Self::register).
-    ///
-    /// # Safety
-    /// The bytes keep their pages, and if they are the heap's their block, until the guard is dropped: for
-    /// ever, if it is forgotten. With remote rights, the caller answers for what peers do.
-    #[inline]
-    pub unsafe fn register_raw(
-        &self,
-        start: *const u8,
-        len: usize,
-        access: Access,
-    ) -> Result<RawGuard<'_, D>, Error> {
-        let address = start.expose_provenance();
-        if len != 0 && (address == 0 || address.saturating_add(len) > ADDRESS_LIMIT) {
-            return Err(impossible(address, len));
-        }
-        // SAFETY: the caller's promise.
-        unsafe { self.look_up(address, len, access, Promise::Contract) }
-    }
-
-    /// # Safety
-    /// `data` is borrowed for as long as the guard, and the caller may grant `access` to it.
-    #[inline(always)]
-    unsafe fn hold<T>(&self, data: *const [T], access: Access) -> Result<RawGuard<'_, D>, Error> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            self.look_up(data.expose_provenance(), data.len() * size_of::<T>(), access, Promise::Borrow)
-        }
-    }
-
-    /// A hit on adopted memory, with its release, is two atomic updates of the entry's one cache line.
-    ///
-    /// # Safety
-    /// As for [`register_raw`](Self::register_raw), for as long as `promise` says.
-    #[inline(always)]
-    unsafe fn look_up(
-        &self,
-        address: usize,
-        len: usize,
-        access: Access,
-        promise: Promise,
-    ) -> Result<RawGuard<'_, D>, Error> {
-        let shared = &*self.0;
-        if !access.is_remote()
-            // SAFETY: the caller keeps the block, if it is one.
-            && let Some(key) = unsafe { shared.nic.known_key(address, len) }
-        {
-            return Ok(self.guard(address, len, (key, None)));
-        }
-        let request = Request::new(address..address + len, access);
-        if len != 0
-            && shared.entries.process.is_current()
-            && let Some(claim) = shared.entries.find_anchored(&request)
-        {
-            return Ok(self.guard(address, len, (claim.key(), Some(claim))));
-        }
-        // SAFETY: the caller's promise.
-        Ok(self.guard(address, len, unsafe { shared.find_or_make(request.range, access, promise) }?))
-    }
-
-    #[inline(always)]
-    fn guard(&self, address: usize, len: usize, (key, claim): Found<D::Key>) -> RawGuard<'_, D> {
-        RawGuard { cache: Cow::Borrowed(self), claim, address, len, key }
-    }
-
-    /// Has no entry that touches these bytes serve another call. Idle ones are deregistered now, and
-    /// held ones with their last guard.
-    ///
-    /// The cache sees unmapping for itself. This is for the few operations that no monitor can see, which
-    /// `docs/cache.md` lists. The memory is not touched, and need not be mapped.
-    pub fn invalidate(&self, start: *const u8, len: usize) {
-        let range = start.addr()..start.addr().saturating_add(len);
-        self.0.entries.edit(|editor| {
-            // What replaced the pages may have ended their watch too.
-            _ = self.0.monitor.inspect(|monitor| monitor.forget(&range));
-            editor.invalidate(&range, true)
-        });
-    }
-
-    /// Deregisters every idle entry, and stops watching the mappings that have no entry left.
-    pub fn flush(&self) {
-        self.0.entries.make_way(usize::MAX, 0);
-        if let Ok(monitor) = self.0.monitor {
-            monitor.sweep();
-        }
-    }
-
-    /// The counts so far, and the mode in force. Takes time in proportion to the entries.
-    pub fn stats(&self) -> CacheStats {
-        let Shared { entries, monitor, .. } = &*self.0;
-        let (stats, watching) = match entries.edit(|editor| editor.stats()) {
-            Some(stats) => (stats, monitor.and_then(Monitor::check)),
-            None => (CacheStats::default(), Err(Unwatchable::Forked)),
-        };
-        let mode = watching.map_or_else(CacheMode::Unwatched, |_| CacheMode::Watching);
-        CacheStats { mode, max_entries: entries.caps.entries, max_bytes: entries.caps.bytes, ..stats }
-    }
-
-    /// The attachment that it registers on.
-    pub fn attachment(&self) -> &Attachment<D> {
-        &self.0.nic
-    }
-}
-
-#[cold]
-fn impossible(address: usize, len: usize) -> Error {
-    let text =
-        format_args!("{len} bytes at {address:#x} cannot be memory. Check the pointer and the length.");
-    Error::new(ErrorKind::InvalidInput, text)
-}
-
-impl<D: Device> Clone for RegistrationCache<D> {
-    fn clone(&self) -> Self {
-        Self(self.0.clone())
-    }
-}
-
-impl<D: Device> fmt::Debug for RegistrationCache<D> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("RegistrationCache").field("attachment", &self.0.nic).finish_non_exhaustive()
-    }
-}
-
-/// A forked child leaks its parent's entries: another thread may have been half-way through a change.
-impl<D: Device> Drop for Shared<D> {
-    fn drop(&mut self) {
-        if !self.entries.process.is_current() {
-            std::mem::forget((self.subscription.take(), self.entries.clone()));
-        }
-    }
-}
+pub(crate) use threads::check_watching;

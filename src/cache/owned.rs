@@ -5,9 +5,11 @@
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 
-use super::obtain::Promise;
-use super::{AdoptError, Adoptable, RawGuard, RegistrationCache};
-use crate::Verbs;
+use super::adopt::{AdoptError, Adoptable};
+use super::guard::RawGuard;
+use super::handle::RegistrationCache;
+use super::obtain::KeptBy;
+use crate::device::verbs::Verbs;
 use crate::device::{Access, Device, Sink, Source};
 
 /// A buffer, and a key for sending it. From [`RegistrationCache::register_owned`].
@@ -50,7 +52,7 @@ impl<D: Device> RegistrationCache<D> {
     pub fn register_owned<B: Adoptable>(&self, buffer: B) -> Result<OwnedSourceGuard<B, D>, AdoptError<B>> {
         let (address, len) = (buffer.as_ptr().expose_provenance(), size_of_val(&*buffer));
         // SAFETY: the rights are local, and the buffer keeps its pages and stays with the guard.
-        match unsafe { self.look_up(address, len, Access::LOCAL_READ, Promise::Contract) } {
+        match unsafe { self.look_up(address, len, Access::LOCAL_READ, KeptBy::Contract) } {
             Ok(guard) => Ok(OwnedSourceGuard { guard: guard.into_owned(), buffer }),
             Err(error) => Err(AdoptError { error, buffer }),
         }
@@ -67,7 +69,7 @@ impl<D: Device> RegistrationCache<D> {
     ) -> Result<OwnedSinkGuard<B, D>, AdoptError<B>> {
         let (address, len) = (buffer.as_mut_ptr().expose_provenance(), size_of_val(&*buffer));
         // SAFETY: the rights are local, and the buffer is writable, keeps its pages and stays with the guard.
-        match unsafe { self.look_up(address, len, Access::LOCAL_WRITE, Promise::Contract) } {
+        match unsafe { self.look_up(address, len, Access::LOCAL_WRITE, KeptBy::Contract) } {
             Ok(guard) => Ok(OwnedSinkGuard { guard: guard.into_owned(), buffer }),
             Err(error) => Err(AdoptError { error, buffer }),
         }

@@ -45,12 +45,13 @@ impl Prober {
     pub(super) fn finds_quiet_with_others(&self, mut probe: impl FnMut() -> Probe) -> bool {
         match self.ask(&mut probe) {
             Probe::Quiet => true,
+            // Relaxed: this only chooses whether to wait.
             Probe::Changing => self.answered.load(Relaxed) < self.tickets.load(Relaxed) && self.wait(probe),
             Probe::Failed => false,
         }
     }
 
-    /// Writes nothing unless a call is waiting.
+    /// Probes once, and shares a quiet answer with the calls that are waiting. It writes nothing if none is.
     #[inline]
     fn ask(&self, probe: &mut impl FnMut() -> Probe) -> Probe {
         // SeqCst: the kernel is asked after these tickets were taken, and so after their callers had their
@@ -65,10 +66,12 @@ impl Prober {
         answer
     }
 
+    /// Probes until some probe that began after this call is quiet. Returns `false` if it gives up.
     #[cold]
     fn wait(&self, mut probe: impl FnMut() -> Probe) -> bool {
         let failures = self.failures.load(Relaxed);
         if failures < FAILURES_TO_BACK_OFF || failures.is_multiple_of(CALLS_PER_WAIT) {
+            // SeqCst: pairs with `ask`.
             let ticket = self.tickets.fetch_add(1, SeqCst) + 1;
             let start = Instant::now();
             for attempt in 0u32.. {
@@ -81,6 +84,7 @@ impl Prober {
                 if self.ask(&mut probe) == Probe::Failed {
                     break;
                 }
+                // Acquire: pairs with `ask`.
                 if self.answered.load(Acquire) >= ticket {
                     return true;
                 }

@@ -3,6 +3,14 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+/// No address is this high, which leaves room to round a range up to whole pages.
+pub(super) const ADDRESS_LIMIT: usize = 1 << 62;
+
+#[inline]
+pub(super) fn overlap(one: &Range<usize>, other: &Range<usize>) -> bool {
+    one.start.max(other.start) < one.end.min(other.end)
+}
+
 /// The end of the range at each start.
 #[derive(Default)]
 pub(super) struct Ranges(BTreeMap<usize, usize>);
@@ -47,7 +55,7 @@ impl Ranges {
 
     fn last_in(&self, range: &Range<usize>) -> Option<Range<usize>> {
         let (&start, &end) = self.0.range(..range.end).next_back()?;
-        super::overlap(&(start..end), range).then_some(start..end)
+        overlap(&(start..end), range).then_some(start..end)
     }
 
     /// The addresses in any of these ranges, which come in order of their starts.

@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicU8, AtomicUsize};
 use libc::{MAP_ANONYMOUS, MAP_FIXED, MAP_PRIVATE, PROT_READ, PROT_WRITE};
 use memmap2::{MmapMut, MmapRaw};
 
-use super::Unwatchable;
+use super::stats::Unwatchable;
 use crate::os::userfaultfd::{Probe, Userfaultfd};
 use crate::os::{back_off, pages, thread};
 
@@ -20,6 +20,7 @@ use crate::os::{back_off, pages, thread};
 pub(super) fn run(kernel: &Userfaultfd) -> Result<(), Unwatchable> {
     let expect = |holds: bool| holds.then_some(()).ok_or(Unwatchable::OldKernel);
     let returned = Arc::new(AtomicUsize::new(0));
+    // Acquire: pairs with the threads, which count themselves once `mmap` has returned.
     let count = || returned.load(Acquire);
     for _ in 0..2 {
         let page = start_replacing(kernel, returned.clone())?;
@@ -39,6 +40,7 @@ pub(super) fn run(kernel: &Userfaultfd) -> Result<(), Unwatchable> {
     expect(kernel.probe() == Probe::Quiet)
 }
 
+/// Watches a new page, and starts a thread that maps another over it.
 fn start_replacing(kernel: &Userfaultfd, returned: Arc<AtomicUsize>) -> Result<Arc<MmapRaw>, Unwatchable> {
     let page = MmapMut::map_anon(pages::base_size()).map_err(|_| Unwatchable::NoResources)?;
     let page = Arc::new(MmapRaw::from(page));
@@ -54,7 +56,7 @@ fn start_replacing(kernel: &Userfaultfd, returned: Arc<AtomicUsize>) -> Result<A
         unsafe { libc::mmap(page.as_mut_ptr().cast(), page.len(), rights, flags, -1, 0) };
         returned.fetch_add(1, Release);
     };
-    thread::spawn("rdma-heap-trial", replace).map_err(|_| Unwatchable::NoResources)?;
+    thread::spawn("rdma-heap-test", replace).map_err(|_| Unwatchable::NoResources)?;
     Ok(page)
 }
 

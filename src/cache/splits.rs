@@ -10,9 +10,9 @@ use std::time::{Duration, Instant};
 use super::ranges::Ranges;
 use crate::os::mappings::{self, Mapping};
 
-/// From this many splits on, a new watch is only for a buffer that has missed before.
+/// From this many splits on, new watches are *rationed*: each is only for a buffer that has missed before.
 const RATIONED_FROM: usize = 1024;
-/// The same from this many that have outlasted their watches, and so serve nobody.
+/// New watches are also rationed from this many that have outlasted their watches, and so serve nobody.
 const RATIONED_FROM_LEFT_OVER: usize = 128;
 /// The misses that earn a watch double with each this many splits over [`RATIONED_FROM`].
 const SPLITS_PER_DOUBLING: usize = 32;
@@ -91,6 +91,7 @@ impl Splits {
         has_earned_it
     }
 
+    /// The most splits that there can be now.
     fn at_most(&self) -> usize {
         self.last.splits + self.new_edges
     }

@@ -5,11 +5,9 @@
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use super::ADDRESS_LIMIT;
 use super::journal::LOST;
-use super::monitor::Monitor;
-use super::ranges::Ranges;
-use super::watch::Watches;
+use super::monitor::{Monitor, Watches};
+use super::ranges::{ADDRESS_LIMIT, Ranges};
 use crate::os::mappings;
 use crate::os::userfaultfd::Change;
 
@@ -40,7 +38,7 @@ impl Monitor {
         }
     }
 
-    /// For the reaper. Gives the time until the next sweep, if one is wanted.
+    /// The reaper's sweep, once the delay has passed. Gives the time until the next, if one is wanted.
     pub(super) fn sweep_if_due(&self) -> Option<Duration> {
         let mut watches = self.watches.lock();
         self.apply_events(&mut watches);
@@ -61,6 +59,7 @@ impl Monitor {
         watches.splits.is_full() && !watches.leases.is_empty()
     }
 
+    /// Ends the watches that no lease needs, and counts the splits afresh.
     pub(super) fn sweep_and_count(&self, watches: &mut Watches) {
         self.end_unneeded(watches);
         let was_full = watches.splits.is_full();

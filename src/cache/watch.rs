@@ -5,56 +5,16 @@
 //!
 //! Pages under a [`Lease`] stay watched. Watches begin and end only under the lock of [`Watches`].
 
-use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
-use std::time::Instant;
 
-use super::monitor::Monitor;
-use super::ranges::Ranges;
-use super::splits::Splits;
-use super::{Unwatchable, overlap};
+use super::monitor::{Monitor, Watches};
+use super::stats::Unwatchable;
 use crate::os::Errno;
 use crate::os::mappings::{self, Mapping};
 
 const REMEMBERED: usize = 32;
 /// Going through more events than this is no quicker than asking the kernel.
 const EVENTS_TO_CHECK: u64 = 1024;
-
-/// What the process watches, and who needs it to.
-pub(super) struct Watches {
-    /// How many leases there are on each start and end.
-    pub(super) leases: BTreeMap<(usize, usize), usize>,
-    /// Mappings that were watched as of some event of the journal, newest first. Before Linux 6.11, asking
-    /// the kernel about one mapping means reading about all those below it.
-    recent: VecDeque<(Range<usize>, u64)>,
-    /// Where to look for watches to end. It trails the kernel, so no entry's freshness may rest on it.
-    pub(super) watched: Ranges,
-    /// The journal's events before this one have been applied to `watched`.
-    pub(super) applied: u64,
-    /// Events were lost, so `watched` may have addresses that are another userfaultfd's by now.
-    pub(super) lost_events: bool,
-    /// Since when some watch may have had no lease.
-    pub(super) unneeded_since: Option<Instant>,
-    pub(super) splits: Splits,
-}
-
-impl Watches {
-    pub(super) fn new() -> Self {
-        Self {
-            leases: BTreeMap::new(),
-            recent: VecDeque::new(),
-            watched: Ranges::default(),
-            applied: 0,
-            lost_events: false,
-            unneeded_since: None,
-            splits: Splits::new(),
-        }
-    }
-
-    pub(super) fn forget(&mut self, range: &Range<usize>) {
-        self.recent.retain(|(mapping, _)| !overlap(mapping, range));
-    }
-}
 
 /// Keeps some pages watched. An entry is closed before its lease is dropped.
 pub(super) struct Lease {
@@ -70,7 +30,8 @@ impl Drop for Lease {
         if !self.monitor.process.is_current() {
             return;
         }
-        let (mut watches, key) = (self.monitor.watches.lock(), (self.range.start, self.range.end));
+        let key = (self.range.start, self.range.end);
+        let mut watches = self.monitor.watches.lock();
         let count = watches.leases.get_mut(&key).expect("every lease is counted");
         *count -= 1;
         if *count == 0 {
@@ -104,6 +65,7 @@ impl Monitor {
         self.watches.lock().forget(range);
     }
 
+    /// Whether `range` is in a mapping that was watched lately, and has lost no page up to the event `head`.
     fn remembers(&self, watches: &Watches, range: &Range<usize>, head: u64) -> bool {
         let contains =
             |(mapping, _): &&(Range<usize>, u64)| mapping.start <= range.start && range.end <= mapping.end;
@@ -111,7 +73,7 @@ impl Monitor {
         since.is_some_and(|since| head < since + EVENTS_TO_CHECK && !self.journal.touches(since..head, range))
     }
 
-    /// Gives an event from which on the journal tells of every loss of the pages of `range`.
+    /// Watches every mapping in `range`. Gives an event from which on the journal tells of every loss of its pages.
     fn watch_mappings(
         &self,
         watches: &mut Watches,
@@ -148,6 +110,7 @@ impl Monitor {
         Ok(since)
     }
 
+    /// Watches the whole mapping at `address`, and gives its range.
     fn watch_mapping(
         &self,
         watches: &mut Watches,
