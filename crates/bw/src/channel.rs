@@ -1,15 +1,15 @@
 //! The socket between the two ends: one [`Message`] to a line, as JSON.
 //!
 //! Nothing that the peer sends or withholds can make us hold more than one short line, or make any call
-//! here but [`Channel::outwait`] outlast the timeout.
+//! here but [`Channel::wait_while_busy`] outlast the timeout.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use crate::Result;
-use crate::protocol::{Message, Text};
+use crate::error::Result;
+use crate::message::{Message, Text};
 
 const LONGEST_LINE: usize = 16 << 10;
 /// How often a busy end says so. Well within the shortest timeout that the other can have.
@@ -33,7 +33,7 @@ pub(crate) struct Channel {
     pub(crate) timeout: Duration,
     unread: Vec<u8>,
     /// A message that has come, and has not been asked for yet.
-    early: Option<Message>,
+    pending: Option<Message>,
     last_sent: Instant,
 }
 
@@ -44,17 +44,19 @@ impl Channel {
             peer,
             timeout,
             unread: Vec::new(),
-            early: None,
+            pending: None,
             last_sent: Instant::now(),
         }
     }
 
     /// Runs one end's whole part. If that fails, the peer is told why.
-    pub(crate) fn converse<T>(mut self, part: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        part(&mut self).inspect_err(|error| {
+    pub(crate) fn run_or_abort<T>(mut self, part: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let result = part(&mut self);
+        if let Err(error) = &result {
             self.timeout = Duration::ZERO;
             _ = self.send(&Message::Abort(error.to_string().lines().map(Text::from).collect()));
-        })
+        }
+        result
     }
 
     pub(crate) fn send(&mut self, message: &Message) -> Result {
@@ -65,7 +67,7 @@ impl Channel {
         }
         if let Err(error) = self.socket.write_all(&line) {
             // It may have said why before it went.
-            self.early = None;
+            self.pending = None;
             self.check()?;
             return Err(self.gone(error));
         }
@@ -75,16 +77,19 @@ impl Channel {
 
     /// Tells the peer that we are at work, if it is time to, and says whether it was.
     #[inline]
-    pub(crate) fn beat(&mut self, now: Instant) -> Result<bool> {
-        let is_due = now.duration_since(self.last_sent) >= HEARTBEAT;
-        if is_due { self.send(&Message::Busy).map(|()| true) } else { Ok(false) }
+    pub(crate) fn send_heartbeat_if_due(&mut self, now: Instant) -> Result<bool> {
+        if now.duration_since(self.last_sent) < HEARTBEAT {
+            return Ok(false);
+        }
+        self.send(&Message::Busy)?;
+        Ok(true)
     }
 
     /// The next message, which must come within the timeout however busy the peer says that it is.
     pub(crate) fn receive(&mut self) -> Result<Message> {
         let deadline = Instant::now() + self.timeout;
         loop {
-            if let Some(message) = self.early.take() {
+            if let Some(message) = self.pending.take() {
                 return Ok(message);
             }
             let left = deadline.checked_duration_since(Instant::now()).ok_or_else(|| self.silent())?;
@@ -93,16 +98,17 @@ impl Channel {
     }
 
     /// Waits until there is a message to receive, for as long as the peer keeps saying that it is busy.
-    pub(crate) fn outwait(&mut self) -> Result {
-        while self.early.is_none() {
+    pub(crate) fn wait_while_busy(&mut self) -> Result {
+        while self.pending.is_none() {
             self.listen(self.timeout)?;
         }
         Ok(())
     }
 
-    fn listen(&mut self, patience: Duration) -> Result {
-        let message = self.next(patience)?.ok_or_else(|| self.silent())?;
-        self.early = Some(message).filter(|message| !matches!(message, Message::Busy));
+    /// Waits for one message, and keeps it as pending unless it is a heartbeat.
+    fn listen(&mut self, timeout: Duration) -> Result {
+        let message = self.next(timeout)?.ok_or_else(|| self.silent())?;
+        self.pending = Some(message).filter(|message| !matches!(message, Message::Busy));
         Ok(())
     }
 
@@ -113,15 +119,16 @@ impl Channel {
             match self.next(Duration::ZERO)? {
                 None => break,
                 Some(Message::Busy) => {}
-                Some(message) if self.early.is_some() => return Err(self.out_of_turn(&message)),
-                message => self.early = message,
+                Some(message) if self.pending.is_some() => return Err(self.out_of_turn(&message)),
+                message => self.pending = message,
             }
         }
         Ok(())
     }
 
-    fn next(&mut self, patience: Duration) -> Result<Option<Message>> {
-        let deadline = Instant::now() + patience;
+    /// Reads one message, or gives `None` after `timeout`. The peer's `Abort` becomes an error.
+    fn next(&mut self, timeout: Duration) -> Result<Option<Message>> {
+        let deadline = Instant::now() + timeout;
         let end = loop {
             match self.unread.iter().position(|&byte| byte == b'\n') {
                 Some(end) => break end,
@@ -153,10 +160,11 @@ impl Channel {
         }
     }
 
-    fn is_ready(&self, events: i16, patience: Duration) -> io::Result<bool> {
+    fn is_ready(&self, events: i16, timeout: Duration) -> io::Result<bool> {
         let mut watched = libc::pollfd { fd: self.socket.as_raw_fd(), events, revents: 0 };
-        // SAFETY: it is given one entry. We handle no signal, so nothing interrupts it.
-        match unsafe { libc::poll(&mut watched, 1, patience.as_millis() as i32) } {
+        // We handle no signal, so nothing interrupts it.
+        // SAFETY: the pointer is to one `pollfd`, which outlives the call, and the count says one.
+        match unsafe { libc::poll(&mut watched, 1, timeout.as_millis() as i32) } {
             -1 => Err(io::Error::last_os_error()),
             ready => Ok(ready != 0),
         }

@@ -5,19 +5,11 @@ use std::time::Duration;
 use std::{fs, thread};
 
 use rdma_heap::internal::survey::Route;
-use serde::{Deserialize, Serialize};
 
-use crate::protocol::Text;
+use crate::message::{Change, Text};
 
 /// As many as fit in one message. A healthy device moves about a dozen.
 const MOST_CHANGES: usize = 100;
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Change {
-    pub(crate) name: Text,
-    pub(crate) before: u64,
-    pub(crate) after: u64,
-}
 
 pub(crate) struct Counters(BTreeMap<Text, u64>);
 

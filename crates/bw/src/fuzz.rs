@@ -12,10 +12,10 @@ use rdma_heap::Descriptor;
 use rdma_heap_cli::bw::{LARGEST, Operation};
 use serde_json::json;
 
-use crate::Result;
 use crate::channel::{Channel, wait_for};
-use crate::counters::Change;
-use crate::protocol::{self, End, Message, Round, Totals};
+use crate::error::Result;
+use crate::message::{Change, End, Message, Round, Totals};
+use crate::protocol;
 
 const CASES: u64 = 10_000;
 const BYTES: usize = 4096;
@@ -109,7 +109,7 @@ fn play(part: fn(&mut Channel) -> Result, said: &[u8]) -> std::result::Result<()
     let (channel, mut peer) = connected(Duration::from_secs(60));
     peer.write_all(said).unwrap();
     peer.shutdown(Shutdown::Write).unwrap();
-    channel.converse(part).map_err(|error| error.to_string())
+    channel.run_or_abort(part).map_err(|error| error.to_string())
 }
 
 fn mutate(bytes: &mut Vec<u8>, rng: &mut Rng) {
@@ -183,7 +183,7 @@ fn a_peer_that_trickles_bytes_or_is_always_busy_does_not_put_off_the_timeout() {
                 thread::sleep(Duration::from_millis(20));
             }
         });
-        assert!(channel.converse(as_server).unwrap_err().to_string().contains("has been silent"));
+        assert!(channel.run_or_abort(as_server).unwrap_err().to_string().contains("has been silent"));
         trickle.join().unwrap();
     }
 }

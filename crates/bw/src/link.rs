@@ -11,9 +11,10 @@ use rdma_heap::ibverbs::Domain;
 use rdma_heap::internal::survey::{self, Route};
 use rdma_heap_cli::bw::DEEPEST;
 
-use crate::Result;
 use crate::channel::Channel;
-use crate::protocol::{self, End};
+use crate::error::Result;
+use crate::message::End;
+use crate::protocol;
 
 /// The receives that the server keeps posted: enough that a client at full depth never finds none.
 pub(crate) const RECEIVES: u32 = 4 * DEEPEST;
@@ -52,6 +53,7 @@ impl Port {
         Ok(queue.map_err(|error| self.refused("make a completion queue", error))?)
     }
 
+    /// Makes a queue pair, and connects it to the peer's.
     pub(crate) fn connect<'a>(
         &'a self,
         completions: &'a CompletionQueue<'a>,
@@ -80,7 +82,7 @@ impl Port {
         let pair = pair.map_err(|error| format!("{} cannot reach {theirs}: {error}. {NO_PATH}", self.end))?;
         // A software device needs the CPU that we would spin on.
         let spin = if self.end.software { Duration::ZERO } else { SPIN };
-        Ok(Link { pair, completions, spin, slots: [ibv_wc::default(); _] })
+        Ok(Link { pair, completions, spin, polled: [ibv_wc::default(); _] })
     }
 
     fn refused(&self, action: &str, error: std::io::Error) -> String {
@@ -93,7 +95,7 @@ pub(crate) struct Link<'a> {
     pub(crate) pair: QueuePair<'a>,
     completions: &'a CompletionQueue<'a>,
     spin: Duration,
-    slots: [ibv_wc; 16],
+    polled: [ibv_wc; 16],
 }
 
 impl Link<'_> {
@@ -102,17 +104,22 @@ impl Link<'_> {
     pub(crate) fn wait(&mut self, channel: &mut Channel) -> Result<&[ibv_wc]> {
         let mut since = None;
         let count = loop {
-            match self.completions.poll(&mut self.slots)?.len() {
+            match self.completions.poll(&mut self.polled)?.len() {
                 0 => self.idle(since.get_or_insert_with(Instant::now).elapsed(), channel)?,
                 count => break count,
             }
         };
-        match self.slots[..count].iter().find_map(ibv_wc::error) {
-            Some((status, vendor)) => channel.check().and(Err(failure(status, vendor, &channel.peer).into())),
-            None => Ok(&self.slots[..count]),
+        match self.polled[..count].iter().find_map(ibv_wc::error) {
+            Some((status, vendor)) => {
+                // If the peer has gone or given up, that is the better explanation.
+                channel.check()?;
+                Err(failure(status, vendor, &channel.peer).into())
+            }
+            None => Ok(&self.polled[..count]),
         }
     }
 
+    /// Spins or sleeps between two polls. Fails if the peer has gone, or the timeout has passed.
     fn idle(&self, waited: Duration, channel: &mut Channel) -> Result {
         if waited < self.spin {
             hint::spin_loop();
@@ -120,7 +127,7 @@ impl Link<'_> {
         }
         if waited >= SPIN {
             channel.check()?;
-            channel.beat(Instant::now())?;
+            channel.send_heartbeat_if_due(Instant::now())?;
         }
         if waited > channel.timeout {
             let (peer, seconds) = (&channel.peer, channel.timeout.as_secs());

@@ -2,19 +2,24 @@
 //!
 //! A socket carries the handshake and says what comes next. The client starts every transfer; the
 //! server only offers memory, and checks what arrives in it.
+//!
+//! Each module uses only those before it: `error`, `message`, `channel`, `protocol`, `counters`, `pattern`, `link`,
+//! `socket`, `method`, `report`, `server`, `client`, `fuzz`.
 
 mod channel;
 mod client;
 mod counters;
+mod error;
 #[cfg(test)]
 mod fuzz;
 mod link;
-mod meeting;
+mod message;
 mod method;
 mod pattern;
 mod protocol;
 mod report;
 mod server;
+mod socket;
 
 use std::process::ExitCode;
 
@@ -22,12 +27,11 @@ use clap::Parser;
 use rdma_heap::RdmaHeap;
 use rdma_heap_cli::bw::Options;
 
+use error::Result;
 use link::Port;
 
 #[global_allocator]
 static HEAP: RdmaHeap = RdmaHeap::new();
-
-type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 fn main() -> ExitCode {
     let options = Options::parse();
@@ -42,18 +46,21 @@ fn main() -> ExitCode {
 fn run(options: &Options) -> Result {
     let open = || Port::open(options.device.as_deref(), options.gid_index);
     if options.internal_far_end {
-        return meeting::inherited(options)?.converse(|channel| server::serve(&open()?, channel).map(drop));
+        let channel = socket::inherited(options)?;
+        channel.run_or_abort(|channel| server::serve(&open()?, channel))?;
+        return Ok(());
     }
     // Before anyone is kept waiting.
     let port = open()?;
     if let Some(address) = &options.listen {
-        let served = meeting::accept(address, options)?.converse(|channel| server::serve(&port, channel))?;
+        let served =
+            socket::accept(address, options)?.run_or_abort(|channel| server::serve(&port, channel))?;
         served.print(options.json);
         return Ok(());
     }
     let (channel, _far_end) = match &options.connect {
-        Some(address) => (meeting::connect(address, options)?, None),
-        None => meeting::start_far_end(&port, options).map(|(channel, child)| (channel, Some(child)))?,
+        Some(address) => (socket::connect(address, options)?, None),
+        None => socket::start_far_end(&port, options).map(|(channel, child)| (channel, Some(child)))?,
     };
-    channel.converse(|channel| client::measure(&port, channel, options))
+    channel.run_or_abort(|channel| client::measure(&port, channel, options))
 }

@@ -13,8 +13,9 @@ use rdma_heap::{Access, Attachment, Descriptor, Device, Verbs};
 use rdma_heap_cli::bw::Operation;
 use serde::Serialize;
 
-use crate::protocol::Round;
-use crate::{Result, pattern};
+use crate::error::Result;
+use crate::message::Round;
+use crate::pattern;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -87,7 +88,8 @@ impl<'a> Buffers<'a> {
         &mut self,
         pair: &QueuePair<'_>,
         remote: Descriptor,
-        (method, round): (Method, &Round),
+        method: Method,
+        round: &Round,
         message: u64,
     ) -> Result {
         let (slot, is_read) = (round.slot(message), round.operation == Operation::Read);
@@ -114,7 +116,8 @@ impl<'a> Buffers<'a> {
             _ if is_read => (None, Some(self.nic.locate_mut(&mut self.heap[slot])?)),
             _ => (Some(self.nic.locate(&self.heap[slot])?), None),
         };
-        // SAFETY: the caller's promise.
+        // SAFETY: until `finish`, the caller keeps these buffers and leaves this slot alone, so the memory and its
+        // key outlast the transfer and nothing else uses them.
         Ok(unsafe {
             match (round.operation, source, sink) {
                 (Operation::Send, Some(source), _) => pair.send(source, message),
@@ -127,7 +130,7 @@ impl<'a> Buffers<'a> {
 
     /// Takes back the oldest message in flight, which has completed.
     #[inline]
-    pub(crate) fn finish(&mut self, (method, round): (Method, &Round), message: u64) -> Result {
+    pub(crate) fn finish(&mut self, method: Method, round: &Round, message: u64) -> Result {
         if method == Method::Bounce && round.operation == Operation::Read {
             self.ordinary[round.slot(message)].copy_from_slice(&self.heap[round.slot(message)]);
         }
@@ -135,10 +138,10 @@ impl<'a> Buffers<'a> {
     }
 
     fn deregister_oldest(&mut self) -> Result {
-        // SAFETY: it came from this device.
-        let undone =
-            self.registered.pop_front().map(|oldest| unsafe { self.nic.device().deregister(oldest) });
-        Ok(undone.unwrap_or(Ok(())).map_err(|error| format!("cannot deregister a message: {error}"))?)
+        let Some(oldest) = self.registered.pop_front() else { return Ok(()) };
+        // SAFETY: it came from this device, and has left the queue, so it is ended only once.
+        let ended = unsafe { self.nic.device().deregister(oldest) };
+        Ok(ended.map_err(|error| format!("cannot deregister a message: {error}"))?)
     }
 }
 

@@ -3,8 +3,8 @@
 //! Memory that is to receive them is first filled with their complement, so that even one byte which
 //! never arrives, or lands in the wrong slot, is seen.
 
-use crate::Result;
-use crate::protocol::Round;
+use crate::error::Result;
+use crate::message::Round;
 
 fn words(round: &Round) -> impl Iterator<Item = u64> {
     let seed = round.seed;
@@ -21,6 +21,7 @@ pub(crate) fn fill(round: &Round, memory: &mut [u8], is_source: bool) {
     }
 }
 
+/// Fails if any byte of the round's slots is not what its source was filled with.
 pub(crate) fn check(round: &Round, memory: &[u8]) -> Result {
     let mut pairs = memory[..round.span()].chunks(8).zip(words(round)).enumerate();
     let wrong = pairs.find_map(|(index, (bytes, word))| {

@@ -9,8 +9,8 @@ use rdma_heap_cli::{BOLD, GOOD, print};
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use crate::message::{End, Round, Totals};
 use crate::method::Method;
-use crate::protocol::{End, Round, Totals};
 
 const REDRAW: Duration = Duration::from_millis(200);
 
@@ -28,7 +28,7 @@ pub(crate) struct Row {
     pub(crate) registrations: u64,
 }
 
-/// The client's.
+/// The client's results, as they come.
 pub(crate) struct Report {
     json: bool,
     compare: bool,
@@ -67,7 +67,7 @@ impl Report {
         self.progress.set_message(format!("{} {} {method}", round.operation, Size(round.size)));
     }
 
-    /// `done` counts the messages of the present round.
+    /// Moves the progress bar, if a redraw is due. `done` counts the messages of the present round.
     #[inline]
     pub(crate) fn advance(&mut self, done: u64, now: Instant) {
         if now.duration_since(self.drawn) >= REDRAW {
@@ -127,7 +127,7 @@ fn columns(
     format!("{operation:5}{size:>11}{method}{bandwidth:>10}{median:>11}{p99:>10}{registrations:>15}")
 }
 
-/// The server's.
+/// What the server has to show at the end.
 pub(crate) struct Served {
     pub(crate) client: End,
     pub(crate) server: End,

@@ -8,11 +8,14 @@ use rdma_heap_cli::bw::Operation;
 
 use crate::channel::{Channel, wait_for};
 use crate::counters::Counters;
+use crate::error::Result;
 use crate::link::{Link, Port, RECEIVES};
-use crate::protocol::{self, Message, Round, Totals};
+use crate::message::{Message, Round, Totals};
+use crate::pattern;
+use crate::protocol;
 use crate::report::Served;
-use crate::{Result, pattern};
 
+/// The server's whole part: the handshake, and then each round that the client asks for.
 pub(crate) fn serve(port: &Port, channel: &mut Channel) -> Result<Served> {
     let client = protocol::greet(channel, &port.end)?;
     let bytes = protocol::reservation(channel)?;
@@ -57,7 +60,7 @@ impl Server<'_> {
         } else {
             self.channel.send(&Message::Ready)?;
         }
-        self.channel.outwait()?;
+        self.channel.wait_while_busy()?;
         wait_for!(self.channel, Message::Sent => ());
         if !is_source {
             self.buffer.copy_out(0, copy)?;
@@ -66,6 +69,7 @@ impl Server<'_> {
         self.channel.send(&Message::Intact)
     }
 
+    /// Keeps receives posted until every send of the round has arrived.
     fn receive(&mut self, round: &Round) -> Result {
         let mut posted = round.messages.min(RECEIVES.into());
         (0..posted).try_for_each(|message| self.post(round, message))?;
@@ -83,7 +87,7 @@ impl Server<'_> {
                 self.post(round, posted)?;
                 posted += 1;
             }
-            if self.channel.beat(Instant::now())? {
+            if self.channel.send_heartbeat_if_due(Instant::now())? {
                 self.channel.check()?;
             }
         }

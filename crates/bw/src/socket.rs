@@ -11,8 +11,8 @@ use std::{env, thread};
 
 use rdma_heap_cli::bw::Options;
 
-use crate::Result;
 use crate::channel::Channel;
+use crate::error::Result;
 use crate::link::Port;
 
 fn timeout(options: &Options) -> Duration {
