@@ -16,6 +16,17 @@ use crate::error::{Error, ErrorKind};
 /// It is owned and `'static`, and may be dropped on any thread. To receive into it without zeroing
 /// it first, locate its [`spare_capacity_mut`](Self::spare_capacity_mut), and call
 /// [`set_len`](Self::set_len) on completion.
+///
+/// ```
+/// # let nic = rdma_heap::attach(rdma_heap::testing::TestDevice::new())?;
+/// # let arena = rdma_heap::Arena::builder().build()?;
+/// let mut message = arena.alloc(8)?;
+/// message.extend_from_slice(b"hello")?;
+/// assert_eq!(nic.locate(&message)?.len(), 5);
+/// assert_eq!(nic.locate_mut(message.spare_capacity_mut())?.len(), 3);
+/// assert!(message.extend_from_slice(b", world").is_err()); // It never grows.
+/// # Ok::<(), rdma_heap::Error>(())
+/// ```
 pub struct Buffer {
     block: Block,
     len: usize,

@@ -19,6 +19,13 @@ use crate::size::Size;
 use crate::space::GRAIN;
 
 /// Describes an [`Arena`]. Start from [`Arena::builder`].
+///
+/// ```
+/// let receives = rdma_heap::Arena::builder().name("receives").reserve(4 << 20).limit(64 << 20).build()?;
+/// let stats = receives.stats();
+/// assert_eq!((stats.held.current, stats.limit), (4 << 20, Some(64 << 20)));
+/// # Ok::<(), rdma_heap::Error>(())
+/// ```
 #[must_use]
 pub struct ArenaBuilder<B = Buffer> {
     plan: Plan,
@@ -90,6 +97,14 @@ impl<B> ArenaBuilder<B> {
     ///
     /// `size` is a power of two, 2 MiB or more, and `offset` a multiple of it. The heap keeps its
     /// lower half, 512 GiB at least unless `ulimit -v` is set, free for these.
+    ///
+    /// ```
+    /// let (offset, size) = (64 << 20, 2 << 20);
+    /// let symmetric = rdma_heap::Arena::builder().fixed(offset, size).build()?;
+    /// let whole = symmetric.alloc(size)?;
+    /// assert_eq!(rdma_heap::offset_of(whole.as_ptr()), Some(offset));
+    /// # Ok::<(), rdma_heap::Error>(())
+    /// ```
     pub fn fixed(mut self, offset: usize, size: usize) -> Self {
         self.plan.fixed = Some(Fixed { offset, size });
         self

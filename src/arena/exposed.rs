@@ -17,6 +17,18 @@ use crate::error::{Error, ErrorKind};
 
 /// An arena that peers or other processes can reach. See [`expose`](crate::ArenaBuilder::expose) and
 /// [`shared`](crate::ArenaBuilder::shared).
+///
+/// ```
+/// use rdma_heap::{Access, Arena, ExposedArena};
+///
+/// # let nic = rdma_heap::attach(rdma_heap::testing::TestDevice::new())?;
+/// let table: ExposedArena = Arena::builder().expose(&nic, Access::REMOTE_READ).build()?;
+/// let row = table.alloc_copy(b"for any peer to read")?;
+/// let descriptor = row.descriptor(&nic)?;
+/// assert!(nic.device().check_remote(&descriptor, Access::REMOTE_READ).is_ok());
+/// assert!(nic.device().check_remote(&descriptor, Access::REMOTE_WRITE).is_err());
+/// # Ok::<(), rdma_heap::Error>(())
+/// ```
 pub type ExposedArena = Arena<ExposedBuffer>;
 
 /// Memory that peers or other processes can reach, from an [`ExposedArena`].
@@ -27,15 +39,18 @@ pub type ExposedArena = Arena<ExposedBuffer>;
 /// **The rkey in its [`descriptor`](Self::descriptor) also reaches the arena's other buffers, and goes on
 /// working after this buffer is freed**, until the arena is [revoked](ExposedArena::revoke) or has gone.
 ///
-/// ```no_run
-/// use rdma_heap::{Access, Arena, Verbs};
+/// ```
+/// use rdma_heap::{Access, Arena};
 ///
-/// let nic = rdma_heap::attach(Verbs::open_default()?)?;
+/// # let nic = rdma_heap::attach(rdma_heap::testing::TestDevice::new())?;
 /// let mailboxes = Arena::builder().expose(&nic, Access::REMOTE_WRITE).build()?;
 /// let mailbox = mailboxes.alloc_zeroed(4096)?;
 /// let descriptor = mailbox.descriptor(&nic)?; // Send this to the peer, and hear that it has written.
-/// let mut header = [0; 16];
+/// # let mut mailbox = mailbox;
+/// # mailbox.copy_in(0, b"ping")?;
+/// let mut header = [0; 4];
 /// mailbox.copy_out(0, &mut header)?;
+/// assert_eq!(&header, b"ping");
 /// # Ok::<(), rdma_heap::Error>(())
 /// ```
 pub struct ExposedBuffer {
@@ -102,6 +117,18 @@ impl ExposedBuffer {
     ///
     /// Most NICs' atomics are atomic only against that NIC's own. While peers use them on a word,
     /// only load it here.
+    ///
+    /// ```
+    /// # use rdma_heap::{Access, Arena};
+    /// use std::sync::atomic::Ordering::Acquire;
+    ///
+    /// # let nic = rdma_heap::attach(rdma_heap::testing::TestDevice::new())?;
+    /// let counters = Arena::builder().expose(&nic, Access::REMOTE_ATOMIC).build()?;
+    /// let pair = counters.alloc_zeroed(16)?;
+    /// assert_eq!(pair.atomic_u64(8)?.load(Acquire), 0);
+    /// assert!(pair.atomic_u64(4).is_err());
+    /// # Ok::<(), rdma_heap::Error>(())
+    /// ```
     ///
     /// # Errors
     /// If `offset` is not a multiple of 8, or the word would pass the end.

@@ -39,8 +39,15 @@ pub struct Arena<B = Buffer> {
 }
 
 impl<B: BufferKind> Arena<B> {
-    /// An empty [`Buffer`] of this capacity, or an [`ExposedBuffer`](crate::ExposedBuffer) of this length. Its address is
-    /// a multiple of 16.
+    /// An empty [`Buffer`] of this capacity, or an [`ExposedBuffer`](crate::ExposedBuffer) of this length.
+    /// Its address is a multiple of 16.
+    ///
+    /// ```
+    /// # let arena = rdma_heap::Arena::builder().build()?;
+    /// let buffer = arena.alloc(1500)?;
+    /// assert_eq!((buffer.len(), buffer.capacity()), (0, 1500));
+    /// # Ok::<(), rdma_heap::Error>(())
+    /// ```
     ///
     /// # Errors
     /// [`ArenaFull`](crate::ErrorKind::ArenaFull) at once if the limit is reached, after taking back
@@ -53,6 +60,13 @@ impl<B: BufferKind> Arena<B> {
 
     /// Like [`alloc`](Self::alloc), at a multiple of `align`, which is a power of two.
     ///
+    /// ```
+    /// # let arena = rdma_heap::Arena::builder().build()?;
+    /// let sector = arena.alloc_aligned(512, 4096)?;
+    /// assert_eq!(sector.as_ptr().addr() % 4096, 0);
+    /// # Ok::<(), rdma_heap::Error>(())
+    /// ```
+    ///
     /// # Errors
     /// As for `alloc`.
     #[inline]
@@ -61,6 +75,12 @@ impl<B: BufferKind> Arena<B> {
     }
 
     /// A buffer of `len` zeros.
+    ///
+    /// ```
+    /// # let arena = rdma_heap::Arena::builder().build()?;
+    /// assert_eq!(arena.alloc_zeroed(3)?, [0, 0, 0]);
+    /// # Ok::<(), rdma_heap::Error>(())
+    /// ```
     ///
     /// # Errors
     /// As for [`alloc`](Self::alloc).
@@ -73,6 +93,12 @@ impl<B: BufferKind> Arena<B> {
 
     /// A buffer that holds a copy of `data`.
     ///
+    /// ```
+    /// # let arena = rdma_heap::Arena::builder().build()?;
+    /// assert_eq!(arena.alloc_copy(b"hello")?, b"hello");
+    /// # Ok::<(), rdma_heap::Error>(())
+    /// ```
+    ///
     /// # Errors
     /// As for [`alloc`](Self::alloc).
     #[inline]
@@ -83,6 +109,19 @@ impl<B: BufferKind> Arena<B> {
     }
 
     /// Like [`alloc`](Self::alloc), but at the limit it waits for a buffer to be freed.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    ///
+    /// let arena = rdma_heap::Arena::builder().limit(1 << 20).build()?;
+    /// let all = arena.alloc(1 << 20)?;
+    /// let refused = arena.alloc_timeout(4096, Duration::from_millis(1)).unwrap_err();
+    /// assert_eq!(refused.kind(), rdma_heap::ErrorKind::TimedOut);
+    ///
+    /// std::thread::spawn(move || drop(all));
+    /// assert!(arena.alloc_timeout(4096, Duration::from_secs(60)).is_ok());
+    /// # Ok::<(), rdma_heap::Error>(())
+    /// ```
     ///
     /// # Errors
     /// [`TimedOut`](crate::ErrorKind::TimedOut) in place of `ArenaFull`.
@@ -101,6 +140,19 @@ impl<B: BufferKind> Arena<B> {
     /// Like [`alloc`](Self::alloc), but at the limit it waits for a buffer to be freed. It works on
     /// any runtime, and may be cancelled. When the arena must grow, another thread faults the memory
     /// in and registers it.
+    ///
+    /// ```
+    /// # let arena = rdma_heap::Arena::builder().build()?;
+    /// let reply = async {
+    ///     let buffer = arena.alloc_async(4096).await?;
+    ///     assert_eq!(buffer.capacity(), 4096);
+    ///     Ok::<(), rdma_heap::Error>(())
+    /// };
+    /// # let mut task = std::pin::pin!(reply);
+    /// # let mut context = std::task::Context::from_waker(std::task::Waker::noop());
+    /// # while task.as_mut().poll(&mut context)?.is_pending() { std::thread::yield_now() }
+    /// # Ok::<(), rdma_heap::Error>(())
+    /// ```
     ///
     /// # Errors
     /// As for `alloc`, but never `ArenaFull`.
@@ -124,6 +176,15 @@ impl<B> Arena<B> {
     }
 
     /// Its figures now.
+    ///
+    /// ```
+    /// # let arena = rdma_heap::Arena::builder().build()?;
+    /// let buffer = arena.alloc(4096)?;
+    /// assert_eq!(arena.stats().in_use.current, 4096);
+    /// drop(buffer);
+    /// assert_eq!(arena.stats().in_use.current, 0);
+    /// # Ok::<(), rdma_heap::Error>(())
+    /// ```
     pub fn stats(&self) -> ArenaStats {
         self.store.stats()
     }
@@ -138,7 +199,8 @@ impl<B> Arena<B> {
 
     /// Whether the page map's owner of a block is this arena.
     pub(crate) fn is_owner(&self, owner: Owner) -> bool {
-        matches!(owner, Owner::Arena(store) if store.as_ptr().cast_const() == std::sync::Arc::as_ptr(&self.store).cast())
+        let ours = std::sync::Arc::as_ptr(&self.store).cast();
+        matches!(owner, Owner::Arena(store) if store.as_ptr().cast_const() == ours)
     }
 }
 

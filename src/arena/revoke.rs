@@ -29,7 +29,7 @@ impl ExposedArena {
     ///
     /// session.revoke()?;
     /// assert!(nic.device().check_remote(&descriptor, Access::REMOTE_WRITE).is_err());
-    /// let bytes: &[u8] = &upload.into_buffer().unwrap();
+    /// assert_eq!(upload.into_buffer().unwrap(), [0; 4096]);
     /// # Ok::<(), rdma_heap::Error>(())
     /// ```
     ///

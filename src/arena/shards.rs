@@ -26,8 +26,8 @@ const DEPTHS: [u8; CLASSES] = {
 pub(super) struct Shards {
     /// A power of two of them, and no more than `in_use` has bits.
     table: Table<Shard>,
-    /// A bit for each shard that may be open. It is set under that shard's lock. Relaxed: only upkeep
-    /// reads it, and a shard that it misses has raised the flag for another pass.
+    /// A bit for each shard that may be open. It is set under that shard's lock. Relaxed: its readers can
+    /// afford to miss a shard that is being opened.
     in_use: AtomicUsize,
 }
 

@@ -45,6 +45,16 @@ impl SharedBuffer {
 
     /// The whole buffer, for use again, if this is its last view.
     ///
+    /// ```
+    /// # let arena = rdma_heap::Arena::builder().build()?;
+    /// let message = arena.alloc_copy(b"to every peer")?.share();
+    /// let in_flight = message.clone();
+    /// let message = message.into_buffer().unwrap_err();
+    /// drop(in_flight);
+    /// assert_eq!(message.into_buffer().unwrap(), b"to every peer");
+    /// # Ok::<(), rdma_heap::Error>(())
+    /// ```
+    ///
     /// # Errors
     /// This view, if there are others.
     pub fn into_buffer(self) -> Result<Buffer, Self> {

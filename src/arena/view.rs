@@ -25,9 +25,10 @@ use crate::os::memfd;
 ///
 /// let mut view = ArenaView::map(replies.fd()?)?; // In the worker.
 /// view.copy_in(reply.file_offset()?, b"OK")?;
-/// # let mut seen = [0; 2];
-/// # reply.copy_out(0, &mut seen)?;
-/// # assert_eq!(&seen, b"OK");
+///
+/// let mut seen = [0; 2];
+/// reply.copy_out(0, &mut seen)?;
+/// assert_eq!(&seen, b"OK");
 /// # Ok::<(), rdma_heap::Error>(())
 /// ```
 pub struct ArenaView {

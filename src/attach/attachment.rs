@@ -24,6 +24,21 @@ use crate::space::GRAIN;
 ///
 /// Clones share the registrations, and dropping the last one deregisters everything. In a forked
 /// child, every call on a parent's attachment fails with [`ErrorKind::Forked`].
+///
+/// ```
+/// use rdma_heap::{RdmaHeap, testing::TestDevice};
+///
+/// #[global_allocator]
+/// static HEAP: RdmaHeap = RdmaHeap::new();
+///
+/// fn main() -> Result<(), rdma_heap::Error> {
+///     let nic = rdma_heap::attach(TestDevice::new())?; // With a NIC: `Verbs::open_best()?`.
+///     let (request, reply) = (vec![1u8; 100], vec![2u8; 5000]);
+///     assert_eq!(nic.locate(&request)?.lkey(), nic.locate(&reply)?.lkey());
+///     assert_eq!(nic.device().registrations(), 1);
+///     Ok(())
+/// }
+/// ```
 pub struct Attachment<D: Device = Verbs> {
     /// Copies of what `attached` leads to, which save `locate` three dependent loads. The slots are borrowed
     /// from it, so their `'static` is true only while it lives.
@@ -40,7 +55,8 @@ impl<D: Device> Attachment<D> {
     /// If `terms` give remote access, the caller answers for what peers do with it.
     pub(crate) unsafe fn new(global: &'static Global, device: D, terms: Terms) -> Result<Self, Error> {
         let attached = Attached::find_or_make(global, device, terms)?;
-        // SAFETY: the slots live as long as `attached`, which is kept beside them, and no borrow of them leaves a method.
+        // SAFETY: the slots live as long as `attached`, which is kept beside them, and no borrow of them
+        // leaves a method.
         let slots = unsafe { &*std::ptr::from_ref(&attached.table.slots) }.borrow();
         let check = (!terms.access.is_remote()).then_some(refusal::warn_unless_exposed as _);
         Ok(Self { base: global.space().base(), slots, check, attached })
@@ -59,6 +75,20 @@ impl<D: Device> Attachment<D> {
     /// The key is valid for the whole block, for as long as the block and the attachment live. Only where the
     /// block is too large for the device or for `ulimit -l` does it cover just `data`.
     ///
+    /// ```
+    /// # #[global_allocator]
+    /// # static HEAP: rdma_heap::RdmaHeap = rdma_heap::RdmaHeap::new();
+    /// # fn main() -> Result<(), rdma_heap::Error> {
+    /// # let nic = rdma_heap::attach(rdma_heap::testing::TestDevice::new())?;
+    /// let data = vec![7u8; 4096];
+    /// let source = nic.locate(&data[100..])?;
+    /// assert_eq!((source.addr(), source.len()), (data[100..].as_ptr() as u64, 3996));
+    ///
+    /// let on_the_stack = [7u8; 64];
+    /// assert_eq!(nic.locate(&on_the_stack).unwrap_err().kind(), rdma_heap::ErrorKind::NotInHeap);
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     /// [`NotInHeap`](ErrorKind::NotInHeap) for a stack, static or foreign buffer, and whatever
     /// stopped the registration, such as [`Memlock`](ErrorKind::Memlock).
@@ -68,6 +98,17 @@ impl<D: Device> Attachment<D> {
     }
 
     /// The segment for receiving into `data`, which may be uninitialised. See [`locate`](Self::locate).
+    ///
+    /// ```
+    /// # #[global_allocator]
+    /// # static HEAP: rdma_heap::RdmaHeap = rdma_heap::RdmaHeap::new();
+    /// # fn main() -> Result<(), rdma_heap::Error> {
+    /// # let nic = rdma_heap::attach(rdma_heap::testing::TestDevice::new())?;
+    /// let mut inbox = Vec::<u8>::with_capacity(4096);
+    /// let sink = nic.locate_mut(inbox.spare_capacity_mut())?; // Post it, and `set_len` on completion.
+    /// assert!(nic.device().check_sink(&sink).is_ok());
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     /// As for `locate`.
@@ -116,6 +157,18 @@ impl<D: Device> Attachment<D> {
 
     /// Like [`locate`](Self::locate), but never registers, and so never blocks.
     ///
+    /// ```
+    /// # #[global_allocator]
+    /// # static HEAP: rdma_heap::RdmaHeap = rdma_heap::RdmaHeap::new();
+    /// # fn main() -> Result<(), rdma_heap::Error> {
+    /// let nic = rdma_heap::attach_lazily(rdma_heap::testing::TestDevice::new())?;
+    /// let data = vec![7u8; 4096];
+    /// assert_eq!(nic.try_locate(&data).unwrap_err().kind(), rdma_heap::ErrorKind::NotRegistered);
+    /// nic.locate(&data)?;
+    /// assert!(nic.try_locate(&data).is_ok());
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     /// [`NotRegistered`](ErrorKind::NotRegistered) where `locate` would have registered.
     #[inline]
@@ -136,12 +189,20 @@ impl<D: Device> Attachment<D> {
     /// runtime, and may be cancelled. In registered memory it is ready at once.
     ///
     /// ```
-    /// # use rdma_heap::{Attachment, Error};
-    /// async fn send(nic: &Attachment, message: &[u8]) -> Result<(), Error> {
-    ///     let source = nic.locate_async(message).await?;
-    ///     println!("post {} bytes with lkey {}", source.len(), source.lkey());
-    ///     Ok(())
-    /// }
+    /// # #[global_allocator]
+    /// # static HEAP: rdma_heap::RdmaHeap = rdma_heap::RdmaHeap::new();
+    /// # fn main() -> Result<(), rdma_heap::Error> {
+    /// # let nic = rdma_heap::attach(rdma_heap::testing::TestDevice::new())?;
+    /// let send = async {
+    ///     let message = vec![7u8; 8 << 20];
+    ///     let source = nic.locate_async(&message).await?;
+    ///     assert!(nic.device().check_source(&source).is_ok());
+    ///     Ok::<(), rdma_heap::Error>(())
+    /// };
+    /// # let mut task = std::pin::pin!(send);
+    /// # let mut context = std::task::Context::from_waker(std::task::Waker::noop());
+    /// # while task.as_mut().poll(&mut context)?.is_pending() { std::thread::yield_now() }
+    /// # Ok(()) }
     /// ```
     ///
     /// # Errors
@@ -253,6 +314,20 @@ impl<D: Device> Attachment<D> {
     ///
     /// The memory waits for its first use. After that, or on [`trim`](crate::trim), it goes back
     /// when empty like any other. For memory that stays, raise `RDMA_HEAP_INITIAL`.
+    ///
+    /// ```
+    /// # #[global_allocator]
+    /// # static HEAP: rdma_heap::RdmaHeap = rdma_heap::RdmaHeap::new();
+    /// # fn main() -> Result<(), rdma_heap::Error> {
+    /// # let nic = rdma_heap::attach(rdma_heap::testing::TestDevice::new())?;
+    /// nic.reserve(32 << 20)?;
+    /// let registrations = nic.device().registrations();
+    ///
+    /// let frame = vec![0u8; 16 << 20];
+    /// nic.locate(&frame)?;
+    /// assert_eq!(nic.device().registrations(), registrations);
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     /// If the heap cannot grow, or the memory cannot be registered.

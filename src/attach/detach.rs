@@ -16,6 +16,15 @@ impl<D: Device> Attachment<D> {
     /// if peers then still have access, one line on standard error says so. To be sure that they have none,
     /// call [`try_detach`](Self::try_detach).
     ///
+    /// ```
+    /// let device = rdma_heap::testing::TestDevice::new();
+    /// let nic = rdma_heap::attach(device.clone())?;
+    /// assert!(device.registered_bytes() > 0);
+    /// nic.detach()?;
+    /// assert_eq!(device.registered_bytes(), 0);
+    /// # Ok::<(), rdma_heap::Error>(())
+    /// ```
+    ///
     /// # Errors
     /// If the device refuses to deregister. That memory is then never released.
     pub fn detach(self) -> Result<(), Error> {

@@ -86,17 +86,18 @@ pub struct Adopted<B, D: Device = Verbs> {
 impl<D: Device> RegistrationCache<D> {
     /// Takes over a buffer, and registers it for sending.
     ///
-    /// ```no_run
-    /// # fn main() -> Result<(), Box<dyn std::error::Error>> {
-    /// # let nic = rdma_heap::attach(rdma_heap::Verbs::open_default()?)?;
+    /// ```
+    /// # let nic = rdma_heap::attach(rdma_heap::testing::TestDevice::new())?;
     /// # let cache = rdma_heap::RegistrationCache::new(&nic)?;
-    /// let file = std::fs::File::open("table.bin")?;
-    /// // SAFETY: nothing changes the file.
-    /// let table = cache.adopt(unsafe { memmap2::Mmap::map(&file) }?)?;
-    /// let row = cache.register(&table[4096..8192])?; // a hit
+    /// let mapping = memmap2::MmapMut::map_anon(1 << 20)?; // Or a mapped file.
+    /// let table = cache.adopt(mapping)?;
+    /// let row = cache.register(&table[4096..8192])?;
+    /// assert_eq!((cache.stats().hits, cache.stats().misses), (1, 0));
+    ///
     /// drop(row);
     /// let mapping = table.give_back();
-    /// # Ok(()) }
+    /// assert_eq!(cache.stats().entries, 0);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     ///
     /// # Errors
@@ -106,6 +107,16 @@ impl<D: Device> RegistrationCache<D> {
     }
 
     /// Takes over a buffer, and registers it for sending and receiving.
+    ///
+    /// ```
+    /// # let nic = rdma_heap::attach(rdma_heap::testing::TestDevice::new())?;
+    /// # let cache = rdma_heap::RegistrationCache::new(&nic)?;
+    /// let mut ring = cache.adopt_mut(memmap2::MmapMut::map_anon(1 << 20)?)?;
+    /// let mut held = cache.register_mut(&mut ring[..4096])?;
+    /// assert!(nic.device().check_sink(&held.sink()).is_ok());
+    /// assert_eq!(cache.stats().hits, 1);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     ///
     /// # Errors
     /// As for [`register`](Self::register). The error has the buffer.
@@ -154,6 +165,16 @@ impl<B, D: Device> fmt::Debug for Adopted<B, D> {
 }
 
 /// Why a buffer was not taken over, and the buffer. `?` turns it into an [`Error`].
+///
+/// ```
+/// # let nic = rdma_heap::attach(rdma_heap::testing::TestDevice::new())?;
+/// # let cache = rdma_heap::RegistrationCache::new(&nic)?;
+/// nic.device().fail_registrations(1, libc::EIO);
+/// let refused = cache.adopt(memmap2::MmapMut::map_anon(4096)?).unwrap_err();
+/// assert_eq!(refused.error.raw_os_error(), Some(libc::EIO));
+/// assert_eq!(refused.buffer.len(), 4096);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[non_exhaustive]
 pub struct AdoptError<B> {
     /// The cause.

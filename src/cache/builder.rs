@@ -19,6 +19,13 @@ use crate::size::GIB;
 ///
 /// The caps bound the entries that outlive their guards. They never make a call fail: with no room, a
 /// registration simply goes with its guard. Adopted buffers do not count.
+///
+/// ```
+/// # let nic = rdma_heap::attach(rdma_heap::testing::TestDevice::new())?;
+/// let cache = rdma_heap::RegistrationCache::builder().max_entries(100).max_bytes(1 << 20).build(&nic)?;
+/// assert_eq!((cache.stats().max_entries, cache.stats().max_bytes), (100, 1 << 20));
+/// # Ok::<(), rdma_heap::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct CacheBuilder {

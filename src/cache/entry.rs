@@ -145,10 +145,10 @@ impl<K: Copy> Entry<K> {
     }
 }
 
-/// A hold on an entry, in one word. It is made only with the hold, and kept only beside the entry's cache.
+/// A hold on an entry, in one word. It is kept only beside the entry's cache, and must be given back to it.
 pub(super) struct EntryHold<K>(NonNull<Entry<K>>);
 
-/// In a hold's address: the entry is known to be fresh only because of this hold, and closes with it.
+/// In an `EntryHold`'s pointer: the entry is known to be fresh only because of this hold, and closes with it.
 const ANCHOR: usize = 1;
 
 // SAFETY: it is a shared reference to an entry, which is `Sync` for such a key.
@@ -158,7 +158,7 @@ unsafe impl<K: Send + Sync> Sync for EntryHold<K> {}
 
 impl<K: Copy> EntryHold<K> {
     /// # Safety
-    /// The caller hands over a hold on the entry, and uses the hold only while the entry exists.
+    /// The caller hands over a hold on the entry, and uses the result only while the entry exists.
     #[inline(always)]
     pub(super) unsafe fn new(entry: NonNull<Entry<K>>, anchor: bool) -> Self {
         Self(entry.map_addr(|address| address | if anchor { ANCHOR } else { 0 }))

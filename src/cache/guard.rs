@@ -14,6 +14,18 @@ use crate::error::Error;
 
 /// Keeps a key valid for memory that the caller answers for.
 /// From [`RegistrationCache::register_raw`](crate::RegistrationCache::register_raw).
+///
+/// ```
+/// # let nic = rdma_heap::attach(rdma_heap::testing::TestDevice::new())?;
+/// # let cache = rdma_heap::RegistrationCache::new(&nic)?;
+/// static TABLE: [u8; 4096] = [7; 4096];
+///
+/// // SAFETY: a static keeps its pages for ever, and the rights are local.
+/// let whole = unsafe { cache.register_raw(TABLE.as_ptr(), TABLE.len(), rdma_heap::Access::LOCAL_READ) }?;
+/// let row = cache.register(&TABLE[64..128])?;
+/// assert_eq!(row.source().lkey(), whole.key().lkey);
+/// # Ok::<(), rdma_heap::Error>(())
+/// ```
 #[must_use = "the key is valid only while the guard lives"]
 pub struct RawGuard<'a, D: Device = Verbs> {
     pub(super) cache: Cow<'a, Arc<Shared<D>>>,
@@ -78,6 +90,14 @@ impl<D: Device> fmt::Debug for RawGuard<'_, D> {
 
 /// Keeps a key valid for sending some borrowed bytes.
 /// From [`RegistrationCache::register`](crate::RegistrationCache::register).
+///
+/// ```
+/// # let nic = rdma_heap::attach(rdma_heap::testing::TestDevice::new())?;
+/// # let cache = rdma_heap::RegistrationCache::new(&nic)?;
+/// let held = cache.register(b"a literal")?;
+/// assert_eq!(held.source().len(), 9);
+/// # Ok::<(), rdma_heap::Error>(())
+/// ```
 #[must_use = "the key is valid only while the guard lives"]
 pub struct SourceGuard<'a, D: Device = Verbs>(pub(super) RawGuard<'a, D>);
 
@@ -91,6 +111,16 @@ impl<D: Device> SourceGuard<'_, D> {
 
 /// Keeps a key valid for receiving into some borrowed bytes.
 /// From [`RegistrationCache::register_mut`](crate::RegistrationCache::register_mut).
+///
+/// ```
+/// # let nic = rdma_heap::attach(rdma_heap::testing::TestDevice::new())?;
+/// # let cache = rdma_heap::RegistrationCache::new(&nic)?;
+/// let mut inbox = [0u8; 256];
+/// let mut held = cache.register_mut(&mut inbox)?;
+/// assert!(nic.device().check_sink(&held.sink()).is_ok()); // Post it, and wait for the completion.
+/// drop(held); // `inbox` can be read again.
+/// # Ok::<(), rdma_heap::Error>(())
+/// ```
 #[must_use = "the key is valid only while the guard lives"]
 pub struct SinkGuard<'a, D: Device = Verbs>(pub(super) RawGuard<'a, D>);
 

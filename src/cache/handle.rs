@@ -26,15 +26,14 @@ use crate::error::{Error, ErrorKind};
 ///
 /// Clones are the same cache. In a forked child, its calls fail with [`ErrorKind::Forked`].
 ///
-/// ```no_run
-/// use rdma_heap::{RegistrationCache, Verbs};
+/// ```
+/// # let nic = rdma_heap::attach(rdma_heap::testing::TestDevice::new())?;
+/// let cache = rdma_heap::RegistrationCache::new(&nic)?;
 ///
-/// let nic = rdma_heap::attach(Verbs::open_default()?)?;
-/// let cache = RegistrationCache::new(&nic)?;
-///
-/// let header = [7u8; 64];
+/// let header = [7u8; 64]; // On the stack, where `locate` would fail.
 /// let held = cache.register(&header)?;
-/// let source = held.source(); // post it, and keep `held` until the completion
+/// let source = held.source(); // Post it, and keep `held` until the completion.
+/// assert!(nic.device().check_source(&source).is_ok());
 /// # Ok::<(), rdma_heap::Error>(())
 /// ```
 pub struct RegistrationCache<D: Device = Verbs>(pub(super) Arc<Shared<D>>);
@@ -65,6 +64,19 @@ impl<D: Device> RegistrationCache<D> {
     /// [`descriptor`](crate::Source::descriptor). Each call costs a registration, even for the heap.
     /// If the guard is forgotten, they can read those pages for as long as the cache lives. On a device that
     /// does not [pin](crate::Limits::pins), that is whatever comes to be at those addresses.
+    ///
+    /// ```
+    /// # let nic = rdma_heap::attach(rdma_heap::testing::TestDevice::new())?;
+    /// # let cache = rdma_heap::RegistrationCache::new(&nic)?;
+    /// use rdma_heap::Access;
+    ///
+    /// let held = cache.expose(b"for a peer to read")?;
+    /// let descriptor = held.source().descriptor();
+    /// assert!(nic.device().check_remote(&descriptor, Access::REMOTE_READ).is_ok());
+    /// held.release()?;
+    /// assert!(nic.device().check_remote(&descriptor, Access::REMOTE_READ).is_err());
+    /// # Ok::<(), rdma_heap::Error>(())
+    /// ```
     ///
     /// # Errors
     /// As for [`register`](Self::register).
@@ -189,6 +201,16 @@ impl<D: Device> RegistrationCache<D> {
     }
 
     /// Deregisters every idle entry, and stops watching the mappings that have no entry left.
+    ///
+    /// ```
+    /// # let nic = rdma_heap::attach(rdma_heap::testing::TestDevice::new())?;
+    /// # let cache = rdma_heap::RegistrationCache::new(&nic)?;
+    /// let header = [7u8; 64];
+    /// drop(cache.register(&header)?); // Its entry may stay, for the next call.
+    /// cache.flush();
+    /// assert_eq!(cache.stats().entries, 0);
+    /// # Ok::<(), rdma_heap::Error>(())
+    /// ```
     pub fn flush(&self) {
         self.0.entries.evict_and_wait(usize::MAX, 0);
         if let Ok(monitor) = self.0.monitor {

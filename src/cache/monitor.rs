@@ -45,7 +45,7 @@ pub(super) struct Monitor {
     pub(super) reaper: OnceLock<Thread>,
     /// The monitor thread has started up, and will allocate no more.
     pub(super) listening: AtomicBool,
-    /// The descriptor is of no more use. Relaxed: no hit rests on this, since the probe then fails too.
+    /// The descriptor is of no more use. Relaxed: a hit never reads it, so no entry's freshness rests on it.
     pub(super) lost: AtomicBool,
 }
 

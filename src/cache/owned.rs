@@ -61,6 +61,15 @@ impl<D: Device> RegistrationCache<D> {
     /// Like [`register_mut`](Self::register_mut), in the manner of [`register_owned`](Self::register_owned). The
     /// key covers the buffer's length, not its capacity.
     ///
+    /// ```
+    /// # let nic = rdma_heap::attach(rdma_heap::testing::TestDevice::new())?;
+    /// # let cache = rdma_heap::RegistrationCache::new(&nic)?;
+    /// let mut held = cache.register_owned_mut(vec![0u8; 4096])?;
+    /// assert_eq!(held.sink().len(), 4096); // Post it, and wait for the completion.
+    /// let received: Vec<u8> = held.into_inner();
+    /// # Ok::<(), rdma_heap::Error>(())
+    /// ```
+    ///
     /// # Errors
     /// As for [`register`](Self::register). The error has the buffer.
     pub fn register_owned_mut<B: Adoptable + DerefMut>(

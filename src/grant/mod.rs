@@ -29,6 +29,20 @@ pub type GrantError<B> = AdoptError<B>;
 /// each other's grants a domain each.
 ///
 /// It keeps the device attached. Dropping it calls the device, and forgetting it leaks the buffer.
+///
+/// ```
+/// use rdma_heap::Access;
+///
+/// # let nic = rdma_heap::attach(rdma_heap::testing::TestDevice::new())?;
+/// let grant = nic.grant(b"a value".to_vec(), Access::REMOTE_READ)?;
+/// let descriptor = grant.descriptor();
+/// assert!(nic.device().check_remote(&descriptor, Access::REMOTE_READ).is_ok());
+/// assert_eq!(grant.get().unwrap(), b"a value");
+///
+/// drop(grant);
+/// assert!(nic.device().check_remote(&descriptor, Access::REMOTE_READ).is_err());
+/// # Ok::<(), rdma_heap::Error>(())
+/// ```
 #[must_use = "peers have access only while the grant lives"]
 pub struct Grant<B, D: Device = Verbs> {
     /// `None` once the key has ended or failed to. `MaybeUninit` keeps the compiler from taking a `Box` that peers
@@ -55,6 +69,7 @@ impl<D: Device<Key: RemoteKey>> Attachment<D> {
     /// let grant = nic.grant(vec![0u8; 4096], Access::REMOTE_WRITE)?;
     /// let descriptor = grant.descriptor(); // Send this to the peer, and hear that it has written.
     /// let written: Vec<u8> = grant.revoke()?;
+    /// assert_eq!(descriptor.length, written.len() as u64);
     /// # Ok::<(), rdma_heap::Error>(())
     /// ```
     ///

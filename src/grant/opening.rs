@@ -56,7 +56,8 @@ impl<D: Device> Opening<D> {
         Ok((registration.key, Self::Registration(registration)))
     }
 
-    /// Ends the key. After an error, peers may still have access. In a forked child it leaves the parent's key alone.
+    /// Ends the key. After an error, peers may still have access. In a forked child it leaves the
+    /// parent's key alone.
     pub(super) fn close(&mut self, nic: &Attachment<D>, len: usize) -> Result<(), Error> {
         let window = match std::mem::replace(self, Self::Closed) {
             Self::Closed => return Ok(()),
