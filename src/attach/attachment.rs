@@ -20,7 +20,7 @@ use crate::os::fork::NoFork;
 use crate::os::{Essential, SparseRef};
 use crate::space::GRAIN;
 
-/// A device with the heap registered on it. Made by [`attach`](crate::attach).
+/// A device with the heap registered on it. Made by [`attach`](crate::attach()).
 ///
 /// Clones share the registrations, and dropping the last one deregisters everything. In a forked
 /// child, every call on a parent's attachment fails with [`ErrorKind::Forked`].
