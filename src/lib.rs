@@ -59,6 +59,7 @@ mod error;
 mod attach;
 
 mod arena;
+
 mod cache;
 
 mod grant;

@@ -1,11 +1,14 @@
 //! The buffer of a local arena.
+//!
+//! Its length is at most its capacity, which is at most its block's size. The bytes up to its length are
+//! initialised.
 
 use std::mem::MaybeUninit;
 use std::ops::{Deref, DerefMut};
 use std::{fmt, io, slice};
 
 use super::block::Block;
-use super::{SharedBuffer, sealed, wr_id_conversions};
+use super::kind::{BufferKind, sealed, wr_id_conversions};
 use crate::error::{Error, ErrorKind};
 
 /// Bytes in an [`Arena`](super::Arena): a `Vec<u8>` whose capacity and address never change.
@@ -13,11 +16,24 @@ use crate::error::{Error, ErrorKind};
 /// It is owned and `'static`, and may be dropped on any thread. To receive into it without zeroing
 /// it first, locate its [`spare_capacity_mut`](Self::spare_capacity_mut), and call
 /// [`set_len`](Self::set_len) on completion.
+///
+/// ```
+/// # let nic = rdma_heap::attach(rdma_heap::testing::TestDevice::new())?;
+/// # let arena = rdma_heap::Arena::builder().build()?;
+/// let mut message = arena.alloc(8)?;
+/// message.extend_from_slice(b"hello")?;
+/// assert_eq!(nic.locate(&message)?.len(), 5);
+/// assert_eq!(nic.locate_mut(message.spare_capacity_mut())?.len(), 3);
+/// assert!(message.extend_from_slice(b", world").is_err()); // It never grows.
+/// # Ok::<(), rdma_heap::Error>(())
+/// ```
 pub struct Buffer {
     block: Block,
     len: usize,
     capacity: usize,
 }
+
+impl BufferKind for Buffer {}
 
 impl sealed::FromBlock for Buffer {
     #[inline]
@@ -126,6 +142,7 @@ impl Buffer {
         Ok(())
     }
 
+    /// The next `more` bytes of the spare capacity, if there are that many.
     #[inline]
     fn room(&mut self, more: usize) -> Result<&mut [MaybeUninit<u8>], Error> {
         #[cold]
@@ -137,12 +154,6 @@ impl Buffer {
         }
         let (len, capacity) = (self.len, self.capacity);
         self.spare_capacity_mut().get_mut(..more).ok_or_else(|| too_long(more, len, capacity))
-    }
-
-    /// Makes it read-only, so that it can be cloned and split with no copy. With the feature `bytes`, the result
-    /// is a `Buf`.
-    pub fn share(self) -> SharedBuffer {
-        SharedBuffer::new(self)
     }
 
     wr_id_conversions!();
@@ -209,7 +220,7 @@ unsafe impl bytes::BufMut for Buffer {
     }
 
     unsafe fn advance_mut(&mut self, count: usize) {
-        // SAFETY: the caller has written that many more.
+        // SAFETY: the bytes up to the old length were written already, and the caller has written `count` more.
         unsafe { self.set_len(self.len.saturating_add(count)) }
     }
 

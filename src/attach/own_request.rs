@@ -5,6 +5,7 @@
 //! It may have a copy of this crate other than ours, so it is also told through a symbol that it exports.
 
 use std::cell::Cell;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 thread_local! {
     static DEPTH: Cell<isize> = const { Cell::new(0) };
@@ -33,10 +34,30 @@ impl OwnRequests {
         Self(unsafe { std::mem::transmute::<*mut libc::c_void, Option<extern "C" fn(isize)>>(found) })
     }
 
-    pub(super) fn nest(self, change: isize) {
+    fn nest(self, change: isize) {
         match self.0 {
             Some(in_the_library) => in_the_library(change),
             None => nest_own_request(change),
         }
+    }
+}
+
+/// Counts this thread as inside a device's `register` until it is dropped, even if the device panics.
+///
+/// The count is relaxed: it only tells a caller with a timeout whether to leave the device to another thread.
+pub(super) struct Registering<'a>(&'a AtomicUsize, OwnRequests);
+
+impl<'a> Registering<'a> {
+    pub(super) fn begin(count: &'a AtomicUsize, own_requests: OwnRequests) -> Self {
+        count.fetch_add(1, Relaxed);
+        own_requests.nest(1);
+        Self(count, own_requests)
+    }
+}
+
+impl Drop for Registering<'_> {
+    fn drop(&mut self) {
+        self.1.nest(-1);
+        self.0.fetch_sub(1, Relaxed);
     }
 }

@@ -3,9 +3,10 @@
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 
-use super::obtain::Promise;
-use super::{RawGuard, RegistrationCache};
-use crate::Verbs;
+use super::guard::RawGuard;
+use super::handle::RegistrationCache;
+use super::obtain::KeptBy;
+use crate::device::verbs::Verbs;
 use crate::device::{Access, Device};
 use crate::error::Error;
 
@@ -24,7 +25,7 @@ unsafe impl Adoptable for memmap2::Mmap {
     type Element = u8;
 }
 
-// SAFETY: as above.
+// SAFETY: its address and length are fixed, and it unmaps only when dropped.
 unsafe impl Adoptable for memmap2::MmapMut {
     type Element = u8;
 }
@@ -34,7 +35,7 @@ unsafe impl<T: Copy + 'static> Adoptable for Vec<T> {
     type Element = T;
 }
 
-// SAFETY: as above.
+// SAFETY: its block stays put when the `Box` moves, and an allocator leaves the pages of a live block alone.
 unsafe impl<T: Copy + 'static> Adoptable for Box<[T]> {
     type Element = T;
 }
@@ -45,18 +46,18 @@ unsafe impl<T: Copy + 'static> Adoptable for std::sync::Arc<[T]> {
 }
 
 // SAFETY: its block is its own and never moves, and a slice cannot change its length.
-unsafe impl Adoptable for crate::Buffer {
+unsafe impl Adoptable for crate::arena::Buffer {
     type Element = u8;
 }
 
 // SAFETY: it keeps a `Buffer`, and its range never changes.
-unsafe impl Adoptable for crate::SharedBuffer {
+unsafe impl Adoptable for crate::arena::SharedBuffer {
     type Element = u8;
 }
 
-// SAFETY: it is a `Buffer`.
+// SAFETY: it shows all the bytes of a `Buffer` that it owns, whose block never moves.
 #[cfg(feature = "bytemuck")]
-unsafe impl<T: bytemuck::Pod> Adoptable for crate::TypedBuffer<T> {
+unsafe impl<T: bytemuck::Pod> Adoptable for crate::arena::TypedBuffer<T> {
     type Element = T;
 }
 
@@ -66,7 +67,7 @@ unsafe impl Adoptable for bytes::Bytes {
     type Element = u8;
 }
 
-// SAFETY: as above, and a slice cannot make it reallocate.
+// SAFETY: its bytes lie outside it and are kept while it lives, and a slice cannot make it reallocate.
 #[cfg(feature = "bytes")]
 unsafe impl Adoptable for bytes::BytesMut {
     type Element = u8;
@@ -85,17 +86,18 @@ pub struct Adopted<B, D: Device = Verbs> {
 impl<D: Device> RegistrationCache<D> {
     /// Takes over a buffer, and registers it for sending.
     ///
-    /// ```no_run
-    /// # fn main() -> Result<(), Box<dyn std::error::Error>> {
-    /// # let nic = rdma_heap::attach(rdma_heap::Verbs::open_default()?)?;
+    /// ```
+    /// # let nic = rdma_heap::attach(rdma_heap::testing::TestDevice::new())?;
     /// # let cache = rdma_heap::RegistrationCache::new(&nic)?;
-    /// let file = std::fs::File::open("table.bin")?;
-    /// // SAFETY: nothing changes the file.
-    /// let table = cache.adopt(unsafe { memmap2::Mmap::map(&file) }?)?;
-    /// let row = cache.register(&table[4096..8192])?; // a hit
+    /// let mapping = memmap2::MmapMut::map_anon(1 << 20)?; // Or a mapped file.
+    /// let table = cache.adopt(mapping)?;
+    /// let row = cache.register(&table[4096..8192])?;
+    /// assert_eq!((cache.stats().hits, cache.stats().misses), (1, 0));
+    ///
     /// drop(row);
     /// let mapping = table.give_back();
-    /// # Ok(()) }
+    /// assert_eq!(cache.stats().entries, 0);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     ///
     /// # Errors
@@ -106,6 +108,16 @@ impl<D: Device> RegistrationCache<D> {
 
     /// Takes over a buffer, and registers it for sending and receiving.
     ///
+    /// ```
+    /// # let nic = rdma_heap::attach(rdma_heap::testing::TestDevice::new())?;
+    /// # let cache = rdma_heap::RegistrationCache::new(&nic)?;
+    /// let mut ring = cache.adopt_mut(memmap2::MmapMut::map_anon(1 << 20)?)?;
+    /// let mut held = cache.register_mut(&mut ring[..4096])?;
+    /// assert!(nic.device().check_sink(&held.sink()).is_ok());
+    /// assert_eq!(cache.stats().hits, 1);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
     /// # Errors
     /// As for [`register`](Self::register). The error has the buffer.
     pub fn adopt_mut<B: Adoptable + DerefMut>(&self, buffer: B) -> Result<Adopted<B, D>, AdoptError<B>> {
@@ -115,7 +127,7 @@ impl<D: Device> RegistrationCache<D> {
     fn take_over<B: Adoptable>(&self, buffer: B, access: Access) -> Result<Adopted<B, D>, AdoptError<B>> {
         let (address, len) = (buffer.as_ptr().expose_provenance(), size_of_val(&*buffer));
         // SAFETY: the rights are local, and the buffer keeps its pages for as long as the guard lives.
-        match unsafe { self.0.find_or_make(address..address + len, access, Promise::Ownership) } {
+        match unsafe { self.0.find_or_make(address..address + len, access, KeptBy::Ownership) } {
             Ok(found) => Ok(Adopted { guard: self.guard(address, len, found).into_owned(), buffer }),
             Err(error) => Err(AdoptError { error, buffer }),
         }
@@ -153,6 +165,16 @@ impl<B, D: Device> fmt::Debug for Adopted<B, D> {
 }
 
 /// Why a buffer was not taken over, and the buffer. `?` turns it into an [`Error`].
+///
+/// ```
+/// # let nic = rdma_heap::attach(rdma_heap::testing::TestDevice::new())?;
+/// # let cache = rdma_heap::RegistrationCache::new(&nic)?;
+/// nic.device().fail_registrations(1, libc::EIO);
+/// let refused = cache.adopt(memmap2::MmapMut::map_anon(4096)?).unwrap_err();
+/// assert_eq!(refused.error.raw_os_error(), Some(libc::EIO));
+/// assert_eq!(refused.buffer.len(), 4096);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[non_exhaustive]
 pub struct AdoptError<B> {
     /// The cause.

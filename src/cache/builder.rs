@@ -2,9 +2,12 @@
 
 use std::sync::Arc;
 
-use super::entries::{Caps, Entries};
+use super::entries::Entries;
+use super::handle::RegistrationCache;
 use super::monitor::Monitor;
-use super::{RegistrationCache, Shared, Unwatchable};
+use super::obtain::Shared;
+use super::stats::Unwatchable;
+use super::table::Caps;
 use crate::attach::Attachment;
 use crate::device::Device;
 use crate::error::Error;
@@ -16,6 +19,13 @@ use crate::size::GIB;
 ///
 /// The caps bound the entries that outlive their guards. They never make a call fail: with no room, a
 /// registration simply goes with its guard. Adopted buffers do not count.
+///
+/// ```
+/// # let nic = rdma_heap::attach(rdma_heap::testing::TestDevice::new())?;
+/// let cache = rdma_heap::RegistrationCache::builder().max_entries(100).max_bytes(1 << 20).build(&nic)?;
+/// assert_eq!((cache.stats().max_entries, cache.stats().max_bytes), (100, 1 << 20));
+/// # Ok::<(), rdma_heap::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct CacheBuilder {
@@ -25,8 +35,25 @@ pub struct CacheBuilder {
     keep_remote: bool,
 }
 
+impl RegistrationCache {
+    /// For caps other than the defaults. It builds a cache for any device.
+    pub fn builder() -> CacheBuilder {
+        CacheBuilder::new()
+    }
+}
+
+impl<D: Device> RegistrationCache<D> {
+    /// A cache with the default settings. See [`CacheBuilder::build`].
+    ///
+    /// # Errors
+    /// [`Forked`](crate::ErrorKind::Forked), if the attachment is a parent process's.
+    pub fn new(nic: &Attachment<D>) -> Result<Self, Error> {
+        CacheBuilder::new().build(nic)
+    }
+}
+
 impl CacheBuilder {
-    pub(super) fn new() -> Self {
+    fn new() -> Self {
         Self { max_entries: None, max_bytes: None, watch: true, keep_remote: false }
     }
 
