@@ -36,7 +36,7 @@ use crate::{start, upkeep, watch};
 /// If that cannot be registered, most often for [`Memlock`](ErrorKind::Memlock). Nothing stays
 /// registered then, and allocation goes on.
 pub fn attach<D: Device>(device: D) -> Result<Attachment<D>, Error> {
-    // SAFETY: the access is local.
+    // SAFETY: only remote rights put a condition on the caller, and these are local.
     unsafe { attach_exposed(device, Access::LOCAL_WRITE) }
 }
 
@@ -65,21 +65,22 @@ pub fn attach<D: Device>(device: D) -> Result<Attachment<D>, Error> {
 /// Only if the kernel gives no memory for the heap's tables. A device's refusal comes at the first use.
 pub fn attach_lazily<D: Device>(device: D) -> Result<Attachment<D>, Error> {
     let terms = Terms { access: Access::LOCAL_WRITE, lazy: true, for_library: false };
-    // SAFETY: the access is local.
+    // SAFETY: only remote rights put a condition on the caller, and these are local.
     unsafe { Attachment::new(start::heap_with_upkeep()?, device, terms) }
 }
 
 /// Like [`attach`], but gives peers `access` to the whole heap: every `Vec` and every local arena.
 ///
 /// # Errors
-/// As for `attach`.
+/// If the first region or an arena cannot be registered, most often for [`Memlock`](ErrorKind::Memlock).
 ///
 /// # Safety
 /// One rkey reaches a whole registration, with the program's every secret and pointer in it. Peers must
 /// read and write only memory that the program has set aside for that, while it is set aside.
 pub unsafe fn attach_exposed<D: Device>(device: D, access: Access) -> Result<Attachment<D>, Error> {
     let terms = Terms { access: access | Access::LOCAL_WRITE, lazy: false, for_library: false };
-    // SAFETY: the caller's promise.
+    // SAFETY: peers get `access` to whole registrations, and the caller answers for their touching only what is
+    // set aside.
     unsafe { Attachment::new(start::heap_with_upkeep()?, device, terms) }
 }
 
@@ -107,7 +108,7 @@ pub fn stats() -> Stats {
 /// Like [`stats`], after asking the kernel how much of the heap is on huge pages. That reads
 /// `/proc/self/smaps`, which takes milliseconds in a large process.
 pub fn measure_stats() -> Stats {
-    stats::snapshot(Global::get().inspect(|global| stats::measure(global)))
+    stats::measured_snapshot(Global::get())
 }
 
 /// Writes a heap profile of what is live now, which `rdma-heap profile` and `pprof` read. The program must have
@@ -189,7 +190,7 @@ pub fn settings() -> Result<Settings, Error> {
 pub fn check_settings() -> Result<(), Error> {
     start::heap()?.first_region()?;
     let problems: Vec<_> =
-        notice::kept().filter(|notice| notice.0 == Topic::Setting).map(|notice| notice.1).collect();
+        notice::kept().filter(|(topic, _)| *topic == Topic::Setting).map(|(_, line)| line).collect();
     if problems.is_empty() { Ok(()) } else { Err(Error::new(ErrorKind::InvalidInput, problems.join("\n"))) }
 }
 

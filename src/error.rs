@@ -1,4 +1,7 @@
 //! The crate's one error type.
+//!
+//! The errors that mean a lack of memory keep their figures, and are put into words only when printed. So
+//! making one allocates nothing.
 
 use std::sync::Arc;
 use std::{fmt, io};
@@ -33,6 +36,7 @@ pub(crate) struct Fullness {
     pub(crate) in_use: usize,
     /// In slabs and large blocks.
     pub(crate) taken: usize,
+    /// Taken from the heap, in use or not.
     pub(crate) held: usize,
     pub(crate) limit: usize,
 }
@@ -98,6 +102,7 @@ impl Error {
         Self { kind, errno: None, message: Message::Fixed(message) }
     }
 
+    /// For a range that is not all in the heap. `begins_inside` means that only its end is out of place.
     pub(crate) fn not_in_heap(address: usize, len: usize, begins_inside: bool) -> Self {
         Self {
             kind: ErrorKind::NotInHeap,

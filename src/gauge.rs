@@ -1,4 +1,6 @@
 //! A count that remembers its peak.
+//!
+//! Relaxed throughout: it is a statistic, and guards no other data.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -14,7 +16,8 @@ impl Gauge {
     }
 
     pub(crate) fn add(&self, amount: usize) {
-        self.note(self.now.fetch_add(amount, Relaxed).wrapping_add(amount));
+        let before = self.now.fetch_add(amount, Relaxed);
+        self.raise_peak(before.wrapping_add(amount));
     }
 
     pub(crate) fn sub(&self, amount: usize) {
@@ -23,10 +26,10 @@ impl Gauge {
 
     pub(crate) fn set(&self, value: usize) {
         self.now.store(value, Relaxed);
-        self.note(value);
+        self.raise_peak(value);
     }
 
-    fn note(&self, value: usize) {
+    fn raise_peak(&self, value: usize) {
         if value > self.peak.load(Relaxed) {
             self.peak.fetch_max(value, Relaxed);
         }

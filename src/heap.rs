@@ -1,4 +1,7 @@
 //! `RdmaHeap`: the global pool as a `GlobalAlloc`.
+//!
+//! What is inlined into the program is only the use of the thread's cache. All else is a call, and nothing
+//! unwinds.
 
 use std::alloc::{GlobalAlloc, Layout};
 use std::ptr::{self, NonNull};
@@ -39,25 +42,30 @@ impl RdmaHeap {
         Self { settings }
     }
 
+    /// Allocates what the thread's cache could not, and starts the heap if need be. Null if there is no memory.
+    ///
     /// `extern "C"` tells the compiler that this does not unwind, so that it can be a tail call.
     #[cold]
     #[inline(never)]
     #[unsafe(link_section = "rdma_heap_calls")]
     extern "C" fn alloc_slow(size: usize, align: usize, zeroed: bool, heap: &Self) -> *mut u8 {
-        // SAFETY: the two came from a layout.
+        // SAFETY: every caller passes the size and the alignment of one valid layout.
         let layout = unsafe { Layout::from_size_align_unchecked(size, align) };
-        let global = start::with(&heap.settings)
-            .inspect_err(|failure| notice::once!(Other, "there is no heap: {failure}"));
-        global
-            .ok()
-            .and_then(|global| global.alloc_or_report(layout, zeroed))
-            .map_or(ptr::null_mut(), NonNull::as_ptr)
+        match start::with(&heap.settings) {
+            Ok(global) => global.alloc_or_report(layout, zeroed).map_or(ptr::null_mut(), NonNull::as_ptr),
+            Err(failure) => {
+                notice::once!(Other, "there is no heap: {failure}");
+                ptr::null_mut()
+            }
+        }
     }
 
-    /// Where a block that is to be large should be: where it is, if it can be resized there.
+    /// Finds the place for a block whose new size is large: `block` itself if it can be resized there, and
+    /// otherwise a new block, to which the caller moves the contents.
     ///
     /// # Safety
-    /// As for `realloc`.
+    /// `block` is a live block of this heap with the layout `old`. The caller has no use for its bytes past the
+    /// new size.
     #[inline(never)]
     #[unsafe(link_section = "rdma_heap_calls")]
     unsafe fn place_large(&self, block: *mut u8, old: Layout, new: Layout) -> *mut u8 {
@@ -87,7 +95,8 @@ unsafe impl GlobalAlloc for RdmaHeap {
 
     #[inline(always)]
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise.
+        // SAFETY: `GlobalAlloc` requires that the block came from this heap with this layout, and is not used
+        // again.
         unsafe { global::free(block, layout) }
     }
 
@@ -105,13 +114,14 @@ unsafe impl GlobalAlloc for RdmaHeap {
 
     #[inline]
     unsafe fn realloc(&self, block: *mut u8, old: Layout, size: usize) -> *mut u8 {
-        // SAFETY: the caller promises that this is a layout, and its size not zero.
+        // SAFETY: `GlobalAlloc` requires that `size`, rounded up to this alignment, does not overflow.
         let new = unsafe { Layout::from_size_align_unchecked(size, old.align()) };
         let moved = match (Class::of(old.size(), old.align()), Class::of(size, old.align())) {
             (from, to @ Some(_)) if from == to => block,
-            // SAFETY: as above.
+            // SAFETY: `GlobalAlloc` requires that `size` is not zero.
             (_, Some(_)) => unsafe { self.alloc(new) },
-            // SAFETY: the caller's promise.
+            // SAFETY: `GlobalAlloc` requires that the block is live with the layout `old`, and lets its end be
+            // cut off.
             (_, None) => unsafe { self.place_large(block, old, new) },
         };
         if !moved.is_null() && moved != block {

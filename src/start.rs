@@ -1,4 +1,6 @@
 //! Bringing the heap up, from whichever entry point is called first.
+//!
+//! The hooks for exit are installed once, by the first call that finds the heap started.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -8,7 +10,8 @@ use crate::settings::{Report, Settings};
 use crate::space::Failure;
 use crate::{attach, stats, upkeep, watch};
 
-/// For the allocator. Does not allocate.
+/// The heap, which is started with `settings` if this is its first use. It does not allocate, so the allocator
+/// may call it.
 #[inline]
 pub(crate) fn with(settings: &Settings) -> Result<&'static Global, Failure> {
     Global::get().map_or_else(|| first_use(settings), Ok)
@@ -19,6 +22,7 @@ fn first_use(settings: &Settings) -> Result<&'static Global, Failure> {
     static DONE: AtomicBool = AtomicBool::new(false);
     attach::watch_forks();
     let global = Global::start(settings)?;
+    // Relaxed: the flag only picks one thread, and nobody waits for its work.
     // No lock is held here: the loader's lock is taken inside, and its holder may be allocating.
     if !DONE.swap(true, Relaxed) {
         thread::stay_loaded();
@@ -30,7 +34,7 @@ fn first_use(settings: &Settings) -> Result<&'static Global, Failure> {
     Ok(global)
 }
 
-/// For callers that do not know the program's settings.
+/// The heap, for callers that do not know the program's settings.
 #[inline]
 pub(crate) fn heap() -> Result<&'static Global, Failure> {
     if Global::get().is_none() {
@@ -40,7 +44,8 @@ pub(crate) fn heap() -> Result<&'static Global, Failure> {
     with(&Settings::new())
 }
 
-/// For callers that will leave registered or arena memory to be released later.
+/// The heap, with its upkeep thread started, for callers that leave registered or arena memory to be released
+/// later.
 pub(crate) fn heap_with_upkeep() -> Result<&'static Global, Failure> {
     let global = heap()?;
     upkeep::start();

@@ -20,10 +20,12 @@ const SWEEP_INTERVAL_MS: u64 = 1000;
 pub(crate) fn start() {
     let Some(global) = Global::get().filter(|global| global.settings.upkeep) else { return };
     UPKEEP.set_starter(start);
-    if !UPKEEP.set_heard(true)
-        && let Err(error) = thread::spawn("rdma-heap", move || run(global))
-    {
-        UPKEEP.set_heard(false);
+    let was_running = UPKEEP.set_running(true);
+    if was_running {
+        return;
+    }
+    if let Err(error) = thread::spawn("rdma-heap", move || run(global)) {
+        UPKEEP.set_running(false);
         notice::once!(
             Other,
             "the upkeep thread did not start ({error}), so registered memory goes back only on `trim`. Check `ulimit -u`."
@@ -31,14 +33,23 @@ pub(crate) fn start() {
     }
 }
 
+/// The thread: it sleeps until the flag is raised, and then makes rounds until one finds nothing left to wait for.
 fn run(global: &'static Global) {
     let mut last_sweep = 0;
     loop {
         UPKEEP.wait();
-        // A device that panics has printed why, and costs the one registration that it was ending.
-        while UPKEEP.pause(ROUND, || _ = catch_unwind(AssertUnwindSafe(|| trim(global))))
-            || catch_unwind(AssertUnwindSafe(|| round(global, &mut last_sweep))).unwrap_or(true)
-        {}
+        loop {
+            // A device that panics has printed why, and costs the one registration that it was ending.
+            let has_trimmed = UPKEEP.pause(ROUND, || _ = catch_unwind(AssertUnwindSafe(|| trim(global))));
+            if has_trimmed {
+                continue;
+            }
+            let outcome = catch_unwind(AssertUnwindSafe(|| round(global, &mut last_sweep)));
+            let is_more_to_come = outcome.unwrap_or(true);
+            if !is_more_to_come {
+                break;
+            }
+        }
     }
 }
 
@@ -55,7 +66,10 @@ fn round(global: &'static Global, last_sweep: &mut u64) -> bool {
     global.settle();
 
     is_more_to_come |= attach::withdraw(Cause::Age);
-    for zone in global.tables.zones.all().filter(|zone| zone.take_call_for_upkeep()) {
+    for zone in global.tables.zones.all() {
+        if !zone.take_call_for_upkeep() {
+            continue;
+        }
         // The call may have come after its registrations were looked at.
         is_more_to_come = true;
         if zone.release(Urgency::Stale) {
@@ -74,5 +88,7 @@ pub(crate) fn trim(global: &'static Global) {
     arena::empty_all_caches();
     global.sweep();
     attach::withdraw(Cause::Trim);
-    global.tables.zones.all().for_each(|zone| _ = zone.release(Urgency::All));
+    for zone in global.tables.zones.all() {
+        zone.release(Urgency::All);
+    }
 }

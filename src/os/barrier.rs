@@ -18,6 +18,7 @@ pub(crate) fn prepare() {
     _ = membarrier(libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED);
 }
 
+/// The cheap half. It only keeps the compiler from moving the load before the store.
 #[inline(always)]
 pub(crate) fn light() {
     compiler_fence(SeqCst);

@@ -35,6 +35,7 @@ impl<T: Zeroable> Column<T> {
         Ok(self.get_mut(old..).unwrap_or_default())
     }
 
+    /// Maps the first `bytes`, or grows the mapping to that, moving it if need be.
     fn map(&mut self, bytes: usize) -> Result<(), Errno> {
         let address = if self.mapped == 0 {
             let (rights, flags) =
@@ -59,7 +60,7 @@ impl<T> Deref for Column<T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
-        // SAFETY: this many entries are mapped, and began as valid zeros.
+        // SAFETY: `len` entries are mapped, and each began as zeros, which `Zeroable` makes a valid value.
         unsafe { NonNull::slice_from_raw_parts(self.start, self.len).as_ref() }
     }
 }

@@ -7,6 +7,7 @@ use std::fmt;
 pub(crate) struct Errno(pub(crate) i32);
 
 impl Errno {
+    /// This thread's `errno`.
     pub(crate) fn last() -> Self {
         Self(std::io::Error::last_os_error().raw_os_error().unwrap_or(0))
     }
@@ -20,7 +21,7 @@ impl Errno {
 impl fmt::Display for Errno {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut text = [0u8; 96];
-        // SAFETY: the buffer is as long as we say.
+        // SAFETY: `strerror_r` writes at most `text.len()` bytes.
         unsafe { libc::strerror_r(self.0, text.as_mut_ptr().cast(), text.len()) };
         let text = CStr::from_bytes_until_nul(&text).ok().and_then(|text| text.to_str().ok());
         write!(f, "{}, errno {}", text.unwrap_or("error"), self.0)

@@ -19,6 +19,7 @@ impl Essential {
         Self(PhantomData)
     }
 
+    /// Whether this thread may pass the limit now.
     pub(crate) fn is_active() -> bool {
         DEPTH.get() != 0
     }

@@ -9,8 +9,11 @@ use std::os::fd::FromRawFd;
 pub(crate) fn find_line<T>(path: &CStr, mut each: impl FnMut(&str) -> Option<T>) -> Option<T> {
     // SAFETY: the path is terminated.
     let descriptor = unsafe { libc::open(path.as_ptr(), libc::O_RDONLY | libc::O_CLOEXEC) };
-    // SAFETY: just opened, and ours alone.
-    let mut file = (descriptor >= 0).then(|| unsafe { File::from_raw_fd(descriptor) })?;
+    if descriptor < 0 {
+        return None;
+    }
+    // SAFETY: the descriptor has just been opened, so nothing else owns it.
+    let mut file = unsafe { File::from_raw_fd(descriptor) };
     let (mut chunk, mut line, mut len) = ([0u8; 1024], [0u8; 256], 0);
     loop {
         let read = match file.read(&mut chunk) {
@@ -20,7 +23,8 @@ pub(crate) fn find_line<T>(path: &CStr, mut each: impl FnMut(&str) -> Option<T>)
         };
         for &byte in chunk.iter().take(read) {
             if byte == b'\n' {
-                let text = line.get(..std::mem::take(&mut len))?.utf8_chunks().next();
+                let text = line.get(..len)?.utf8_chunks().next();
+                len = 0;
                 if let Some(found) = each(text.map_or("", |text| text.valid())) {
                     return Some(found);
                 }
@@ -32,7 +36,7 @@ pub(crate) fn find_line<T>(path: &CStr, mut each: impl FnMut(&str) -> Option<T>)
     }
 }
 
-/// A file that holds one number.
+/// Reads a file that holds one number.
 pub(crate) fn number(path: &CStr) -> Option<usize> {
     find_line(path, |line| line.trim().parse().ok())
 }

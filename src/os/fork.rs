@@ -15,7 +15,7 @@ use lock_api::Mutex;
 use super::lock::{Forkable, IS_FORKING};
 use super::{Lock, back_off};
 
-/// Who has locks to take, in the order of taking.
+/// The layers that have locks to take before a fork, in the order in which they take them.
 #[derive(Clone, Copy)]
 pub(crate) enum Layer {
     Cache,
@@ -55,8 +55,9 @@ impl Phase {
 
     /// Like [`hold`](Self::hold), and calls `inside` with the lock held, both times.
     pub(crate) fn hold_and<R: Forkable, T>(self, lock: &Mutex<R, T>, inside: impl FnOnce(&mut T)) {
-        // SAFETY: the raw lock is used only for its flag.
+        // SAFETY: `raw` is unsafe because it could unlock under a guard. Only the flag is used here.
         let held_for_fork = unsafe { lock.raw() }.held_for_fork();
+        // Relaxed: the flag changes only while the lock is held, and the lock orders it.
         if self.is_before() {
             let mut guard = lock.lock();
             inside(&mut guard);
@@ -78,6 +79,7 @@ pub(crate) fn is_under_way() -> bool {
 type Handlers = [Option<fn(Phase)>; Layer::Global as usize + 1];
 
 static HANDLERS: Lock<Handlers> = Lock::new([None; _]);
+/// Goes up in each forked child. Relaxed: it is written only while the child has a single thread.
 static GENERATION: AtomicU32 = AtomicU32::new(0);
 
 /// Has `handler` called around every fork from now on. Call it with no lock held.
@@ -110,10 +112,10 @@ impl Process {
     }
 }
 
-/// The threads that hold a [`NoFork`], and `FORKING`.
+/// Counts the threads that hold a [`NoFork`]. Its top bit is `FORKING`.
 static GUARDS: AtomicUsize = AtomicUsize::new(0);
 const FORKING: usize = 1 << (usize::BITS - 1);
-/// The process that last began to fork.
+/// The id of the process that last began to fork. Relaxed: only the forking thread, or its copy, reads it.
 static PARENT: AtomicU32 = AtomicU32::new(0);
 
 thread_local! {
@@ -134,8 +136,11 @@ impl NoFork {
             // A child's handler that runs before ours must not take its parent's devices for its own.
             in_child();
         }
-        if DEPTH.replace(DEPTH.get() + 1) == 0 {
+        let depth = DEPTH.get();
+        DEPTH.set(depth + 1);
+        if depth == 0 {
             if is_under_way() {
+                // Relaxed: this is the forking thread, which waits for nobody.
                 GUARDS.fetch_add(1, Relaxed);
             } else {
                 when_not_forking(|guards| guards + 1);
@@ -147,15 +152,19 @@ impl NoFork {
 
 impl Drop for NoFork {
     fn drop(&mut self) {
-        if DEPTH.replace(DEPTH.get() - 1) == 1 {
+        let depth = DEPTH.get() - 1;
+        DEPTH.set(depth);
+        if depth == 0 {
             // Release: the fork that waited for us copies finished work.
             GUARDS.fetch_sub(1, Release);
         }
     }
 }
 
+/// Waits until no fork is under way, and then applies `change` to [`GUARDS`].
 fn when_not_forking(change: fn(usize) -> usize) {
     let mut attempt = 0;
+    // Acquire: pairs with `in_parent`, so the last fork is seen to be over.
     while GUARDS.fetch_update(Acquire, Relaxed, |now| (now & FORKING == 0).then(|| change(now))).is_err() {
         back_off(&mut attempt);
     }
@@ -167,12 +176,17 @@ extern "C" fn before() {
     if DEPTH.get() == 0 {
         when_not_forking(|guards| guards | FORKING);
         let mut attempt = 0;
+        // Acquire: pairs with the drop of each `NoFork`.
         while GUARDS.load(Acquire) != FORKING {
             back_off(&mut attempt);
         }
     }
     let phase = Phase(Moment::Before);
-    phase.hold_and(&HANDLERS, |handlers| handlers.iter().flatten().for_each(|handler| handler(phase)));
+    phase.hold_and(&HANDLERS, |handlers| {
+        for handler in handlers.iter().flatten() {
+            handler(phase);
+        }
+    });
     PARENT.store(std::process::id(), Relaxed);
     IS_FORKING.set(true);
 }
@@ -180,21 +194,29 @@ extern "C" fn before() {
 extern "C" fn in_parent() {
     after(Phase(Moment::Parent));
     if DEPTH.get() == 0 {
+        // Release: the threads that waited see every lock released.
         GUARDS.fetch_and(!FORKING, Release);
     }
 }
 
 extern "C" fn in_child() {
+    // `NoFork::new` may have run this already.
     if !is_under_way() {
         return;
     }
     GENERATION.fetch_add(1, Relaxed);
-    super::UPKEEP.forget_listener();
+    super::UPKEEP.forget_thread();
+    // Relaxed: the child has only this thread, so no other thread's guard is left to count.
     GUARDS.store(DEPTH.get().min(1), Relaxed);
     after(Phase(Moment::Child));
 }
 
+/// Has each layer release its locks, in the reverse of the order of taking.
 fn after(phase: Phase) {
     IS_FORKING.set(false);
-    phase.hold_and(&HANDLERS, |handlers| handlers.iter().flatten().rev().for_each(|handler| handler(phase)));
+    phase.hold_and(&HANDLERS, |handlers| {
+        for handler in handlers.iter().flatten().rev() {
+            handler(phase);
+        }
+    });
 }

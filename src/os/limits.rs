@@ -30,7 +30,7 @@ pub(crate) fn file_size() -> usize {
     limit(libc::RLIMIT_FSIZE as i32).soft
 }
 
-/// `CAP_IPC_LOCK` lifts the limit, but only when held in the first user namespace.
+/// Whether this process has `CAP_IPC_LOCK` in the first user namespace, which alone lifts the memlock limit.
 fn may_lock_any_amount() -> bool {
     const VERSION_3: u32 = 0x2008_0522;
     const CAP_IPC_LOCK: u32 = 14;
@@ -49,6 +49,7 @@ pub(crate) fn pinned() -> Option<usize> {
     file::find_line(c"/proc/self/status", |line| file::kilobytes(line, "VmPin:"))
 }
 
+/// The machine's memory, in bytes.
 pub(crate) fn ram() -> usize {
     let mut info = MaybeUninit::<libc::sysinfo>::zeroed();
     // SAFETY: writes one `sysinfo`, which is integers, and so is valid even if left zero.

@@ -36,7 +36,7 @@ impl<T> List<T> {
         Ok(())
     }
 
-    /// Call [`make_room`](Self::make_room) first.
+    /// Adds an item at the end. Call [`make_room`](Self::make_room) first.
     pub(crate) fn push(&mut self, item: T) {
         assert!(self.len < self.capacity);
         // SAFETY: the place is within the capacity, and holds no item.
@@ -44,7 +44,7 @@ impl<T> List<T> {
         self.len += 1;
     }
 
-    /// Keeps the others in order.
+    /// Takes an item out, and keeps the others in order.
     pub(crate) fn remove(&mut self, index: usize) -> T {
         self[index..].rotate_left(1);
         self.len -= 1;

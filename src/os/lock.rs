@@ -22,9 +22,9 @@ pub(crate) type Guard<'a, T> = lock_api::MutexGuard<'a, Sleeping, T>;
 /// A lock for short, seldom contended work. Unlocking is a plain store.
 pub(crate) type SpinLock<T> = lock_api::Mutex<Spinning, T>;
 
-// SAFETY: a mutex is its raw lock and its value, and both raw locks are unlocked at zero.
+// SAFETY: a mutex is its raw lock and its value, and a `Sleeping` of zeros is `UNLOCKED`.
 unsafe impl<T: Zeroable> Zeroable for Lock<T> {}
-// SAFETY: as above.
+// SAFETY: a mutex is its raw lock and its value, and a `Spinning` of zeros is unlocked.
 unsafe impl<T: Zeroable> Zeroable for SpinLock<T> {}
 
 const SPINS: u32 = 64;
@@ -36,9 +36,11 @@ thread_local! {
 
 /// A lock that can be held across `fork`.
 pub(crate) trait Forkable: RawMutex {
-    /// Only the lock's holder writes it.
+    /// Set while the forking thread holds the lock. Relaxed will do: only the holder writes it, and it is acted on
+    /// only by the holder or the forking thread.
     fn held_for_fork(&self) -> &AtomicBool;
 
+    /// Whether this thread holds the lock for a fork, and so must not wait for it.
     fn lets_this_thread_through(&self) -> bool {
         self.held_for_fork().load(Relaxed) && IS_FORKING.get()
     }
@@ -83,6 +85,7 @@ impl Sleeping {
             return;
         }
         for _ in 0..SPINS {
+            // Relaxed: the load is only a hint, and `try_lock` acquires.
             if self.state.load(Relaxed) == UNLOCKED && self.try_lock() {
                 return;
             }
@@ -132,6 +135,7 @@ impl Spinning {
             return;
         }
         let mut attempt = 0;
+        // Relaxed: the load is only a hint, and `try_lock` acquires.
         while self.state.load(Relaxed) || !self.try_lock() {
             back_off(&mut attempt);
         }

@@ -10,7 +10,7 @@ pub(crate) struct Mapped<T>(NonNull<T>);
 
 // SAFETY: it owns its value as a `Box` does.
 unsafe impl<T: Send> Send for Mapped<T> {}
-// SAFETY: as above.
+// SAFETY: a shared `Mapped` gives only a shared reference to its value.
 unsafe impl<T: Sync> Sync for Mapped<T> {}
 
 impl<T> Mapped<T> {

@@ -49,7 +49,7 @@ impl Mapping {
     }
 }
 
-/// `None` if nothing is there, or `/proc` cannot be read.
+/// The mapping that holds `address`. `None` if nothing is there, or `/proc` cannot be read.
 pub(crate) fn at(address: usize) -> Option<Mapping> {
     at_or_above(address).filter(|mapping| mapping.range.start <= address)
 }
@@ -67,6 +67,7 @@ pub(crate) fn for_each(mut each: impl FnMut(Mapping)) {
     });
 }
 
+/// Asks the kernel for [`at_or_above`] with one `ioctl`. That fails before Linux 6.11.
 fn query(address: usize) -> Result<Mapping, Errno> {
     const COVERING_OR_NEXT: u64 = 0x10;
     let maps = File::open("/proc/self/maps").map_err(|_| Errno::last())?;
@@ -94,6 +95,7 @@ fn query(address: usize) -> Result<Mapping, Errno> {
     })
 }
 
+/// Finds [`at_or_above`] by reading every line before it.
 fn scan(address: usize) -> Option<Mapping> {
     file::find_line(c"/proc/self/maps", |line| parse(line).filter(|mapping| mapping.range.end > address))
 }

@@ -34,6 +34,8 @@ pub(crate) fn create(name: &str, len: usize, hugetlb: Option<usize>) -> Result<O
     Ok(file)
 }
 
+/// Takes ownership of the result of a call that opens a file.
+///
 /// # Safety
 /// `descriptor` has just been returned by a call that opens one, or that failed and set `errno`.
 unsafe fn adopt(descriptor: RawFd) -> Result<OwnedFd, Errno> {
@@ -42,12 +44,14 @@ unsafe fn adopt(descriptor: RawFd) -> Result<OwnedFd, Errno> {
     Ok(unsafe { OwnedFd::from_raw_fd(descriptor) })
 }
 
+/// A new descriptor of the same file, through which it cannot be written.
 pub(crate) fn reopen_read_only(file: BorrowedFd<'_>) -> Result<OwnedFd, Errno> {
     let path = Line::new(format_args!("/proc/thread-self/fd/{}", file.as_raw_fd()));
     // SAFETY: the path is terminated, and the result is a new descriptor or -1.
     unsafe { adopt(libc::open(path.as_c_str().as_ptr(), libc::O_RDONLY | libc::O_CLOEXEC)) }
 }
 
+/// Whether the file is sealed against shrinking, so that a mapping of it never raises `SIGBUS` for that.
 pub(crate) fn cannot_shrink(file: BorrowedFd<'_>) -> bool {
     // SAFETY: takes no pointer.
     let seals = unsafe { libc::fcntl(file.as_raw_fd(), libc::F_GET_SEALS) };
@@ -105,7 +109,7 @@ pub(crate) unsafe fn punch_mapped(range: Range<usize>) -> Result<(), Errno> {
             // SAFETY: unlocking changes no byte.
             Errno::check(unsafe { libc::munlock(start, range.len()) })?;
             let removed = remove();
-            // SAFETY: nor does locking.
+            // SAFETY: locking changes no byte.
             unsafe { libc::mlock2(start, range.len(), libc::MLOCK_ONFAULT) };
             removed
         }

@@ -48,6 +48,8 @@ pub(crate) fn map_for_ever<T>(count: usize) -> Result<&'static mut [MaybeUninit<
     Ok(unsafe { NonNull::slice_from_raw_parts(map_for(count)?, count).as_mut() })
 }
 
+/// Undoes [`map_for`].
+///
 /// # Safety
 /// [`map_for`] gave this room for `count` values, or `count` is zero. Nothing uses it again.
 pub(super) unsafe fn unmap_for<T>(room: NonNull<T>, count: usize) {
@@ -56,6 +58,8 @@ pub(super) unsafe fn unmap_for<T>(room: NonNull<T>, count: usize) {
     _ = unsafe { unmap(start..start + count * size_of::<T>()) };
 }
 
+/// Gives addresses back to the kernel. An empty range is ignored.
+///
 /// # Safety
 /// The range is the caller's, and nothing uses it again.
 pub(crate) unsafe fn unmap(range: Range<usize>) -> Result<(), Errno> {
@@ -88,7 +92,7 @@ pub(crate) fn reserve_by_hint(range: Range<usize>) -> Result<(), Errno> {
     map_exactly(range, PROT_NONE, 0)
 }
 
-/// This is where the kernel applies its overcommit policy.
+/// Allows reading and writing of reserved addresses. This is where the kernel applies its overcommit policy.
 pub(crate) fn make_writable(range: Range<usize>) -> Result<(), Errno> {
     // SAFETY: granting access changes no byte.
     Errno::check(unsafe { libc::mprotect(void(range.start), range.len(), PROT_READ | PROT_WRITE) })
@@ -132,22 +136,17 @@ pub(crate) enum Advice {
     KeepInChild = libc::MADV_DOFORK,
 }
 
+/// `madvise`.
 pub(crate) fn advise(range: Range<usize>, advice: Advice) -> Result<(), Errno> {
     if matches!(advice, Advice::KeepInChild) {
         // This is given with the heap's locks held, so it must not reach a hook, which may allocate.
-        // SAFETY: it changes no byte.
+        // SAFETY: `MADV_DOFORK` changes no byte.
         return Errno::check(unsafe {
             libc::syscall(libc::SYS_madvise, range.start, range.len(), advice as i32)
         });
     }
     // SAFETY: no `Advice` changes a byte.
     Errno::check(unsafe { libc::madvise(void(range.start), range.len(), advice as i32) })
-}
-
-/// [`Advice::KeepInChild`] for a caller that holds locks. It goes round libc, where a hook might allocate.
-pub(crate) fn keep_in_child_unhooked(range: Range<usize>) {
-    // SAFETY: the advice changes no byte.
-    unsafe { libc::syscall(libc::SYS_madvise, range.start, range.len(), libc::MADV_DOFORK) };
 }
 
 /// Faults the range in for writing. Where a touch would raise `SIGBUS`, this returns an error.

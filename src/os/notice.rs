@@ -50,10 +50,13 @@ pub(crate) enum Topic {
 }
 
 static KEPT: [OnceLock<(Topic, Line)>; 32] = [const { OnceLock::new() }; _];
+/// Relaxed: it only deals out places in `KEPT`, whose cells publish their own contents.
 static POSTED: AtomicUsize = AtomicUsize::new(0);
-/// Raised by a program that shows the kept notices itself.
+/// Set by a program that shows the kept notices itself, to keep them off standard error. Relaxed: it guards no
+/// data.
 pub(crate) static HUSHED: AtomicBool = AtomicBool::new(false);
 
+/// Prints a line on standard error, and keeps it if there is room.
 #[cold]
 pub(crate) fn post(topic: Topic, text: fmt::Arguments<'_>) {
     let line = Line::new(text);
@@ -77,6 +80,7 @@ pub(crate) fn corrupt(what: &str) -> ! {
     std::process::abort()
 }
 
+/// The first notices that were posted, oldest first.
 pub(crate) fn kept() -> impl Iterator<Item = (Topic, &'static str)> {
     KEPT.iter().filter_map(OnceLock::get).map(|(topic, line)| (*topic, line.as_str()))
 }

@@ -9,14 +9,15 @@ use super::notice::Line;
 pub(crate) struct Binding([u64; 128]);
 
 impl Binding {
-    /// The calling thread's.
+    /// The CPUs that the calling thread may run on.
     pub(crate) fn current() -> Self {
         let mut mask = [0u64; 128];
-        // SAFETY: the mask is as long as we say.
+        // SAFETY: the kernel writes at most `size_of_val(&mask)` bytes.
         unsafe { libc::sched_getaffinity(0, size_of_val(&mask), mask.as_mut_ptr().cast()) };
         Self(mask)
     }
 
+    /// How many CPUs there are in it.
     pub(crate) fn cpus(&self) -> usize {
         self.0.iter().map(|word| word.count_ones() as usize).sum()
     }
@@ -34,9 +35,8 @@ impl Binding {
         // SAFETY: the kernel writes one integer, and ignores the null pointers.
         unsafe { libc::syscall(libc::SYS_getcpu, ptr::null::<u32>(), &raw mut node, ptr::null::<u8>()) };
         let path = Line::new(format_args!("/sys/devices/system/node/node{node}/cpulist"));
-        file::find_line(path.as_c_str(), |list| self.cpus_in(list))
-            .filter(|&cpus| cpus == self.cpus())
-            .map(|_| node)
+        let on_node = file::find_line(path.as_c_str(), |list| self.cpus_in(list))?;
+        (on_node == self.cpus()).then_some(node)
     }
 
     /// How many of these CPUs are in a list such as `0-7,64-71`.

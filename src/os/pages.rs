@@ -6,6 +6,7 @@ use std::ops::Range;
 use super::file;
 use super::notice::Line;
 
+/// The size of the kernel's ordinary pages.
 pub(crate) fn base_size() -> usize {
     // SAFETY: takes no pointer.
     unsafe { libc::getauxval(libc::AT_PAGESZ) as usize }
@@ -63,15 +64,17 @@ pub(crate) fn present_bytes(range: Range<usize>) -> usize {
 
 /// The kernel's count of the bytes in `range` that are on huge pages. Takes a walk of the page tables.
 pub(crate) fn huge_bytes(range: Range<usize>) -> Option<usize> {
-    hugetlb_and(&["AnonHugePages:", "ShmemPmdMapped:"], range)
+    sum_smaps(&["AnonHugePages:", "ShmemPmdMapped:"], range)
 }
 
-/// Likewise, the bytes that are on pages of any size.
+/// The kernel's count of the bytes in `range` that are on pages of any size. Takes a walk of the page tables.
 pub(crate) fn resident_bytes(range: Range<usize>) -> Option<usize> {
-    hugetlb_and(&["Rss:"], range)
+    sum_smaps(&["Rss:"], range)
 }
 
-fn hugetlb_and(labels: &[&str], range: Range<usize>) -> Option<usize> {
+/// Adds up the lines of `/proc/self/smaps` with these labels, and the hugetlb lines, for the mappings that
+/// begin in `range`.
+fn sum_smaps(labels: &[&str], range: Range<usize>) -> Option<usize> {
     let (mut inside, mut total) = (false, None);
     file::find_line(c"/proc/self/smaps", |line| {
         if let Some(start) = line.split_once('-').and_then(|(start, _)| usize::from_str_radix(start, 16).ok())

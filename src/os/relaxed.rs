@@ -45,6 +45,7 @@ impl Relaxed32 {
         self.0.store(value, Release);
     }
 
+    /// Reads it, and sees all that came before the value was [published](Self::publish).
     #[inline(always)]
     pub(crate) fn observe(&self) -> u32 {
         self.0.load(Acquire)
@@ -63,7 +64,8 @@ impl RelaxedUsize {
     /// No other access to them, from any thread, happens during the call.
     #[inline(always)]
     pub(crate) unsafe fn edit<T>(values: &[Self], change: impl FnOnce(&mut [usize]) -> T) -> T {
-        // SAFETY: each is a `usize` in a cell, which the caller has to itself.
+        // SAFETY: a `RelaxedUsize` has the layout of a `usize` in a cell, so it may be written through a shared
+        // reference. The caller rules out any other access, so the slice is unique.
         change(unsafe {
             std::slice::from_raw_parts_mut(values.as_ptr().cast::<usize>().cast_mut(), values.len())
         })

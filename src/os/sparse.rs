@@ -26,7 +26,7 @@ impl<T> Clone for SparseRef<'_, T> {
 impl<T> Copy for SparseRef<'_, T> {}
 
 impl<'a, T> SparseRef<'a, T> {
-    /// `None` for an index that is out of range, or in no leaf yet.
+    /// The entry at `index`. `None` if that is out of range, or in no leaf yet.
     #[inline(always)]
     pub(crate) fn get(self, index: usize) -> Option<&'a T> {
         // Acquire: pairs with `cover`.
@@ -49,6 +49,8 @@ impl<T: Zeroable + Sync> Sparse<T> {
                 continue;
             }
             let leaf = memory::map_for::<[T; LEAF]>(1)?;
+            // Release publishes the leaf to `get`. Acquire, here and above, makes another thread's leaf usable
+            // on return.
             if place.compare_exchange(ptr::null_mut(), leaf.as_ptr(), AcqRel, Acquire).is_err() {
                 // SAFETY: another thread's leaf won, so nobody has seen this one.
                 unsafe { memory::unmap_for(leaf, 1) };

@@ -20,6 +20,8 @@ impl ExitHook {
         }
     }
 
+    /// Has the hook run when this thread exits. Returns `false` if libc has no memory for that.
+    ///
     /// # Safety
     /// The hook may be called with `argument`, on this thread, as it exits.
     pub(crate) unsafe fn arm(&self, argument: *const c_void) -> bool {
@@ -36,6 +38,7 @@ pub(crate) fn number() -> usize {
         static NUMBER: Cell<usize> = const { Cell::new(0) };
     }
     if NUMBER.get() == 0 {
+        // Relaxed: the numbers need only differ.
         NUMBER.set(THREADS.fetch_add(1, Relaxed) + 1);
     }
     NUMBER.get()
@@ -92,6 +95,7 @@ pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> std::io
     let _essential = Essential::begin();
     let work = move || {
         IS_OURS.set(true);
+        // All that our own threads allocate may pass the heap's limit.
         std::mem::forget(Essential::begin());
         work();
     };

@@ -18,9 +18,10 @@ const EVENT_REMAP: u8 = 0x14;
 const EVENT_REMOVE: u8 = 0x15;
 const EVENT_UNMAP: u8 = 0x16;
 
+/// The numbers of the `UFFDIO_` calls.
 #[derive(Clone, Copy)]
 #[repr(u32)]
-enum Request {
+enum Ioctl {
     Register = 0x00,
     Unregister = 0x01,
     WriteProtect = 0x06,
@@ -67,7 +68,7 @@ pub(crate) enum Probe {
 pub(crate) struct Userfaultfd(OwnedFd);
 
 impl Userfaultfd {
-    /// Needs no privilege. `EINVAL` comes from a kernel before 5.11.
+    /// Opens one, which needs no privilege. `EINVAL` comes from a kernel before 5.11.
     pub(crate) fn open() -> Result<Self, Errno> {
         let flags = libc::O_CLOEXEC | libc::O_NONBLOCK | USER_MODE_ONLY;
         // SAFETY: takes no pointer.
@@ -77,10 +78,12 @@ impl Userfaultfd {
         let opened = Self(unsafe { OwnedFd::from_raw_fd(descriptor as RawFd) });
         let opened = opened.moved_high();
         // SAFETY: `struct uffdio_api` is three words.
-        unsafe { opened.call(Request::Api, [API, FEATURE_REMAP | FEATURE_REMOVE | FEATURE_UNMAP, 0]) }?;
+        unsafe { opened.call(Ioctl::Api, [API, FEATURE_REMAP | FEATURE_REMOVE | FEATURE_UNMAP, 0]) }?;
         Ok(opened)
     }
 
+    /// Moves the descriptor to a high number.
+    ///
     /// A daemon that closes every descriptor soon opens others. If one of them got our number, the
     /// monitor would wait on the wrong file, and `munmap` on the monitor. So take an unlikely number.
     fn moved_high(self) -> Self {
@@ -93,15 +96,13 @@ impl Userfaultfd {
     /// Watches these pages. `EBUSY` means that another userfaultfd does.
     pub(crate) fn watch(&self, pages: Range<usize>) -> Result<(), Errno> {
         // SAFETY: `struct uffdio_register` is four words.
-        unsafe {
-            self.call(Request::Register, [pages.start as u64, pages.len() as u64, MODE_WRITE_PROTECT, 0])
-        }
+        unsafe { self.call(Ioctl::Register, [pages.start as u64, pages.len() as u64, MODE_WRITE_PROTECT, 0]) }
     }
 
     /// Ends the watch on any of these pages. The range may have holes, and mappings that nobody watches,
     /// unless they are of a kind that nobody could. Older kernels end another userfaultfd's watch too.
     pub(crate) fn unwatch(&self, pages: Range<usize>) -> Result<(), Errno> {
-        let request = libc::_IOR::<[u64; 2]>(API as u32, Request::Unregister as u32);
+        let request = libc::_IOR::<[u64; 2]>(API as u32, Ioctl::Unregister as u32);
         let words = [pages.start as u64, pages.len() as u64];
         // SAFETY: the kernel reads a `struct uffdio_range`, which is two words, and changes no byte.
         Errno::check(unsafe { libc::ioctl(self.0.as_raw_fd(), request, words.as_ptr()) })
@@ -114,7 +115,7 @@ impl Userfaultfd {
     #[inline]
     pub(crate) fn probe(&self) -> Probe {
         // SAFETY: `struct uffdio_writeprotect` is three words.
-        match unsafe { self.call(Request::WriteProtect, [0; 3]) } {
+        match unsafe { self.call(Ioctl::WriteProtect, [0; 3]) } {
             Err(Errno(libc::EINVAL)) => Probe::Quiet,
             Err(Errno(libc::EAGAIN)) => Probe::Changing,
             _ => Probe::Failed,
@@ -145,19 +146,24 @@ impl Userfaultfd {
         }
     }
 
+    /// Closes the copy of the descriptor that a child has inherited.
+    ///
     /// # Safety
     /// This is a forked child, which never again uses or drops `self`.
     pub(crate) unsafe fn close_inherited(&self) {
-        // SAFETY: the caller's promise.
+        // SAFETY: `self` owns the descriptor and is neither used nor dropped again, so it is closed only once.
         unsafe { libc::close(self.0.as_raw_fd()) };
     }
 
+    /// Makes an `ioctl` whose argument is a struct of `N` words.
+    ///
     /// # Safety
     /// The request takes `N` words.
     #[inline]
-    unsafe fn call<const N: usize>(&self, request: Request, mut words: [u64; N]) -> Result<(), Errno> {
+    unsafe fn call<const N: usize>(&self, request: Ioctl, mut words: [u64; N]) -> Result<(), Errno> {
         let request = libc::_IOWR::<[u64; N]>(API as u32, request as u32);
-        // SAFETY: the caller's promise. None of our requests changes a byte of the program's.
+        // SAFETY: the kernel reads and writes the request's struct, for which `N` words are enough. None of our
+        // requests changes a byte of the program's.
         Errno::check(unsafe { libc::ioctl(self.0.as_raw_fd(), request, words.as_mut_ptr()) })
     }
 }

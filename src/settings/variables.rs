@@ -1,4 +1,6 @@
 //! Reading `RDMA_HEAP_*`, and putting right the settings that cannot be honoured.
+//!
+//! Reading never fails and never allocates: a bad value gets a notice, and the setting stays as it was.
 
 use std::ffi::CStr;
 
@@ -87,7 +89,8 @@ pub(crate) const PROFILE_VARIABLE: &CStr = c"RDMA_HEAP_PROFILE";
 
 /// A variable's value, to be used at once. `std::env` would allocate.
 pub(crate) fn value_of(name: &CStr) -> Option<&[u8]> {
-    // SAFETY: the name is terminated. The value stays put, as `set_var` obliges its callers to see to.
+    // SAFETY: the name is terminated, and `getenv` gives null or a terminated string. That stays valid until
+    // the environment changes, which callers of `set_var` must not let happen during a read.
     let value = unsafe { libc::getenv(name.as_ptr()).as_ref().map(|value| CStr::from_ptr(value)) };
     // Job scripts pass an empty variable to mean one that is not set.
     value.map(|value| value.to_bytes().trim_ascii()).filter(|value| !value.is_empty())
@@ -134,9 +137,10 @@ fn report(text: &str) -> Result<Report, &'static str> {
 impl Settings {
     /// These settings under the environment's, with a notice for each that has to be changed.
     pub(crate) fn resolve(self) -> Self {
-        VARIABLES.iter().fold(self, Self::overridden_by).consistent()
+        VARIABLES.iter().fold(self, Self::overridden_by).made_consistent()
     }
 
+    /// These settings with one variable applied, if it is set and can be read.
     fn overridden_by(self, variable: &Variable) -> Self {
         let name = Line::new(format_args!("{}", variable.name));
         let Some(value) = value_of(name.as_c_str()) else { return self };
@@ -144,7 +148,7 @@ impl Settings {
             str::from_utf8(value).or(Err("is not text")).and_then(|text| (variable.apply)(self, text));
         applied.unwrap_or_else(|problem| {
             let (shown, cut) = value.split_at_checked(80).map_or((value, ""), |(start, _)| (start, "..."));
-            complain(format_args!(
+            post_notice(format_args!(
                 "{}=\"{}{cut}\" {problem}. It is ignored.",
                 variable.name,
                 shown.escape_ascii()
@@ -153,14 +157,16 @@ impl Settings {
         })
     }
 
-    fn consistent(mut self) -> Self {
+    /// These settings without the sizes that are too small, or that contradict each other.
+    fn made_consistent(mut self) -> Self {
         if self.largest_region < SMALLEST_REGION {
-            let largest = Size(std::mem::replace(&mut self.largest_region, GIB));
-            complain(format_args!("LARGEST_REGION ({largest}) is less than 2 MiB. It is ignored."));
+            let largest = Size(self.largest_region);
+            self.largest_region = GIB;
+            post_notice(format_args!("LARGEST_REGION ({largest}) is less than 2 MiB. It is ignored."));
         }
         let page = self.pages.hugetlb_size().unwrap_or(SMALLEST_REGION);
         if let Some(limit) = self.limit.take_if(|limit| *limit < page) {
-            complain(format_args!(
+            post_notice(format_args!(
                 "LIMIT ({}) is less than one page of {}. It is ignored.",
                 Size(limit),
                 Size(page)
@@ -169,7 +175,7 @@ impl Settings {
         if let (Some(initial), Some(limit)) = (self.initial, self.limit)
             && initial > limit
         {
-            complain(format_args!(
+            post_notice(format_args!(
                 "INITIAL ({}) is above LIMIT ({}), and is cut to it.",
                 Size(initial),
                 Size(limit)
@@ -180,6 +186,6 @@ impl Settings {
     }
 }
 
-fn complain(text: std::fmt::Arguments<'_>) {
+fn post_notice(text: std::fmt::Arguments<'_>) {
     notice::post(Topic::Setting, text);
 }

@@ -8,18 +8,21 @@ use crate::os::notice::once;
 use crate::os::{Errno, pages};
 use crate::settings::Pages;
 
-pub(super) struct Backer {
+/// Maps anonymous memory on the pages that were asked for, or for `Auto` on the best that there are.
+pub(super) struct Mapper {
     /// The size of a transparent huge page, or why there are none.
     transparent: Result<usize, &'static str>,
 }
 
-impl Backer {
+impl Mapper {
     pub(super) fn new() -> Self {
         Self { transparent: pages::transparent_size() }
     }
 
-    /// Where huge pages are larger than a grain, only a region that can hold one is aligned for it.
-    /// A smaller region is never rounded up, so a small heap stays small.
+    /// The alignment for a region of `len` bytes.
+    ///
+    /// Where huge pages are larger than a grain, only a region that can hold one is aligned for it. A smaller
+    /// region is never rounded up, so a small heap stays small.
     pub(super) fn alignment(&self, len: usize) -> usize {
         self.transparent.ok().filter(|&huge| huge <= len).unwrap_or(GRAIN)
     }
@@ -28,11 +31,11 @@ impl Backer {
     /// nothing of ours is there.
     pub(super) fn map(&self, range: Range<usize>, pages: Pages, node: Option<u32>) -> Result<Pages, Failure> {
         match (pages, self.transparent) {
-            (Pages::Auto | Pages::Transparent, Ok(_)) => anonymous(range, Pages::Transparent, node),
+            (Pages::Auto | Pages::Transparent, Ok(_)) => map_anonymous(range, Pages::Transparent, node),
             (Pages::Transparent, Err(why)) => Err(Failure::NoTransparent(why)),
-            (Pages::Huge2M | Pages::Huge1G, _) => hugetlb(range, pages, node),
-            (Pages::Base, _) => anonymous(range, Pages::Base, node),
-            (Pages::Auto, Err(why)) => match hugetlb(range.clone(), Pages::Huge2M, node) {
+            (Pages::Huge2M | Pages::Huge1G, _) => map_hugetlb(range, pages, node),
+            (Pages::Base, _) => map_anonymous(range, Pages::Base, node),
+            (Pages::Auto, Err(why)) => match map_hugetlb(range.clone(), Pages::Huge2M, node) {
                 Ok(pages) => {
                     once!(
                         Other,
@@ -47,30 +50,33 @@ impl Backer {
                         "using base pages, which RDMA_HEAP_PAGES=base chooses without this line. \
                          No transparent huge pages: {why}. Also {failure}"
                     );
-                    anonymous(range, Pages::Base, node)
+                    map_anonymous(range, Pages::Base, node)
                 }
             },
         }
     }
 }
 
+/// Maps side tables, on base pages.
 pub(super) fn map_tables(range: Range<usize>) -> Result<(), Failure> {
-    match anonymous(range, Pages::Base, None) {
+    match map_anonymous(range, Pages::Base, None) {
         Err(Failure::Commit { errno, .. }) => Err(Failure::SideTables(errno)),
         result => result.map(drop),
     }
 }
 
-/// Access comes last. After `mlockall` that is when the pages are faulted in, and they should be of the
-/// right size and on the right node.
-fn anonymous(range: Range<usize>, pages: Pages, node: Option<u32>) -> Result<Pages, Failure> {
+/// Maps base pages or transparent huge pages.
+///
+/// Access comes last. After `mlockall` that is when the pages are faulted in, and they should be of the right
+/// size and on the right node.
+fn map_anonymous(range: Range<usize>, pages: Pages, node: Option<u32>) -> Result<Pages, Failure> {
     let explain = |errno| match errno {
         Errno(libc::EEXIST) => Failure::Foreign,
         Errno(libc::EAGAIN) => Failure::Locked { wanted: range.len() },
         _ => Failure::Commit { wanted: range.len(), errno },
     };
     memory::reserve(range.clone()).map_err(explain)?;
-    place(range.clone(), node);
+    prefer_node(range.clone(), node);
     if pages == Pages::Base {
         // A kernel that refuses has no transparent huge pages to keep off.
         _ = memory::advise(range.clone(), Advice::BasePages);
@@ -88,8 +94,9 @@ fn anonymous(range: Range<usize>, pages: Pages, node: Option<u32>) -> Result<Pag
     Ok(pages)
 }
 
-/// Every page is faulted in here, where a shortage is an error and not a `SIGBUS`.
-fn hugetlb(range: Range<usize>, pages: Pages, node: Option<u32>) -> Result<Pages, Failure> {
+/// Maps pages of the hugetlb pool. Every one is faulted in here, where a shortage is an error and not a
+/// `SIGBUS`.
+fn map_hugetlb(range: Range<usize>, pages: Pages, node: Option<u32>) -> Result<Pages, Failure> {
     let (wanted, page) = (range.len(), pages.hugetlb_size().unwrap_or(GRAIN));
     let explain = |errno| match pages::hugetlb_available(page) {
         _ if errno == Errno(libc::EEXIST) => Failure::Foreign,
@@ -99,7 +106,7 @@ fn hugetlb(range: Range<usize>, pages: Pages, node: Option<u32>) -> Result<Pages
         Some(_) => Failure::HugetlbDenied { wanted, page, errno },
     };
     memory::map_hugetlb(range.clone(), page).map_err(explain)?;
-    place(range.clone(), node);
+    prefer_node(range.clone(), node);
     if let Err(errno) = memory::populate(range.clone()) {
         // SAFETY: just mapped, and shown to nobody.
         _ = unsafe { memory::unmap(range) };
@@ -108,7 +115,8 @@ fn hugetlb(range: Range<usize>, pages: Pages, node: Option<u32>) -> Result<Pages
     Ok(pages)
 }
 
-pub(super) fn place(range: Range<usize>, node: Option<u32>) {
+/// Asks for pages from `node`, if there is one. A refusal gets a notice, and is no error.
+pub(super) fn prefer_node(range: Range<usize>, node: Option<u32>) {
     if let Some(node) = node
         && let Err(errno) = memory::prefer_node(range, node)
     {
@@ -127,8 +135,8 @@ mod tests {
 
     #[test]
     fn huge_pages_of_512_mib_do_not_inflate_a_small_region() {
-        let backer = Backer { transparent: Ok(512 * MIB) };
-        assert_eq!(backer.alignment(64 * MIB), GRAIN);
-        assert_eq!(backer.alignment(1024 * MIB), 512 * MIB);
+        let mapper = Mapper { transparent: Ok(512 * MIB) };
+        assert_eq!(mapper.alignment(64 * MIB), GRAIN);
+        assert_eq!(mapper.alignment(1024 * MIB), 512 * MIB);
     }
 }

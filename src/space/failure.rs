@@ -5,6 +5,7 @@ use std::fmt;
 use crate::os::Errno;
 use crate::size::{GIB, Size};
 
+/// Sizes are in bytes. Each variant is explained by its message, below.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Failure {
     Window(Errno),

@@ -9,10 +9,11 @@ use std::ops::Range;
 use super::{Entry, Space};
 use crate::os::sync::Ordering::Relaxed;
 
-/// The rest of the word counts the holds.
+/// The top bit of an entry's `holds`. The rest of the word counts them.
 const EXPIRED: u32 = 1 << 31;
 
-/// Dropping it takes no lock and makes no system call, so a `munmap` hook may do that.
+/// Stands for another library's key to some grains. Dropping it takes no lock and makes no system call, so a
+/// `munmap` hook may do that.
 pub struct Hold {
     space: &'static Space,
     grains: Range<usize>,
@@ -28,10 +29,13 @@ impl Entry {
 // drop only keeps the grain out of use a little longer.
 impl Space {
     pub(crate) fn hold(&'static self, grains: Range<usize>) -> Hold {
-        self.entries(grains.clone()).for_each(|entry| _ = entry.holds.fetch_add(1, Relaxed));
+        for entry in self.entries(grains.clone()) {
+            entry.holds.fetch_add(1, Relaxed);
+        }
         Hold { space: self, grains }
     }
 
+    /// Whether any of the grains has a hold.
     pub(crate) fn is_held(&self, grains: Range<usize>) -> bool {
         self.entries(grains).any(Entry::is_held)
     }
@@ -54,6 +58,7 @@ impl Space {
 impl Drop for Hold {
     fn drop(&mut self) {
         for entry in self.space.entries(self.grains.clone()) {
+            // The last hold takes `EXPIRED` with it.
             let one_fewer = |holds| Some(if holds & !EXPIRED == 1 { 0 } else { holds - 1 });
             _ = entry.holds.fetch_update(Relaxed, Relaxed, one_fewer);
         }

@@ -21,7 +21,7 @@ use crate::os::sync::AtomicU32;
 use crate::os::{Errno, Lock, Relaxed8, Sparse, Zeroable, memory, notice};
 use crate::settings::Pages;
 use crate::size::{KIB, MIB};
-use backing::Backer;
+use backing::Mapper;
 
 /// Memory is mapped, pinned and given back by the grain. It is the usual huge page, and stays this size
 /// on kernels whose huge pages are larger.
@@ -32,7 +32,7 @@ pub(crate) const TABLE_BYTES: usize = 64 * KIB;
 
 /// What a new mapping should be like.
 #[derive(Clone, Copy)]
-pub(crate) struct Request {
+pub(crate) struct MapRequest {
     /// The bytes without which it is of no use.
     pub(crate) least: usize,
     /// The bytes to take if they can be had.
@@ -56,6 +56,7 @@ pub(crate) struct Source {
     pub(crate) is_limited: bool,
 }
 
+/// What is known of one grain of addresses.
 struct Entry {
     /// Non-zero while a mapping has the grain, and for good once something foreign is found there.
     claimed: Relaxed8,
@@ -72,12 +73,13 @@ struct Entry {
 // SAFETY: every field is an atomic integer.
 unsafe impl Zeroable for Entry {}
 
+/// The heap's window of addresses, and which parts of it are in use.
 pub(crate) struct Space {
     base: usize,
     size: usize,
     entries: Sparse<Entry>,
     limit: usize,
-    backer: Backer,
+    mapper: Mapper,
     claims: Lock<Claims>,
     pub(crate) committed: Gauge,
 }
@@ -90,7 +92,7 @@ struct Claims {
 }
 
 impl Space {
-    /// `size` is a power of two, and the default is well above the machine's RAM.
+    /// Chooses the window. `size` is a power of two, and the default is well above the machine's RAM.
     pub(crate) fn new(
         size: Option<usize>,
         base: Option<usize>,
@@ -103,7 +105,7 @@ impl Space {
             size: window.len(),
             entries: Sparse::new(grains).map_err(Failure::SideTables)?,
             limit: limit.unwrap_or(usize::MAX),
-            backer: Backer::new(),
+            mapper: Mapper::new(),
             claims: Lock::new(Claims { limited: 0, first_vacant: grains / 2 }),
             committed: Gauge::new(),
         })
@@ -119,13 +121,14 @@ impl Space {
         self.size
     }
 
-    /// Counts from the heap's base, and is past its last grain for any address outside it.
+    /// The number of the grain that holds `address`, counted from the heap's base. For an address outside the
+    /// heap, it is past the last grain.
     #[inline(always)]
     pub(crate) fn grain_of(&self, address: usize) -> usize {
         address.wrapping_sub(self.base) / GRAIN
     }
 
-    /// The grains that a range touches, which is not empty.
+    /// The grains that a range of addresses touches. The range must not be empty.
     pub(crate) fn grains_of(&self, range: &Range<usize>) -> Range<usize> {
         self.grain_of(range.start)..self.grain_of(range.end - 1) + 1
     }
@@ -145,7 +148,7 @@ impl Space {
     }
 
     /// Maps as near to `wanted` as the limit and the kernel allow. Returns the grains, and their pages.
-    pub(crate) fn map(&self, request: Request) -> Result<(Range<usize>, Pages), Failure> {
+    pub(crate) fn map(&self, request: MapRequest) -> Result<(Range<usize>, Pages), Failure> {
         if request.least > self.size || request.align > self.size {
             return Err(Failure::Addresses { wanted: request.least, heap: self.size });
         }
@@ -165,41 +168,43 @@ impl Space {
         }
     }
 
+    /// Claims and maps `len` bytes, and their side tables. `step` is the size of a page, or of a grain if that
+    /// is more.
     fn map_exactly(
         &self,
         len: usize,
         step: usize,
-        request: &Request,
+        request: &MapRequest,
     ) -> Result<(Range<usize>, Pages), Failure> {
-        let align = request.align.max(step).max(self.backer.alignment(len));
+        let align = request.align.max(step).max(self.mapper.alignment(len));
         let grains = self.claim(len, align, request)?;
         let Source { pages, numa_node, is_limited } = request.source;
-        let mut is_stuck = false;
+        let mut is_still_mapped = false;
         // Tables stay for good, so they come last: a huge request that is refused must leave none.
-        let mapped = match request.file {
+        let mut mapped = match request.file {
             Some(file) => self.map_from_file(file, grains.clone(), numa_node),
-            None => self.backer.map(self.addresses(grains.clone()), pages, numa_node),
+            None => self.mapper.map(self.addresses(grains.clone()), pages, numa_node),
         };
-        let mapped = mapped.and_then(|pages| {
-            let tables = self.map_tables(grains.clone());
-            if tables.is_err() {
-                // SAFETY: the grains were just mapped, and shown to nobody.
-                unsafe {
-                    self.leave_file(grains.clone());
-                    is_stuck = memory::unmap(self.addresses(grains.clone())).is_err();
-                }
-            }
-            tables.map(|()| pages)
-        });
+
+        if mapped.is_ok()
+            && let Err(failure) = self.map_tables(grains.clone())
+        {
+            // SAFETY: the grains were just mapped from one source, and nobody has put anything in them.
+            unsafe { self.leave_file(grains.clone()) };
+            // SAFETY: nobody has been given their addresses.
+            is_still_mapped = unsafe { memory::unmap(self.addresses(grains.clone())) }.is_err();
+            mapped = Err(failure);
+        }
         match mapped {
             Ok(_) => self.committed.add(len),
-            Err(Failure::Foreign) => self.disclaim(grains.clone(), is_limited, false),
-            Err(_) => self.disclaim(grains.clone(), is_limited, !is_stuck),
+            Err(Failure::Foreign) => self.release_claim(grains.clone(), is_limited, false),
+            Err(_) => self.release_claim(grains.clone(), is_limited, !is_still_mapped),
         }
         Ok((grains, mapped?))
     }
 
-    fn claim(&self, len: usize, align: usize, request: &Request) -> Result<Range<usize>, Failure> {
+    /// Finds vacant grains, marks them as taken, and counts them against the limit.
+    fn claim(&self, len: usize, align: usize, request: &MapRequest) -> Result<Range<usize>, Failure> {
         loop {
             let mut claims = self.claims.lock();
             if request.source.is_limited && len > self.limit - claims.limited {
@@ -211,19 +216,23 @@ impl Space {
                 self.entries(grains.clone()).for_each(|entry| entry.claimed.set(1));
                 return Ok(grains);
             }
+            // Some of the entries do not exist yet. Making them maps memory, which must not be done under the
+            // lock.
             drop(claims);
             self.entries.cover(grains).map_err(Failure::SideTables)?;
         }
     }
 
-    /// First fit. The lower half is kept for last, so that the offsets at which programs put fixed
+    /// Finds the first run of vacant grains that fits.
+    ///
+    /// The lower half is kept for last, so that the offsets at which programs put fixed
     /// arenas are free whatever else they have allocated.
     fn choose(
         &self,
         claims: &mut Claims,
         len: usize,
         align: usize,
-        request: &Request,
+        request: &MapRequest,
     ) -> Result<Range<usize>, Failure> {
         let (count, all) = (len / GRAIN, self.size / GRAIN);
         if let Some(file) = request.file {
@@ -234,7 +243,7 @@ impl Space {
             let is_vacant = grains.end <= all && self.obstacle(grains.clone()).is_none();
             return is_vacant.then_some(grains).ok_or(Failure::Occupied { offset, len, heap: self.size });
         }
-        while self.entries.get(claims.first_vacant).is_some_and(Entry::is_spoken_for) {
+        while self.entries.get(claims.first_vacant).is_some_and(Entry::is_claimed_or_set_aside) {
             claims.first_vacant += 1;
         }
         for mut start in [claims.first_vacant, 0] {
@@ -259,10 +268,11 @@ impl Space {
 
     /// The last of these grains that cannot be had.
     fn obstacle(&self, grains: Range<usize>) -> Option<usize> {
-        let is_taken = |entry: &Entry| entry.is_spoken_for() || entry.is_held();
+        let is_taken = |entry: &Entry| entry.is_claimed_or_set_aside() || entry.is_held();
         grains.rev().find(|&grain| self.entries.get(grain).is_some_and(is_taken))
     }
 
+    /// Maps the side tables of those of the grains that have none yet.
     fn map_tables(&self, mut grains: Range<usize>) -> Result<(), Failure> {
         let lacks = |&grain: &usize| self.entries.get(grain).is_some_and(|entry| entry.has_tables.get() == 0);
         while let Some(start) = grains.clone().find(lacks) {
@@ -285,15 +295,17 @@ impl Space {
         // SAFETY: the caller has no more use for them.
         let unmapped = unsafe { memory::unmap(range.clone()) };
         if let Err(errno) = unmapped {
-            // SAFETY: their contents are dead for the same reason.
+            // SAFETY: the caller has no more use for their contents, and nothing pins them.
             _ = unsafe { memory::discard(range.clone()) };
-            report_stuck(errno);
+            report_failed_unmap(errno);
         }
         self.committed.sub(range.len());
-        self.disclaim(grains, is_limited, unmapped.is_ok());
+        self.release_claim(grains, is_limited, unmapped.is_ok());
     }
 
-    fn disclaim(&self, grains: Range<usize>, is_limited: bool, is_vacant: bool) {
+    /// Takes grains off the count against the limit. Unless `is_vacant`, something is still mapped there, and
+    /// they stay claimed for good.
+    fn release_claim(&self, grains: Range<usize>, is_limited: bool, is_vacant: bool) {
         let mut claims = self.claims.lock();
         claims.limited -= if is_limited { grains.len() * GRAIN } else { 0 };
         if is_vacant {
@@ -302,6 +314,7 @@ impl Space {
         }
     }
 
+    /// Holds the lock across a fork, and has the child leave its parent's files alone.
     pub(crate) fn around_fork(&self, phase: Phase) {
         phase.hold(&self.claims);
         if phase.is_child() {
@@ -310,7 +323,7 @@ impl Space {
     }
 }
 
-fn report_stuck(errno: Errno) {
+fn report_failed_unmap(errno: Errno) {
     notice::once!(
         Other,
         "memory could not be unmapped ({errno}); its addresses stay out of use. Check vm.max_map_count."

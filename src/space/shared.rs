@@ -9,7 +9,7 @@
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 
-use super::{Entry, Failure, GRAIN, Request, Source, Space, backing};
+use super::{Entry, Failure, GRAIN, MapRequest, Source, Space, backing};
 use crate::os::memory::{self, Advice};
 use crate::os::{Errno, limits, memfd, notice, pages};
 use crate::settings::Pages;
@@ -19,7 +19,8 @@ const PRIVATE: u8 = 0;
 const OUR_FILE: u8 = 1;
 const PARENTS_FILE: u8 = 2;
 
-/// Dropping it closes the file and frees its addresses. Those that are still mapped stay claimed until they go.
+/// A file in memory, with the addresses that are set aside for it. Dropping it closes the file and frees those.
+/// Any that are still mapped stay claimed until they go.
 pub(crate) struct SharedFile {
     space: &'static Space,
     file: OwnedFd,
@@ -71,10 +72,10 @@ impl SharedFile {
             })?;
 
         let (align, source) = (len.next_power_of_two(), Source { pages, numa_node: None, is_limited: false });
-        let request = Request { least: len, wanted: len, align, within: None, offset, source, file: None };
+        let request = MapRequest { least: len, wanted: len, align, within: None, offset, source, file: None };
         let grains = space.claim(len, align, &request)?;
         space.set_aside(grains.clone(), true);
-        space.disclaim(grains.clone(), false, true);
+        space.release_claim(grains.clone(), false, true);
         Ok(Self { space, file, grains, pages })
     }
 
@@ -82,6 +83,7 @@ impl SharedFile {
         self.grains.len() * GRAIN
     }
 
+    /// Where `address` is in the file, if it is in it.
     pub(crate) fn offset_of(&self, address: usize) -> Option<usize> {
         let range = self.space.addresses(self.grains.clone());
         range.contains(&address).then(|| address - range.start)
@@ -107,25 +109,27 @@ impl Drop for SharedFile {
 
 impl Entry {
     /// Whether anonymous memory must go elsewhere.
-    pub(super) fn is_spoken_for(&self) -> bool {
+    pub(super) fn is_claimed_or_set_aside(&self) -> bool {
         self.claimed.get() != 0 || self.is_for_file.get() != 0
     }
 }
 
 impl Space {
+    /// Keeps anonymous memory out of these grains, or lets it in again.
     fn set_aside(&self, grains: Range<usize>, is_for_file: bool) {
         let mut claims = self.claims.lock();
         self.entries(grains.clone()).for_each(|entry| entry.is_for_file.set(is_for_file.into()));
         claims.first_vacant = claims.first_vacant.min(grains.start).max(self.size / GRAIN / 2);
     }
 
-    /// First fit, under the lock on the claims.
+    /// Finds the first run of the file's grains that is vacant and fits. The caller holds the lock on the
+    /// claims.
     pub(super) fn choose_in_file(
         &self,
         file: FileBacking,
         len: usize,
         align: usize,
-        request: &Request,
+        request: &MapRequest,
     ) -> Result<Range<usize>, Failure> {
         let is_taken = |grain: &usize| {
             self.entries.get(*grain).is_none_or(|entry| entry.claimed.get() != 0 || entry.is_held())
@@ -181,7 +185,7 @@ impl Space {
         Ok(file.pages)
     }
 
-    /// Neighbouring grains of one zone are all alike.
+    /// What is mapped at these grains, which are of one zone and so are all alike.
     fn sharing(&self, grains: &Range<usize>) -> u8 {
         let sharing = self.entries.get(grains.start).map_or(PRIVATE, |entry| entry.sharing.get());
         debug_assert!(self.entries(grains.clone()).all(|entry| entry.sharing.get() == sharing));
@@ -199,10 +203,10 @@ impl Space {
         unsafe { if sharing == OUR_FILE { memfd::punch_mapped(range) } else { memory::discard(range) } }
     }
 
-    /// For grains that are about to be unmapped.
+    /// Frees the pages that these grains have in our file, if any. Call it just before they are unmapped.
     ///
     /// # Safety
-    /// As for [`discard`](Self::discard).
+    /// The grains are of one zone, and their contents are dead.
     pub(super) unsafe fn leave_file(&self, grains: Range<usize>) {
         if self.sharing(&grains) == OUR_FILE
             // SAFETY: the caller has no use for the contents, and no other process allocates from our own file.
@@ -213,16 +217,20 @@ impl Space {
         self.entries(grains).for_each(|entry| entry.sharing.set(PRIVATE));
     }
 
-    /// In a forked child.
+    /// Marks, in a forked child, every shared grain as its parent's.
     pub(super) fn disown_files(&self) {
-        let shared = self.entries.entries().filter(|(_, entry)| entry.sharing.get() == OUR_FILE);
-        shared.for_each(|(_, entry)| entry.sharing.set(PARENTS_FILE));
+        for (_, entry) in self.entries.entries() {
+            if entry.sharing.get() == OUR_FILE {
+                entry.sharing.set(PARENTS_FILE);
+            }
+        }
     }
 }
 
-/// Access comes last, since after `mlockall` that is when the pages are faulted in.
+/// Makes a new mapping of a file usable. Access comes last, since after `mlockall` that is when the pages are
+/// faulted in.
 fn prepare(range: Range<usize>, pages: Pages, node: Option<u32>) -> Result<(), Errno> {
-    backing::place(range.clone(), node);
+    backing::prefer_node(range.clone(), node);
     if pages.hugetlb_size().is_some() {
         memory::make_writable(range.clone())?;
         // Here a shortage is an error, and not a `SIGBUS`.

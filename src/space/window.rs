@@ -27,7 +27,8 @@ const SMALLEST: usize = 1 << 28;
 /// How many places are tried for each size.
 const PLACES: usize = 8;
 
-/// `size` is a power of two.
+/// Finds free addresses for the heap, at `base` if it can. `size` is a power of two, and is halved until it
+/// fits.
 pub(super) fn choose(size: Option<usize>, base: Option<usize>) -> Result<Range<usize>, Failure> {
     let mut size = size.unwrap_or_else(|| size_for(limits::ram()));
     if let Some(base) = base
@@ -53,6 +54,8 @@ fn size_for(ram: usize) -> usize {
     ram.saturating_mul(4).clamp(FULL_SIZE, LARGEST).next_power_of_two()
 }
 
+/// The addresses to try for a heap of this size.
+///
 /// The kernel maps downwards from the top of the addresses. Under `ulimit -s unlimited` it maps down
 /// from a sixth of them, or up from a third. None of those ever gets to just below a third.
 fn places(size: usize) -> impl Iterator<Item = usize> {
@@ -66,7 +69,7 @@ fn places(size: usize) -> impl Iterator<Item = usize> {
     slots.chain([1]).filter(|&slot| slot != 0).map(move |slot| slot * stride)
 }
 
-/// Drops the anchor, if the window is free.
+/// Takes the window by mapping its anchor, if nothing else is in it.
 fn take(base: usize, size: usize) -> Result<(), Errno> {
     let end = base.checked_add(size + size / GRAIN * TABLE_BYTES).ok_or(Errno(libc::ENOMEM))?;
     let anchor = end..end + pages::base_size();
@@ -83,6 +86,7 @@ fn take(base: usize, size: usize) -> Result<(), Errno> {
     result
 }
 
+/// Takes the window that the user chose. Returns `false`, after a notice, if it cannot.
 fn take_chosen(base: usize, size: usize) -> bool {
     let problem = if base == 0 || !base.is_multiple_of(size) {
         "it must be a multiple of that size, and not 0"

@@ -1,6 +1,8 @@
 //! The whole heap's statistics. The fast paths count nothing: these are worked out when asked for.
+//!
+//! Every count is read with Relaxed, since no figure guards other data.
 
-mod view;
+mod table;
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -70,7 +72,8 @@ pub struct DeviceStats {
     pub registrations_failed: u64,
 }
 
-fn device(name: &str, counters: &Counters, slack: Slack) -> DeviceStats {
+/// The figures of one device, or of all together.
+fn device_stats(name: &str, counters: &Counters, slack: Slack) -> DeviceStats {
     let registered = Usage::from(&counters.bytes);
     DeviceStats {
         name: name.into(),
@@ -86,7 +89,8 @@ fn device(name: &str, counters: &Counters, slack: Slack) -> DeviceStats {
 static HUGE: Gauge = Gauge::new();
 static HUGE_IS_KNOWN: AtomicBool = AtomicBool::new(false);
 
-pub(crate) fn measure(global: &Global) {
+/// Asks the kernel how much of the heap is on huge pages, for later snapshots to report.
+fn measure_huge_pages(global: &Global) {
     let space = global.space();
     if let Some(bytes) = pages::huge_bytes(space.base()..space.base() + space.size()) {
         HUGE.set(bytes);
@@ -94,14 +98,16 @@ pub(crate) fn measure(global: &Global) {
     }
 }
 
+/// Adds up the statistics. A heap that has not started has only its notices.
 pub(crate) fn snapshot(global: Option<&Global>) -> Stats {
     let _essential = crate::os::Essential::begin();
     let notices = notice::kept().map(|(_, line)| line.into()).collect();
     let Some(global) = global else { return Stats { notices, ..Stats::default() } };
     let in_global_pool = global.in_use();
-    let (arenas, totals, mut devices) =
-        (arena::all_stats(), device("", &TOTALS, Slack::default()), Vec::new());
-    attach::for_each_device(|name, counters, slack| devices.push(device(name, counters, slack)));
+    let arenas = arena::all_stats();
+    let totals = device_stats("", &TOTALS, Slack::default());
+    let mut devices = Vec::new();
+    attach::for_each_device(|name, counters, slack| devices.push(device_stats(name, counters, slack)));
     let in_arenas: usize = arenas.iter().map(|arena| arena.in_use.current).sum();
     Stats {
         in_use: Usage::new(in_global_pool + in_arenas, global.tables.taken.peak()),
@@ -120,7 +126,15 @@ pub(crate) fn snapshot(global: Option<&Global>) -> Stats {
     }
 }
 
-/// Lowered by whoever prints the report instead.
+/// A [`snapshot`] whose count of huge pages is new.
+pub(crate) fn measured_snapshot(global: Option<&Global>) -> Stats {
+    if let Some(global) = global {
+        measure_huge_pages(global);
+    }
+    snapshot(global)
+}
+
+/// Whether the table is still to be printed at exit. The MPI library clears it, and prints its own.
 pub(crate) static REPORT_IS_DUE: AtomicBool = AtomicBool::new(true);
 
 /// Has the table printed on standard error as this process exits, but not as its forks do.
@@ -128,7 +142,7 @@ pub(crate) fn report_at_exit() {
     static PROCESS: std::sync::OnceLock<crate::os::fork::Process> = std::sync::OnceLock::new();
     extern "C" fn report() {
         if PROCESS.get().is_some_and(|process| process.is_current()) && REPORT_IS_DUE.load(Relaxed) {
-            let text = snapshot(Global::get().inspect(|global| measure(global))).to_string();
+            let text = measured_snapshot(Global::get()).to_string();
             _ = std::io::Write::write_all(
                 &mut std::io::stderr(),
                 format!("{}\n", text.trim_end()).as_bytes(),
@@ -136,6 +150,6 @@ pub(crate) fn report_at_exit() {
         }
     }
     PROCESS.get_or_init(crate::os::fork::Process::current);
-    // SAFETY: the function takes nothing, and this code is never unloaded.
+    // SAFETY: `report` must still be loaded at exit, and `thread::stay_loaded` has seen to that.
     unsafe { libc::atexit(report) };
 }

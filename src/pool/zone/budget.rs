@@ -17,17 +17,17 @@ const LEAST: usize = 4 * MIB / GRAIN;
 /// What has been learnt halves in this time.
 const HALF_LIFE_MS: u64 = 4000;
 
-/// All in grains.
+/// What a zone has learnt from its purges. All counts are of grains.
 #[derive(Default)]
 pub(super) struct Budget {
     /// Purged lately, and not wanted again yet.
     purged: usize,
     /// Purged, and then wanted again.
-    regretted: usize,
+    refaulted: usize,
     /// When the two last faded, in half-lives.
     period: u64,
     /// Idle grains that the last purge had to leave, and that should not set off the next.
-    excused: usize,
+    exempt: usize,
 }
 
 impl Budget {
@@ -36,20 +36,21 @@ impl Budget {
         self.purged += grains;
     }
 
-    /// Grains without pages were handed out.
+    /// Records that grains without pages were handed out, which may show that a purge was a waste.
     #[inline]
     pub(super) fn note_fresh(&mut self, grains: usize) {
         let wanted_again = grains.min(self.purged);
         self.purged -= wanted_again;
-        self.regretted += wanted_again;
+        self.refaulted += wanted_again;
     }
 
+    /// Halves the counts for each half-life that has passed.
     fn fade(&mut self) {
         let period = clock::millis() / HALF_LIFE_MS;
         let halvings = (period - self.period).min(63);
         self.period = period;
         self.purged >>= halvings;
-        self.regretted >>= halvings;
+        self.refaulted >>= halvings;
     }
 }
 
@@ -62,20 +63,22 @@ impl State {
         resident.saturating_sub(self.counts.used).max(LEAST)
     }
 
+    /// The idle grains that may stay for now: more than for good, if purges have lately been a waste.
     #[inline]
     fn budget(&self) -> usize {
         let most_extra = MOST_FOR_PERMANENT + 2 * self.counts.used;
-        self.lasting_budget() + (2 * self.budget.regretted).min(most_extra)
+        self.lasting_budget() + (2 * self.budget.refaulted).min(most_extra)
     }
 
     #[inline]
     pub(super) fn is_over_budget(&mut self) -> bool {
-        self.budget.excused = self.budget.excused.min(self.counts.idle);
-        self.counts.idle > self.budget.excused + self.budget()
+        self.budget.exempt = self.budget.exempt.min(self.counts.idle);
+        self.counts.idle > self.budget.exempt + self.budget()
     }
 
+    /// Whether more is idle than may stay for good, so that the zone must look again later.
     pub(super) fn keeps_more_than_promised(&self) -> bool {
-        self.counts.idle > self.budget.excused + self.lasting_budget()
+        self.counts.idle > self.budget.exempt + self.lasting_budget()
     }
 
     /// What a purge should take, to leave the zone well under its budget.
@@ -83,8 +86,8 @@ impl State {
         self.counts.idle.saturating_sub(self.budget() / 4 * 3)
     }
 
-    /// A purge has taken all that it could.
-    pub(super) fn excuse_the_rest(&mut self) {
-        self.budget.excused = self.excess();
+    /// Records that a purge has taken all that it could, so that what is left does not set off another.
+    pub(super) fn exempt_what_is_left(&mut self) {
+        self.budget.exempt = self.excess();
     }
 }

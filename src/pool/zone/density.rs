@@ -26,7 +26,8 @@ const UNSEEN: u8 = 0;
 const WATCHED: u8 = 1;
 const PROMOTED: u8 = 2;
 
-const MOST_UNSEEN: usize = 16;
+/// The most new grains that one dense probe gets promoted without a look.
+const MOST_CREDIT: usize = 16;
 
 /// The bytes at each end of a block that its size alone does not promote.
 const END: usize = GRAIN / 2;
@@ -70,18 +71,24 @@ impl Zone {
         }
     }
 
+    /// Chooses pages for those of a block's grains that have no choice yet. `inner` are the ones deep inside
+    /// it.
     #[cold]
     fn choose_new_pages(&self, grains: Range<usize>, inner: Range<usize>) {
         let mut state = self.lock();
         if !state.profile.is_huge_when_dense || state.own(grains.start).is_none() {
-            return grains.for_each(|number| self.tables.grain(number).density.set(WATCHED));
+            for number in grains {
+                self.tables.grain(number).density.set(WATCHED);
+            }
+            return;
         }
         let probe = state.density.probe.take();
         drop(state);
         if let Some(probe) = probe {
             let is_dense = self.promote_if_dense(probe);
-            let density = &mut self.lock().density;
-            density.earned = if is_dense { (2 * density.earned).clamp(1, MOST_UNSEEN) } else { 0 };
+            let mut state = self.lock();
+            let density = &mut state.density;
+            density.earned = if is_dense { (2 * density.earned).clamp(1, MOST_CREDIT) } else { 0 };
             density.credit = density.earned;
             if self.next_density_review.get() == 0 {
                 self.next_density_review.set(clock::millis() + REVIEW_MS);
@@ -106,6 +113,7 @@ impl Zone {
         }
     }
 
+    /// Looks again at the next few grains that are nearly all taken, and promotes those that have become dense.
     #[cold]
     fn review_density(&self) {
         let mut state = self.lock();
@@ -125,7 +133,7 @@ impl Zone {
         }
     }
 
-    /// Returns whether it was dense.
+    /// Puts a grain on a huge page if three quarters of it have pages. Returns whether they have.
     fn promote_if_dense(&self, number: usize) -> bool {
         let range = self.tables.space.addresses(number..number + 1);
         let is_dense = pages::present_bytes(range.clone()) >= GRAIN / 4 * 3;

@@ -28,6 +28,7 @@ const LARGE_MEMORY_MS: u64 = 1000;
 /// How often a zone without upkeep looks after itself, while it has work outstanding.
 const ALARM_INTERVAL_MS: u64 = 250;
 
+/// What a zone remembers, to decide when to review and what to reopen.
 #[derive(Default)]
 pub(super) struct History {
     /// The units in slabs that are not in taken blocks, as the pool last said.
@@ -36,14 +37,15 @@ pub(super) struct History {
     peak_live: usize,
     /// The fewest grains that have been open since then.
     least_open: usize,
-    /// The time by which the reviews so far will have been paid for.
-    reviews_paid_at: u64,
+    /// Limits the rate: each review moves this an interval further ahead, and none is made while it is too far.
+    review_clock: u64,
     /// The largest request of this period and of the one before, and this period's number.
     largest: [usize; 2],
     period: u64,
 }
 
 impl History {
+    /// Remembers the size of a request, if it is large enough to have whole grains.
     #[inline]
     pub(super) fn note_request(&mut self, fit: Fit) {
         if fit.window().is_none() {
@@ -60,6 +62,7 @@ impl History {
 }
 
 impl State {
+    /// The units in blocks that are taken.
     #[inline]
     pub(super) fn live(&self) -> usize {
         self.taken.saturating_sub(self.drain.spare)
@@ -71,7 +74,8 @@ impl State {
         open > SLACK_GRAINS + (live + live / 4) / UNITS_PER_GRAIN
     }
 
-    /// A review that found nothing to close is not repeated until something has changed by an eighth.
+    /// Whether a review is due. One that found nothing to close is not repeated until something has changed by
+    /// an eighth.
     #[inline]
     fn needs_review(&self) -> bool {
         let (History { peak_live, least_open, .. }, open, live) =
@@ -80,12 +84,16 @@ impl State {
             && (live < peak_live - peak_live / 8 || open > least_open + least_open / 8)
     }
 
+    /// Updates the peak, and ends a reservation that has served its purpose.
     #[inline]
     pub(super) fn note_growth_in_use(&mut self) {
         self.drain.peak_live = self.drain.peak_live.max(self.live());
-        self.reservation.take_if(|reservation| reservation.is_used && self.taken >= reservation.goal);
+        if self.reservation.as_ref().is_some_and(|it| it.is_used && self.taken >= it.goal) {
+            self.reservation = None;
+        }
     }
 
+    /// Asks for a call to [`Zone::settle`], if there is work for it. That cannot be done here, under the lock.
     #[inline]
     pub(super) fn check_if_unsettled(&mut self) {
         if self.needs_review() || !UPKEEP.is_heard() && self.is_over_budget() {
@@ -132,6 +140,7 @@ impl State {
         may_open
     }
 
+    /// Opens or closes one grain, and keeps the counts and its detour in step.
     pub(super) fn set_open(&mut self, number: usize, is_open: bool) {
         let grain = self.grain(number);
         if !self.permanent.contains(&number) {
@@ -143,23 +152,31 @@ impl State {
         grain.set_detoured(self.tables.address(number * UNITS_PER_GRAIN), is_detoured);
     }
 
-    /// Returns `false` if there have been too many reviews lately.
-    fn review(&mut self) -> bool {
+    /// If a review is due, closes empty grains, and then sparse ones if too many are still open. Returns
+    /// `false` if that had to be put off, because there have been too many reviews lately.
+    fn review_if_due(&mut self) -> bool {
+        if !self.needs_review() {
+            return true;
+        }
         let now = clock::millis();
-        if self.drain.reviews_paid_at > now + REVIEW_BURST * REVIEW_INTERVAL_MS {
+        if self.drain.review_clock > now + REVIEW_BURST * REVIEW_INTERVAL_MS {
             return false;
         }
-        self.drain.reviews_paid_at = self.drain.reviews_paid_at.max(now) + REVIEW_INTERVAL_MS;
+        self.drain.review_clock = self.drain.review_clock.max(now) + REVIEW_INTERVAL_MS;
         // Closing what is empty disturbs no cache, and may be enough.
         self.close_where(|state, joined| joined.clone().all(|number| state.grain(number).taken.get() == 0));
-        if Self::is_too_many(self.counts.open, self.live()) && self.close_where(Self::is_sparse) {
-            self.zone().drains.fetch_add(1, Relaxed);
-            self.zone().call_upkeep();
+        if Self::is_too_many(self.counts.open, self.live()) {
+            let has_closed = self.close_where(Self::is_sparse);
+            if has_closed {
+                self.zone().drains.fetch_add(1, Relaxed);
+                self.zone().call_upkeep();
+            }
         }
         (self.drain.peak_live, self.drain.least_open) = (self.live(), self.counts.open);
         true
     }
 
+    /// Whether less than three quarters of these grains is in taken blocks.
     fn is_sparse(&self, grains: &Range<usize>) -> bool {
         let enough = grains.len() * GRAIN / 4 * 3;
         let taken: usize = grains.clone().map(|it| usize::from(self.grain(it).taken.get()) * UNIT).sum();
@@ -172,7 +189,8 @@ impl State {
         taken < enough || taken < enough + spare()
     }
 
-    /// Returns whether it closed any.
+    /// Closes each run of joined grains that `chosen` accepts, unless it is permanent or reserved. Returns
+    /// whether it closed any.
     fn close_where(&mut self, chosen: impl Fn(&Self, &Range<usize>) -> bool) -> bool {
         let (mut number, mut any) = (self.bounds.start, false);
         while number < self.bounds.end {
@@ -192,17 +210,21 @@ impl State {
         any
     }
 
+    /// Whether any of these grains is in the reservation.
     pub(super) fn is_reserved(&self, grains: &Range<usize>) -> bool {
         self.reservation
             .as_ref()
             .is_some_and(|it| it.grains.start < grains.end && grains.start < it.grains.end)
     }
 
+    /// Sets the alarm for an interval from now, or clears it.
+    ///
     /// With no upkeep thread, nothing would bring the zone back to work that it has put off, since the
     /// fast path calls nobody. So while the alarm is set, every free takes a detour past [`Zone::tick`].
     fn set_alarm(&mut self, is_set: bool) {
         let at = if is_set { clock::millis() + ALARM_INTERVAL_MS } else { 0 };
-        if (self.zone().alarm.swap(at, Relaxed) != 0) != is_set {
+        let was_set = self.zone().alarm.swap(at, Relaxed) != 0;
+        if was_set != is_set {
             for number in self.bounds.clone() {
                 if let Some(grain) = self.own(number) {
                     self.set_open(number, grain.is_open());
@@ -221,6 +243,7 @@ impl Zone {
         state.check_if_unsettled();
     }
 
+    /// Whether [`settle`](Self::settle) has work to do.
     #[inline]
     pub(crate) fn is_unsettled(&self) -> bool {
         self.is_unsettled.load(Relaxed)
@@ -232,7 +255,7 @@ impl Zone {
     pub(in crate::pool) fn settle(&self) {
         let mut state = self.lock();
         self.is_unsettled.store(false, Relaxed);
-        let is_put_off = state.needs_review() && !state.review();
+        let is_put_off = !state.review_if_due();
         if UPKEEP.is_heard() {
             if is_put_off {
                 self.is_unsettled.store(true, Relaxed);
@@ -250,6 +273,7 @@ impl Zone {
         }
     }
 
+    /// Whether frees should call [`tick`](Self::tick).
     #[inline]
     pub(crate) fn has_alarm(&self) -> bool {
         self.alarm.load(Relaxed) != 0
@@ -265,7 +289,7 @@ impl Zone {
         self.lock().set_alarm(true);
         self.release(Urgency::Stale);
         let mut state = self.lock();
-        let is_put_off = state.needs_review() && !state.review();
+        let is_put_off = !state.review_if_due();
         let is_needed = !UPKEEP.is_heard() && (is_put_off || state.keeps_more_than_promised());
         state.set_alarm(is_needed);
     }

@@ -26,14 +26,14 @@ struct Lists {
     heads: [u32; BINS],
 }
 
-/// All ranges are of units.
-pub(super) struct Free {
+/// A zone's free extents. All ranges are of units.
+pub(super) struct FreeExtents {
     tables: &'static Tables,
     pub(super) tree: Tree,
     permanent: Range<usize>,
     /// How many of the tree's extents are permanent.
     pub(super) permanent_in_tree: usize,
-    /// The others, and the permanent ones.
+    /// The lists for grains that are not permanent, and then for those that are.
     lists: [Lists; 2],
 }
 
@@ -54,7 +54,7 @@ impl Walk {
     }
 
     #[inline]
-    pub(super) fn next(&mut self, free: &Free) -> Option<Range<usize>> {
+    pub(super) fn next(&mut self, free: &FreeExtents) -> Option<Range<usize>> {
         if self.next == NONE || self.left == 0 {
             let lists = &free.lists[usize::from(self.is_permanent)];
             let bin = (lists.in_use >> self.next_bin << self.next_bin).trailing_zeros() as usize;
@@ -66,13 +66,13 @@ impl Walk {
     }
 }
 
-impl Free {
+impl FreeExtents {
     pub(super) fn new(tables: &'static Tables) -> Self {
         let lists = [const { Lists { in_use: 0, heads: [NONE; BINS] } }; 2];
         Self { tables, tree: Tree::new(tables), permanent: 0..0, permanent_in_tree: 0, lists }
     }
 
-    /// Before any of them is added.
+    /// Says which units are permanent. Call it before any of them is added.
     pub(super) fn set_permanent(&mut self, units: Range<usize>) {
         self.permanent = units;
     }
@@ -84,7 +84,7 @@ impl Free {
         page.mark().map(|_| unit..unit + page.footprint())
     }
 
-    /// Adds an extent as it is.
+    /// Adds an extent, without merging it with its neighbours.
     #[inline(always)]
     fn insert(&mut self, extent: Range<usize>) {
         if extent.len() >= UNITS_PER_GRAIN {
@@ -145,7 +145,7 @@ impl Free {
         self.tables.page(extent.end - 1).clear();
     }
 
-    /// Gives an extent a new start. With its own end for that, it goes.
+    /// Gives an extent a new start, or removes it if that is its end.
     #[inline(always)]
     fn move_start(&mut self, extent: &Range<usize>, start: usize) {
         if extent.end - start >= UNITS_PER_GRAIN && self.is_in_tree(extent) {
@@ -176,7 +176,8 @@ impl Free {
         }
     }
 
-    /// Adds an extent, as one with the free ones that it touches. `is_ours` says that of a grain.
+    /// Adds an extent, as one with the free ones that it touches. `is_ours` says whether a grain is this
+    /// zone's.
     #[inline]
     pub(super) fn merge(&mut self, mut extent: Range<usize>, is_ours: impl Fn(usize) -> bool) {
         let may_cross = |free: &Self, boundary: usize, beyond: usize| {

@@ -10,7 +10,9 @@ use crate::pool::class::{UNIT, UNITS_PER_GRAIN};
 use crate::settings::Pages;
 use crate::space::GRAIN;
 
-/// Written under its zone's lock. "Its start" is the boundary between it and the grain before.
+/// The record of one grain. It is written under its zone's lock.
+///
+/// "Its start" is the boundary between it and the grain before.
 #[repr(align(64))]
 pub(crate) struct Grain {
     /// Null while it is in no zone.
@@ -56,11 +58,13 @@ pub(super) enum Flag {
     /// Its pages are being dropped, so it must not be pinned.
     Dropping = 8,
     /// It is being registered for one large block, which smaller ones should not wait for.
-    Spoken = 16,
+    ForLargeBlock = 16,
 }
 
 /// For each grain, by the low bits of its address, a byte that a free compares with its thread's tag. If they
-/// differ it takes the slow path. The byte has a count of detours, the tag of the grain's zone, and [`FOR_GOOD`].
+/// differ it takes the slow path. The byte has a count of detours, the tag of the grain's zone, and [`SAMPLED`].
+///
+/// Relaxed throughout: the byte guards no data, and a free that sees it late only leaves a block in a cache.
 ///
 /// Grains that are 128 GiB apart share a byte. That can send a free the slow way, but never past a detour.
 static DETOURS: [AtomicU8; 1 << 16] = [const { AtomicU8::new(0) }; _];
@@ -70,11 +74,12 @@ fn detours_at(address: usize) -> &'static AtomicU8 {
     &DETOURS[usize::from((address / GRAIN) as u16)]
 }
 
-/// The bits of a tag. The four below them count the grains that are detoured, of at most eight.
+/// The bits of a tag. The four below them count the grains that are detoured, of at most eight in a heap of 1 TiB.
 const TAG: u8 = 0b111 << 4;
-const FOR_GOOD: u8 = 1 << 7;
+/// Set for good once a heap profile has sampled a block in the grain.
+const SAMPLED: u8 = 1 << 7;
 
-/// A tag for each number. That of 0 is its own, and the others come round again.
+/// The tag for a number. Only 0 gets the tag 0, and the other numbers share the other seven in turn.
 pub(crate) fn tag_for(number: u8) -> u8 {
     number.checked_sub(1).map_or(0, |others| (others % 7 + 1) << 4)
 }
@@ -85,6 +90,7 @@ pub(crate) fn may_cache(block: usize, tag: u8) -> bool {
     detours_at(block).load(Relaxed) == tag
 }
 
+/// Gives the grain at `address` the tag of its zone.
 pub(super) fn set_tag(address: usize, tag: u8) {
     let retag = |byte| (byte & TAG != tag).then_some(byte & !TAG | tag);
     _ = detours_at(address).fetch_update(Relaxed, Relaxed, retag);
@@ -92,17 +98,18 @@ pub(super) fn set_tag(address: usize, tag: u8) {
 
 /// Sends every later free in this block's grain the slow way, for a profile to see.
 pub(crate) fn detour_for_good(block: usize) {
-    detours_at(block).fetch_or(FOR_GOOD, Relaxed);
+    detours_at(block).fetch_or(SAMPLED, Relaxed);
 }
 
-/// As [`may_cache`], for a block that is no sample.
+/// Like [`may_cache`], for a block that is in a sampled grain but is known not to be a sample.
 #[inline(always)]
 pub(crate) fn may_cache_after_detour(block: usize, tag: u8) -> bool {
-    detours_at(block).load(Relaxed) == FOR_GOOD | tag
+    detours_at(block).load(Relaxed) == SAMPLED | tag
 }
 
 impl Grain {
-    /// Without the zone's lock, the answer holds only for as long as a block there lives.
+    /// The zone that it is in. Without the zone's lock, the answer holds only for as long as a block there
+    /// lives.
     #[inline(always)]
     pub(in crate::pool) fn zone(&self) -> Option<&'static Zone> {
         // SAFETY: zones are never freed. Acquire: pairs with `enter`, so the zone is whole.
@@ -114,6 +121,7 @@ impl Grain {
         self.was_ever_mapped.load(Relaxed)
     }
 
+    /// Makes a grain that has just been mapped part of `zone`.
     pub(super) fn enter(&self, zone: &'static Zone, pages: Pages, now: u64) {
         debug_assert!(self.zone().is_none() && self.taken.get() == 0 && self.pins.get() == 0);
         self.flags.set(0);
@@ -123,9 +131,11 @@ impl Grain {
         self.set_pages(pages);
         self.density.set(0);
         self.was_ever_mapped.store(true, Relaxed);
+        // Release: whoever finds the zone here sees it whole, and the fields above.
         self.zone.store(std::ptr::from_ref(zone).cast_mut(), Release);
     }
 
+    /// Takes an empty grain out of its zone, before it is unmapped.
     pub(super) fn leave(&self) {
         debug_assert!(self.taken.get() == 0 && self.pins.get() == 0 && !self.has(Flag::Detoured));
         self.zone.store(std::ptr::null_mut(), Release);
@@ -145,7 +155,7 @@ impl Grain {
         self.has(Flag::Open)
     }
 
-    /// `address` is this grain's.
+    /// Sends frees in this grain the slow way, or stops that. `address` is in the grain.
     pub(super) fn set_detoured(&self, address: usize, on: bool) {
         if self.has(Flag::Detoured) != on {
             self.set(Flag::Detoured, on);
@@ -153,7 +163,7 @@ impl Grain {
         }
     }
 
-    /// What it really got: never `Auto`.
+    /// The pages that it really got: never `Auto`.
     pub(super) fn pages(&self) -> Pages {
         Pages::ALL.get(usize::from(self.pages.get())).copied().unwrap_or(Pages::Base)
     }
@@ -162,7 +172,8 @@ impl Grain {
         self.pages.set(pages as u8);
     }
 
-    /// A hugetlb page that was dropped may not be there to fault in again, which would be `SIGBUS`.
+    /// Whether its pages may be dropped while it stays mapped. A hugetlb page may not be there to fault in
+    /// again, which would be `SIGBUS`.
     pub(super) fn is_purgeable(&self) -> bool {
         self.pages().hugetlb_size().is_none()
     }
@@ -175,19 +186,20 @@ impl Grain {
         if taken == 0 || is_covered { taken } else { taken.saturating_sub(spare()) }
     }
 
-    /// It has pages, and nothing keeps them.
+    /// Whether it has pages that no extent and no pin needs.
     #[inline(always)]
     pub(super) fn is_idle(&self) -> bool {
         self.taken.get() == 0 && self.fresh_from.get() != 0 && self.pins.get() == 0
     }
 
+    /// The units of the extent that begins before this grain and reaches into it, if there is one.
     #[inline(always)]
     pub(super) fn straddler(&self) -> Option<Range<usize>> {
         let end = self.straddler_end.get() as usize;
         (end != 0).then(|| self.straddler_start.get() as usize..end)
     }
 
-    /// An empty range at zero stands for none.
+    /// Records the extent that straddles its start. `0..0` stands for none.
     #[inline(always)]
     pub(super) fn set_straddler(&self, units: &Range<usize>) {
         self.straddler_start.set(units.start as u32);
@@ -203,7 +215,7 @@ pub(crate) struct Dirty {
 }
 
 impl Dirty {
-    /// Runs come in rising order. When there are too many, the last one takes in the rest.
+    /// Adds a run, which lies after all the others. When there are too many, the last one takes in the rest.
     pub(in crate::pool) fn note(&mut self, run: Range<usize>) {
         if run.is_empty() {
             return;

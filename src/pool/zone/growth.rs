@@ -8,7 +8,7 @@ use super::{Profile, State, Urgency, Zone, units_of};
 use crate::os::{Guard, clock};
 use crate::pool::class::{Fit, UNIT, UNITS_PER_GRAIN};
 use crate::settings::Pages;
-use crate::space::{Failure, GRAIN, Request};
+use crate::space::{Failure, GRAIN, MapRequest};
 
 /// What to grow by.
 #[derive(Clone, Copy)]
@@ -37,13 +37,19 @@ impl Drop for Reshaping<'_> {
 }
 
 impl Zone {
+    /// Takes the lock for mapping and unmapping, unless this thread holds such a lock already.
+    ///
     /// The lock is held across `mmap` and `munmap`, whose hooks may allocate. Such a call goes on without
     /// it, which is safe, and at worst makes the zone grow when it need not.
     pub(crate) fn reshape(&self) -> Reshaping<'_> {
-        Reshaping(if IS_RESHAPING.replace(true) { None } else { Some(self.reshaping.lock()) })
+        if IS_RESHAPING.get() {
+            return Reshaping(None);
+        }
+        IS_RESHAPING.set(true);
+        Reshaping(Some(self.reshaping.lock()))
     }
 
-    /// For a free, which never waits.
+    /// Like [`reshape`](Self::reshape), for a free, which never waits.
     pub(super) fn try_reshape(&self) -> Option<Reshaping<'_>> {
         if IS_RESHAPING.get() {
             return None;
@@ -53,6 +59,7 @@ impl Zone {
         Some(Reshaping(Some(guard)))
     }
 
+    /// Maps more grains, and adds them to the free extents.
     pub(crate) fn grow(&self, reshaping: &Reshaping<'_>, growth: Growth) -> Result<(), Failure> {
         // What is idle did not do, and should not stay beside what takes its place.
         if growth.fit.window().is_none() && self.lock().is_over_budget() {
@@ -85,6 +92,8 @@ impl Zone {
     }
 
     /// Maps the grains right after a taken extent that ends the zone's memory, so that it can be `len` long.
+    ///
+    /// Returns whether it did.
     pub(crate) fn grow_behind(&self, start: usize, len: usize, wanted: usize) -> bool {
         let reshaping = self.reshape();
         let state = self.lock();
@@ -98,16 +107,18 @@ impl Zone {
             .any(|number| self.tables.grains.get(number).is_some_and(|grain| grain.fences.get() != 0));
         drop(state);
         let fit = Fit { units: (start + len).saturating_sub(end), align: 1 };
-        is_last
-            && !is_fenced
-            && self.grow(&reshaping, Growth { fit, wanted, offset: Some(end * UNIT) }).is_ok()
+        if !is_last || is_fenced {
+            return false;
+        }
+        self.grow(&reshaping, Growth { fit, wanted, offset: Some(end * UNIT) }).is_ok()
     }
 
+    /// Maps grains and their records. They are in no zone yet.
     fn map(&self, Growth { fit, wanted, offset }: Growth) -> Result<(Range<usize>, Pages), Failure> {
         let Profile { source, file, .. } = self.lock().profile;
         let within = fit.window().map(|units| units * UNIT);
         let request =
-            Request { least: fit.bytes(), wanted, align: fit.align_bytes(), within, offset, source, file };
+            MapRequest { least: fit.bytes(), wanted, align: fit.align_bytes(), within, offset, source, file };
         let (grains, pages) = self.tables.space.map(request)?;
         // One more, for a fence at the end.
         let entries = grains.start..(grains.end + 1).min(self.tables.space.size() / GRAIN);
@@ -121,6 +132,7 @@ impl Zone {
 }
 
 impl State {
+    /// Makes newly mapped grains part of the zone: free, and closed until they are first used.
     fn add(&mut self, grains: Range<usize>, pages: Pages) {
         let now = clock::millis();
         self.count_runs(&grains, true);
@@ -139,6 +151,7 @@ impl State {
         self.add_free(units_of(&grains));
     }
 
+    /// Sets the count of grains, and its copy outside the lock.
     pub(super) fn set_held(&mut self, grains: usize) {
         self.counts.held = grains;
         self.zone().held.set(grains * self.profile.usable);

@@ -20,9 +20,9 @@ pub(crate) struct Zones {
     newest: AtomicPtr<Zone>,
     /// Room for those to come. It is held to add a zone to the list.
     room: Lock<&'static mut [MaybeUninit<Zone>]>,
-    /// The zones that have no owner.
+    /// The zones that have no owner. Relaxed: it is a hint, and `reuse` checks under each zone's lock.
     abandoned: AtomicUsize,
-    /// Runs of grains, over all zones.
+    /// Runs of grains, over all zones. Relaxed: it is only a statistic.
     pub(super) runs: AtomicUsize,
 }
 
@@ -31,7 +31,7 @@ impl Zones {
         Self { newest: AtomicPtr::default(), room: Lock::new(&mut []), abandoned: 0.into(), runs: 0.into() }
     }
 
-    /// Newest first.
+    /// Every zone, newest first. It takes no lock.
     pub(crate) fn all(&self) -> impl Iterator<Item = &'static Zone> + use<> {
         // SAFETY: the links hold only null and zones, which are never freed. Acquire: pairs with `add`.
         let follow = |link: &AtomicPtr<Zone>| unsafe { link.load(Acquire).as_ref() };
@@ -43,6 +43,7 @@ impl Zones {
         self.runs.load(Relaxed)
     }
 
+    /// Gives an empty zone that has no owner a new one, if there is such a zone.
     fn reuse(&self, profile: Profile) -> Option<&'static Zone> {
         if self.abandoned.load(Relaxed) == 0 {
             return None;
@@ -58,6 +59,7 @@ impl Zones {
         None
     }
 
+    /// Makes a zone, and puts it on the list.
     fn add(&self, tables: &'static Tables, profile: Profile) -> Result<&'static Zone, Failure> {
         let mut room = self.room.lock();
         if room.is_empty() {
@@ -82,15 +84,18 @@ impl Zones {
             older: self.newest.load(Relaxed).into(),
         });
         zone.lock().zone = Some(zone);
+        // Release: `all` sees the zone whole. The load above is Relaxed, since `room` orders those who add.
         self.newest.store(ptr::from_ref(zone).cast_mut(), Release);
         Ok(zone)
     }
 
+    /// Holds, across a fork, the locks under which a thread may map memory.
     pub(in crate::pool) fn hold_outer_locks(&self, phase: Phase) {
         phase.hold(&self.room);
         self.all().for_each(|zone| phase.hold(&zone.reshaping));
     }
 
+    /// Holds each zone's state across a fork.
     pub(in crate::pool) fn hold_inner_locks(&self, tables: &Tables, phase: Phase) {
         if phase.is_child() {
             // Two zones may have a fence on one grain, so all are cleared before any puts its own back.
@@ -102,7 +107,7 @@ impl Zones {
 }
 
 impl Zone {
-    /// An empty zone.
+    /// An empty zone, new or reused.
     pub(crate) fn create(tables: &'static Tables, profile: Profile) -> Result<&'static Self, Failure> {
         match tables.zones.reuse(profile) {
             Some(zone) => Ok(zone),
@@ -110,7 +115,7 @@ impl Zone {
         }
     }
 
-    /// Its owner has no extent left in it, and does not use it again.
+    /// Leaves the zone for another owner. This one has no extent left in it, and does not use it again.
     pub(crate) fn abandon(&self) {
         let mut state = self.lock();
         debug_assert!(state.has_owner && state.is_closed);

@@ -102,7 +102,10 @@ impl Profile {
     }
 }
 
-/// It lives for ever, and serves another owner once it is empty. See [`Zones`].
+/// A zone's lock, and the hints that may be read without it. It lives for ever, and serves another owner once
+/// it is empty. See [`Zones`].
+///
+/// The hints are Relaxed: whoever acts on one takes the lock, and looks again.
 pub(crate) struct Zone {
     pub(crate) tables: &'static Tables,
     state: Lock<State>,
@@ -122,6 +125,7 @@ pub(crate) struct Zone {
     drains: AtomicUsize,
     /// When its base pages are next looked at for dense grains, or 0 for never.
     next_density_review: Relaxed64,
+    /// The next in [`Zones`].
     older: AtomicPtr<Zone>,
 }
 
@@ -134,7 +138,7 @@ pub(crate) struct State {
     /// Its owner is going, and nothing more may be registered.
     is_closed: bool,
     remote: remote::Rights,
-    free: free::Free,
+    free: free::FreeExtents,
     /// Grains. Every one of the zone's is in here, among other zones'.
     bounds: Range<usize>,
     /// Grains that stay for the owner's life, and are always open.
@@ -143,6 +147,7 @@ pub(crate) struct State {
     /// The pins that have fences.
     registrations: usize,
     density: density::Density,
+    /// The units in taken extents.
     taken: usize,
     counts: Counts,
     drain: drain::History,
@@ -189,6 +194,7 @@ impl Zone {
         self.held.get() > self.permanent.get()
     }
 
+    /// A count that goes up whenever grains with blocks in them begin to drain.
     pub(crate) fn drains(&self) -> usize {
         self.drains.load(Relaxed)
     }
@@ -235,7 +241,7 @@ impl State {
             has_owner: true,
             is_closed: false,
             remote: remote::Rights::default(),
-            free: free::Free::new(tables),
+            free: free::FreeExtents::new(tables),
             bounds: 0..0,
             permanent: 0..0,
             reservation: None,
@@ -260,7 +266,7 @@ impl State {
         self.tables.grain(number)
     }
 
-    /// Any grain, if it is this zone's.
+    /// The grain with this number, if it is this zone's.
     #[inline]
     fn own(&self, number: usize) -> Option<&'static Grain> {
         let grain = self.tables.grains.get(number)?;
@@ -283,7 +289,7 @@ impl State {
         (self.counts.held - self.permanent.len() - (self.counts.used - used)) * self.profile.usable
     }
 
-    /// Makes a change to a grain that may make it idle, or stop it being so.
+    /// Makes a change to a grain, and keeps the count of idle grains right.
     #[inline(always)]
     fn edit(&mut self, grain: &Grain, change: impl FnOnce(&Grain)) {
         let was_idle = grain.is_idle();
@@ -329,6 +335,7 @@ impl State {
         self.note_growth_in_use();
     }
 
+    /// Adds an extent to the free ones, merged with its neighbours.
     #[inline]
     fn add_free(&mut self, extent: Range<usize>) {
         let (tables, zone) = (self.tables, self.zone());
@@ -372,7 +379,7 @@ impl State {
         self.check_if_unsettled();
     }
 
-    /// Makes a taken extent `len` long where it is, if the units after it are free and may be had.
+    /// Makes a taken extent `len` long where it is. Returns `false` if the units after it cannot be had.
     pub(in crate::pool) fn resize(&mut self, extent: Range<usize>, len: usize) -> bool {
         let end = extent.start + len;
         if end < extent.end {

@@ -7,7 +7,7 @@ use super::grain::Flag;
 use super::{Grain, State, Want, Zone, grains_of};
 use crate::os::Relaxed32;
 use crate::os::fork::{Phase, Process};
-use crate::os::memory;
+use crate::os::memory::{self, Advice};
 use crate::pool::class::{UNIT, UNITS_PER_GRAIN};
 use crate::settings::Pages;
 use crate::space::GRAIN;
@@ -31,6 +31,7 @@ pub(crate) struct Claim {
     pub(crate) range: Range<usize>,
 }
 
+/// Adds to a count that only the holder of the zone's lock writes.
 fn adjust(count: &Relaxed32, change: i32) {
     debug_assert!(count.get().checked_add_signed(change).is_some());
     count.set(count.get().wrapping_add_signed(change));
@@ -63,7 +64,7 @@ impl State {
         Some(self.whole_pages(start..end))
     }
 
-    /// A device may refuse part of a hugetlb page.
+    /// Rounds a run of grains out to whole hugetlb pages, since a device may refuse part of one.
     pub(crate) fn whole_pages(&self, grains: Range<usize>) -> Range<usize> {
         let step = self.grains_per_page();
         grains.start / step * step..grains.end.next_multiple_of(step)
@@ -73,7 +74,7 @@ impl State {
         self.profile.source.pages.hugetlb_size().map_or(1, |page| page / GRAIN)
     }
 
-    /// Whether no block straddles the start of a grain.
+    /// Whether a grain's start is *clean*: no block straddles it.
     fn is_clean(&self, number: usize) -> bool {
         self.own(number).is_none_or(|grain| grain.straddler().is_none())
     }
@@ -97,16 +98,19 @@ impl State {
                 && !self.awaits_first_touch(number)
         };
         // Ending where other devices' registrations do lets them all go at once.
-        let is_wall = |number: usize| self.grain(number).fences.get() != 0 && self.is_clean(number);
+        let is_clean_fence = |number: usize| self.grain(number).fences.get() != 0 && self.is_clean(number);
         let lower_ends = |room: usize| {
             let reach = (own.start.saturating_sub(room)..own.start).rev();
-            reach.take_while(move |&it| may_join(it) && !is_wall(it + 1)).filter(|&it| self.is_clean(it))
+            reach
+                .take_while(move |&it| may_join(it) && !is_clean_fence(it + 1))
+                .filter(|&it| self.is_clean(it))
         };
 
         let room = most.saturating_sub(own.len());
         let start =
             if self.is_clean(own.start) { None } else { lower_ends(room).next() }.unwrap_or(own.start);
-        let reach = (own.end..(start + most).max(own.end)).take_while(|&it| may_join(it) && !is_wall(it));
+        let reach =
+            (own.end..(start + most).max(own.end)).take_while(|&it| may_join(it) && !is_clean_fence(it));
         let ends = reach.map(|number| number + 1);
         // The permanent grains are packed, and may have no clean place. A registration that stopped short
         // there would overlap the next at every grain.
@@ -133,7 +137,8 @@ impl State {
         self.is_closed
     }
 
-    /// `None` while the pages of one of the grains are being dropped, which soon ends.
+    /// Keeps these grains' pages in place. `None` while the pages of one of them are being dropped, which soon
+    /// ends.
     pub(crate) fn pin(&mut self, grains: Range<usize>, is_fenced: bool, process: Process) -> Option<Pin> {
         if grains.clone().any(|number| self.grain(number).has(Flag::Dropping)) {
             return None;
@@ -145,6 +150,7 @@ impl State {
         Some(Pin { zone: self.zone(), grains, is_fenced, is_remote: false, process })
     }
 
+    /// Adds a pin to the counts of its grains, or with a `change` of -1 takes it off.
     fn count_pin(&mut self, grains: &Range<usize>, is_fenced: bool, change: i32) {
         for number in grains.clone() {
             let grain = self.grain(number);
@@ -202,14 +208,14 @@ impl State {
         self.tables.space.expire(grains.clone())
     }
 
-    /// Claims the place where an extent would go.
+    /// Finds the place where an extent would go, and keeps it while it is registered.
     pub(crate) fn claim(&mut self, want: &Want, process: Process) -> Option<Claim> {
         self.drain.note_request(want.fit);
         let extent = self.find(want)?.extent;
         let pin = self.pin(grains_of(&extent), false, process)?;
         for number in pin.grains.clone() {
             adjust(&self.grain(number).claims, 1);
-            self.grain(number).set(Flag::Spoken, pin.grains.len() > SLACK_GRAINS);
+            self.grain(number).set(Flag::ForLargeBlock, pin.grains.len() > SLACK_GRAINS);
             self.open_if_closed(number);
         }
         Some(Claim { pin, range: self.tables.addresses(extent.start..extent.start + want.fit.units) })
@@ -246,13 +252,14 @@ impl State {
         self.tables.address(first).min(range.end - UNIT)..range.end
     }
 
+    /// Before a fork, makes the zone's pages visible to the child. In the child, forgets the parent's pins.
     pub(super) fn around_fork(&mut self, phase: Phase) {
         if phase.is_before() && self.shows_children_its_pages() {
             // Another library may have registered our pages after `ibv_fork_init`.
             let mut next = self.bounds.start;
             while let Some(start) = (next..self.bounds.end).find(|&number| self.own(number).is_some()) {
                 next = start + (start..self.bounds.end).take_while(|&it| self.own(it).is_some()).count();
-                memory::keep_in_child_unhooked(self.tables.space.addresses(start..next));
+                _ = memory::advise(self.tables.space.addresses(start..next), Advice::KeepInChild);
             }
         }
         if phase.is_child() {
@@ -264,7 +271,7 @@ impl State {
         !self.profile.hides_from_children
     }
 
-    /// In a forked child, whose pages are copies that no device has pinned.
+    /// Clears every count of pins in a forked child, whose pages are copies that no device has pinned.
     fn forget_pins(&mut self) {
         self.remote.pins = 0;
         self.registrations = 0;
@@ -275,7 +282,7 @@ impl State {
                 grain.claims.set(0);
                 grain.withdrawals.set(0);
                 grain.set(Flag::Dropping, false);
-                grain.set(Flag::Spoken, false);
+                grain.set(Flag::ForLargeBlock, false);
             }
         }
         if !self.permanent.is_empty() {
@@ -290,11 +297,13 @@ impl Pin {
         self.zone
     }
 
-    /// The device has let go. See [`State::begin_withdrawal`].
+    /// Lets blocks into the grains again, once the device has let go. See [`State::begin_withdrawal`].
     pub(crate) fn end_withdrawal(self) {
         if self.process.is_current() {
             let state = self.zone.lock();
-            self.grains.clone().for_each(|number| adjust(&state.grain(number).withdrawals, -1));
+            for number in self.grains.clone() {
+                adjust(&state.grain(number).withdrawals, -1);
+            }
         }
     }
 
@@ -334,7 +343,7 @@ impl Drop for Claim {
             let now = crate::os::clock::millis();
             for grain in self.pin.grains.clone().map(|number| state.grain(number)) {
                 adjust(&grain.claims, -1);
-                grain.set(Flag::Spoken, false);
+                grain.set(Flag::ForLargeBlock, false);
                 grain.emptied_at.set(now);
             }
         }

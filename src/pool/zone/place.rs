@@ -70,13 +70,15 @@ pub(super) struct Reservation {
     pub(super) goal: usize,
 }
 
+/// An extent that could be taken, and the free extent that it is part of.
 pub(super) struct Place {
     free: Range<usize>,
     pub(super) extent: Range<usize>,
 }
 
 impl State {
-    /// Returns the extent, which may be longer than was asked for.
+    /// Takes an extent, which may be longer than was asked for. `dirty` gets the parts of it that may not be
+    /// zero.
     #[inline]
     pub(in crate::pool) fn take(&mut self, want: &Want, dirty: Option<&mut Dirty>) -> Option<Range<usize>> {
         self.drain.note_request(want.fit);
@@ -93,6 +95,7 @@ impl State {
         self.find(want).is_some()
     }
 
+    /// Finds the place for an extent, without taking it.
     #[inline]
     pub(super) fn find(&mut self, want: &Want) -> Option<Place> {
         // Alignment is reckoned on offsets, which holds for addresses only up to the heap's own.
@@ -122,6 +125,7 @@ impl State {
         self.search(want, usize::MAX)
     }
 
+    /// Searches the permanent grains, and then the others.
     #[inline(always)]
     fn search(&mut self, want: &Want, near_misses: usize) -> Option<Place> {
         let mut place = self.search_lists(want, true, near_misses);
@@ -135,7 +139,7 @@ impl State {
             .or_else(|| self.search_tree(want, EVERYWHERE, near_misses))
     }
 
-    /// A good fit in an open grain. The extents that it finds draining are parked.
+    /// Searches the short extents for a good fit in an open grain. Those that it finds draining are parked.
     #[inline(always)]
     fn search_lists(&mut self, want: &Want, is_permanent: bool, near_misses: usize) -> Option<Place> {
         let len = want.fit.units.checked_mul(want.room).filter(|&len| len < UNITS_PER_GRAIN)?;
@@ -152,7 +156,7 @@ impl State {
         None
     }
 
-    /// The lowest place, or one in an open grain if that comes soon after.
+    /// Searches the tree for the lowest place, or one in an open grain if that comes soon after.
     fn search_tree(&self, want: &Want, within: Range<usize>, mut near_misses: usize) -> Option<Place> {
         let (mut from, mut len) = (within.start, want.fit.units.checked_mul(want.room)?);
         // The lowest place in a grain that is draining, and how many more are tried for an open one.
@@ -253,7 +257,7 @@ impl State {
             }
             let is_unready =
                 want.ready && !grain.has(Flag::Ready) || want.registered && grain.pins.get() == 0;
-            if is_unready || want.tidy && grain.has(Flag::Spoken) || self.is_barred(number) {
+            if is_unready || want.tidy && grain.has(Flag::ForLargeBlock) || self.is_barred(number) {
                 return Some(number + 1);
             }
         }

@@ -37,7 +37,16 @@ pub(crate) enum Urgency {
 /// Free grains that are out of the zone's free extents for the length of a system call.
 struct Run {
     grains: Range<usize>,
-    is_unmapped: bool,
+    action: Action,
+}
+
+/// How a run's pages go.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Action {
+    /// Its addresses go too, and it leaves the zone.
+    Unmap,
+    /// It stays mapped, and reads as zeros.
+    Purge,
 }
 
 /// How far down a release has got, and what it has seen.
@@ -51,30 +60,33 @@ struct Progress {
 }
 
 impl Zone {
-    /// Returns whether anything is left that will be stale later. Call it with no lock held.
+    /// Gives free memory back to the kernel. Returns whether anything is left that will be stale later. Call it
+    /// with no lock held.
     pub(crate) fn release(&self, urgency: Urgency) -> bool {
         // Only upkeep and `trim` may wait. The others are frees.
         let may_wait = urgency == Urgency::All || crate::os::thread::is_ours();
-        let Some(reshaping) = (if may_wait { Some(self.reshape()) } else { self.try_reshape() }) else {
-            return true;
-        };
+        if !may_wait {
+            let Some(reshaping) = self.try_reshape() else { return true };
+            return self.release_while(&reshaping, urgency);
+        }
+        let mut reshaping = self.reshape();
         let mut progress = self.begin_release(urgency);
-        let mut reshaping = Some(reshaping);
-        while let Some(held) = reshaping.take().or_else(|| may_wait.then(|| self.reshape()))
-            && self.release_run(&held, urgency, &mut progress)
-        {
+        while self.release_run(&reshaping, urgency, &mut progress) {
             // A thread that must grow gets its turn between two runs.
-            reshaping = (!may_wait).then_some(held);
+            drop(reshaping);
+            reshaping = self.reshape();
         }
         progress.met_young_grains
     }
 
-    pub(super) fn release_while(&self, reshaping: &Reshaping<'_>, urgency: Urgency) {
+    /// Like [`release`](Self::release), for a caller that keeps the lock on reshaping throughout.
+    pub(super) fn release_while(&self, reshaping: &Reshaping<'_>, urgency: Urgency) -> bool {
         let mut progress = self.begin_release(urgency);
         while self.release_run(reshaping, urgency, &mut progress) {}
+        progress.met_young_grains
     }
 
-    /// Whether anything has changed since the last call that upkeep should look at.
+    /// Whether [`call_upkeep`](Self::call_upkeep) has been called since this last was.
     pub(crate) fn take_call_for_upkeep(&self) -> bool {
         self.wants_upkeep.load(Relaxed) && self.wants_upkeep.swap(false, Relaxed)
     }
@@ -91,12 +103,15 @@ impl Zone {
         }
     }
 
-    /// Returns whether there may be more.
+    /// Unmaps or purges one run of grains, with the zone's lock let go for the system call. Returns whether
+    /// there may be more.
     fn release_run(&self, _: &Reshaping<'_>, urgency: Urgency, progress: &mut Progress) -> bool {
         let mut state = self.lock();
         let idle_before = state.counts.idle;
-        let Some(Run { grains, is_unmapped }) = state.take_run(urgency, progress) else {
-            state.excuse_the_rest_unless(progress.met_young_grains);
+        let Some(Run { grains, action }) = state.take_run(urgency, progress) else {
+            if !progress.met_young_grains {
+                state.exempt_what_is_left();
+            }
             return false;
         };
         let (is_limited, idle) = (state.profile.source.is_limited, idle_before - state.counts.idle);
@@ -106,7 +121,7 @@ impl Zone {
         drop(state);
 
         self.tables.discard_sheets(grains.clone());
-        if is_unmapped {
+        if action == Action::Unmap {
             // SAFETY: the grains were free and not pinned, and no zone has them now.
             unsafe { self.tables.space.unmap(grains, is_limited) };
             return true;
@@ -122,7 +137,7 @@ impl Zone {
         }
         state.add_free(units_of(&grains));
         if !is_purged {
-            state.excuse_the_rest();
+            state.exempt_what_is_left();
         }
         true
     }
@@ -130,9 +145,10 @@ impl Zone {
     /// Ends the owner's use of the zone. Nothing more is registered, and the permanent grains may go.
     pub(crate) fn close(&self) {
         let mut state = self.lock();
-        if std::mem::replace(&mut state.is_closed, true) {
+        if state.is_closed {
             return;
         }
+        state.is_closed = true;
         let permanent = state.permanent.clone();
         if !permanent.is_empty() {
             permanent.clone().for_each(|number| state.set_open(number, false));
@@ -146,12 +162,6 @@ impl Zone {
 }
 
 impl State {
-    fn excuse_the_rest_unless(&mut self, more_will_go: bool) {
-        if !more_will_go {
-            self.excuse_the_rest();
-        }
-    }
-
     /// Takes out the highest run that should go.
     fn take_run(&mut self, urgency: Urgency, progress: &mut Progress) -> Option<Run> {
         while progress.wanted != 0 {
@@ -163,7 +173,7 @@ impl State {
             };
             progress.below = run.grains.start;
             self.free.carve(free, units_of(&run.grains));
-            if run.is_unmapped {
+            if run.action == Action::Unmap {
                 self.count_runs(&run.grains, false);
                 self.set_held(self.counts.held - run.grains.len());
             }
@@ -171,7 +181,7 @@ impl State {
                 let grain = self.grain(number);
                 progress.wanted = progress.wanted.saturating_sub(grain.is_idle().into());
                 self.edit(grain, |grain| grain.fresh_from.set(0));
-                if run.is_unmapped {
+                if run.action == Action::Unmap {
                     self.set_open(number, false);
                     grain.set_detoured(self.tables.address(number * UNITS_PER_GRAIN), false);
                     grain.leave();
@@ -179,7 +189,7 @@ impl State {
                     grain.set(Flag::Dropping, true);
                 }
             }
-            if run.is_unmapped && self.is_reserved(&run.grains) {
+            if run.action == Action::Unmap && self.is_reserved(&run.grains) {
                 self.reservation = None;
             }
             return Some(run);
@@ -191,8 +201,8 @@ impl State {
     fn run_in(&self, whole: Range<usize>, urgency: Urgency, progress: &mut Progress) -> Option<Run> {
         let is_edge = self.own(whole.start.wrapping_sub(1)).is_none() || self.own(whole.end).is_none();
         let is_worth_a_hole = urgency == Urgency::All || whole.len() >= LEAST_HOLE || is_edge;
-        // `Some(true)` to unmap a grain, `Some(false)` to purge it, and `None` to leave it.
-        let mut fate = |number: usize| {
+        // `None` leaves the grain as it is.
+        let mut action_for = |number: usize| {
             let grain = self.grain(number);
             let is_permanent = self.permanent.contains(&number);
             let unmaps = !is_permanent && (is_worth_a_hole || !grain.is_purgeable());
@@ -203,25 +213,26 @@ impl State {
             }
             let is_young = grain.emptied_at.get() > progress.empty_since;
             progress.met_young_grains |= is_young;
-            (!is_young).then_some(unmaps)
+            (!is_young).then_some(if unmaps { Action::Unmap } else { Action::Purge })
         };
         // Pages larger than a grain go whole or not at all.
         let step = self.profile.source.pages.hugetlb_size().map_or(1, |page| page / GRAIN);
         let mut end = whole.end.min(progress.below) / step * step;
         let most_idle = BATCH.min(progress.wanted).max(step);
         while end >= whole.start + step {
-            let (is_unmapped, mut start, mut idle) = (fate(end - 1), end, 0);
-            while is_unmapped.is_some()
+            let action = action_for(end - 1);
+            let (mut start, mut idle) = (end, 0);
+            while action.is_some()
                 && start > whole.start
                 && idle < most_idle
-                && fate(start - 1) == is_unmapped
+                && action_for(start - 1) == action
             {
                 start -= 1;
                 idle += usize::from(self.grain(start).is_idle());
             }
-            match (is_unmapped, start.next_multiple_of(step)) {
-                (Some(is_unmapped), start) if start < end => {
-                    return Some(Run { grains: start..end, is_unmapped });
+            match (action, start.next_multiple_of(step)) {
+                (Some(action), start) if start < end => {
+                    return Some(Run { grains: start..end, action });
                 }
                 _ => end -= step,
             }
@@ -231,7 +242,7 @@ impl State {
 }
 
 impl Tables {
-    /// Returns whether the pages went.
+    /// Drops the grains' pages, after telling other libraries' caches. Returns whether they went.
     ///
     /// # Safety
     /// The grains' contents are dead, and they are marked as `Dropping`.
@@ -270,8 +281,9 @@ impl Tables {
         drop(state);
         // SAFETY: the grains lie in the range, and have just been marked.
         let is_purged = unsafe { self.purge(run.clone()) };
-        let _state = zone.lock();
+        let state = zone.lock();
         mark(false);
+        drop(state);
         is_purged.then(|| self.space.addresses(run))
     }
 }

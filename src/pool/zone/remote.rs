@@ -5,6 +5,7 @@
 
 use super::{Pin, Purpose, State};
 
+/// What a zone knows of peers' access to it.
 #[derive(Default)]
 pub(super) struct Rights {
     pub(super) pins: usize,
@@ -19,6 +20,7 @@ impl State {
         matches!(self.profile.purpose, Purpose::Exposed | Purpose::ExposedLazily) && !self.is_revoked()
     }
 
+    /// Marks the zone so that no registration with remote rights is begun in it again.
     pub(crate) fn revoke(&mut self) {
         self.remote.is_revoked = true;
     }
@@ -27,6 +29,8 @@ impl State {
         self.remote.is_revoked
     }
 
+    /// Records that peers can reach a pin's grains until it is dropped. `key_ends` is whether their access ends
+    /// then.
     pub(crate) fn count_as_remote(&mut self, pin: &mut Pin, key_ends: bool) {
         debug_assert!(!pin.is_remote && !self.is_revoked());
         pin.is_remote = true;
@@ -34,6 +38,7 @@ impl State {
         self.remote.has_lingering_keys |= !key_ends;
     }
 
+    /// Whether a peer may have a key that works even after its registration has ended.
     pub(crate) fn has_lingering_keys(&self) -> bool {
         self.remote.has_lingering_keys
     }

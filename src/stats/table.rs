@@ -20,27 +20,29 @@ impl Display for Stats {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let names = self.arenas.iter().map(|it| &it.name).chain(self.devices.iter().map(|it| &it.name));
         let widths = names.map(|name| name.escape_debug().count()).filter(|&width| width <= WIDEST_NAME);
-        let table = Table { names: widths.fold("huge pages".len(), usize::max) };
+        let columns = Columns { names: widths.fold("huge pages".len(), usize::max) };
 
         headline(self, f)?;
-        table.heading(f, "heap", "now")?;
-        table.row(f, "in use", self.in_use)?;
-        table.row(f, "committed", self.committed)?;
-        self.huge.map_or(Ok(()), |huge| table.row(f, "huge pages", huge))?;
-        table.row(f, "registered", self.registered)?;
+        columns.heading(f, "heap", "now")?;
+        columns.row(f, "in use", self.in_use)?;
+        columns.row(f, "committed", self.committed)?;
+        if let Some(huge) = self.huge {
+            columns.row(f, "huge pages", huge)?;
+        }
+        columns.row(f, "registered", self.registered)?;
 
         if !self.arenas.is_empty() {
-            table.heading(f, "arena", "in use")?;
+            columns.heading(f, "arena", "in use")?;
             write!(f, " {:>10} {:>8}  # in use, + peak", "limit", "refused")?;
         }
         for arena in &self.arenas {
-            table.row(f, &arena.name, arena.in_use)?;
+            columns.row(f, &arena.name, arena.in_use)?;
             let limit = arena.limit.map_or("none".into(), |limit| Size(limit).to_string());
             write!(f, " {limit:>10} {:>8}  {}", arena.refusals, bar(arena.in_use, arena.limit))?;
         }
 
         if !self.devices.is_empty() {
-            table.heading(f, "device", "pinned")?;
+            columns.heading(f, "device", "pinned")?;
             write!(
                 f,
                 " {:>14} {:>10} {:>10} {:>5} {:>10}",
@@ -48,7 +50,7 @@ impl Display for Stats {
             )?;
         }
         for device in &self.devices {
-            table.row(f, &device.name, device.registered)?;
+            columns.row(f, &device.name, device.registered)?;
             write!(f, " {:>14} {:>10}", device.registrations, device.registrations_made)?;
             let full = (device.live as u128 * 100).checked_div(device.registered.current as u128);
             let full = full.map_or("-".into(), |percent| format!("{percent}%"));
@@ -84,11 +86,12 @@ fn headline(stats: &Stats, f: &mut Formatter<'_>) -> fmt::Result {
 }
 
 /// The three columns that every section starts with.
-struct Table {
+struct Columns {
+    /// The width of the first.
     names: usize,
 }
 
-impl Table {
+impl Columns {
     fn heading(&self, f: &mut Formatter<'_>, section: &str, current: &str) -> fmt::Result {
         write!(f, "\n\n{section:0$}   {current:>12} {1:>12}", self.names, "peak")
     }
