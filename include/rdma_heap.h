@@ -507,7 +507,8 @@ int rdma_heap_fabric_attach(struct fid_domain *domain,
  * way, and only under `FI_THREAD_SAFE`. Other providers have no use for the endpoint.
  *
  * # Safety
- * As for `rdma_heap_fabric_attach`. `endpoint` is the domain's, and stays open as long.
+ * `domain` meets the conditions of `rdma_heap_fabric_attach`. `endpoint` is the domain's, and stays open
+ * until `rdma_heap_detach`.
  */
 int rdma_heap_fabric_attach_endpoint(struct fid_domain *domain,
                                      const struct fi_info *info,
@@ -584,7 +585,7 @@ int rdma_heap_attach(struct ibv_pd *pd, rdma_heap_nic **nic);
  * later at most as much again as is pinned. An arena that is exposed on `nic` is registered as it grows.
  *
  * # Safety
- * As for `rdma_heap_attach`.
+ * `pd` is from the shared libibverbs, and lives until `rdma_heap_detach`.
  */
 int rdma_heap_attach_lazily(struct ibv_pd *pd, rdma_heap_nic **nic);
 
@@ -621,7 +622,7 @@ void rdma_heap_release(rdma_heap_keys *keys);
  * `rdma_heap_attach` then: grants work there too, at the cost of a registration each.
  *
  * # Safety
- * As for `rdma_heap_attach`.
+ * `pd` is from the shared libibverbs, and lives until `rdma_heap_detach`.
  */
 int rdma_heap_attach_windows(struct ibv_pd *pd, unsigned int flags, rdma_heap_nic **nic);
 

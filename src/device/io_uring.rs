@@ -30,10 +30,11 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::ptr::{self, NonNull};
 use std::{fmt, io};
 
+use crate::device::{Access, Device, Limits};
+use crate::error::{Error, ErrorKind};
 use crate::os::fork::{NoFork, Process};
 use crate::os::{Lock, notice, release};
 use crate::size::{GIB, Size};
-use crate::{Access, Device, Error, ErrorKind, Limits};
 
 const IORING_REGISTER_BUFFERS: c_uint = 0;
 const IORING_UNREGISTER_BUFFERS: c_uint = 1;
@@ -56,12 +57,13 @@ pub struct Ring {
     fd: OwnedFd,
     name: String,
     capacity: usize,
-    slots: Lock<Slots>,
+    slots: Lock<UnusedSlots>,
     /// A forked child shares the table with its parent, and must not change it.
     process: Process,
 }
 
-struct Slots {
+/// The slots that no registration has.
+struct UnusedSlots {
     /// Longest empty first, so that a key used too late most likely finds nothing.
     free: VecDeque<u16>,
     /// Released on a thread that may not empty them.
@@ -88,7 +90,7 @@ impl Ring {
     /// Like [`new`](Self::new), with 1 to 16,384 slots. Each region and each foreign buffer takes one.
     ///
     /// # Errors
-    /// As for `new`.
+    /// Those of `new`, and [`InvalidInput`](ErrorKind::InvalidInput) for a count out of that range.
     pub fn with_slots(ring: impl AsFd, slots: usize) -> Result<Self, Error> {
         let name = format!("io_uring (fd {})", ring.as_fd().as_raw_fd());
         if !(1..=MOST_SLOTS).contains(&slots) {
@@ -101,7 +103,7 @@ impl Ring {
         // SAFETY: this operation reads that many `iovec`s.
         unsafe { call(&fd, IORING_REGISTER_BUFFERS, table.as_ptr().cast(), slots) }
             .map_err(|error| explain(&name, &error))?;
-        let lists = Slots { free: (0..slots as u16).collect(), deferred: Vec::new() };
+        let lists = UnusedSlots { free: (0..slots as u16).collect(), deferred: Vec::new() };
         Ok(Self { fd, name, capacity: slots, slots: Lock::new(lists), process: Process::current() })
     }
 
@@ -117,7 +119,9 @@ impl Ring {
         }
         let _no_fork = NoFork::new();
         loop {
-            let Some(slot) = self.slots.lock().deferred.pop() else { return Ok(()) };
+            // The lock ends with this statement, since `empty` takes it again.
+            let deferred = self.slots.lock().deferred.pop();
+            let Some(slot) = deferred else { return Ok(()) };
             self.empty(slot).map_err(|error| explain(&self.name, &error))?;
         }
     }
@@ -134,6 +138,7 @@ impl Ring {
         emptied
     }
 
+    /// Puts `buffer` in a slot of the kernel's table, in place of what was there.
     fn set(&self, slot: u16, buffer: libc::iovec) -> io::Result<()> {
         /// `struct io_uring_rsrc_update2`.
         #[repr(C)]
@@ -242,7 +247,8 @@ impl fmt::Debug for Ring {
 /// # Safety
 /// `argument` and `count` are what the operation takes.
 unsafe fn call(ring: &OwnedFd, operation: c_uint, argument: *const c_void, count: usize) -> io::Result<()> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the descriptor is open, and the kernel reads only as much of `argument` as the caller has matched
+    // to the operation.
     while unsafe { libc::syscall(libc::SYS_io_uring_register, ring.as_raw_fd(), operation, argument, count) }
         < 0
     {

@@ -5,7 +5,7 @@
 
 use std::ffi::{CStr, c_void};
 
-use crate::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind};
 
 pub(super) struct Loader {
     handle: *mut c_void,
@@ -14,7 +14,7 @@ pub(super) struct Loader {
 }
 
 impl Loader {
-    /// Errors call the library `name`, and give the sentence `install` as the fix.
+    /// Loads `file`. Errors call the library `name`, and give the sentence `install` as the fix.
     pub(super) fn open(file: &CStr, name: &'static str, install: &'static str) -> Result<Self, Error> {
         // SAFETY: the name is terminated, and these libraries' constructors ask nothing of us.
         let handle = unsafe { libc::dlopen(file.as_ptr(), libc::RTLD_NOW) };
@@ -22,6 +22,8 @@ impl Loader {
         if this.handle.is_null() { Err(this.unusable()) } else { Ok(this) }
     }
 
+    /// Looks a function up.
+    ///
     /// # Safety
     /// `F` is the pointer type of the function called `name`.
     pub(super) unsafe fn function<F: Copy>(&self, name: &CStr) -> Result<F, Error> {
@@ -31,7 +33,8 @@ impl Loader {
         if address.is_null() {
             return Err(self.unusable());
         }
-        // SAFETY: the caller vouches for the type.
+        // SAFETY: the address is that of the function, `F` is its pointer type, and the library is never
+        // unloaded.
         Ok(unsafe { std::mem::transmute_copy(&address) })
     }
 

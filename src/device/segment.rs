@@ -1,4 +1,6 @@
 //! Segments: a range of memory with the key that covers it.
+//!
+//! A segment borrows its memory and its registration, so neither can end while it exists.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -37,7 +39,7 @@ pub struct Sink<'a, K = Keys> {
 macro_rules! segment {
     ($segment:ident) => {
         impl<K: Copy> $segment<'_, K> {
-            /// The caller ties the lifetime to the memory and to the registration behind `key`.
+            /// Makes a segment. The caller ties its lifetime to the memory and to the registration behind `key`.
             #[inline]
             pub(crate) fn new(address: usize, len: usize, key: K) -> Self {
                 Self { address, len, key, check: None, borrow: PhantomData }
@@ -48,7 +50,7 @@ macro_rules! segment {
                 Self { check, ..self }
             }
 
-            /// The caller keeps the parts of a sink from overlapping.
+            /// Some of its bytes, if `range` is inside. The caller keeps the parts of a sink from overlapping.
             #[inline]
             fn part(&self, range: impl RangeBounds<usize>) -> Option<Self> {
                 let range = within(range, self.len)?;

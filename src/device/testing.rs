@@ -1,7 +1,7 @@
 //! A device for unit tests, which needs no NIC, no library and no privilege.
 //!
 //! [`TestDevice`] has the key type of [`Verbs`](crate::Verbs), so code that is generic over
-//! `Device<Key = Keys>` runs on both. It moves no data and pins nothing. It keeps the books that a NIC
+//! `Device<Key = Keys>` runs on both. It moves no data and pins nothing. It records registrations as a NIC
 //! would, and judges a work request as a NIC would. Nothing ever chooses it for you.
 //!
 //! ```
@@ -32,7 +32,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::{fmt, io};
 
-use crate::{Access, Descriptor, Device, Keys, Limits, Sink, Source};
+use crate::device::{Access, Descriptor, Device, Keys, Limits, Sink, Source};
 
 /// A pretend NIC. Clones are the same device, so keep one to look at after attaching another.
 ///
@@ -40,11 +40,12 @@ use crate::{Access, Descriptor, Device, Keys, Limits, Sink, Source};
 #[derive(Clone, Debug)]
 pub struct TestDevice {
     name: Arc<str>,
-    books: Arc<Mutex<Books>>,
+    state: Arc<Mutex<State>>,
 }
 
+/// All that the clones of one device share.
 #[derive(Debug, Default)]
-struct Books {
+struct State {
     limits: Limits,
     max_bytes: Option<usize>,
     /// By `lkey`.
@@ -57,6 +58,7 @@ struct Books {
     deregister_failures: Failures,
 }
 
+/// How many more calls are to fail, and how.
 #[derive(Debug, Default)]
 struct Failures {
     left: usize,
@@ -102,6 +104,7 @@ const REMOTE: u32 = 1 << 31;
 
 fn new_keys() -> io::Result<Keys> {
     static NEXT_KEY: AtomicU32 = AtomicU32::new(1);
+    // Relaxed: the keys need only differ.
     let lkey = NEXT_KEY.fetch_update(Relaxed, Relaxed, |key| (key < REMOTE).then_some(key + 1));
     let lkey = lkey.map_err(|_| io::Error::from_raw_os_error(libc::ENOSPC))?;
     Ok(Keys { lkey, rkey: lkey | REMOTE })
@@ -115,14 +118,14 @@ impl TestDevice {
 
     /// A device with this name in errors and statistics.
     pub fn named(name: &str) -> Self {
-        Self { name: name.into(), books: Arc::default() }
+        Self { name: name.into(), state: Arc::default() }
     }
 
     /// Reports these limits and enforces them: `EINVAL` for too long a registration, and `ENOMEM` for one
     /// too many. Set them before attaching. With [`has_windows`](Limits::has_windows), it opens windows.
     #[must_use]
     pub fn with_limits(self, limits: Limits) -> Self {
-        self.books().limits = limits;
+        self.state().limits = limits;
         self
     }
 
@@ -130,44 +133,44 @@ impl TestDevice {
     /// [`Device`](crate::ErrorKind::Device): only the process's real limit makes it `Memlock`.
     #[must_use]
     pub fn with_max_bytes(self, bytes: usize) -> Self {
-        self.books().max_bytes = Some(bytes);
+        self.state().max_bytes = Some(bytes);
         self
     }
 
     /// Fails the next `count` registrations with `errno`. A count of 0 ends the failures.
     pub fn fail_registrations(&self, count: usize, errno: i32) {
-        self.books().register_failures = Failures { left: count, errno };
+        self.state().register_failures = Failures { left: count, errno };
     }
 
     /// Fails the next `count` deregistrations with `errno`. Those registrations stay for good.
     pub fn fail_deregistrations(&self, count: usize, errno: i32) {
-        self.books().deregister_failures = Failures { left: count, errno };
+        self.state().deregister_failures = Failures { left: count, errno };
     }
 
     /// How many registrations have ever succeeded.
     pub fn registrations(&self) -> u64 {
-        self.books().registrations
+        self.state().registrations
     }
 
     /// How many of those have been undone.
     pub fn deregistrations(&self) -> u64 {
-        let books = self.books();
-        books.registrations - books.live.len() as u64
+        let state = self.state();
+        state.registrations - state.live.len() as u64
     }
 
     /// The registrations held now, oldest first.
     pub fn live(&self) -> Vec<Registered> {
-        self.books().live.values().copied().collect()
+        self.state().live.values().copied().collect()
     }
 
     /// The sum of their lengths.
     pub fn registered_bytes(&self) -> usize {
-        self.books().bytes
+        self.state().bytes
     }
 
     /// The windows that are open now, oldest first. They do not count as registrations.
     pub fn windows(&self) -> Vec<Registered> {
-        self.books().windows.values().map(|(window, _)| *window).collect()
+        self.state().windows.values().map(|(window, _)| *window).collect()
     }
 
     /// Whether a send from `source` would work.
@@ -194,9 +197,9 @@ impl TestDevice {
         if len == 0 {
             return Ok(());
         }
-        let books = self.books();
-        let window = books.windows.get(&lkey).map(|(window, _)| window);
-        let held = *books.live.get(&lkey).or(window).ok_or(Fault::UnknownKey)?;
+        let state = self.state();
+        let window = state.windows.get(&lkey).map(|(window, _)| window);
+        let held = *state.live.get(&lkey).or(window).ok_or(Fault::UnknownKey)?;
         let end = address.checked_sub(held.address).and_then(|offset| offset.checked_add(len as u64));
         if end.is_none_or(|end| end > held.len as u64) {
             return Err(Fault::OutOfBounds(held));
@@ -212,8 +215,8 @@ impl TestDevice {
         self.check_local(target.address, target.length as usize, target.rkey ^ REMOTE, access)
     }
 
-    fn books(&self) -> MutexGuard<'_, Books> {
-        self.books.lock().unwrap_or_else(PoisonError::into_inner)
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -232,27 +235,28 @@ impl Device for TestDevice {
     }
 
     fn limits(&self) -> Limits {
-        self.books().limits
+        self.state().limits
     }
 
     fn identity(&self) -> Option<u128> {
-        Some(Arc::as_ptr(&self.books).addr() as u128)
+        Some(Arc::as_ptr(&self.state).addr() as u128)
     }
 
     unsafe fn register(&self, memory: NonNull<[u8]>, access: Access) -> io::Result<(Keys, Keys)> {
-        let (mut books, len) = (self.books(), memory.len());
-        books.register_failures.take()?;
-        if len == 0 || len > books.limits.max_len {
+        let len = memory.len();
+        let mut state = self.state();
+        state.register_failures.take()?;
+        if len == 0 || len > state.limits.max_len {
             return Err(io::Error::from_raw_os_error(libc::EINVAL));
         }
-        let too_much = books.max_bytes.is_some_and(|most| books.bytes + len > most);
-        if too_much || books.live.len() >= books.limits.max_registrations {
+        let too_much = state.max_bytes.is_some_and(|most| state.bytes + len > most);
+        if too_much || state.live.len() >= state.limits.max_registrations {
             return Err(io::Error::from_raw_os_error(libc::ENOMEM));
         }
         let keys = new_keys()?;
-        books.live.insert(keys.lkey, Registered { address: memory.addr().get() as u64, len, access, keys });
-        books.bytes += len;
-        books.registrations += 1;
+        state.live.insert(keys.lkey, Registered { address: memory.addr().get() as u64, len, access, keys });
+        state.bytes += len;
+        state.registrations += 1;
         Ok((keys, keys))
     }
 
@@ -270,21 +274,21 @@ impl Device for TestDevice {
             if access.contains(Access::LOCAL_WRITE) { Access::LOCAL_WRITE } else { Access::LOCAL_READ };
         self.check_local(address, len, key.lkey, needed).map_err(io::Error::other)?;
         let keys = new_keys()?;
-        self.books().windows.insert(keys.lkey, (Registered { address, len, access, keys }, key.lkey));
+        self.state().windows.insert(keys.lkey, (Registered { address, len, access, keys }, key.lkey));
         Ok((Keys { rkey: keys.rkey, ..key }, keys))
     }
 
     unsafe fn deregister(&self, keys: Keys) -> io::Result<()> {
-        let mut books = self.books();
-        books.deregister_failures.take()?;
-        if books.windows.remove(&keys.lkey).is_some() {
+        let mut state = self.state();
+        state.deregister_failures.take()?;
+        if state.windows.remove(&keys.lkey).is_some() {
             return Ok(());
         }
-        if books.windows.values().any(|(_, under)| *under == keys.lkey) {
+        if state.windows.values().any(|(_, under)| *under == keys.lkey) {
             return Err(io::Error::from_raw_os_error(libc::EBUSY));
         }
-        let held = books.live.remove(&keys.lkey).ok_or(io::Error::from_raw_os_error(libc::EINVAL))?;
-        books.bytes -= held.len;
+        let held = state.live.remove(&keys.lkey).ok_or(io::Error::from_raw_os_error(libc::EINVAL))?;
+        state.bytes -= held.len;
         Ok(())
     }
 }

@@ -7,7 +7,7 @@ use rdma_heap::internal::raw;
 use rdma_heap::{Arena, ArenaBuilder, ArenaStats, ExposedArena, Pages};
 
 use crate::blocks::layout;
-use crate::boundary::{self, Failure, output, quietly, read_sized, required, status};
+use crate::boundary::{self, Failure, keeping_errno, output, read_sized, required, status};
 use crate::nic::{checked_rights, either, rdma_heap_nic};
 
 /// For an arena's `pages`: transparent huge pages, else the 2 MiB hugetlb pool, else base pages.
@@ -28,9 +28,9 @@ pub const RDMA_HEAP_ARENA_NUMA_NODE: c_uint = 1;
 pub const RDMA_HEAP_ARENA_SHARED: c_uint = 2;
 
 /// A pool of blocks with a limit, whose memory goes back after a burst.
-pub struct rdma_heap_arena(Store);
+pub struct rdma_heap_arena(AnyArena);
 
-enum Store {
+enum AnyArena {
     Local(Arena),
     Exposed(ExposedArena),
 }
@@ -66,12 +66,14 @@ pub struct rdma_heap_arena_options {
 }
 
 impl rdma_heap_arena_options {
+    /// A builder with every option but the devices and the file.
+    ///
     /// # Safety
     /// `name` is null or a string.
     unsafe fn builder(&self) -> Result<ArenaBuilder, Failure> {
         let mut builder = Arena::builder().reserve(self.reserve);
         if !self.name.is_null() {
-            // SAFETY: the caller's promise.
+            // SAFETY: `name` is not null, so it is a terminated string. It is copied at once.
             builder = builder.name(unsafe { CStr::from_ptr(self.name) }.to_string_lossy());
         }
         if self.limit != 0 {
@@ -104,42 +106,47 @@ impl rdma_heap_arena_options {
         }
     }
 
+    /// Makes the arena.
+    ///
     /// # Safety
-    /// The pointers are null or as described.
-    unsafe fn build(&self) -> Result<Store, Failure> {
-        // SAFETY: the caller's promise.
-        let (builder, access) = (unsafe { self.builder() }?, checked_rights(self.access)?);
+    /// `name` is null or a string. `expose` is null or has `expose_count` pointers, each null or an attached device.
+    unsafe fn build(&self) -> Result<AnyArena, Failure> {
+        // SAFETY: `name` is null or a string, which is all that `builder` needs.
+        let builder = unsafe { self.builder() }?;
+        let access = checked_rights(self.access)?;
         let is_shared = self.flags & RDMA_HEAP_ARENA_SHARED != 0;
         match (self.expose_count, access.is_remote()) {
-            (0, false) if is_shared => return Ok(Store::Exposed(builder.shared().build()?)),
-            (0, false) => return Ok(Store::Local(builder.build()?)),
+            (0, false) if is_shared => return Ok(AnyArena::Exposed(builder.shared().build()?)),
+            (0, false) => return Ok(AnyArena::Local(builder.build()?)),
             (0, true) => return Err(Failure::invalid("remote `access` needs a device in `expose`.")),
-            // SAFETY: the caller's promise.
+            // SAFETY: `expose` is null, which is refused, or has at least one pointer, since the count is not
+            // zero.
             _ => _ = unsafe { required(self.expose, "expose") }?,
         }
-        // SAFETY: the caller's promise, and each index is below the count.
+        // SAFETY: `expose` is not null, and each index is below its count. Each pointer there is null, which is
+        // refused, or an attached device.
         let nic = |index| unsafe { required(self.expose.add(index).read(), "expose[]") };
         let mut exposed = either!(&nic(0)?.0, nic => builder.expose(&nic.attachment, access));
         for index in 1..self.expose_count {
             exposed = either!(&nic(index)?.0, nic => exposed.expose(&nic.attachment, access));
         }
-        Ok(Store::Exposed(if is_shared { exposed.shared() } else { exposed }.build()?))
+        Ok(AnyArena::Exposed(if is_shared { exposed.shared() } else { exposed }.build()?))
     }
 }
 
 impl rdma_heap_arena {
-    /// Fails for a local arena, with these words.
+    /// The arena, if it is exposed or shared. For a local one it fails with the message `otherwise`.
     pub(crate) fn exposed(&self, otherwise: &str) -> Result<&ExposedArena, Failure> {
         match &self.0 {
-            Store::Local(_) => Err(Failure::invalid(otherwise)),
-            Store::Exposed(arena) => Ok(arena),
+            AnyArena::Local(_) => Err(Failure::invalid(otherwise)),
+            AnyArena::Exposed(arena) => Ok(arena),
         }
     }
 
     pub(crate) fn stats(&self) -> ArenaStats {
         match &self.0 {
-            Store::Local(arena) => arena.stats(),
-            Store::Exposed(arena) => arena.stats(),
+            AnyArena::Local(arena) => arena.stats(),
+            AnyArena::Exposed(arena) => arena.stats(),
         }
     }
 }
@@ -156,11 +163,18 @@ pub unsafe extern "C" fn rdma_heap_arena_create(
     size: usize,
     arena: *mut *mut rdma_heap_arena,
 ) -> c_int {
-    // SAFETY: the caller's promise, and the options are plain numbers and pointers.
-    status(|| unsafe {
-        let arena = output(arena, "arena")?;
-        let options = (!options.is_null()).then(|| read_sized(options, size, "options")).transpose()?;
-        *arena = Box::into_raw(Box::new(rdma_heap_arena(options.unwrap_or_default().build()?)));
+    status(|| {
+        // SAFETY: `arena` is null, which is refused, or has room for a pointer.
+        let arena = unsafe { output(arena, "arena") }?;
+        let options = if options.is_null() {
+            rdma_heap_arena_options::default()
+        } else {
+            // SAFETY: `options` has `size` bytes, and any bytes are valid in its numbers and raw pointers.
+            unsafe { read_sized(options, size, "options") }?
+        };
+        // SAFETY: the header has the caller give a string for `name`, and attached devices in `expose`.
+        let built = unsafe { options.build() }?;
+        *arena = Box::into_raw(Box::new(rdma_heap_arena(built)));
         Ok(())
     })
 }
@@ -178,7 +192,7 @@ pub unsafe extern "C" fn rdma_heap_arena_alloc(
     size: usize,
     align: usize,
 ) -> *mut c_void {
-    // SAFETY: the caller's promise.
+    // SAFETY: `arena` is null or has not been destroyed, which is all that `alloc` needs.
     unsafe { alloc(arena, size, align, None) }
 }
 
@@ -195,10 +209,12 @@ pub unsafe extern "C" fn rdma_heap_arena_alloc_timeout(
     align: usize,
     milliseconds: u64,
 ) -> *mut c_void {
-    // SAFETY: the caller's promise.
+    // SAFETY: `arena` is null or has not been destroyed, which is all that `alloc` needs.
     unsafe { alloc(arena, size, align, Some(Duration::from_millis(milliseconds))) }
 }
 
+/// Allocates from an arena of either kind. With no `timeout` it does not wait.
+///
 /// # Safety
 /// `arena` is null or alive.
 #[inline]
@@ -209,10 +225,10 @@ unsafe fn alloc(
     timeout: Option<Duration>,
 ) -> *mut c_void {
     boundary::block(|| {
-        // SAFETY: the caller's promise.
+        // SAFETY: `arena` is null, which is refused, or has not been destroyed, so it lasts for this call.
         Ok(match &unsafe { required(arena, "arena") }?.0 {
-            Store::Local(arena) => raw::alloc_in(arena, layout(size, align)?, timeout),
-            Store::Exposed(arena) => raw::alloc_in(arena, layout(size, align)?, timeout),
+            AnyArena::Local(arena) => raw::alloc_in(arena, layout(size, align)?, timeout),
+            AnyArena::Exposed(arena) => raw::alloc_in(arena, layout(size, align)?, timeout),
         }?)
     })
 }
@@ -228,7 +244,7 @@ unsafe fn alloc(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_heap_arena_revoke(arena: *mut rdma_heap_arena) -> c_int {
     status(|| {
-        // SAFETY: it is null or alive.
+        // SAFETY: `arena` is null, which is refused, or has not been destroyed, so it lasts for this call.
         let arena = unsafe { required(arena, "arena") }?;
         Ok(arena.exposed("this arena is local, and has no rkeys to revoke.")?.revoke()?)
     })
@@ -241,7 +257,7 @@ pub unsafe extern "C" fn rdma_heap_arena_revoke(arena: *mut rdma_heap_arena) -> 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_heap_arena_destroy(arena: *mut rdma_heap_arena) {
     if !arena.is_null() {
-        // SAFETY: the caller's promise.
-        quietly(|| drop(unsafe { Box::from_raw(arena) }));
+        // SAFETY: it came from the box in `rdma_heap_arena_create`, and no other call is using it or will.
+        keeping_errno(|| drop(unsafe { Box::from_raw(arena) }));
     }
 }

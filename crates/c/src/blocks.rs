@@ -7,7 +7,7 @@ use std::ptr::NonNull;
 use rdma_heap::internal::raw::{self, Misuse};
 use rdma_heap::internal::{Size, views};
 
-use crate::boundary::{self, Failure, quietly, status};
+use crate::boundary::{self, Failure, keeping_errno, status};
 
 /// The alignment that every block has.
 pub const RDMA_HEAP_MIN_ALIGN: usize = 16;
@@ -15,6 +15,7 @@ pub const RDMA_HEAP_MIN_ALIGN: usize = 16;
 /// The largest alignment that a block may ask for: 4 GiB.
 pub const RDMA_HEAP_MAX_ALIGN: usize = 4294967296;
 
+/// Checks a C caller's size and alignment.
 #[inline]
 pub(crate) fn layout(size: usize, align: usize) -> Result<Layout, Failure> {
     if align != 0 && !align.is_power_of_two() || align > RDMA_HEAP_MAX_ALIGN {
@@ -53,7 +54,8 @@ pub extern "C" fn rdma_heap_alloc_zeroed(size: usize, align: usize) -> *mut c_vo
 #[unsafe(link_section = "rdma_heap_calls")]
 pub unsafe extern "C" fn rdma_heap_realloc(block: *mut c_void, size: usize, align: usize) -> *mut c_void {
     let Some(block) = NonNull::new(block) else { return rdma_heap_alloc(size, align) };
-    // SAFETY: the caller's promise.
+    // SAFETY: the block may move, and after a success the caller uses only the new pointer. One that is no
+    // block is refused.
     boundary::block(|| Ok(unsafe { raw::realloc(block.cast(), layout(size, align)?) }?))
 }
 
@@ -66,11 +68,17 @@ pub unsafe extern "C" fn rdma_heap_realloc(block: *mut c_void, size: usize, alig
 #[unsafe(link_section = "rdma_heap_calls")]
 pub unsafe extern "C" fn rdma_heap_free(block: *mut c_void) {
     if !block.is_null() {
-        // SAFETY: the caller's promise.
-        quietly(|| unsafe { raw::free(block.cast()) }.unwrap_or_else(|misuse| refuse_free(block, misuse)));
+        // SAFETY: nothing uses the block again, not even a posted transfer. A pointer that is no block is
+        // refused.
+        keeping_errno(|| {
+            if let Err(misuse) = unsafe { raw::free(block.cast()) } {
+                refuse_free(block, misuse);
+            }
+        });
     }
 }
 
+/// Reports a bad free, on standard error and as the thread's last error.
 #[cold]
 fn refuse_free(block: *mut c_void, misuse: Misuse) {
     raw::expect_live(block.cast());
@@ -97,7 +105,7 @@ pub extern "C" fn rdma_heap_should_move(block: *const c_void) -> c_int {
 /// Gives back now all the idle memory that may go, deregistering it first.
 #[unsafe(no_mangle)]
 pub extern "C" fn rdma_heap_trim() {
-    quietly(rdma_heap::trim);
+    keeping_errno(rdma_heap::trim);
 }
 
 /// The heap's first address, a multiple of `rdma_heap_size`. NULL if the kernel gave no addresses.

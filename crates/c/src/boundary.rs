@@ -25,6 +25,7 @@ pub extern "C" fn rdma_heap_last_error() -> *const c_char {
 pub struct Failure(c_int);
 
 impl Failure {
+    /// Makes `message` the thread's last error.
     #[cold]
     pub(crate) fn new(errno: c_int, message: impl fmt::Display) -> Self {
         // Formatted elsewhere first: the message may quote a string that points into the last one.
@@ -73,13 +74,13 @@ pub fn guarded<T>(call: impl FnOnce() -> Result<T, Failure>) -> Result<T, Failur
         .unwrap_or_else(|_| Err(Failure::new(libc::ENOTRECOVERABLE, PANICKED)))
 }
 
-/// For a call that returns 0 or an `errno`.
+/// Runs the body of a C function that returns 0 or an `errno`.
 #[inline]
 pub(crate) fn status(call: impl FnOnce() -> Result<(), Failure>) -> c_int {
     guarded(call).map_or_else(|Failure(errno)| errno, |()| 0)
 }
 
-/// For a call that returns a block, or null with `errno` set.
+/// Runs the body of a C function that returns a block, or null with `errno` set.
 #[inline]
 pub(crate) fn block(call: impl FnOnce() -> Result<NonNull<u8>, Failure>) -> *mut c_void {
     match guarded(call) {
@@ -91,9 +92,9 @@ pub(crate) fn block(call: impl FnOnce() -> Result<NonNull<u8>, Failure>) -> *mut
     }
 }
 
-/// For a call that cleans up, and so must leave the `errno` of whatever failed before it.
+/// Runs the body of a C function that cleans up, and so must leave the `errno` of whatever failed before it.
 #[inline]
-pub(crate) fn quietly(call: impl FnOnce()) {
+pub(crate) fn keeping_errno(call: impl FnOnce()) {
     let errno = std::io::Error::last_os_error().raw_os_error().unwrap_or_default();
     _ = guarded(|| {
         call();
@@ -105,14 +106,16 @@ pub(crate) fn quietly(call: impl FnOnce()) {
 /// Sets this thread's `errno`.
 #[inline]
 pub fn set_errno(errno: c_int) {
-    // SAFETY: every thread has one.
+    // SAFETY: `__errno_location` gives this thread's own `errno`, which is always there to write.
     unsafe { libc::__errno_location().write(errno) };
 }
 
+/// Borrows what an argument points to, or fails with its `name` if it is null.
+///
 /// # Safety
 /// `pointer` is null, or points to a `T` that outlives the result.
 pub(crate) unsafe fn required<'a, T>(pointer: *const T, name: &str) -> Result<&'a T, Failure> {
-    // SAFETY: the caller's promise.
+    // SAFETY: `as_ref` tests for null, and any other pointer is to a `T` that outlives the reference.
     unsafe { pointer.as_ref() }.ok_or_else(|| Failure::null(name))
 }
 
@@ -122,14 +125,15 @@ pub(crate) unsafe fn required<'a, T>(pointer: *const T, name: &str) -> Result<&'
 /// `pointer` is null, or has room for a `T` while the result lives.
 pub(crate) unsafe fn output<'a, T: Default>(pointer: *mut T, name: &str) -> Result<&'a mut T, Failure> {
     let mut place = NonNull::new(pointer).ok_or_else(|| Failure::null(name))?;
-    // SAFETY: the caller's promise, and it is initialised before it is borrowed.
+    // SAFETY: `place` is not null, so it has room for a `T`, and the write makes it a valid one before it is
+    // borrowed.
     unsafe {
         place.write(T::default());
         Ok(place.as_mut())
     }
 }
 
-/// Structs grow by whole 64-bit fields, so any other size is a mistake.
+/// Fails unless `size` could be that of some version of a struct. They grow by whole 64-bit fields.
 fn check_size(size: usize, least: usize, name: &str) -> Result<(), Failure> {
     if (least..=4096).contains(&size) && size.is_multiple_of(8) {
         return Ok(());
@@ -144,7 +148,8 @@ fn check_size(size: usize, least: usize, name: &str) -> Result<(), Failure> {
 pub(crate) unsafe fn write_sized<T>(value: &T, to: *mut T, size: usize, name: &str) -> Result<(), Failure> {
     let to = NonNull::new(to).ok_or_else(|| Failure::null(name))?.cast::<u8>();
     check_size(size, 1, name)?;
-    // SAFETY: the caller's promise, and no more is read than `value` has.
+    // SAFETY: `to` is not null, so it has room for `size` bytes. No more are written, and no more are read than
+    // `value` has.
     unsafe {
         to.write_bytes(0, size);
         to.copy_from_nonoverlapping(NonNull::from(value).cast(), size.min(size_of::<T>()));
@@ -161,7 +166,7 @@ pub(crate) unsafe fn read_sized<T: Default>(from: *const T, size: usize, name: &
     // The size of a pointer is the usual slip, and would silently drop every option but the first.
     check_size(size, size_of::<*const T>() + 1, name)?;
     let (mut value, known) = (T::default(), size.min(size_of::<T>()));
-    // SAFETY: the caller's promise, and no more is written than `value` has.
+    // SAFETY: `from` has `size` bytes, of which the first `known` fit in `value`. Any bytes are a valid `T`.
     let unknown = unsafe {
         ptr::copy_nonoverlapping(from.cast::<u8>(), (&raw mut value).cast(), known);
         std::slice::from_raw_parts(from.cast::<u8>().add(known), size - known)

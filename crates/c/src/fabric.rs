@@ -6,7 +6,7 @@ use rdma_heap::RemoteKey;
 use rdma_heap::libfabric::Domain;
 
 use crate::boundary::{Failure, output, required, status};
-use crate::nic::{Kind, Nic, rdma_heap_nic};
+use crate::nic::{AnyNic, Nic, rdma_heap_nic};
 
 /// From `<rdma/fi_domain.h>`.
 pub enum fid_domain {}
@@ -54,9 +54,10 @@ pub unsafe extern "C" fn rdma_heap_fabric_attach(
     nic: *mut *mut rdma_heap_nic,
 ) -> c_int {
     status(|| {
-        // SAFETY: `nic` is null or has room for a pointer, and the domain outlasts the attachment.
-        let (nic, device) =
-            unsafe { (output(nic, "nic")?, Domain::from_raw(domain.cast(), info.cast(), ())?) };
+        // SAFETY: `nic` is null, which is refused, or has room for a pointer.
+        let nic = unsafe { output(nic, "nic") }?;
+        // SAFETY: `info` is what opened the domain, which stays open until `rdma_heap_detach` has dropped the device.
+        let device = unsafe { Domain::from_raw(domain.cast(), info.cast(), ()) }?;
         *nic = attach(device, flags)?;
         Ok(())
     })
@@ -67,7 +68,8 @@ pub unsafe extern "C" fn rdma_heap_fabric_attach(
 /// way, and only under `FI_THREAD_SAFE`. Other providers have no use for the endpoint.
 ///
 /// # Safety
-/// As for `rdma_heap_fabric_attach`. `endpoint` is the domain's, and stays open as long.
+/// `domain` meets the conditions of `rdma_heap_fabric_attach`. `endpoint` is the domain's, and stays open
+/// until `rdma_heap_detach`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_heap_fabric_attach_endpoint(
     domain: *mut fid_domain,
@@ -77,19 +79,21 @@ pub unsafe extern "C" fn rdma_heap_fabric_attach_endpoint(
     nic: *mut *mut rdma_heap_nic,
 ) -> c_int {
     status(|| {
-        // SAFETY: `nic` is null or has room for a pointer, and the domain outlasts the attachment.
-        let (nic, device) =
-            unsafe { (output(nic, "nic")?, Domain::from_raw(domain.cast(), info.cast(), ())?) };
-        // SAFETY: so does the endpoint, which is that domain's.
+        // SAFETY: `nic` is null, which is refused, or has room for a pointer.
+        let nic = unsafe { output(nic, "nic") }?;
+        // SAFETY: `info` is what opened the domain, which stays open until `rdma_heap_detach` has dropped the device.
+        let device = unsafe { Domain::from_raw(domain.cast(), info.cast(), ()) }?;
+        // SAFETY: the endpoint is null, which is refused, or is the domain's and stays open as long.
         *nic = attach(unsafe { device.with_endpoint(endpoint.cast(), ()) }?, flags)?;
         Ok(())
     })
 }
 
+/// Attaches a domain as the `RDMA_HEAP_FABRIC_` flags say.
 fn attach(device: Domain, flags: c_uint) -> Result<*mut rdma_heap_nic, Failure> {
     let device = match flags & !RDMA_HEAP_FABRIC_LAZILY {
         0 => device,
-        // SAFETY: the flag is how a C caller takes on that call's conditions.
+        // SAFETY: with this flag, the header has the caller accept that a peer's key may reach a whole region.
         RDMA_HEAP_FABRIC_IMPLIED_RIGHTS => unsafe { device.with_implied_rights() },
         _ => {
             let message =
@@ -99,7 +103,7 @@ fn attach(device: Domain, flags: c_uint) -> Result<*mut rdma_heap_nic, Failure> 
     };
     let attach =
         if flags & RDMA_HEAP_FABRIC_LAZILY == 0 { rdma_heap::attach } else { rdma_heap::attach_lazily };
-    Ok(rdma_heap_nic::boxed(Kind::Fabric(Nic::new(attach(device)?))))
+    Ok(rdma_heap_nic::boxed(AnyNic::Fabric(Nic::new(attach(device)?))))
 }
 
 /// Like `rdma_heap_register`, for a libfabric domain. `access` is made of `RDMA_HEAP_LOCAL_WRITE` and
@@ -116,12 +120,14 @@ pub unsafe extern "C" fn rdma_heap_fabric_register(
     keys: *mut rdma_heap_fabric_keys,
 ) -> c_int {
     status(|| {
-        // SAFETY: the caller's promise.
-        let (keys, nic) = unsafe { (output(keys, "keys")?, required(nic, "nic")?) };
-        let Kind::Fabric(nic) = &nic.0 else {
+        // SAFETY: `keys` is null, which is refused, or has room for the struct.
+        let keys = unsafe { output(keys, "keys") }?;
+        // SAFETY: `nic` is null, which is refused, or is attached, and it cannot be detached while it has a hold.
+        let nic = unsafe { required(nic, "nic") }?;
+        let AnyNic::Fabric(nic) = &nic.0 else {
             return Err(Failure::invalid("this is a verbs protection domain. Call `rdma_heap_register`."));
         };
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the memory until `rdma_heap_fabric_release`, and has chosen these rights.
         let (key, hold) = unsafe { nic.register(addr, len, access) }?;
         let remote = key.describe(addr.addr() as u64, len as u64);
         *keys =
@@ -136,6 +142,9 @@ pub unsafe extern "C" fn rdma_heap_fabric_register(
 /// No transfer is using the keys, and no copy of them is released too.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_heap_fabric_release(keys: *mut rdma_heap_fabric_keys) {
-    // SAFETY: the caller's promise.
-    unsafe { Nic::<Domain>::release(keys.as_mut().map(std::mem::take).unwrap_or_default().hold) }
+    // SAFETY: `keys` is null, or points to a struct that registering has filled or cleared.
+    let Some(keys) = (unsafe { keys.as_mut() }) else { return };
+    let hold = std::mem::take(keys).hold;
+    // SAFETY: the hold is null or came from `register`. It has just been cleared, and no copy is released too.
+    unsafe { Nic::<Domain>::release(hold) }
 }

@@ -9,7 +9,7 @@ use rdma_heap::libfabric::Domain;
 use rdma_heap::{Device, Error, Grant, Grantable, RemoteKey, Verbs};
 
 use crate::boundary::{Failure, output, required, status};
-use crate::nic::{Kind, Nic, checked_rights, rdma_heap_nic};
+use crate::nic::{AnyNic, Nic, checked_rights, rdma_heap_nic};
 use crate::verbs::ibv_pd;
 
 /// For `rdma_heap_attach_windows`: accepts a device that does not enforce a window's bounds, so that a peer's
@@ -31,13 +31,13 @@ pub struct rdma_heap_grant {
 }
 
 /// Memory that a C caller has promised to keep.
-struct Lent(NonNull<[u8]>);
+struct CallersMemory(NonNull<[u8]>);
 
 // SAFETY: it is only an address and a length.
-unsafe impl Send for Lent {}
+unsafe impl Send for CallersMemory {}
 
 // SAFETY: the caller of `rdma_heap_grant_create` keeps the bytes, and answers for what peers write there.
-unsafe impl Grantable for Lent {
+unsafe impl Grantable for CallersMemory {
     fn memory(&self) -> NonNull<[u8]> {
         self.0
     }
@@ -48,11 +48,11 @@ unsafe impl Grantable for Lent {
 }
 
 /// What the `hold` of a grant points to, with its device's count of holds.
-struct Hold(AnyGrant, &'static AtomicUsize);
+struct GrantHold(AnyGrant, &'static AtomicUsize);
 
 enum AnyGrant {
-    Verbs(Grant<Lent, Verbs>),
-    Fabric(Grant<Lent, Domain>),
+    Verbs(Grant<CallersMemory, Verbs>),
+    Fabric(Grant<CallersMemory, Domain>),
 }
 
 /// Like `rdma_heap_attach`, and grants of heap memory then use memory windows, which pin nothing and register
@@ -62,7 +62,7 @@ enum AnyGrant {
 /// `rdma_heap_attach` then: grants work there too, at the cost of a registration each.
 ///
 /// # Safety
-/// As for `rdma_heap_attach`.
+/// `pd` is from the shared libibverbs, and lives until `rdma_heap_detach`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_heap_attach_windows(
     pd: *mut ibv_pd,
@@ -70,18 +70,21 @@ pub unsafe extern "C" fn rdma_heap_attach_windows(
     nic: *mut *mut rdma_heap_nic,
 ) -> c_int {
     status(|| {
-        // SAFETY: `nic` is null or has room for a pointer, and the domain outlasts the attachment.
-        let (nic, device) = unsafe { (output(nic, "nic")?, Verbs::from_raw_pd(pd.cast(), ())?) };
+        // SAFETY: `nic` is null, which is refused, or has room for a pointer.
+        let nic = unsafe { output(nic, "nic") }?;
+        // SAFETY: `pd` is null, which is refused, or lives until `rdma_heap_detach` has dropped the device.
+        let device = unsafe { Verbs::from_raw_pd(pd.cast(), ()) }?;
         let device = match flags {
             0 => device.with_memory_windows()?,
-            // SAFETY: the flag is how a C caller takes on that call's conditions.
+            // SAFETY: with this flag, the header has the caller accept that a peer's key may reach around its
+            // grant.
             RDMA_HEAP_WINDOWS_UNBOUNDED => unsafe { device.with_unbounded_memory_windows() }?,
             _ => {
                 let message = format_args!("flags {flags:#x} are not 0 or RDMA_HEAP_WINDOWS_UNBOUNDED.");
                 return Err(Failure::invalid(message));
             }
         };
-        *nic = rdma_heap_nic::boxed(Kind::Verbs(Nic::new(rdma_heap::attach(device)?)));
+        *nic = rdma_heap_nic::boxed(AnyNic::Verbs(Nic::new(rdma_heap::attach(device)?)));
         Ok(())
     })
 }
@@ -102,39 +105,43 @@ pub unsafe extern "C" fn rdma_heap_grant_create(
     grant: *mut rdma_heap_grant,
 ) -> c_int {
     status(|| {
-        // SAFETY: `grant` is null or has room, and `nic` cannot be detached while it has a hold.
-        let (grant, nic) = unsafe { (output(grant, "grant")?, required(nic, "nic")?) };
+        // SAFETY: `grant` is null, which is refused, or has room for the struct.
+        let grant = unsafe { output(grant, "grant") }?;
+        // SAFETY: `nic` is null, which is refused, or is attached, and it cannot be detached while it has a hold.
+        let nic = unsafe { required(nic, "nic") }?;
         let memory = checked_memory(addr, len)?;
         *grant = match &nic.0 {
-            Kind::Verbs(nic) => create(nic, memory, access, AnyGrant::Verbs)?,
-            Kind::Fabric(nic) => create(nic, memory, access, AnyGrant::Fabric)?,
+            AnyNic::Verbs(nic) => create(nic, memory, access, AnyGrant::Verbs)?,
+            AnyNic::Fabric(nic) => create(nic, memory, access, AnyGrant::Fabric)?,
         };
         Ok(())
     })
 }
 
-fn checked_memory(addr: *const c_void, len: usize) -> Result<Lent, Failure> {
+/// Fails for a pointer and a length that could not be memory.
+fn checked_memory(addr: *const c_void, len: usize) -> Result<CallersMemory, Failure> {
     // No address is this high, which leaves room to round a range up to whole pages.
     let is_possible = addr.addr().saturating_add(len) <= 1 << 62;
     match NonNull::new(addr.cast::<u8>().cast_mut()) {
-        Some(start) if is_possible => Ok(Lent(NonNull::slice_from_raw_parts(start, len))),
-        _ if len == 0 => Ok(Lent(NonNull::slice_from_raw_parts(NonNull::dangling(), 0))),
+        Some(start) if is_possible => Ok(CallersMemory(NonNull::slice_from_raw_parts(start, len))),
+        _ if len == 0 => Ok(CallersMemory(NonNull::slice_from_raw_parts(NonNull::dangling(), 0))),
         _ => Err(Failure::invalid(format_args!(
             "{len} bytes at {addr:p} cannot be memory. Check the pointer and the length."
         ))),
     }
 }
 
+/// Makes a grant on one kind of device, and the hold that keeps it. `erase` hides that kind.
 fn create<D: Device<Key: RemoteKey<Rkey: Into<u64>>>>(
     nic: &'static Nic<D>,
-    memory: Lent,
+    memory: CallersMemory,
     access: c_uint,
-    erase: fn(Grant<Lent, D>) -> AnyGrant,
+    erase: fn(Grant<CallersMemory, D>) -> AnyGrant,
 ) -> Result<rdma_heap_grant, Failure> {
     let grant = nic.attachment.grant(memory, checked_rights(access)?).map_err(Error::from)?;
     let remote = grant.descriptor();
     nic.holds.fetch_add(1, Relaxed);
-    let hold = Box::into_raw(Box::new(Hold(erase(grant), &nic.holds))).cast();
+    let hold = Box::into_raw(Box::new(GrantHold(erase(grant), &nic.holds))).cast();
     Ok(rdma_heap_grant { remote_addr: remote.address, length: remote.length, rkey: remote.rkey.into(), hold })
 }
 
@@ -149,12 +156,13 @@ fn create<D: Device<Key: RemoteKey<Rkey: Into<u64>>>>(
 pub unsafe extern "C" fn rdma_heap_grant_revoke(grant: *mut rdma_heap_grant) -> c_int {
     status(|| {
         // SAFETY: it is null, or points to a grant that `rdma_heap_grant_create` filled or cleared.
-        let hold = unsafe { grant.as_mut() }.map(std::mem::take).unwrap_or_default().hold;
+        let Some(grant) = (unsafe { grant.as_mut() }) else { return Ok(()) };
+        let hold = std::mem::take(grant).hold;
         if hold.is_null() {
             return Ok(());
         }
         // SAFETY: it came from `create`, and no other copy of it is used.
-        let Hold(grant, holds) = *unsafe { Box::from_raw(hold.cast::<Hold>()) };
+        let GrantHold(grant, holds) = *unsafe { Box::from_raw(hold.cast::<GrantHold>()) };
         let revoked = match grant {
             AnyGrant::Verbs(grant) => grant.revoke(),
             AnyGrant::Fabric(grant) => grant.revoke(),

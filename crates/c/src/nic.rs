@@ -12,7 +12,7 @@ use rdma_heap::internal::views;
 use rdma_heap::libfabric::Domain;
 use rdma_heap::{Access, Attachment, Device, Error, RawGuard, RegistrationCache, Verbs};
 
-use crate::boundary::{Failure, quietly, required, status};
+use crate::boundary::{Failure, keeping_errno, required, status};
 
 /// The local device may write the memory, as for a receive. It can always read.
 /// These four have the values of the `IBV_ACCESS_` flags of the same names.
@@ -48,15 +48,15 @@ pub(crate) fn checked_rights(flags: c_uint) -> Result<Access, Failure> {
 }
 
 /// A device with the heap registered on it.
-pub struct rdma_heap_nic(pub(crate) Kind);
+pub struct rdma_heap_nic(pub(crate) AnyNic);
 
-pub(crate) enum Kind {
+pub(crate) enum AnyNic {
     Verbs(Nic<Verbs>),
     Fabric(Nic<Domain>),
 }
 
 impl rdma_heap_nic {
-    pub(crate) fn boxed(kind: Kind) -> *mut Self {
+    pub(crate) fn boxed(kind: AnyNic) -> *mut Self {
         Box::into_raw(Box::new(Self(kind)))
     }
 }
@@ -65,8 +65,8 @@ impl rdma_heap_nic {
 macro_rules! either {
     ($kind:expr, $nic:ident => $body:expr) => {
         match $kind {
-            $crate::nic::Kind::Verbs($nic) => $body,
-            $crate::nic::Kind::Fabric($nic) => $body,
+            $crate::nic::AnyNic::Verbs($nic) => $body,
+            $crate::nic::AnyNic::Fabric($nic) => $body,
         }
     };
 }
@@ -76,11 +76,12 @@ pub(crate) struct Nic<D: Device> {
     /// Made when it is first needed: a program that sends only heap memory has no use for its thread.
     cache: OnceLock<RegistrationCache<D>>,
     pub(crate) attachment: Attachment<D>,
+    /// The keys and grants that are not yet given up. Adding is Relaxed, since no detach may run at that time.
     pub(crate) holds: AtomicUsize,
 }
 
 /// What the `hold` of some keys points to.
-struct Hold<D: Device> {
+struct KeysHold<D: Device> {
     guard: RawGuard<'static, D>,
     nic: &'static Nic<D>,
 }
@@ -90,17 +91,20 @@ impl<D: Device> Nic<D> {
         Self { cache: OnceLock::new(), attachment, holds: AtomicUsize::new(0) }
     }
 
+    /// The device's cache of foreign memory, which the first call makes.
     pub(crate) fn cache(&self) -> Result<&RegistrationCache<D>, Error> {
-        match self.cache.get() {
-            Some(cache) => Ok(cache),
-            None => RegistrationCache::new(&self.attachment).map(|cache| self.cache.get_or_init(|| cache)),
+        if let Some(cache) = self.cache.get() {
+            return Ok(cache);
         }
+        let cache = RegistrationCache::new(&self.attachment)?;
+        Ok(self.cache.get_or_init(|| cache))
     }
 
     /// The key for a range, and the hold to give to [`Self::release`]. The heap's own keys need none.
     ///
     /// # Safety
-    /// As for [`RegistrationCache::register_raw`].
+    /// The memory is not freed or unmapped until the keys are given up, and peers may be given the rights in
+    /// `flags`.
     pub(crate) unsafe fn register(
         &'static self,
         start: *const c_void,
@@ -108,24 +112,28 @@ impl<D: Device> Nic<D> {
         flags: c_uint,
     ) -> Result<(D::Key, *mut c_void), Failure> {
         let access = checked_rights(flags)?;
-        // SAFETY: the caller keeps the block, if it is one.
-        let known = || unsafe { views::known_key(&self.attachment, start.addr(), len) };
-        if let Some(key) = (!access.is_remote()).then(known).flatten() {
-            return Ok((key, ptr::null_mut()));
+        if !access.is_remote() {
+            // SAFETY: if the range is a block of the heap, the caller keeps it live, and so its registration too.
+            if let Some(key) = unsafe { views::known_key(&self.attachment, start.addr(), len) } {
+                return Ok((key, ptr::null_mut()));
+            }
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the memory stays mapped until `release` drops the guard, and the caller has chosen these
+        // rights.
         let guard = unsafe { self.cache()?.register_raw(start.cast(), len, access) }?;
         self.holds.fetch_add(1, Relaxed);
-        Ok((guard.key(), Box::into_raw(Box::new(Hold { guard, nic: self })).cast()))
+        Ok((guard.key(), Box::into_raw(Box::new(KeysHold { guard, nic: self })).cast()))
     }
 
+    /// Gives up a hold, and with it the keys.
+    ///
     /// # Safety
     /// `hold` is null, or came from [`Self::register`] and is not used again.
     pub(crate) unsafe fn release(hold: *mut c_void) {
         if !hold.is_null() {
-            // SAFETY: the caller's promise.
-            let Hold { guard, nic } = *unsafe { Box::from_raw(hold.cast::<Hold<D>>()) };
-            quietly(|| drop(guard));
+            // SAFETY: it came from the box in `register` for this kind of device, and is taken back only once.
+            let KeysHold { guard, nic } = *unsafe { Box::from_raw(hold.cast::<KeysHold<D>>()) };
+            keeping_errno(|| drop(guard));
             // Release: the guard has gone before a detach can see no hold.
             nic.holds.fetch_sub(1, Release);
         }
@@ -147,8 +155,10 @@ impl<D: Device> Nic<D> {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_heap_detach(nic: *mut rdma_heap_nic) -> c_int {
     status(|| {
-        // SAFETY: the caller's promise.
-        let holds = either!(&unsafe { required(nic, "nic") }?.0, nic => nic.holds.load(Acquire));
+        // SAFETY: `nic` is null, which is refused, or is attached, so it lasts for this call.
+        let attached = unsafe { required(nic, "nic") }?;
+        // Acquire: pairs with the release of each hold.
+        let holds = either!(&attached.0, nic => nic.holds.load(Acquire));
         if holds != 0 {
             let message = format_args!("{holds} of this device's keys are still held. Release them first.");
             return Err(Failure::new(libc::EBUSY, message));
@@ -172,9 +182,9 @@ pub unsafe extern "C" fn rdma_heap_invalidate(
     len: usize,
 ) -> c_int {
     status(|| {
-        // SAFETY: the caller's promise.
+        // SAFETY: `nic` is null, which is refused, or is attached, so it lasts for this call.
         let nic = unsafe { required(nic, "nic") }?;
-        either!(&nic.0, nic => nic.cache.get().map_or((), |cache| cache.invalidate(addr.cast(), len)));
+        either!(&nic.0, nic => if let Some(cache) = nic.cache.get() { cache.invalidate(addr.cast(), len) });
         Ok(())
     })
 }

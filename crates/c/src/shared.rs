@@ -27,7 +27,7 @@ pub unsafe extern "C" fn rdma_heap_arena_open_file(
         // SAFETY: it is null or has room for an `int`.
         let fd = unsafe { output(fd, "fd") }?;
         *fd = -1;
-        // SAFETY: it is null or alive.
+        // SAFETY: `arena` is null, which is refused, or has not been destroyed, so it lasts for this call.
         let arena = unsafe { required(arena, "arena") }?.exposed(PRIVATE)?;
         let file = match writable {
             0 => arena.read_only_fd()?,
@@ -53,8 +53,10 @@ pub unsafe extern "C" fn rdma_heap_arena_file_offset(
     offset: *mut usize,
 ) -> c_int {
     status(|| {
-        // SAFETY: `offset` is null or has room for a `size_t`, and `arena` is null or alive.
-        let (offset, arena) = unsafe { (output(offset, "offset")?, required(arena, "arena")?) };
+        // SAFETY: `offset` is null, which is refused, or has room for a `size_t`.
+        let offset = unsafe { output(offset, "offset") }?;
+        // SAFETY: `arena` is null, which is refused, or has not been destroyed, so it lasts for this call.
+        let arena = unsafe { required(arena, "arena") }?;
         *offset = raw::file_offset(arena.exposed(PRIVATE)?, addr.cast())?;
         Ok(())
     })

@@ -103,7 +103,7 @@ pub struct rdma_heap_cache_stats {
 /// `stats` has `size` bytes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_heap_get_stats(stats: *mut rdma_heap_stats, size: usize) -> c_int {
-    // SAFETY: the caller's promise.
+    // SAFETY: `stats` is null, which is refused, or has room for `size` bytes.
     status(|| unsafe { write_sized(&rdma_heap::stats().into(), stats, size, "stats") })
 }
 
@@ -114,7 +114,7 @@ pub unsafe extern "C" fn rdma_heap_get_stats(stats: *mut rdma_heap_stats, size: 
 /// `stats` has `size` bytes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_heap_measure_stats(stats: *mut rdma_heap_stats, size: usize) -> c_int {
-    // SAFETY: the caller's promise.
+    // SAFETY: `stats` is null, which is refused, or has room for `size` bytes.
     status(|| unsafe { write_sized(&rdma_heap::measure_stats().into(), stats, size, "stats") })
 }
 
@@ -128,7 +128,8 @@ pub unsafe extern "C" fn rdma_heap_format_stats(text: *mut c_char, size: usize) 
     let table = guarded(|| Ok(rdma_heap::measure_stats().to_string())).unwrap_or_default();
     if let Some(room) = size.checked_sub(1).filter(|_| !text.is_null()) {
         let len = table.floor_char_boundary(room);
-        // SAFETY: the caller's promise, and `len` is below `size`.
+        // SAFETY: `text` is not null, so it has `size` bytes, and `len` is below `size`, which leaves one for
+        // the terminator.
         unsafe {
             text.copy_from_nonoverlapping(table.as_ptr().cast(), len);
             text.add(len).write(0);
@@ -165,7 +166,7 @@ pub unsafe extern "C" fn rdma_heap_get_arena_stats(
     size: usize,
 ) -> c_int {
     status(|| {
-        // SAFETY: the caller's promise.
+        // SAFETY: `arena` is null, which is refused, or has not been destroyed, so it lasts for this call.
         let now = unsafe { required(arena, "arena") }?.stats();
         let now = rdma_heap_arena_stats {
             in_use: now.in_use.into(),
@@ -173,7 +174,7 @@ pub unsafe extern "C" fn rdma_heap_get_arena_stats(
             limit: now.limit.unwrap_or(0) as u64,
             refusals: now.refusals,
         };
-        // SAFETY: the caller's promise.
+        // SAFETY: `stats` is null, which is refused, or has room for `size` bytes.
         unsafe { write_sized(&now, stats, size, "stats") }
     })
 }
@@ -189,7 +190,7 @@ pub unsafe extern "C" fn rdma_heap_get_cache_stats(
     size: usize,
 ) -> c_int {
     status(|| {
-        // SAFETY: the caller's promise.
+        // SAFETY: `nic` is null, which is refused, or is attached, so it lasts for this call.
         let nic = unsafe { required(nic, "nic") }?;
         let now = either!(&nic.0, nic => nic.cache().map(RegistrationCache::stats))?;
         let now = rdma_heap_cache_stats {
@@ -202,7 +203,7 @@ pub unsafe extern "C" fn rdma_heap_get_cache_stats(
             bytes: now.bytes as u64,
             watching: (now.mode == CacheMode::Watching).into(),
         };
-        // SAFETY: the caller's promise.
+        // SAFETY: `stats` is null, which is refused, or has room for `size` bytes.
         unsafe { write_sized(&now, stats, size, "stats") }
     })
 }

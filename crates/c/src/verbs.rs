@@ -6,7 +6,7 @@ use rdma_heap::internal::survey;
 use rdma_heap::{Keys, Verbs};
 
 use crate::boundary::{Failure, output, required, status};
-use crate::nic::{Kind, Nic, rdma_heap_nic};
+use crate::nic::{AnyNic, Nic, rdma_heap_nic};
 
 /// From `<infiniband/verbs.h>`.
 pub enum ibv_pd {}
@@ -59,9 +59,11 @@ pub unsafe extern "C" fn rdma_heap_best_device(name: *mut c_char, size: usize) -
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_heap_attach(pd: *mut ibv_pd, nic: *mut *mut rdma_heap_nic) -> c_int {
     status(|| {
-        // SAFETY: the caller's promise.
-        let (nic, device) = unsafe { (output(nic, "nic")?, Verbs::from_raw_pd(pd.cast(), ())?) };
-        *nic = rdma_heap_nic::boxed(Kind::Verbs(Nic::new(rdma_heap::attach(device)?)));
+        // SAFETY: `nic` is null, which is refused, or has room for a pointer.
+        let nic = unsafe { output(nic, "nic") }?;
+        // SAFETY: `pd` is null, which is refused, or lives until `rdma_heap_detach` has dropped the device.
+        let device = unsafe { Verbs::from_raw_pd(pd.cast(), ()) }?;
+        *nic = rdma_heap_nic::boxed(AnyNic::Verbs(Nic::new(rdma_heap::attach(device)?)));
         Ok(())
     })
 }
@@ -71,13 +73,15 @@ pub unsafe extern "C" fn rdma_heap_attach(pd: *mut ibv_pd, nic: *mut *mut rdma_h
 /// later at most as much again as is pinned. An arena that is exposed on `nic` is registered as it grows.
 ///
 /// # Safety
-/// As for `rdma_heap_attach`.
+/// `pd` is from the shared libibverbs, and lives until `rdma_heap_detach`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_heap_attach_lazily(pd: *mut ibv_pd, nic: *mut *mut rdma_heap_nic) -> c_int {
     status(|| {
-        // SAFETY: `nic` is null or has room for a pointer, and the domain outlasts the attachment.
-        let (nic, device) = unsafe { (output(nic, "nic")?, Verbs::from_raw_pd(pd.cast(), ())?) };
-        *nic = rdma_heap_nic::boxed(Kind::Verbs(Nic::new(rdma_heap::attach_lazily(device)?)));
+        // SAFETY: `nic` is null, which is refused, or has room for a pointer.
+        let nic = unsafe { output(nic, "nic") }?;
+        // SAFETY: `pd` is null, which is refused, or lives until `rdma_heap_detach` has dropped the device.
+        let device = unsafe { Verbs::from_raw_pd(pd.cast(), ()) }?;
+        *nic = rdma_heap_nic::boxed(AnyNic::Verbs(Nic::new(rdma_heap::attach_lazily(device)?)));
         Ok(())
     })
 }
@@ -100,12 +104,14 @@ pub unsafe extern "C" fn rdma_heap_register(
     keys: *mut rdma_heap_keys,
 ) -> c_int {
     status(|| {
-        // SAFETY: the caller's promise.
-        let (keys, nic) = unsafe { (output(keys, "keys")?, required(nic, "nic")?) };
-        let Kind::Verbs(nic) = &nic.0 else {
+        // SAFETY: `keys` is null, which is refused, or has room for the struct.
+        let keys = unsafe { output(keys, "keys") }?;
+        // SAFETY: `nic` is null, which is refused, or is attached, and it cannot be detached while it has a hold.
+        let nic = unsafe { required(nic, "nic") }?;
+        let AnyNic::Verbs(nic) = &nic.0 else {
             return Err(Failure::invalid("this is a libfabric domain. Call `rdma_heap_fabric_register`."));
         };
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the memory until `rdma_heap_release`, and has chosen these rights.
         let (Keys { lkey, rkey }, hold) = unsafe { nic.register(addr, len, ibv_access) }?;
         *keys = rdma_heap_keys { lkey, rkey, hold };
         Ok(())
@@ -118,6 +124,9 @@ pub unsafe extern "C" fn rdma_heap_register(
 /// No transfer is using the keys, and no copy of them is released too.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_heap_release(keys: *mut rdma_heap_keys) {
-    // SAFETY: the caller's promise.
-    unsafe { Nic::<Verbs>::release(keys.as_mut().map(std::mem::take).unwrap_or_default().hold) }
+    // SAFETY: `keys` is null, or points to a struct that registering has filled or cleared.
+    let Some(keys) = (unsafe { keys.as_mut() }) else { return };
+    let hold = std::mem::take(keys).hold;
+    // SAFETY: the hold is null or came from `register`. It has just been cleared, and no copy is released too.
+    unsafe { Nic::<Verbs>::release(hold) }
 }

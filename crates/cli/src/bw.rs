@@ -115,7 +115,7 @@ impl Display for Operation {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Sizes(pub Vec<usize>);
 
-/// A comma does not make a list, or `1,5G` would be one byte and five gibibytes.
+/// Reads a size or a range. A comma does not make a list, or `1,5G` would be one byte and five gibibytes.
 fn sizes(text: &str) -> Result<Sizes, String> {
     let (from, to) = text.split_once("..").unwrap_or((text, text));
     let (from, to) = (flags::size(from)?, flags::size(to)?);

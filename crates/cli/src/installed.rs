@@ -20,6 +20,7 @@ pub(crate) fn bw() -> Result<PathBuf, String> {
     find("rdma-heap-bw", &[], fix)
 }
 
+/// Looks for `file` in this executable's folder, and then in these folders beside it. An error ends with `fix`.
 fn find(file: &str, siblings: &[&str], fix: &str) -> Result<PathBuf, String> {
     let program =
         env::current_exe().map_err(|error| format!("cannot look for {file}: /proc/self/exe: {error}"))?;

@@ -56,6 +56,7 @@ fn main() -> ExitCode {
     }
 }
 
+/// Becomes `rdma-heap-bw`, with the same flags. It returns only if it cannot.
 fn start_bw(options: &bw::Options) -> ExitCode {
     let program = match installed::bw() {
         Ok(program) => program,

@@ -73,6 +73,7 @@ pub(crate) struct Options {
     command: Vec<OsString>,
 }
 
+/// Becomes the program. It returns only if it cannot.
 pub(crate) fn run(options: &Options) -> ExitCode {
     let program = &options.command[0];
     let mut command = Command::new(program);
@@ -83,7 +84,9 @@ pub(crate) fn run(options: &Options) -> ExitCode {
         ("RDMA_HEAP_PAGES", &options.pages),
         ("RDMA_HEAP_REPORT", &options.report),
     ] {
-        command.envs(value.as_ref().map(|value| (name, value)));
+        if let Some(value) = value {
+            command.env(name, value);
+        }
     }
     if options.windows {
         command.env("RDMA_HEAP_WINDOWS", "1");
@@ -127,19 +130,22 @@ fn profile_folder(folder: &Path, options: &Options) -> PathBuf {
     folder
 }
 
-/// The whole path, since the program may change its folder and start others. The file is checked
+/// The library to preload.
+///
+/// It is the whole path, since the program may change its folder and start others. The file is checked
 /// here because the loader would pass over a bad one and run the program without it.
 fn library(options: &Options) -> Result<PathBuf, String> {
     let installed = if options.malloc { installed::malloc_library } else { installed::mpi_library };
     let path = options.library.clone().map_or_else(installed, Ok)?;
-    let mut magic = [0; 4];
-    std::fs::File::open(&path)
-        .and_then(|mut file| io::Read::read(&mut file, &mut magic))
-        .and_then(
-            |_| if magic == *b"\x7fELF" { Ok(()) } else { Err(io::Error::other("it is not a library")) },
-        )
-        .and_then(|()| std::path::absolute(&path))
-        .map_err(|error| format!("cannot preload {path:?}: {error}"))
+    let check = || {
+        let mut magic = [0; 4];
+        _ = io::Read::read(&mut std::fs::File::open(&path)?, &mut magic)?;
+        if magic != *b"\x7fELF" {
+            return Err(io::Error::other("it is not a library"));
+        }
+        std::path::absolute(&path)
+    };
+    check().map_err(|error| format!("cannot preload {path:?}: {error}"))
 }
 
 /// What stays of `LD_PRELOAD`. The `malloc` library holds the MPI library, and a copy of that in front of it
@@ -157,6 +163,8 @@ fn preloaded(options: &Options) -> OsString {
     OsStr::from_bytes(&kept.join(&b':')).into()
 }
 
+/// Sets the variables that make the loader preload `library`, after those that are `preloaded` already.
+///
 /// The loader splits `LD_PRELOAD` at spaces and colons and `LD_LIBRARY_PATH` at colons and semicolons,
 /// expands `$LIB` and the like in both, and has no way to quote.
 fn preload(command: &mut Command, preloaded: OsString, library: &Path) -> Result<(), String> {
@@ -177,6 +185,8 @@ fn preload(command: &mut Command, preloaded: OsString, library: &Path) -> Result
     Ok(())
 }
 
+/// The value for `ASAN_OPTIONS`.
+///
 /// AddressSanitizer stops a program unless its own library is the first one loaded, which any preload spoils.
 /// That check guards its `malloc`, which both our libraries leave to it. It is turned off for every program, since
 /// this one may be a script that starts the sanitized one. The user's own options follow, and so win.
@@ -194,6 +204,8 @@ fn sanitizer_options() -> OsString {
     options
 }
 
+/// Sets `variable` to `list` and `entry`, unless that is in the list already.
+///
 /// Ours goes last, so that a sanitizer or a profiler that the user has preloaded stays in front of it.
 fn append(command: &mut Command, variable: &str, mut list: OsString, entry: &OsStr) {
     if !env::split_paths(&list).any(|present| present == entry) {

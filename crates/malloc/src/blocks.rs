@@ -15,7 +15,7 @@ use crate::{errno, next, start};
 /// What `malloc` promises.
 pub(crate) const MIN_ALIGN: usize = 16;
 
-/// `align` is a power of two. Every class is a multiple of [`MIN_ALIGN`], so 1 gets that too.
+/// A block, or null with `errno` set. `align` is a power of two, and anything less than [`MIN_ALIGN`] gets that.
 #[inline(always)]
 pub(crate) fn alloc(size: usize, align: usize) -> *mut c_void {
     match heap::alloc_cached(size, align) {
@@ -33,6 +33,7 @@ pub(crate) fn alloc_zeroed(size: usize) -> *mut c_void {
     }
 }
 
+/// Allocates what the thread's cache could not: from the heap, or from the next allocator while there is none.
 #[cold]
 #[inline(never)]
 #[unsafe(link_section = "rdma_heap_calls")]
@@ -52,13 +53,15 @@ extern "C" fn alloc_slowly(size: usize, align: usize, zeroed: bool) -> *mut c_vo
         return if zeroed { alloc_zeroed(1) } else { alloc(1, align) };
     }
     let layout = Layout::from_size_align(size, align.max(MIN_ALIGN)).ok();
-    or_no_memory(layout.and_then(|layout| errno::kept(|| heap::alloc(layout, zeroed))))
+    or_no_memory(layout.and_then(|layout| errno::preserved(|| heap::alloc(layout, zeroed))))
 }
 
 fn or_no_memory(block: Option<NonNull<u8>>) -> *mut c_void {
     block.map_or_else(|| errno::no_block(libc::ENOMEM), |block| block.as_ptr().cast())
 }
 
+/// Frees a block, whichever allocator it came from. Null is ignored.
+///
 /// # Safety
 /// If it is a live block of any allocator's, it is the caller's, and nothing uses it any more.
 #[inline(always)]
@@ -67,17 +70,22 @@ pub(crate) unsafe fn free(block: *mut c_void) {
     unsafe { heap::free_cached(block.cast(), || free_overflowing(block), || free_slowly(block)) }
 }
 
+/// Frees a small block for which the thread's cache has no room.
+///
 /// # Safety
-/// As for [`heap::free_overflowing`].
+/// [`heap::free_cached`] has just turned this block away for that reason, and nothing uses it any more.
 #[cold]
 #[inline(never)]
 unsafe extern "C" fn free_overflowing(block: *mut c_void) {
-    // SAFETY: the caller's condition is this function's.
-    errno::kept(|| unsafe { heap::free_overflowing(block.cast()) });
+    // SAFETY: `free_cached` calls this only for a small block that its full cache turned away, and the program
+    // has given it up.
+    errno::preserved(|| unsafe { heap::free_overflowing(block.cast()) });
 }
 
+/// Frees any other pointer, and reports one that is in the heap but is no live block.
+///
 /// # Safety
-/// As for [`free`].
+/// If it is a live block of any allocator's, it is the caller's, and nothing uses it any more.
 #[inline(never)]
 #[unsafe(link_section = "rdma_heap_calls")]
 unsafe extern "C" fn free_slowly(block: *mut c_void) {
@@ -85,7 +93,7 @@ unsafe extern "C" fn free_slowly(block: *mut c_void) {
         return;
     }
     // SAFETY: the caller gives the block up.
-    errno::kept(|| match unsafe { heap::free(block.cast()) } {
+    errno::preserved(|| match unsafe { heap::free(block.cast()) } {
         Ok(()) => {}
         // SAFETY: a block that is not ours is the next allocator's.
         Err(Misuse::Foreign) => unsafe { next::free(block) },
@@ -93,6 +101,8 @@ unsafe extern "C" fn free_slowly(block: *mut c_void) {
     });
 }
 
+/// Resizes a block, whichever allocator it came from.
+///
 /// # Safety
 /// If it is a live block of any allocator's, it is the caller's, who uses only the result after a success.
 #[inline(always)]
@@ -114,23 +124,26 @@ pub(crate) unsafe fn realloc(block: *mut c_void, size: usize) -> *mut c_void {
             return moved.as_ptr().cast();
         }
     }
-    // SAFETY: the caller's conditions are this function's.
+    // SAFETY: the block is still the caller's and unchanged, and the caller uses only the result after a
+    // success.
     unsafe { realloc_slowly(block, size) }
 }
 
+/// Resizes a block that the thread's cache could not.
+///
 /// # Safety
-/// As for [`realloc`].
+/// If it is a live block of any allocator's, it is the caller's, who uses only the result after a success.
 #[inline(never)]
 #[unsafe(link_section = "rdma_heap_calls")]
 unsafe extern "C" fn realloc_slowly(block: *mut c_void, size: usize) -> *mut c_void {
     let Some(pointer) = NonNull::new(block.cast()).filter(|_| size != 0) else {
-        // SAFETY: as in glibc, a size of zero gives the block up.
+        // SAFETY: a size of zero gives the block up, as in glibc, so the caller does not use it again.
         unsafe { free(block) };
         return ptr::null_mut();
     };
     let Ok(layout) = Layout::from_size_align(size, MIN_ALIGN) else { return errno::no_block(libc::ENOMEM) };
     // SAFETY: the block is the caller's.
-    match errno::kept(|| unsafe { heap::realloc(pointer, layout) }) {
+    match errno::preserved(|| unsafe { heap::realloc(pointer, layout) }) {
         Ok(moved) => or_no_memory(moved),
         // SAFETY: a block that is not ours is the next allocator's.
         Err(Misuse::Foreign) => unsafe { next::realloc(block, size) },
@@ -141,6 +154,8 @@ unsafe extern "C" fn realloc_slowly(block: *mut c_void, size: usize) -> *mut c_v
     }
 }
 
+/// The bytes that a block really has, or 0 if it is no block.
+///
 /// # Safety
 /// It is null, or in the heap, or a live block of the next allocator's.
 pub(crate) unsafe fn usable_size(block: *mut c_void) -> usize {

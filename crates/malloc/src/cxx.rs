@@ -33,6 +33,7 @@ fn runtime(name: &CStr) -> Option<NonNull<c_void>> {
     global.or_else(|| rdma_heap_mpi::next_definition(name))
 }
 
+/// Ends the process, for a `new` that must throw and has no runtime to do it.
 #[cold]
 fn cannot_throw(size: usize) -> Block {
     views::notice(format_args!(
@@ -67,7 +68,8 @@ macro_rules! new {
                 unsafe { std::mem::transmute::<NonNull<c_void>, Real>(found)($($parameter),+) }
             }
             let block: Block = $attempt;
-            // SAFETY: these are the program's arguments.
+            // SAFETY: the runtime's function of this name takes these very arguments, which are sizes and a
+            // tag.
             if block.is_null() { unsafe { leave_to_runtime($($parameter),+) } } else { block }
         }
     )*};
@@ -85,6 +87,8 @@ macro_rules! forward {
     )*};
 }
 
+/// Makes the `attempt` if all these forms are ours, and otherwise gives null, which leaves the call to the runtime.
+///
 /// A `nothrow` form calls the form that throws, and catches. If these are ours, there is nothing to catch.
 #[inline(always)]
 fn unless_replaced<const N: usize>(forms: [*const (); N], attempt: impl FnOnce() -> Block) -> Block {

@@ -3,24 +3,24 @@
 use std::ffi::{c_int, c_void};
 
 pub(crate) fn set(errno: c_int) {
-    // SAFETY: every thread has one.
+    // SAFETY: `__errno_location` gives this thread's own `errno`, which is always there to write.
     unsafe { libc::__errno_location().write(errno) };
 }
 
 /// Calls `call`, and puts `errno` back afterwards.
 #[inline]
-pub(crate) fn kept<T>(call: impl FnOnce() -> T) -> T {
+pub(crate) fn preserved<T>(call: impl FnOnce() -> T) -> T {
     // SAFETY: takes nothing.
     let place = unsafe { libc::__errno_location() };
-    // SAFETY: it is this thread's, and lives as long.
+    // SAFETY: `place` is this thread's `errno`, which lives as long as the thread.
     let before = unsafe { place.read() };
     let result = call();
-    // SAFETY: this is still the same thread.
+    // SAFETY: this is still the same thread, so `place` is still its `errno`.
     unsafe { place.write(before) };
     result
 }
 
-/// How a call that returns a block fails.
+/// Sets `errno` and gives null, which is how a call that returns a block fails.
 #[cold]
 pub(crate) fn no_block(errno: c_int) -> *mut c_void {
     set(errno);

@@ -28,7 +28,7 @@ pub(crate) unsafe extern "C" fn free(block: *mut c_void) {
 /// Frees with the `free` that the process has bound.
 ///
 /// # Safety
-/// As for `free`.
+/// The block is null or came from the process's `malloc`, and nothing uses it any more.
 #[inline(always)]
 pub(crate) unsafe fn bound_free(block: *mut c_void) {
     let free = bound!(free: unsafe extern "C" fn(*mut c_void));
@@ -36,7 +36,7 @@ pub(crate) unsafe fn bound_free(block: *mut c_void) {
     unsafe { free(block) }
 }
 
-/// The slab map gives the size for one load, and is right even when the program is not.
+/// The size is ignored. The slab map gives it for one load, and is right even when the program is not.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn free_sized(block: *mut c_void, _size: usize) {
     // SAFETY: the program gives the block up.
@@ -70,7 +70,7 @@ unsafe extern "C" fn reallocarray(block: *mut c_void, count: usize, size: usize)
     unsafe { realloc(block, size) }
 }
 
-/// An alignment that is not a power of two is rounded up to one.
+/// Allocates, with an alignment that is not a power of two rounded up to one.
 #[inline(always)]
 fn alloc_rounding(align: usize, size: usize) -> *mut c_void {
     match align.max(MIN_ALIGN).checked_next_power_of_two() {

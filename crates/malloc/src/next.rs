@@ -20,13 +20,14 @@ impl Function {
         Self { name, address: AtomicPtr::new(ptr::null_mut()) }
     }
 
-    /// `None` from inside the look-up: before glibc 2.34, `dlsym` calls `calloc`, and copes with a refusal.
+    /// Its address. `None` from inside the look-up: before glibc 2.34, `dlsym` calls `calloc`, and copes with a refusal.
     fn find(&self) -> Option<NonNull<c_void>> {
         thread_local! {
             static IS_LOOKING: Cell<bool> = const { Cell::new(false) };
         }
         // Relaxed: the code was there before any thread ran.
-        if self.address.load(Relaxed).is_null() && !IS_LOOKING.replace(true) {
+        if self.address.load(Relaxed).is_null() && !IS_LOOKING.get() {
+            IS_LOOKING.set(true);
             // SAFETY: the name is terminated.
             self.address.store(unsafe { libc::dlsym(libc::RTLD_NEXT, self.name.as_ptr()) }, Relaxed);
             IS_LOOKING.set(false);
@@ -41,7 +42,8 @@ macro_rules! functions {
             static $static: Function = Function::named($text);
 
             /// # Safety
-            /// As for the C function of this name. A pointer is one of that allocator's.
+            /// Any pointer is null or a live block of that allocator's. One that is freed or moved is not used
+            /// again.
             pub(crate) unsafe fn $name($($parameter: $type),*) -> $result {
                 let Some(found) = $static.find() else { return $missing };
                 type Real = unsafe extern "C" fn($($type),*) -> $result;

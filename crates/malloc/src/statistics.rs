@@ -37,7 +37,9 @@ extern "C" fn mallinfo2() -> Info<usize> {
 
 #[unsafe(no_mangle)]
 extern "C" fn malloc_stats() {
-    errno::kept(|| _ = std::io::stderr().write_all(format!("{}\n", rdma_heap::measure_stats()).as_bytes()));
+    errno::preserved(|| {
+        _ = std::io::stderr().write_all(format!("{}\n", rdma_heap::measure_stats()).as_bytes())
+    });
 }
 
 #[unsafe(no_mangle)]
@@ -58,5 +60,5 @@ unsafe extern "C" fn malloc_info(options: c_int, stream: *mut libc::FILE) -> c_i
 
 #[unsafe(no_mangle)]
 extern "C" fn malloc_trim(_pad: usize) -> c_int {
-    errno::kept(heap::trim).into()
+    errno::preserved(heap::trim).into()
 }

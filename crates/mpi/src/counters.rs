@@ -1,4 +1,6 @@
 //! What this library has done, for the report.
+//!
+//! Relaxed throughout: they are statistics, and guard no other data.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -39,7 +41,8 @@ pub(crate) static PASSED_PEAK: Counter = Counter::new();
 
 pub(crate) fn add_passed_bytes(bytes: usize) {
     let bytes = bytes as u64;
-    PASSED_PEAK.0.fetch_max(PASSED_BYTES.0.fetch_add(bytes, Relaxed).wrapping_add(bytes), Relaxed);
+    let before = PASSED_BYTES.0.fetch_add(bytes, Relaxed);
+    PASSED_PEAK.0.fetch_max(before.wrapping_add(bytes), Relaxed);
 }
 
 pub(crate) fn sub_passed_bytes(bytes: usize) {

@@ -14,7 +14,7 @@ use std::sync::LazyLock;
 use rdma_heap_c::boundary::guarded;
 
 use crate::loader::{Library, next};
-use crate::mpi::{FAILED, Handle, SUCCESS, Unit};
+use crate::mpi::{FAILED, MpiHandle, SUCCESS, Unit};
 use crate::{fork, memory, report, windows};
 
 /// Defines a function under two names. In its body, `$real()` makes the same call to the real MPI.
@@ -32,7 +32,8 @@ macro_rules! entry {
         #[unsafe(no_mangle)]
         unsafe extern "C-unwind" fn $name($($parameter: $type),*) -> c_int {
             let $real = || match next!($text, unsafe extern "C-unwind" fn($($type),*) -> c_int) {
-                // SAFETY: the program made this very call.
+                // SAFETY: `real` has this function's type, and gets the arguments that the program meant for
+                // it.
                 Some(real) => unsafe { real($($parameter),*) },
                 None => {
                     say_once!("{} was called, but no shared library has it. Link MPI dynamically.", stringify!($name));
@@ -46,29 +47,31 @@ macro_rules! entry {
 
 entry!(
     allocator [MPI_Alloc_mem c"MPI_Alloc_mem", PMPI_Alloc_mem c"PMPI_Alloc_mem"]
-    (size: isize, info: Handle, base: *mut *mut c_void),
-    // SAFETY: these are the program's arguments.
+    (size: isize, info: MpiHandle, base: *mut *mut c_void),
+    // SAFETY: MPI requires that `info` is a handle, and that `base` has room for a pointer.
     real => unsafe { memory::alloc(size, info, base) }.unwrap_or_else(real)
 );
 
 entry!(
     allocator [MPI_Free_mem c"MPI_Free_mem", PMPI_Free_mem c"PMPI_Free_mem"] (base: *mut c_void),
-    // SAFETY: this is the program's argument.
+    // SAFETY: MPI requires that the program does not use the block again.
     real => unsafe { memory::free(base) }.unwrap_or_else(real)
 );
 
 entry!(
     [MPI_Win_allocate c"MPI_Win_allocate", PMPI_Win_allocate c"PMPI_Win_allocate"]
-    (size: isize, unit: c_int, info: Handle, comm: Handle, base: *mut *mut c_void, win: *mut c_void),
-    // SAFETY: these are the program's arguments.
+    (size: isize, unit: c_int, info: MpiHandle, comm: MpiHandle, base: *mut *mut c_void, win: *mut c_void),
+    // SAFETY: MPI requires that `info` and `comm` are handles, that `base` and `win` have room, and that every
+    // rank calls.
     real => unsafe { windows::allocate(size, Unit::Int(unit), info, comm, base, win) }.unwrap_or_else(real)
 );
 
 entry!(
     [MPI_Win_allocate_c c"MPI_Win_allocate_c", PMPI_Win_allocate_c c"PMPI_Win_allocate_c"]
-    (size: isize, unit: isize, info: Handle, comm: Handle, base: *mut *mut c_void, win: *mut c_void),
+    (size: isize, unit: isize, info: MpiHandle, comm: MpiHandle, base: *mut *mut c_void, win: *mut c_void),
     real => if *HAS_LARGE_CALLS {
-        // SAFETY: these are the program's arguments.
+        // SAFETY: MPI requires that `info` and `comm` are handles, that `base` and `win` have room, and that
+        // every rank calls.
         unsafe { windows::allocate(size, Unit::Large(unit), info, comm, base, win) }.unwrap_or_else(real)
     } else {
         // SAFETY: they are still the program's, but for a unit that is too large, which MPI now refuses.
@@ -82,13 +85,13 @@ static HAS_LARGE_CALLS: LazyLock<bool> =
 
 entry!(
     [MPI_Win_free c"MPI_Win_free", PMPI_Win_free c"PMPI_Win_free"] (win: *mut c_void),
-    // SAFETY: this is the program's argument.
+    // SAFETY: MPI requires that `win` points to a window's handle.
     real => unsafe { windows::free(win, real) }
 );
 
 entry!(
     [MPI_Win_get_attr c"MPI_Win_get_attr", PMPI_Win_get_attr c"PMPI_Win_get_attr"]
-    (win: Handle, key: c_int, value: *mut *const c_int, found: *mut c_int),
+    (win: MpiHandle, key: c_int, value: *mut *const c_int, found: *mut c_int),
     real => {
         let code = real();
         if code == SUCCESS && let Some(flavor) = windows::flavor_in_c(win, key) {
@@ -111,7 +114,10 @@ macro_rules! fortran_get_attr {
             let Some(real) = next!($text, Real) else {
                 say_once!("{} was called, but no shared library has it. Link MPI dynamically.", stringify!($name));
                 // SAFETY: it is null, or the program's integer.
-                return unsafe { error.as_mut() }.map_or((), |error| *error = FAILED);
+                if let Some(error) = unsafe { error.as_mut() } {
+                    *error = FAILED;
+                }
+                return;
             };
             // SAFETY: the program made this very call, and Fortran passes each argument by its address.
             unsafe {
@@ -152,6 +158,7 @@ entry!(
     }
 );
 
+/// Does our own setting up, if the real `MPI_Init` returned success. Passes its `code` on.
 fn after_init(code: c_int) -> c_int {
     if code == SUCCESS {
         _ = guarded(|| {

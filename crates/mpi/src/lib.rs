@@ -69,23 +69,24 @@ pub unsafe fn expose_heap() -> io::Result<()> {
     if rdma_heap::offset_of(&raw const **std::hint::black_box(&Box::new(0u8))).is_none() {
         return Err(io::Error::other("`Vec`s are not in the heap. Make `RdmaHeap` the #[global_allocator]."));
     }
-    if !verbs::stands_in_front() {
+    if !verbs::is_interposed() {
         return Err(io::Error::other(
             "MPI cannot see this program's `ibv_reg_mr`. Add this to `main` in its build.rs: \
              println!(\"cargo::rustc-link-arg=-Wl,--export-dynamic-symbol=ibv_*\");",
         ));
     }
-    verbs::expose_local_regions();
+    settings::expose_heap();
     Ok(())
 }
 
 /// [`expose_heap`] for `librdma_heap_malloc.so`, whose heap is no global allocator's.
 ///
 /// # Safety
-/// As for [`expose_heap`].
+/// The job's other ranks touch only what MPI tells them to. The key of one message lets them read and write its
+/// whole region.
 #[doc(hidden)]
 pub unsafe fn expose_local_memory() {
-    verbs::expose_local_regions();
+    settings::expose_heap();
 }
 
 /// The definition of `name` in the next library that has one, even if that was opened with `RTLD_LOCAL`.

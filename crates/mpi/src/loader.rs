@@ -24,6 +24,7 @@ fn find_object<T>(mut each: impl FnMut(&CStr, &libc::dl_phdr_info) -> Option<T>)
     found
 }
 
+/// Whether `address` is in one of the object's loaded segments.
 fn contains(object: &libc::dl_phdr_info, address: usize) -> bool {
     // SAFETY: the loader gives this many headers.
     let headers = unsafe { std::slice::from_raw_parts(object.dlpi_phdr, object.dlpi_phnum.into()) };
@@ -31,7 +32,7 @@ fn contains(object: &libc::dl_phdr_info, address: usize) -> bool {
     headers.iter().any(|it| it.p_type == libc::PT_LOAD && offset.wrapping_sub(it.p_vaddr) < it.p_memsz)
 }
 
-/// Tells the object that holds `address` from every other.
+/// A number for the loaded object that holds `address`, which no other object has.
 fn object_at(address: usize) -> Option<usize> {
     find_object(|_, object| contains(object, address).then_some(object.dlpi_phdr.addr()))
 }
@@ -40,10 +41,12 @@ fn our_address() -> usize {
     (our_address as *const ()).addr()
 }
 
+/// `dlsym`, leaving no error behind for `dlerror`.
+///
 /// # Safety
 /// `handle` is open, or `RTLD_DEFAULT`.
 unsafe fn symbol(handle: *mut c_void, name: &CStr) -> Option<NonNull<c_void>> {
-    // SAFETY: the caller's promise, and the name is terminated.
+    // SAFETY: `dlsym` needs an open handle or `RTLD_DEFAULT`, which the caller gives, and a terminated name.
     let found = NonNull::new(unsafe { libc::dlsym(handle, name.as_ptr()) });
     if found.is_none() {
         // SAFETY: takes nothing. This keeps our failure from the program's next `dlerror`.
@@ -72,7 +75,7 @@ pub(crate) struct Library {
 
 // SAFETY: the loader is thread-safe, and the handle is never closed.
 unsafe impl Send for Library {}
-// SAFETY: as above.
+// SAFETY: a shared `Library` only passes its handle to `dlsym`, which is thread-safe.
 unsafe impl Sync for Library {}
 
 impl Library {
@@ -118,11 +121,13 @@ impl Library {
         (object_at(found.addr().get()) == Some(self.object)).then_some(found)
     }
 
+    /// Its own definition of `name`, as a function.
+    ///
     /// # Safety
     /// `F` is the pointer type of the function called `name`.
     pub(crate) unsafe fn function<F: Copy>(self, name: &CStr) -> Option<F> {
         const { assert!(size_of::<F>() == size_of::<*mut c_void>()) };
-        // SAFETY: the caller vouches for the type.
+        // SAFETY: the address is that of the function, `F` is its pointer type, and the library stays loaded.
         self.symbol(name).map(|address| unsafe { std::mem::transmute_copy(&address) })
     }
 }
@@ -140,8 +145,8 @@ macro_rules! next {
 }
 pub(crate) use next;
 
-/// Asks `judge` about the name of the file whose code called into us. `None` if that code is in no file.
-pub(crate) fn judge_caller<T>(judge: impl Fn(&[u8]) -> T) -> Option<T> {
+/// Calls `classify` with the name of the file whose code called into us. `None` if that code is in no file.
+pub(crate) fn with_callers_file<T>(classify: impl Fn(&[u8]) -> T) -> Option<T> {
     // The unwinder that `std` links. Stable Rust has no other way to a return address.
     unsafe extern "C" {
         fn _Unwind_Backtrace(
@@ -153,7 +158,7 @@ pub(crate) fn judge_caller<T>(judge: impl Fn(&[u8]) -> T) -> Option<T> {
     unsafe extern "C" fn first_outside(frame: *mut c_void, caller: *mut c_void) -> c_int {
         // SAFETY: the unwinder passes a frame.
         let address = unsafe { _Unwind_GetIP(frame) };
-        // SAFETY: and the pointer that we gave it.
+        // SAFETY: `caller` is the pointer that we gave the unwinder, to a `usize` that outlives the walk.
         unsafe { caller.cast::<usize>().write(address) };
         // Anything but zero ends the walk.
         (object_at(address) != object_at(our_address())).into()
@@ -163,6 +168,6 @@ pub(crate) fn judge_caller<T>(judge: impl Fn(&[u8]) -> T) -> Option<T> {
     unsafe { _Unwind_Backtrace(first_outside, (&raw mut caller).cast()) };
     find_object(|path, object| {
         let name = path.to_bytes().rsplit(|&byte| byte == b'/').next()?;
-        contains(object, caller).then(|| judge(name))
+        contains(object, caller).then(|| classify(name))
     })
 }

@@ -15,7 +15,7 @@ use rdma_heap_c::boundary::guarded;
 use rdma_heap_c::{RDMA_HEAP_MAX_ALIGN, RDMA_HEAP_MIN_ALIGN};
 
 use crate::counters::{LEFT_TO_MPI, SERVED};
-use crate::mpi::{Class, FAILED, Handle, Mpi, SUCCESS};
+use crate::mpi::{ErrorClass, FAILED, Mpi, MpiHandle, SUCCESS};
 use crate::{fabric, fork, settings};
 
 /// Under a small memlock limit, the heap's own default would hold few messages.
@@ -24,17 +24,20 @@ const LEAST_RESERVE: usize = 4 << 20;
 /// No process has this many addresses, so MPI need not try. MPICH would fail with the wrong class.
 const BEYOND_ANY_PROCESS: usize = 1 << 56;
 
+/// The arena, which the first call builds. A failure is not remembered.
 #[inline]
 fn arena() -> Result<&'static ExposedArena, Error> {
     static ARENA: OnceLock<ExposedArena> = OnceLock::new();
     static BUILDING: Mutex<()> = Mutex::new(());
-    ARENA.get().map(Ok).unwrap_or_else(|| {
-        let _alone = BUILDING.lock();
-        match ARENA.get() {
-            Some(arena) => Ok(arena),
-            None => build().map(|arena| ARENA.get_or_init(|| arena)),
-        }
-    })
+    if let Some(arena) = ARENA.get() {
+        return Ok(arena);
+    }
+    let _building = BUILDING.lock();
+    if let Some(arena) = ARENA.get() {
+        return Ok(arena);
+    }
+    let arena = build()?;
+    Ok(ARENA.get_or_init(|| arena))
 }
 
 #[cold]
@@ -62,7 +65,7 @@ pub(crate) enum Refusal {
     /// MPI should serve the call itself.
     LeftToMpi,
     /// This error is to be raised. Its cause has been printed.
-    Raise(Class),
+    Raise(ErrorClass),
     /// The call fails with this code, for which no handler is to be called any more.
     Failed(c_int),
 }
@@ -71,8 +74,8 @@ pub(crate) enum Refusal {
 ///
 /// # Safety
 /// `info` is what the program passed as an `MPI_Info`.
-unsafe fn read_info(mpi: &Mpi, call: &str, info: Handle) -> Result<usize, Refusal> {
-    // SAFETY: the caller's promise.
+unsafe fn read_info(mpi: &Mpi, call: &str, info: MpiHandle) -> Result<usize, Refusal> {
+    // SAFETY: `info` is the handle that the program passed, which MPI checks as it would have for the program.
     let value = |key| unsafe { mpi.info_value(info, key) }.map_err(Refusal::Failed);
     // The second is how Open MPI is asked for memory of a special kind.
     if value(c"mpi_memory_alloc_kinds")?.is_some_and(|kinds| !is_host_memory(&kinds))
@@ -83,7 +86,7 @@ unsafe fn read_info(mpi: &Mpi, call: &str, info: Handle) -> Result<usize, Refusa
     let Some(text) = value(c"mpi_minimum_memory_alignment")? else { return Ok(RDMA_HEAP_MIN_ALIGN) };
     alignment(&text).ok_or_else(|| {
         say_once!("{call}: mpi_minimum_memory_alignment is {text:?}, not a power of two up to 4294967296.");
-        Refusal::Raise(Class::InfoValue)
+        Refusal::Raise(ErrorClass::InfoValue)
     })
 }
 
@@ -91,16 +94,21 @@ unsafe fn read_info(mpi: &Mpi, call: &str, info: Handle) -> Result<usize, Refusa
 ///
 /// # Safety
 /// `info` is what the program passed as an `MPI_Info`.
-pub(crate) unsafe fn take(mpi: &Mpi, call: &str, size: usize, info: Handle) -> Result<NonNull<u8>, Refusal> {
-    if fabric::stands_aside() {
+pub(crate) unsafe fn take(
+    mpi: &Mpi,
+    call: &str,
+    size: usize,
+    info: MpiHandle,
+) -> Result<NonNull<u8>, Refusal> {
+    if fabric::leaves_allocation_to_mpi() {
         fabric::explain();
         return Err(Refusal::LeftToMpi);
     }
-    // SAFETY: the caller vouches for `info`.
+    // SAFETY: `info` is the handle that the program passed, which is all that `read_info` needs.
     let align = unsafe { read_info(mpi, call, info) }?;
     let no_memory = |cause: &dyn std::fmt::Display| {
         say_once!("{call} of {} failed: {cause}", Size(size));
-        Refusal::Raise(Class::NoMem)
+        Refusal::Raise(ErrorClass::NoMem)
     };
     let layout = Layout::from_size_align(size, align).ok().filter(|_| size < BEYOND_ANY_PROCESS);
     let layout = layout.ok_or_else(|| no_memory(&"no block is that large."))?;
@@ -120,9 +128,11 @@ pub(crate) unsafe fn take(mpi: &Mpi, call: &str, size: usize, info: Handle) -> R
     })
 }
 
+/// Serves `MPI_Alloc_mem`, and returns its error code.
+///
 /// # Safety
-/// The arguments are those of `MPI_Alloc_mem`.
-pub(crate) unsafe fn alloc(size: isize, info: Handle, base: *mut *mut c_void) -> Option<c_int> {
+/// `info` is what the program passed as an `MPI_Info`, and `base` is null or has room for a pointer.
+pub(crate) unsafe fn alloc(size: isize, info: MpiHandle, base: *mut *mut c_void) -> Option<c_int> {
     let Some(mpi) = Mpi::get() else {
         LEFT_TO_MPI.count();
         return None;
@@ -130,7 +140,7 @@ pub(crate) unsafe fn alloc(size: isize, info: Handle, base: *mut *mut c_void) ->
     // Not left to MPI, which may have been built without its checks.
     let (Ok(size), Some(base)) = (usize::try_from(size), NonNull::new(base)) else {
         say_once!("MPI_Alloc_mem: the size ({size}) is negative, or baseptr ({base:p}) is null.");
-        return Some(mpi.raise(Class::Arg));
+        return Some(mpi.raise(ErrorClass::Arg));
     };
     // SAFETY: `info` is the program's.
     match unsafe { take(mpi, "MPI_Alloc_mem", size, info) } {
@@ -149,17 +159,18 @@ pub(crate) unsafe fn alloc(size: isize, info: Handle, base: *mut *mut c_void) ->
     }
 }
 
-/// Where the heap is `malloc` too, what MPI has served itself is in the heap, but is still MPI's to free.
+/// Whether MPI served this block itself, from a `malloc` that is the heap's. It is then in the heap, but is
+/// still MPI's to free.
 fn is_from_mpis_malloc(base: *mut c_void) -> bool {
     LEFT_TO_MPI.get() != 0
         && settings::is_heap_exposed()
         && matches!(views::owner(&(base.addr()..base.addr())), Some(Owner::Local))
 }
 
-/// Needs nothing of MPI unless it fails, so a block may outlive `MPI_Finalize`.
+/// Serves `MPI_Free_mem`. It needs nothing of MPI unless it fails, so a block may outlive `MPI_Finalize`.
 ///
 /// # Safety
-/// The argument is that of `MPI_Free_mem`.
+/// Nothing uses the block at `base` again.
 pub(crate) unsafe fn free(base: *mut c_void) -> Option<c_int> {
     let free = || {
         if is_from_mpis_malloc(base) {
@@ -174,7 +185,7 @@ pub(crate) unsafe fn free(base: *mut c_void) -> Option<c_int> {
         Err(Misuse::Foreign) => None,
         Err(misuse) => {
             views::notice(format_args!("MPI_Free_mem: {base:p} {misuse}. Nothing was freed."));
-            Mpi::get().map(|mpi| mpi.raise(Class::Base))
+            Mpi::get().map(|mpi| mpi.raise(ErrorClass::Base))
         }
     }
 }

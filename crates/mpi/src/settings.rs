@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use rdma_heap::internal::{self, views};
 
+/// Relaxed: it guards no data, and a thread that sees it late only gives no view.
 static HEAP_IS_EXPOSED: AtomicBool = AtomicBool::new(false);
 
 /// Gives views to the global pool and the local arenas too.
@@ -26,7 +27,9 @@ pub(crate) fn windows_are_on() -> bool {
     *ON.get_or_init(|| switch("RDMA_HEAP_WINDOWS", "Windows are left to MPI.").unwrap_or(false))
 }
 
-/// `None` if the variable is not set. A value that cannot be read means off, which exposes the least.
+/// Reads a variable that is on or off. `None` if it is not set.
+///
+/// A value that cannot be read means off, which exposes the least.
 fn switch(name: &str, when_off: &str) -> Option<bool> {
     let text = std::env::var_os(name)?;
     let text = text.to_string_lossy();

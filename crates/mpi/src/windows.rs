@@ -14,7 +14,7 @@ use rdma_heap_c::boundary::guarded;
 
 use crate::counters::{WINDOWS_LEFT, WINDOWS_SERVED};
 use crate::memory::{self, Refusal};
-use crate::mpi::{Class, Handle, Mpi, SUCCESS, Unit, Window, WindowCalls};
+use crate::mpi::{ErrorClass, Mpi, MpiHandle, SUCCESS, Unit, Window, WindowCalls};
 use crate::settings;
 
 /// A window's memory, which is freed with this. A window of no size has none.
@@ -38,7 +38,7 @@ struct Served {
     block: Option<Block>,
 }
 
-/// The lock is never held across a call to MPI.
+/// Locks the list of the windows that are ours. The lock is never held across a call to MPI.
 fn served() -> MutexGuard<'static, Vec<Served>> {
     static SERVED: Mutex<Vec<Served>> = Mutex::new(Vec::new());
     SERVED.lock().unwrap_or_else(PoisonError::into_inner)
@@ -46,7 +46,10 @@ fn served() -> MutexGuard<'static, Vec<Served>> {
 
 /// The MPI, if windows are asked for and it has what they take.
 fn mpi() -> Option<(&'static Mpi, &'static WindowCalls)> {
-    let mpi = settings::windows_are_on().then(Mpi::get)??;
+    if !settings::windows_are_on() {
+        return None;
+    }
+    let mpi = Mpi::get()?;
     if mpi.windows.is_none() {
         say_once!("this MPI lacks a call that serving windows needs, so MPI_Win_allocate is left to it.");
     }
@@ -66,6 +69,8 @@ const IS_WITHIN_LIMIT: u64 = 2;
 const HAS_VALID_ALIGNMENT: u64 = 4;
 const CREATES_WITHIN_A_NODE: u64 = 8;
 
+/// Whether this MPI can create a window whose ranks are all on one node.
+///
 /// Within one node, Open MPI's usual components can allocate windows that they cannot create: version 4.1 refuses
 /// one for a single rank, and crashes in `MPI_Compare_and_swap` on another. They register nothing there anyway.
 fn creates_within_a_node(mpi: &Mpi) -> bool {
@@ -73,19 +78,22 @@ fn creates_within_a_node(mpi: &Mpi) -> bool {
     !mpi.is_open_mpi || std::env::var("OMPI_MCA_osc").is_ok_and(|chosen| chosen.split(',').all(is_other))
 }
 
-/// `None` means that the real MPI should have the call, as it then does on every rank.
+/// Serves `MPI_Win_allocate`, and counts the outcome. `None` means that the real MPI should have the call, as
+/// it then does on every rank.
 ///
 /// # Safety
-/// The arguments are those of `MPI_Win_allocate`.
+/// `info` and `comm` are the program's handles, and every rank of `comm` makes this call. `base` and `win` are
+/// null, or have room for a pointer and a handle.
 pub(crate) unsafe fn allocate(
     size: isize,
     unit: Unit,
-    info: Handle,
-    comm: Handle,
+    info: MpiHandle,
+    comm: MpiHandle,
     base: *mut *mut c_void,
     win: *mut c_void,
 ) -> Option<c_int> {
-    // SAFETY: they are the program's arguments.
+    // SAFETY: `serve` needs valid handles, room for its results, and every rank to call it, which the caller
+    // has promised.
     let code = unsafe { serve(size, unit, info, comm, base, win) };
     match code {
         Some(SUCCESS) => WINDOWS_SERVED.count(),
@@ -95,13 +103,16 @@ pub(crate) unsafe fn allocate(
     code
 }
 
+/// Takes a block, agrees with the other ranks, and creates the window.
+///
 /// # Safety
-/// The arguments are those of `MPI_Win_allocate`.
+/// `info` and `comm` are the program's handles, and every rank of `comm` makes this call. `base` and `win` are
+/// null, or have room for a pointer and a handle.
 unsafe fn serve(
     size: isize,
     unit: Unit,
-    info: Handle,
-    comm: Handle,
+    info: MpiHandle,
+    comm: MpiHandle,
     base: *mut *mut c_void,
     win: *mut c_void,
 ) -> Option<c_int> {
@@ -116,7 +127,7 @@ unsafe fn serve(
     };
     let mut lacks = match block {
         Ok(_) => 0,
-        Err(Refusal::Raise(Class::NoMem)) => HAS_BLOCK | IS_WITHIN_LIMIT,
+        Err(Refusal::Raise(ErrorClass::NoMem)) => HAS_BLOCK | IS_WITHIN_LIMIT,
         Err(Refusal::Raise(_)) => HAS_BLOCK | HAS_VALID_ALIGNMENT,
         Err(Refusal::LeftToMpi | Refusal::Failed(_)) => HAS_BLOCK,
     };
@@ -128,7 +139,7 @@ unsafe fn serve(
         Ok(bits) => bits,
         Err(code) => return Some(code),
     };
-    for (bit, class) in [(IS_WITHIN_LIMIT, Class::NoMem), (HAS_VALID_ALIGNMENT, Class::InfoValue)] {
+    for (bit, class) in [(IS_WITHIN_LIMIT, ErrorClass::NoMem), (HAS_VALID_ALIGNMENT, ErrorClass::InfoValue)] {
         if all_have & bit == 0 {
             drop(block);
             // SAFETY: a collective has just succeeded on the communicator.
@@ -192,13 +203,13 @@ pub(crate) unsafe fn free(win: *mut c_void, real: impl FnOnce() -> c_int) -> c_i
 }
 
 /// The value to give C in place of MPI's, if it asks for the flavour of a window of ours.
-pub(crate) fn flavor_in_c(win: Handle, key: c_int) -> Option<&'static c_int> {
+pub(crate) fn flavor_in_c(win: MpiHandle, key: c_int) -> Option<&'static c_int> {
     let (mpi, _) = mpi()?;
     let ([flavor_key, _], flavor) = mpi.flavor_constants();
     (key == flavor_key && served().iter().any(|it| it.window.c == mpi.bits(win))).then_some(flavor)
 }
 
-/// The same for Fortran.
+/// The value to give Fortran in place of MPI's, if it asks for the flavour of a window of ours.
 pub(crate) fn flavor_in_fortran(win: c_int, key: c_int) -> Option<c_int> {
     let ([_, flavor_key], flavor) = mpi()?.0.flavor_constants();
     (key == flavor_key && served().iter().any(|it| it.window.fortran == win)).then_some(*flavor)

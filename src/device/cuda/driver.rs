@@ -6,8 +6,8 @@ use std::{fmt, ptr};
 
 use super::ffi::*;
 use crate::device::loader::Loader;
+use crate::error::{Error, ErrorKind};
 use crate::os::fork::Process;
-use crate::{Error, ErrorKind};
 
 /// A `CUresult`.
 type Status = c_uint;
@@ -34,7 +34,7 @@ static STARTED: OnceLock<Driver> = OnceLock::new();
 
 /// Whose memory an address is, as far as the driver knows.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Place {
+pub(super) enum MemoryKind {
     Pageable,
     Pinned,
     Device,
@@ -42,13 +42,18 @@ pub(super) enum Place {
 }
 
 impl Driver {
-    /// A failure is not remembered: the driver may be installed while the program runs.
+    /// The driver, which the first call loads and starts. A failure is not remembered: the driver may be
+    /// installed while the program runs.
     pub(super) fn get() -> Result<&'static Self, Error> {
         let driver = match STARTED.get() {
             Some(driver) => driver,
-            None => Self::start().map(|driver| STARTED.get_or_init(|| driver))?,
+            None => {
+                let started = Self::start()?;
+                STARTED.get_or_init(|| started)
+            }
         };
-        driver.check_process().map(|()| driver)
+        driver.check_process()?;
+        Ok(driver)
     }
 
     /// The driver, if this process has started it.
@@ -91,13 +96,14 @@ impl Driver {
         }
     }
 
+    /// Fails in a forked child.
     pub(super) fn check_process(&self) -> Result<(), Error> {
         const FORKED: &str = "CUDA was started by the parent of this forked process, and does not work in a \
                               child. Fork before opening a GPU, or exec.";
         if self.process.is_current() { Ok(()) } else { Err(Error::fixed(ErrorKind::Forked, FORKED)) }
     }
 
-    /// For a failure of which we know no more than the driver says.
+    /// Turns the status of `call` into an error, for a failure of which we know no more than the driver says.
     pub(super) fn check(&self, call: &str, status: Status) -> Result<(), Error> {
         if status == CUDA_SUCCESS {
             return Ok(());
@@ -107,6 +113,7 @@ impl Driver {
         Err(Error::new(ErrorKind::Device, text))
     }
 
+    /// The driver's name for a status, with its number.
     pub(super) fn name(&self, status: Status) -> impl fmt::Display {
         let mut name = ptr::null();
         // SAFETY: it gives a static string, or null for a status that it does not know.
@@ -117,8 +124,8 @@ impl Driver {
         format!("{} ({status})", name.to_string_lossy())
     }
 
-    /// Needs no context.
-    pub(super) fn place_of(&self, address: usize) -> Place {
+    /// Asks the driver whose memory `address` is. That needs no context.
+    pub(super) fn memory_kind(&self, address: usize) -> MemoryKind {
         let attributes = [CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_MANAGED];
         let mut values: [c_uint; 2] = [0; _];
         let outputs = values.each_mut().map(|value| ptr::from_mut(value).cast());
@@ -126,10 +133,10 @@ impl Driver {
         // after a failure, they stay zero.
         unsafe { (self.pointer_attributes)(2, attributes.as_ptr(), outputs.as_ptr(), address as u64) };
         match values {
-            [_, managed] if managed != 0 => Place::Managed,
-            [CU_MEMORYTYPE_DEVICE, _] => Place::Device,
-            [CU_MEMORYTYPE_HOST, _] => Place::Pinned,
-            _ => Place::Pageable,
+            [_, managed] if managed != 0 => MemoryKind::Managed,
+            [CU_MEMORYTYPE_DEVICE, _] => MemoryKind::Device,
+            [CU_MEMORYTYPE_HOST, _] => MemoryKind::Pinned,
+            _ => MemoryKind::Pageable,
         }
     }
 }

@@ -25,9 +25,10 @@ use std::ffi::{c_int, c_uint, c_void};
 use std::ptr::{self, NonNull};
 use std::{fmt, io};
 
+use crate::device::{Access, Device, Limits};
+use crate::error::{Error, ErrorKind};
 use crate::size::Size;
-use crate::{Access, Device, Error, ErrorKind, Limits};
-use driver::{Driver, Place};
+use driver::{Driver, MemoryKind};
 use ffi::*;
 
 /// A GPU's primary context, which is the one that the CUDA runtime and most bindings use.
@@ -46,7 +47,7 @@ pub struct Gpu {
 
 // SAFETY: the driver is thread-safe, and a context may be current on several threads at once.
 unsafe impl Send for Gpu {}
-// SAFETY: as above.
+// SAFETY: a shared `Gpu` only passes its context to the driver, which any number of threads may do at once.
 unsafe impl Sync for Gpu {}
 
 /// A range that a [`Gpu`] has pinned.
@@ -115,8 +116,9 @@ impl Gpu {
         status
     }
 
+    /// Explains why the driver would not pin a range.
     fn refusal(&self, status: c_uint, address: usize, len: usize) -> Error {
-        let pinned = self.driver.place_of(address) == Place::Pinned;
+        let pinned = self.driver.memory_kind(address) == MemoryKind::Pinned;
         let (kind, advice) = match status {
             _ if pinned || status == CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED => (
                 ErrorKind::InvalidInput,
@@ -160,16 +162,24 @@ impl Device for Gpu {
 
     unsafe fn register(&self, memory: NonNull<[u8]>, access: Access) -> io::Result<((), Pinned)> {
         let (address, len) = (memory.as_ptr().expose_provenance(), memory.len());
-        self.driver.check_process().and_then(|()| refuse_gpu_memory(address)).map_err(io::Error::other)?;
+        self.driver.check_process().map_err(io::Error::other)?;
+        refuse_gpu_memory(address).map_err(io::Error::other)?;
         let register = |flags| {
             let flags = flags | CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
-            // SAFETY: the caller's promise.
+            // SAFETY: the range is mapped, as `Device::register` requires, and `in_context` gives the call the
+            // context that it needs.
             self.in_context(|| unsafe { (self.driver.register)(memory.as_ptr().cast(), len, flags) })
         };
-        // A read-only mapping needs the flag, which not every GPU has.
-        let read_only =
-            (!access.contains(Access::LOCAL_WRITE)).then(|| register(CU_MEMHOSTREGISTER_READ_ONLY));
-        match read_only.filter(|&status| status != CUDA_ERROR_NOT_SUPPORTED).unwrap_or_else(|| register(0)) {
+        let status = if access.contains(Access::LOCAL_WRITE) {
+            register(0)
+        } else {
+            // A read-only mapping needs the flag, which not every GPU has.
+            match register(CU_MEMHOSTREGISTER_READ_ONLY) {
+                CUDA_ERROR_NOT_SUPPORTED => register(0),
+                status => status,
+            }
+        };
+        match status {
             CUDA_SUCCESS => Ok(((), Pinned(address))),
             status => Err(io::Error::other(self.refusal(status, address, len))),
         }
@@ -177,7 +187,7 @@ impl Device for Gpu {
 
     unsafe fn deregister(&self, Pinned(address): Pinned) -> io::Result<()> {
         let start = ptr::with_exposed_provenance_mut(address);
-        // SAFETY: we registered this address.
+        // SAFETY: a `Pinned` is the start of a range that `register` pinned, and this consumes it.
         match self.in_context(|| unsafe { (self.driver.unregister)(start) }) {
             // The process is exiting, or the program has reset the GPU. Either has unpinned everything.
             CUDA_ERROR_DEINITIALIZED | CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED => Ok(()),
@@ -204,9 +214,9 @@ impl fmt::Debug for Gpu {
 /// Fails for device and managed memory, whose pages come and go with no event that a cache could see.
 /// Until a [`Gpu`] has been opened, this is one load and finds nothing.
 pub(crate) fn refuse_gpu_memory(address: usize) -> Result<(), Error> {
-    let (what, maker) = match Driver::started().map(|driver| driver.place_of(address)) {
-        Some(Place::Device) => ("device", "cuMemAlloc"),
-        Some(Place::Managed) => ("managed", "cuMemAllocManaged"),
+    let (what, maker) = match Driver::started().map(|driver| driver.memory_kind(address)) {
+        Some(MemoryKind::Device) => ("device", "cuMemAlloc"),
+        Some(MemoryKind::Managed) => ("managed", "cuMemAllocManaged"),
         _ => return Ok(()),
     };
     let text = format_args!(

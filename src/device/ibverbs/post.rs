@@ -9,7 +9,8 @@ use ::ibverbs::QueuePair;
 use super::layout::raw_qp;
 use crate::device::verbs::request::{self, Atomic, Rdma, RecvWr, SendWr, Sge, Target};
 use crate::device::verbs::{check, ffi};
-use crate::{Descriptor, Error, ErrorKind, Sink, Source};
+use crate::device::{Descriptor, Sink, Source};
+use crate::error::{Error, ErrorKind};
 
 /// Posts segments on a connected [`QueuePair`]. Each request makes one completion, with its `wr_id`.
 ///
@@ -86,7 +87,8 @@ impl QueuePairExt for QueuePair<'_> {
     #[inline]
     unsafe fn send(&self, source: Source<'_>, wr_id: u64) -> Result<(), Error> {
         let entry = entry(source.addr(), source.len(), source.lkey())?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the entry is the source's, which the caller keeps registered and unwritten until the
+        // completion.
         unsafe { post_send(self, &entry, request::IBV_WR_SEND, Target { none: [0; 4] }, wr_id) }
     }
 
@@ -94,21 +96,24 @@ impl QueuePairExt for QueuePair<'_> {
     unsafe fn receive(&self, sink: Sink<'_>, wr_id: u64) -> Result<(), Error> {
         let entry = entry(sink.addr(), sink.len(), sink.lkey())?;
         let mut request = RecvWr { wr_id, next: 0, sg_list: &entry, num_sge: (entry.length != 0).into() };
-        // SAFETY: the request is of the queue's type, and the caller vouches for its memory.
+        // SAFETY: `post_recv` takes an `ibv_recv_wr`, and is done with it and its entry on return. The caller
+        // keeps the sink until the completion.
         unsafe { post(self, |context| (*context).post_recv, (&raw mut request).cast()) }
     }
 
     #[inline]
     unsafe fn rdma_write(&self, source: Source<'_>, remote: Descriptor, wr_id: u64) -> Result<(), Error> {
         let entry = entry(source.addr(), source.len(), source.lkey())?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the entry is the source's, which the caller keeps registered and unwritten until the
+        // completion.
         unsafe { post_send(self, &entry, request::IBV_WR_RDMA_WRITE, rdma(&entry, remote)?, wr_id) }
     }
 
     #[inline]
     unsafe fn rdma_read(&self, sink: Sink<'_>, remote: Descriptor, wr_id: u64) -> Result<(), Error> {
         let entry = entry(sink.addr(), sink.len(), sink.lkey())?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the entry is the sink's, which the caller keeps registered and untouched until the
+        // completion.
         unsafe { post_send(self, &entry, request::IBV_WR_RDMA_READ, rdma(&entry, remote)?, wr_id) }
     }
 
@@ -122,7 +127,8 @@ impl QueuePairExt for QueuePair<'_> {
     ) -> Result<(), Error> {
         let entry = entry(old.addr(), old.len(), old.lkey())?;
         let target = atomic(&entry, remote, amount, 0)?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the entry is the 8 bytes of `old`, which the caller keeps registered and untouched until the
+        // completion.
         unsafe { post_send(self, &entry, request::IBV_WR_ATOMIC_FETCH_AND_ADD, target, wr_id) }
     }
 
@@ -137,7 +143,8 @@ impl QueuePairExt for QueuePair<'_> {
     ) -> Result<(), Error> {
         let entry = entry(old.addr(), old.len(), old.lkey())?;
         let target = atomic(&entry, remote, expected, new)?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the entry is the 8 bytes of `old`, which the caller keeps registered and untouched until the
+        // completion.
         unsafe { post_send(self, &entry, request::IBV_WR_ATOMIC_CMP_AND_SWP, target, wr_id) }
     }
 }
@@ -147,6 +154,7 @@ fn invalid(message: std::fmt::Arguments<'_>) -> Error {
     Error::new(ErrorKind::InvalidInput, message)
 }
 
+/// The scatter entry for a segment, unless it is too long for one message.
 #[inline]
 fn entry(addr: u64, len: usize, lkey: u32) -> Result<Sge, Error> {
     if len > 1 << 31 {
@@ -157,6 +165,7 @@ fn entry(addr: u64, len: usize, lkey: u32) -> Result<Sge, Error> {
     Ok(Sge { addr, length: len as u32, lkey })
 }
 
+/// The remote side of a read or a write, if the local side fits in it.
 #[inline]
 fn rdma(local: &Sge, remote: Descriptor) -> Result<Target, Error> {
     if u64::from(local.length) > remote.length {
@@ -168,6 +177,7 @@ fn rdma(local: &Sge, remote: Descriptor) -> Result<Target, Error> {
     Ok(Target { rdma: Rdma { remote_addr: remote.address, rkey: remote.rkey } })
 }
 
+/// The remote side of an atomic operation, if both sides have the size and alignment that it needs.
 #[inline]
 fn atomic(old: &Sge, remote: Descriptor, compare_add: u64, swap: u64) -> Result<Target, Error> {
     if old.length != 8 || remote.length < 8 || !remote.address.is_multiple_of(8) {
@@ -180,8 +190,11 @@ fn atomic(old: &Sge, remote: Descriptor, compare_add: u64, swap: u64) -> Result<
     Ok(Target { atomic: Atomic { remote_addr: remote.address, compare_add, swap, rkey: remote.rkey } })
 }
 
+/// Posts one signalled request on the send queue.
+///
 /// # Safety
-/// That of [`QueuePairExt`], for the memory of `entry`.
+/// The memory of `entry` stays allocated and registered until the completion, and nothing else uses it in a way
+/// that races with the transfer.
 #[inline]
 unsafe fn post_send(
     qp: &QueuePair<'_>,
@@ -202,7 +215,8 @@ unsafe fn post_send(
         wr,
         qp_type: [0; 7],
     };
-    // SAFETY: the request is of the queue's type, and the caller vouches for its memory.
+    // SAFETY: `post_send` takes an `ibv_send_wr`, and is done with it and its entry on return. The caller keeps
+    // the memory until the completion.
     unsafe { post(qp, |context| (*context).post_send, (&raw mut request).cast()) }
 }
 

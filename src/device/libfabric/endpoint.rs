@@ -8,8 +8,9 @@ use std::io;
 use std::ptr::NonNull;
 
 use super::{Domain, MemoryRegion, ffi};
+use crate::device::Access;
+use crate::error::{Error, ErrorKind};
 use crate::size::Size;
-use crate::{Access, Error, ErrorKind};
 
 impl Domain {
     /// Gives the `struct fid_ep *` through which peers will reach memory, for a provider that asks for

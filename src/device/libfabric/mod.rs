@@ -29,9 +29,10 @@ use std::ptr::{self, NonNull};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::{fmt, io};
 
+use crate::device::{Access, Descriptor, Device, Limits, RemoteKey};
+use crate::error::{Error, ErrorKind};
 use crate::os::fork::Process;
 use crate::size::Size;
-use crate::{Access, Descriptor, Device, Error, ErrorKind, Limits, RemoteKey};
 use mode::{Implied, Mode};
 pub use region::MemoryRegion;
 
@@ -64,7 +65,8 @@ pub struct Domain {
 // SAFETY: registering is thread-safe in every mode that `Mode::of` accepts, or else is done under `lock`.
 // The endpoint is kept only under `FI_THREAD_SAFE`, and the owners are only dropped.
 unsafe impl Send for Domain {}
-// SAFETY: as above.
+// SAFETY: a shared `Domain` only registers and deregisters, which is thread-safe or done under `lock`, and it
+// never reaches the owners.
 unsafe impl Sync for Domain {}
 
 /// What libfabric needs to use some memory.
@@ -123,12 +125,14 @@ impl Domain {
     ) -> Result<Self, Error> {
         let invalid = |text| Error::fixed(ErrorKind::InvalidInput, text);
         let raw = NonNull::new(domain.cast::<ffi::FidDomain>())
-            // SAFETY: the caller's promise. Every libfabric object begins with its class.
+            // SAFETY: the pointer is not null here, so it is an open libfabric object, each of which begins
+            // with its class.
             .filter(|raw| unsafe { raw.cast::<ffi::Fid>().as_ref() }.fclass == ffi::FI_CLASS_DOMAIN)
             .ok_or(invalid(
                 "the libfabric domain is null or not a fid_domain; check the result of fi_domain",
             ))?;
-        // SAFETY: the caller's promise.
+        // SAFETY: `info` is null or the `fi_info` that opened the domain, so each pointer in it is null or
+        // valid during this call.
         let described = unsafe {
             info.cast::<ffi::Info>()
                 .as_ref()
@@ -155,7 +159,9 @@ impl Domain {
         // A full cache would pass the probe, and the variables may have been set after libfabric read them.
         this.caches_registrations =
             provider.split(';').next() == Some("verbs") && (!Implied::caches_are_off() || this.shares_keys());
-        this.implied.extend(this.caches_registrations.then_some(Implied::VERBS_CACHE));
+        if this.caches_registrations {
+            this.implied.push(Implied::VERBS_CACHE);
+        }
         this.implied.extend(Implied::by_rendezvous(&provider, mode));
         Ok(this)
     }
@@ -169,7 +175,7 @@ impl Domain {
     /// asks for is refused.
     ///
     /// # Safety
-    /// As for [`attach_exposed`](crate::attach_exposed): a peer that learns or guesses a key reaches a
+    /// This exposes the heap as [`attach_exposed`](crate::attach_exposed) does. A peer that learns or guesses a key reaches a
     /// whole region, and must touch only what the program has set aside for it. The same goes for the whole
     /// pages of any foreign buffer given to a cache, even after its guard, unless the cache has `watch(false)`.
     #[must_use]
@@ -194,10 +200,13 @@ impl Domain {
         let keys = tries.each_ref().map(|tried| tried.as_ref().map(MemoryRegion::key));
         // ofi_rxm may refuse a key that it has seen.
         let same = matches!(keys, [Ok(a), Ok(b)] if a == b) || keys[1] == Err(&ffi::FI_ENOKEY);
-        tries.into_iter().flatten().for_each(|region| _ = region.close());
+        for region in tries.into_iter().flatten() {
+            _ = region.close();
+        }
         same
     }
 
+    /// Fails in a forked child.
     fn check_process(&self) -> Result<(), Error> {
         const FORKED: &str =
             "this libfabric domain belongs to the parent of this forked process. Open a new one.";
@@ -211,6 +220,7 @@ impl Domain {
         self.mode.needs_lock.then(|| LOCK.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
+    /// Fails if the provider would give peers more than `access`, and the program has not accepted that.
     fn check_rights(&self, access: Access) -> Result<(), Error> {
         let Some(Implied { access: implied, cause }) =
             self.implied.iter().find(|it| !access.contains(it.access))
@@ -226,7 +236,7 @@ impl Domain {
         Err(Error::new(ErrorKind::Unsupported, text))
     }
 
-    /// An `errno` is left for the heap to explain.
+    /// Explains one of libfabric's own error numbers. An `errno` is left for the heap to explain.
     fn refusal(&self, code: c_int, len: usize) -> io::Error {
         let advice = match code {
             1..ffi::FI_ERRNO_OFFSET => return io::Error::from_raw_os_error(code),
@@ -269,14 +279,17 @@ impl Device for Domain {
         let _lock = self.lock();
         let (flags, random) = (mode::flags(access, self.message_flags), RandomState::new());
         let attempts = if self.mode.key_mask.is_some() { ATTEMPTS } else { 1 };
-        let mut region = (0..attempts)
+        let mut outcome = Err(ffi::FI_ENOKEY);
+        for attempt in 0..attempts {
             // A key of all ones is FI_KEY_NOTAVAIL.
-            .map(|attempt| random.hash_one(attempt) % self.mode.key_mask.unwrap_or(1))
-            // SAFETY: the domain outlasts its registrations, and the caller answers for the memory.
-            .map(|key| unsafe { MemoryRegion::register(self.raw, memory, flags, key) })
-            .find(|tried| !matches!(tried, Err(ffi::FI_ENOKEY)))
-            .unwrap_or(Err(ffi::FI_ENOKEY))
-            .map_err(|code| self.refusal(code, memory.len()))?;
+            let key = random.hash_one(attempt) % self.mode.key_mask.unwrap_or(1);
+            // SAFETY: the domain outlasts its registrations. The memory is mapped, and the caller may grant `access`.
+            outcome = unsafe { MemoryRegion::register(self.raw, memory, flags, key) };
+            if !matches!(outcome, Err(ffi::FI_ENOKEY)) {
+                break;
+            }
+        }
+        let mut region = outcome.map_err(|code| self.refusal(code, memory.len()))?;
         if let Some(endpoint) = endpoint {
             // SAFETY: both are this domain's.
             region =
@@ -296,7 +309,7 @@ impl Device for Domain {
 impl Drop for Domain {
     fn drop(&mut self) {
         if self.process.is_current() {
-            // SAFETY: dropped here only.
+            // SAFETY: only this drops the owners, and nothing uses them afterwards.
             unsafe { ManuallyDrop::drop(&mut self.owners) };
         }
     }

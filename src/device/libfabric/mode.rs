@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 
 use super::ffi::*;
-use crate::Access;
+use crate::device::Access;
 
 /// The bits that we serve. The last four concern only counters, collectives, device memory and transfers
 /// that a GPU starts, none of which our registrations ask for.
@@ -24,6 +24,7 @@ const REFUSED: [(c_int, &str); 2] = [
     (FI_MR_MMU_NOTIFY, "FI_MR_MMU_NOTIFY, which must be told of every change of pages"),
 ];
 
+/// How a domain wants its memory registered.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Mode {
     /// Peers use our virtual addresses, not offsets into the registration.
@@ -46,6 +47,8 @@ pub(super) struct Mode {
 }
 
 impl Mode {
+    /// Reads a domain's attributes.
+    ///
     /// `info_mode` is the `fi_info`'s own. The error is words that can follow the domain's name.
     pub(super) fn of(
         provider: &str,
@@ -142,7 +145,8 @@ impl Implied {
         is("FI_MR_CACHE_MAX_COUNT", "0") || is("FI_MR_CACHE_MONITOR", "disabled")
     }
 
-    /// For providers that send a large message by having the peer fetch it.
+    /// The rights that a provider adds because it sends a large message by having the peer fetch it, if it
+    /// does.
     pub(super) fn by_rendezvous(provider: &str, mode: Mode) -> Option<Self> {
         let rxm = is_rxm(provider) && mode.local;
         // efa opens whatever may be received into. With this variable, so does ofi_rxm.

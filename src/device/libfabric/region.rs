@@ -12,7 +12,8 @@ use crate::device::padded::Padded;
 #[derive(Debug)]
 pub struct MemoryRegion(NonNull<ffi::FidMr>);
 
-// SAFETY: it may be closed on any thread, as for `Domain`.
+// SAFETY: a `Domain` accepts only modes in which any thread may close a region, or else closes it under its
+// lock.
 unsafe impl Send for MemoryRegion {}
 
 fn check(status: c_int) -> Result<(), c_int> {
@@ -23,8 +24,8 @@ impl MemoryRegion {
     /// `fi_mr_reg`, or `fi_mr_regattr` on a provider that has only that.
     ///
     /// # Safety
-    /// `domain` is open until the region has been closed. The rest is as for
-    /// [`Device::register`](crate::Device::register).
+    /// `domain` is open until the region has been closed. `memory` is mapped, the caller may grant
+    /// `access` to it, and its key is used only while the same pages are there.
     pub(super) unsafe fn register(
         domain: NonNull<ffi::FidDomain>,
         memory: NonNull<[u8]>,
@@ -35,7 +36,7 @@ impl MemoryRegion {
         let calls = unsafe { &*domain.as_ref().mr };
         let (fid, mut region) = (domain.as_ptr().cast(), ptr::null_mut());
         let (start, len) = (memory.as_ptr().cast(), memory.len());
-        // SAFETY: the domain is open, and the caller answers for the memory.
+        // SAFETY: the domain is open, the memory is mapped, and the caller may grant `access` to it.
         let mut status = unsafe {
             (calls.reg)(fid, start, len, access, 0, requested_key, 0, &mut region, ptr::null_mut())
         };
@@ -43,7 +44,8 @@ impl MemoryRegion {
             let range = libc::iovec { iov_base: start, iov_len: len };
             let mut request =
                 Padded::new(ffi::MrAttr { mr_iov: &range, iov_count: 1, access, offset: 0, requested_key });
-            // SAFETY: as above. Every later field of the request is zero, which asks for plain host memory.
+            // SAFETY: the domain and the memory are those just tried, and `range` outlives the call. Every
+            // later field of the request is zero, which asks for plain host memory.
             status = unsafe { (calls.regattr)(fid, request.as_mut_ptr(), 0, &mut region) };
         }
         check(status)?;
@@ -52,13 +54,13 @@ impl MemoryRegion {
 
     /// `fi_mr_desc`, as an address whose provenance is exposed.
     pub(super) fn desc(&self) -> usize {
-        // SAFETY: it is open.
+        // SAFETY: the region is open until `close` consumes `self`.
         unsafe { self.0.as_ref() }.mem_desc.expose_provenance()
     }
 
     /// `fi_mr_key`. Under `FI_MR_ENDPOINT` there may be none until the region has been enabled.
     pub(super) fn key(&self) -> u64 {
-        // SAFETY: it is open.
+        // SAFETY: the region is open until `close` consumes `self`.
         unsafe { self.0.as_ref() }.key
     }
 

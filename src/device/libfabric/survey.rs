@@ -5,7 +5,7 @@ use std::{io, iter, ptr};
 
 use super::ffi::Info;
 use crate::device::loader::Loader;
-use crate::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind};
 
 type GetInfo =
     unsafe extern "C" fn(u32, *const c_char, *const c_char, u64, *const Info, *mut *const Info) -> c_int;
@@ -50,8 +50,9 @@ impl Survey {
         match -unsafe { get(version, ptr::null(), ptr::null(), 0, ptr::null(), &mut list) } {
             // SAFETY: the list is libfabric's, and is freed after its last use.
             0 => unsafe {
-                iter::successors(list.as_ref(), |info| info.next.as_ref())
-                    .for_each(|info| survey.add(info.names()));
+                for info in iter::successors(list.as_ref(), |info| info.next.as_ref()) {
+                    survey.add(info.names());
+                }
                 free(list);
             },
             libc::ENODATA => {}

@@ -9,9 +9,10 @@ use std::{io, ptr};
 
 use super::library::Library;
 use super::{ffi, refused};
+use crate::device::Limits;
 use crate::device::padded::{Padded, SPARE};
+use crate::error::{Error, ErrorKind};
 use crate::os::fork::Process;
-use crate::{Error, ErrorKind, Limits};
 
 pub(super) struct Context {
     pub(super) library: &'static Library,
@@ -21,11 +22,13 @@ pub(super) struct Context {
     opened_by: Option<Process>,
 }
 
-// SAFETY: libibverbs is thread-safe.
+// SAFETY: libibverbs lets any thread use or close a context.
 unsafe impl Send for Context {}
-// SAFETY: as above.
+// SAFETY: a shared `Context` only makes calls of libibverbs, which locks for itself.
 unsafe impl Sync for Context {}
 
+/// A device's name, such as `mlx5_0`.
+///
 /// # Safety
 /// `device` is alive.
 pub(super) unsafe fn name_of(device: *const ffi::Device) -> String {
@@ -43,20 +46,26 @@ pub(crate) fn check(status: c_int) -> io::Result<()> {
 }
 
 /// Reads the result of a call that returns null with `errno` set.
-pub(super) fn made<T>(object: *mut T) -> io::Result<*mut T> {
+pub(super) fn check_pointer<T>(object: *mut T) -> io::Result<*mut T> {
     if object.is_null() { Err(io::Error::last_os_error()) } else { Ok(object) }
 }
 
 impl Context {
+    /// Opens a device, which is closed when the result is dropped.
+    ///
     /// # Safety
     /// `device` is from a list that is still alive.
     pub(super) unsafe fn open(library: &'static Library, device: *mut ffi::Device) -> io::Result<Self> {
-        // SAFETY: the caller vouches for the device, and the context is ours until `drop`.
-        let mut context = unsafe { Self::borrow(library, made((library.open_device)(device))?) };
+        // SAFETY: `ibv_open_device` needs a live device, and its list keeps it so.
+        let raw = check_pointer(unsafe { (library.open_device)(device) })?;
+        // SAFETY: the context has just been opened, and only the result's `drop` closes it.
+        let mut context = unsafe { Self::borrow(library, raw) };
         context.opened_by = Some(Process::current());
         Ok(context)
     }
 
+    /// Uses a context that someone else will close.
+    ///
     /// # Safety
     /// `raw` stays open while the result is used.
     pub(super) unsafe fn borrow(library: &'static Library, raw: *mut ffi::Context) -> Self {
@@ -94,7 +103,8 @@ impl Context {
         unsafe { (*(*self.raw).device).transport_type == ffi::IBV_TRANSPORT_IWARP }
     }
 
-    /// Asks as `ibv_query_device_ex` does, which is inline in the header and so cannot be looked up.
+    /// Whether the device has on-demand paging. It asks as `ibv_query_device_ex` does, which is inline in the
+    /// header and so cannot be looked up.
     pub(super) fn pages_on_demand(&self) -> bool {
         // SAFETY: the context is open.
         if unsafe { (*self.raw).abi_compat } != usize::MAX {
@@ -168,7 +178,7 @@ impl Drop for Context {
     }
 }
 
-/// The one state beyond `ACTIVE` is an active port that is riding out a fault.
+/// Whether a port is up. The one state beyond `ACTIVE` is an active port that is riding out a fault.
 pub(super) fn is_active(port: &ffi::PortAttr) -> bool {
     port.state >= ffi::IBV_PORT_ACTIVE
 }

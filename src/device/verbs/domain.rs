@@ -10,24 +10,26 @@ use std::panic::AssertUnwindSafe;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use super::context::{Context, check, made};
+use super::context::{Context, check, check_pointer};
 use super::library::Library;
 use super::{ffi, refused};
+use crate::device::Keys;
+use crate::error::{Error, ErrorKind};
 use crate::os::fork::Process;
-use crate::{Error, ErrorKind, Keys};
 
 pub(super) struct Domain {
     pub(super) context: ManuallyDrop<Context>,
     pub(super) raw: *mut ffi::Pd,
     /// What keeps a domain of the caller's alive. It is only ever dropped.
     owner: Option<AssertUnwindSafe<Box<dyn Send>>>,
+    /// How many of ours are registered. Relaxed: only `drop` reads it, when no other thread has the domain.
     regions: AtomicUsize,
     process: Process,
 }
 
 // SAFETY: libibverbs is thread-safe, and the owner is `Send`.
 unsafe impl Send for Domain {}
-// SAFETY: as above, and a shared reference never reaches the owner.
+// SAFETY: libibverbs locks a domain for itself, and a shared reference never reaches the owner.
 unsafe impl Sync for Domain {}
 
 /// An `ibv_mr`.
@@ -38,13 +40,16 @@ pub(super) struct MemoryRegion(pub(super) *mut ffi::Mr);
 unsafe impl Send for MemoryRegion {}
 
 impl Domain {
+    /// Makes a protection domain of our own.
     pub(super) fn allocate(context: Context) -> Result<Self, Error> {
         // SAFETY: the context is open.
-        let raw = made(unsafe { (context.library.alloc_pd)(context.raw) })
+        let raw = check_pointer(unsafe { (context.library.alloc_pd)(context.raw) })
             .map_err(|error| refused(&context.name, "make a protection domain", &error))?;
         Ok(Self::new(context, raw, None))
     }
 
+    /// Uses a domain of the caller's.
+    ///
     /// # Safety
     /// `raw` is a live domain until `owner` is dropped.
     pub(super) unsafe fn borrow(raw: *mut ffi::Pd, owner: Box<dyn Send>) -> Result<Self, Error> {
@@ -64,8 +69,11 @@ impl Domain {
         if self.process.is_current() { Ok(()) } else { Err(Error::fixed(ErrorKind::Forked, FORKED)) }
     }
 
+    /// `ibv_reg_mr`.
+    ///
     /// # Safety
-    /// As for [`Device::register`](crate::Device::register).
+    /// `memory` is mapped, and the caller may grant the rights in `flags` to it. Its keys are used only while the same
+    /// pages are there.
     pub(super) unsafe fn register(
         &self,
         memory: NonNull<[u8]>,
@@ -74,8 +82,8 @@ impl Domain {
         // The kernel would keep the child's region, pinned, in the parent's domain.
         self.check_process().map_err(io::Error::other)?;
         let (library, start) = (self.context.library, memory.as_ptr().cast::<std::ffi::c_void>());
-        // SAFETY: the domain is alive, and the caller vouches for the memory.
-        let region = made(unsafe {
+        // SAFETY: the domain is alive, the memory is mapped, and the caller may grant these rights to it.
+        let region = check_pointer(unsafe {
             // Only the newer call takes optional flags, such as relaxed ordering.
             match library.reg_mr_iova2 {
                 Some(register) => register(self.raw, start, memory.len(), start.addr() as u64, flags),
@@ -88,7 +96,7 @@ impl Domain {
         Ok((keys, MemoryRegion(region)))
     }
 
-    /// Only for the process that made the domain.
+    /// `ibv_dereg_mr`. Only the process that made the domain may call it.
     pub(super) fn deregister(&self, region: MemoryRegion) -> io::Result<()> {
         // SAFETY: the region is alive, since a domain outlasts its regions, and we consume it.
         check(unsafe { (self.context.library.dereg_mr)(region.0) })?;
@@ -103,11 +111,15 @@ impl Drop for Domain {
         if !self.process.is_current() || *self.regions.get_mut() != 0 {
             return std::mem::forget(owner);
         }
-        // SAFETY: with no owner the domain is ours. The call fails if the caller still has queue pairs
-        // in it, and then the context must stay open under them.
-        if owner.is_some() || unsafe { (self.context.library.dealloc_pd)(self.raw) } == 0 {
-            // SAFETY: this is its last use.
-            unsafe { ManuallyDrop::drop(&mut self.context) };
+        if owner.is_none() {
+            // SAFETY: with no owner the domain is ours, and no region of ours is left in it.
+            let status = unsafe { (self.context.library.dealloc_pd)(self.raw) };
+            if status != 0 {
+                // The caller still has queue pairs in it, and the context must stay open under them.
+                return;
+            }
         }
+        // SAFETY: only this drops the context, and nothing uses it afterwards.
+        unsafe { ManuallyDrop::drop(&mut self.context) };
     }
 }

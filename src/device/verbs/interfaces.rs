@@ -16,7 +16,7 @@ enum Address {
 pub(super) struct Interfaces(Vec<(u32, Address)>);
 
 impl Interfaces {
-    /// `None` if the kernel will not say, as in a sandbox without netlink.
+    /// Asks the kernel. `None` if it will not say, as in a sandbox without netlink.
     pub(super) fn list() -> Option<Self> {
         let mut first = ptr::null_mut();
         // SAFETY: it writes one pointer.
@@ -45,6 +45,8 @@ impl Interfaces {
     }
 }
 
+/// An entry's address, if it is an IP or a MAC address.
+///
 /// # Safety
 /// `ifa_addr` is null, or points to the whole struct of its family.
 unsafe fn address_of(entry: &libc::ifaddrs) -> Option<Address> {

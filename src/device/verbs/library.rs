@@ -4,8 +4,8 @@ use std::ffi::{CStr, c_int, c_uint, c_void};
 use std::sync::OnceLock;
 
 use super::ffi::{self, Context, Device, DeviceAttr, GidEntry, Mr, Pd, PortAttr, Qp, QpAttr, QpInitAttr};
-use crate::Error;
 use crate::device::loader::Loader;
+use crate::error::Error;
 
 pub(super) struct Library {
     pub(super) get_device_list: unsafe extern "C" fn(*mut c_int) -> *mut *mut Device,
@@ -53,12 +53,16 @@ impl QueueCalls {
 }
 
 impl Library {
-    /// A failure is not remembered: the library may be installed while the program runs.
+    /// The library, which the first call loads. A failure is not remembered: the library may be installed while
+    /// the program runs.
     pub(super) fn get() -> Result<&'static Self, Error> {
         static LOADED: OnceLock<Library> = OnceLock::new();
         match LOADED.get() {
             Some(library) => Ok(library),
-            None => Self::load().map(|library| LOADED.get_or_init(|| library)),
+            None => {
+                let library = Self::load()?;
+                Ok(LOADED.get_or_init(|| library))
+            }
         }
     }
 
@@ -102,6 +106,6 @@ impl Library {
         // The library knows of backports. The release covers a library too old to ask: Linux has copied
         // pinned pages since 5.9, and pinned hugetlb pages since 5.12.
         self.is_fork_initialized.is_some_and(|status| status() == ffi::IBV_FORK_UNNEEDED)
-            || crate::os::release::at_least(5, 12)
+            || crate::os::release::copies_pinned_pages_on_fork()
     }
 }

@@ -9,7 +9,7 @@ use std::{fs, io, slice};
 use super::context::{Context, name_of};
 use super::library::Library;
 use super::{ffi, sysfs};
-use crate::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind};
 
 pub(super) struct List {
     library: &'static Library,
@@ -25,13 +25,14 @@ impl List {
         Ok(Self { library, devices, len: if devices.is_null() { 0 } else { len as usize } })
     }
 
+    /// The devices that the library can drive, with their names.
     fn offered(&self) -> impl Iterator<Item = (String, *mut ffi::Device)> {
         let devices = match self.len {
             0 => &[],
             // SAFETY: the library's array is this long, and it and its devices last until we free it.
             len => unsafe { slice::from_raw_parts(self.devices, len) },
         };
-        // SAFETY: as above.
+        // SAFETY: each device in the array is alive until the list is freed, and `self` is borrowed until then.
         devices.iter().map(|&device| (unsafe { name_of(device) }, device))
     }
 
@@ -53,6 +54,7 @@ impl List {
         Ok(names)
     }
 
+    /// Opens the device of this name, or says why there is none.
     pub(super) fn open(&self, name: &str) -> Result<Context, Error> {
         if let Some((_, device)) = self.offered().find(|(offered, _)| offered == name) {
             // SAFETY: the device is from this list, which is still alive.
@@ -149,6 +151,7 @@ fn not_offered(name: &str) -> Error {
     }
 }
 
+/// Why a device that the library offers could not be opened.
 fn not_opened(name: &str, error: &io::Error) -> Error {
     let node = sysfs::uverbs_file(name).unwrap_or_else(|| "its file in /dev/infiniband".into());
     // The library may try other things after the `open` that failed, so its errno is not the last word.

@@ -6,14 +6,15 @@ use std::ffi::{c_int, c_void};
 use std::time::{Duration, Instant};
 use std::{io, ptr};
 
-use super::context::{Context, check, made};
+use super::context::{Context, check, check_pointer};
 use super::domain::Domain;
 use super::gid::Gid;
 use super::library::QueueCalls;
 use super::{ffi, refused, survey};
+use crate::device::Access;
 use crate::device::padded::Padded;
+use crate::error::Error;
 use crate::os::back_off;
-use crate::{Access, Error};
 
 /// Far longer than the queue pair's own retries, so it passes only on a device that has hung.
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -26,11 +27,11 @@ pub(super) struct Loopback {
     pub(super) pair: *mut ffi::Qp,
 }
 
-// SAFETY: libibverbs is thread-safe.
+// SAFETY: libibverbs lets any thread use or destroy a queue pair and a completion queue.
 unsafe impl Send for Loopback {}
 
 impl Loopback {
-    /// `access` is what requests that arrive on it may do, given a key.
+    /// Makes one, ready to send. `access` is what requests that arrive on it may do, given a key.
     pub(super) fn new(domain: &Domain, access: Access) -> Result<Self, Error> {
         let context = &*domain.context;
         let calls = context.library.queues.as_ref().map_err(Error::clone)?;
@@ -38,7 +39,7 @@ impl Loopback {
         let explain = |error| refused(&context.name, "make a queue pair for memory windows", &error);
         // SAFETY: the context is open, and a completion queue needs no channel.
         let completions = unsafe { (calls.create_cq)(context.raw, 2, ptr::null_mut(), ptr::null_mut(), 0) };
-        let completions = made(completions).map_err(explain)?;
+        let completions = check_pointer(completions).map_err(explain)?;
         let mut this = Self { calls, context: context.raw, completions, pair: ptr::null_mut() };
 
         let mut wanted = Padded::new(ffi::QpInitAttr::default());
@@ -46,11 +47,13 @@ impl Loopback {
         (it.send_cq, it.recv_cq, it.qp_type, it.sq_sig_all) = (completions, completions, ffi::IBV_QPT_RC, 1);
         (it.max_send_wr, it.max_recv_wr, it.max_send_sge, it.max_recv_sge) = (2, 1, 1, 1);
         // SAFETY: the domain and the completion queue are alive, and are of one context.
-        this.pair = made(unsafe { (calls.create_qp)(domain.raw, wanted.as_mut_ptr()) }).map_err(explain)?;
+        this.pair =
+            check_pointer(unsafe { (calls.create_qp)(domain.raw, wanted.as_mut_ptr()) }).map_err(explain)?;
         this.connect(path, access).map_err(explain)?;
         Ok(this)
     }
 
+    /// Takes the queue pair through its states to ready-to-send, with itself as its peer.
     fn connect(&mut self, path: ffi::AhAttr, access: Access) -> io::Result<()> {
         use ffi::*;
         const STEPS: [(c_int, c_int); 3] = [
@@ -106,6 +109,7 @@ impl Loopback {
     }
 }
 
+/// The address by which the first active port reaches itself.
 fn path_to_itself(context: &Context) -> Result<ffi::AhAttr, Error> {
     let number = context.active_port()?;
     let port = &survey::describe(context)?.ports[usize::from(number) - 1];
@@ -123,7 +127,8 @@ impl Drop for Loopback {
             // SAFETY: it is ours, and this is its last use.
             unsafe { (self.calls.destroy_qp)(self.pair) };
         }
-        // SAFETY: likewise. The call fails, and changes nothing, if the queue pair is still there.
+        // SAFETY: the completion queue is ours, and this is its last use. The call fails, and changes nothing,
+        // if the queue pair is still there.
         unsafe { (self.calls.destroy_cq)(self.completions) };
     }
 }

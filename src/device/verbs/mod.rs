@@ -1,4 +1,7 @@
 //! InfiniBand, RoCE and iWARP devices, through libibverbs.
+//!
+//! Only the process that made a [`Verbs`] changes its kernel objects. A forked child shares them, and gets an
+//! error.
 
 mod choice;
 mod context;
@@ -29,9 +32,10 @@ use list::List;
 use self_test::Bounds;
 use windows::{OpenWindow, Windows};
 
+use crate::device::{Access, Device, Keys, Limits};
+use crate::error::{Error, ErrorKind};
 use crate::os::fork::NoFork;
 use crate::os::notice;
-use crate::{Access, Device, Error, ErrorKind, Keys, Limits};
 
 /// A protection domain on an RDMA NIC.
 ///
@@ -80,7 +84,7 @@ impl Verbs {
     /// ```
     ///
     /// # Errors
-    /// As for [`open`](Self::open).
+    /// Those of [`open`](Self::open), for the devices that it tried.
     pub fn open_best() -> Result<Self, Error> {
         Self::new(Domain::allocate(choice::open_best(&List::new()?)?)?)
     }
@@ -90,7 +94,7 @@ impl Verbs {
     /// [`open_best`](Self::open_best).
     ///
     /// # Errors
-    /// As for [`open`](Self::open).
+    /// Those of [`open`](Self::open), for the devices that it tried.
     pub fn open_default() -> Result<Self, Error> {
         Self::new(Domain::allocate(choice::open_default(&List::new()?)?)?)
     }
@@ -121,7 +125,8 @@ impl Verbs {
             let message = "the protection domain is null; check the result of ibv_alloc_pd";
             return Err(Error::fixed(ErrorKind::InvalidInput, message));
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: `pd` is not null, so it is a live domain until `owner` is dropped, and the result keeps
+        // `owner`.
         Self::new(unsafe { Domain::borrow(pd.cast(), Box::new(owner)) }?)
     }
 
@@ -197,7 +202,7 @@ impl Verbs {
     /// window's bounds. It is for tests on Soft-RoCE.
     ///
     /// # Errors
-    /// As for `with_memory_windows`.
+    /// Those of `with_memory_windows`, except that bounds are not tested.
     ///
     /// # Safety
     /// Peers stay inside the bytes that they are granted. Their keys may reach the heap around those.
@@ -306,7 +311,7 @@ impl fmt::Debug for Verbs {
     }
 }
 
-/// A failure for which we know no cause.
+/// The error for a failure of which we know no cause. `action` is words that can follow "could not".
 pub(crate) fn refused(device: &str, action: &str, error: &io::Error) -> Error {
     let message =
         format_args!("{device} could not {action}: {error}. The kernel's log (`dmesg`) may say why");

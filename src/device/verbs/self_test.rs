@@ -12,7 +12,8 @@ use super::domain::Domain;
 use super::request::{IBV_SEND_SIGNALED, IBV_WR_RDMA_READ, IBV_WR_RDMA_WRITE, Rdma, SendWr, Sge, Target};
 use super::windows::{OpenWindow, Windows, unsupported};
 use super::{ffi, refused};
-use crate::{Access, Error, Keys};
+use crate::device::{Access, Keys};
+use crate::error::Error;
 
 /// Whether a device must enforce a window's bounds to pass.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -28,6 +29,7 @@ const END: usize = 203;
 const LOCAL: usize = 300;
 const LEN: usize = 512;
 
+/// Fails unless the device enforces the rights and the end of a window, and its bounds if those are required.
 pub(super) fn run(context: &Context, bounds: Bounds) -> Result<(), Error> {
     let name = &context.name;
     if context.is_iwarp() {
@@ -77,6 +79,7 @@ struct Test<'a> {
 }
 
 impl Test<'_> {
+    /// What is wrong with the device's windows, if anything. An error means that the test could not be run.
     fn find_fault(&self, bounds: Bounds) -> io::Result<Option<&'static str>> {
         use Direction::{Read, Write};
         for (direction, other) in [(Read, Write), (Write, Read)] {

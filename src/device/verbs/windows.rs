@@ -14,13 +14,16 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::{io, mem};
 
-use super::context::{check, made};
+use super::context::{check, check_pointer};
 use super::domain::{Domain, MemoryRegion};
 use super::loopback::Loopback;
 use super::{ffi, request};
-use crate::{Access, Error, ErrorKind, Keys};
+use crate::device::{Access, Keys};
+use crate::error::{Error, ErrorKind};
 
+/// How often a window is opened before it is spent.
 const USES: u32 = 128;
+/// For how many requests a spent window stays allocated.
 const QUARANTINE: u64 = 1 << 20;
 
 /// The windows of one domain. Only the process that made the domain may call its methods.
@@ -44,7 +47,7 @@ struct Calls {
 struct State {
     /// `None` after a failure, until the next bind makes another.
     queue: Option<Loopback>,
-    stock: Stock<Mw>,
+    pool: WindowPool<Mw>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -53,21 +56,23 @@ struct Region(*mut ffi::Mr);
 #[derive(Debug)]
 struct Mw(*mut ffi::Mw);
 
-// SAFETY: libibverbs is thread-safe.
+// SAFETY: it is only passed to libibverbs, which lets any thread bind to a region.
 unsafe impl Send for Region {}
-// SAFETY: as above.
+// SAFETY: libibverbs lets any thread bind or free a window, and `State`'s lock lets only one at a time.
 unsafe impl Send for Mw {}
 
 /// A window that peers can use.
 #[derive(Debug)]
 pub(super) struct OpenWindow {
     window: Mw,
-    /// With this one.
+    /// How often it has been opened, this time included.
     uses: u32,
     region: Region,
 }
 
 impl Windows {
+    /// Finds the device's calls, and makes the queue pair.
+    ///
     /// `queue_access` is what the private queue pair lets requests do. Only the self-test sends it any.
     pub(super) fn new(domain: Arc<Domain>, queue_access: Access) -> Result<Self, Error> {
         let context = domain.context.raw;
@@ -78,7 +83,7 @@ impl Windows {
         };
         let queue = Some(Loopback::new(&domain, queue_access)?);
         let (calls, state) =
-            (Calls { alloc, bind, dealloc }, State { queue, stock: Stock::default() }.into());
+            (Calls { alloc, bind, dealloc }, State { queue, pool: WindowPool::default() }.into());
         Ok(Self { domain, calls, queue_access, regions: Mutex::default(), state })
     }
 
@@ -91,10 +96,11 @@ impl Windows {
         lock(&self.regions).remove(&keys.lkey);
     }
 
-    /// Returns the window's rkey.
+    /// Opens a window on `memory`, and returns its rkey.
     ///
     /// # Safety
-    /// As for [`Device::open_window`](crate::Device::open_window).
+    /// `keys` are of a region that covers `memory`, and that lasts until the window is closed. The caller may
+    /// grant `access` to `memory`.
     pub(super) unsafe fn open(
         &self,
         keys: Keys,
@@ -103,13 +109,15 @@ impl Windows {
     ) -> io::Result<(u32, OpenWindow)> {
         let region = *lock(&self.regions).get(&keys.lkey).ok_or(io::ErrorKind::Unsupported)?;
         let mut state = lock(&self.state);
-        if let Some(window) = state.stock.count_request() {
+        if let Some(window) = state.pool.count_request() {
             _ = self.free(window);
         }
-        let (window, uses) = match state.stock.take() {
+        let (window, uses) = match state.pool.take() {
             Some(idle) => idle,
             // SAFETY: the domain is alive.
-            None => (Mw(made(unsafe { (self.calls.alloc)(self.domain.raw, ffi::IBV_MW_TYPE_1) })?), 0),
+            None => {
+                (Mw(check_pointer(unsafe { (self.calls.alloc)(self.domain.raw, ffi::IBV_MW_TYPE_1) })?), 0)
+            }
         };
         let rights = access.ibv_bits() & !Access::LOCAL_WRITE.ibv_bits();
         let bytes = (memory.addr().get() as u64, memory.len() as u64);
@@ -119,18 +127,18 @@ impl Windows {
                 // SAFETY: the window is alive, and the bind has left its new key there.
                 Ok((unsafe { (*window.0).rkey }, OpenWindow { window, uses: uses + 1, region }))
             }
-            Err(Failure::NotPosted(error)) => {
-                state.stock.put_back(window, uses);
+            Err(BindFailure::NotPosted(error)) => {
+                state.pool.put_back(window, uses);
                 Err(error)
             }
-            Err(Failure::Unknown(error)) => {
+            Err(BindFailure::Unknown(error)) => {
                 _ = self.free(window);
                 Err(error)
             }
         }
     }
 
-    /// After `Ok`, the window's key opens nothing.
+    /// Closes a window. After `Ok`, its key opens nothing.
     pub(super) fn close(&self, OpenWindow { window, uses, region }: OpenWindow) -> io::Result<()> {
         let mut state = lock(&self.state);
         // A bind to no bytes needs no region, but Soft-RoCE's provider reads it all the same.
@@ -139,10 +147,12 @@ impl Windows {
             // Its number may then be reused early, which is better than leaving it open.
             return self.free(window);
         }
-        state.stock.put_back(window, uses);
+        state.pool.put_back(window, uses);
         Ok(())
     }
 
+    /// Binds a window to some bytes, which gives it a new key, and waits for the completion.
+    ///
     /// # Safety
     /// The region is alive, and the caller may give `rights` to its `length` bytes at `addr`.
     unsafe fn bind(
@@ -152,12 +162,13 @@ impl Windows {
         Region(mr): Region,
         (addr, length): (u64, u64),
         rights: u32,
-    ) -> Result<(), Failure> {
-        let queue = self.queue(state).map_err(Failure::NotPosted)?;
+    ) -> Result<(), BindFailure> {
+        let queue = self.queue(state).map_err(BindFailure::NotPosted)?;
         let send_flags = request::IBV_SEND_SIGNALED;
         let mut bind = ffi::MwBind { wr_id: 0, send_flags, mr, addr, length, mw_access_flags: rights };
         // SAFETY: the queue pair, the window and the region are alive, and are all of our domain.
-        check(unsafe { (self.calls.bind)(queue.pair, window.0, &mut bind) }).map_err(Failure::NotPosted)?;
+        check(unsafe { (self.calls.bind)(queue.pair, window.0, &mut bind) })
+            .map_err(BindFailure::NotPosted)?;
         let error = match queue.wait() {
             Ok(ffi::IBV_WC_SUCCESS) => return Ok(()),
             Ok(status) => io::Error::other(format!("the bind completed with ibv_wc_status {status}")),
@@ -165,9 +176,10 @@ impl Windows {
         };
         // This also cancels a bind that has not completed.
         state.queue = None;
-        Err(Failure::Unknown(error))
+        Err(BindFailure::Unknown(error))
     }
 
+    /// The queue pair, which is made afresh if the last one failed.
     fn queue<'a>(&self, state: &'a mut State) -> io::Result<&'a mut Loopback> {
         let queue = match state.queue.take() {
             Some(queue) => queue,
@@ -197,14 +209,14 @@ impl Windows {
         status.map(|_| has_succeeded)
     }
 
-    /// This closes the window too, if it is open.
+    /// Gives a window back to the driver. This closes it too, if it is open.
     fn free(&self, window: Mw) -> io::Result<()> {
         // SAFETY: the window is alive, and we consume it.
         check(unsafe { (self.calls.dealloc)(window.0) })
     }
 }
 
-enum Failure {
+enum BindFailure {
     /// The window is as it was.
     NotPosted(io::Error),
     /// The window may or may not have been bound.
@@ -217,9 +229,11 @@ impl Drop for Windows {
         if self.domain.check_process().is_err() {
             return mem::forget(state);
         }
-        let Stock { idle, spent, .. } = state.stock;
+        let WindowPool { idle, spent, .. } = state.pool;
         let windows = idle.into_iter().map(|it| it.0).chain(spent.into_iter().map(|it| it.0));
-        windows.for_each(|window| _ = self.free(window));
+        for window in windows {
+            _ = self.free(window);
+        }
     }
 }
 
@@ -234,7 +248,7 @@ pub(super) fn unsupported(name: &str, problem: impl std::fmt::Display) -> Error 
 }
 
 /// The windows that are not open, and the rule for when each may be used or freed.
-struct Stock<W> {
+struct WindowPool<W> {
     /// With their uses so far.
     idle: Vec<(W, u32)>,
     /// Oldest first, with the count of requests at which each was spent.
@@ -242,13 +256,13 @@ struct Stock<W> {
     requests: u64,
 }
 
-impl<W> Default for Stock<W> {
+impl<W> Default for WindowPool<W> {
     fn default() -> Self {
         Self { idle: Vec::new(), spent: VecDeque::new(), requests: 0 }
     }
 }
 
-impl<W> Stock<W> {
+impl<W> WindowPool<W> {
     /// Returns a spent window that may now be freed. Requests that get no window count too, or a device that
     /// had run out would never have one again.
     fn count_request(&mut self) -> Option<W> {
@@ -279,13 +293,13 @@ mod tests {
     #[test]
     fn no_key_returns_within_the_quarantine_and_spent_windows_do_not_pile_up() {
         const OPEN_AT_ONCE: usize = 5;
-        let (mut stock, mut open) = (Stock::<u32>::default(), VecDeque::new());
+        let (mut pool, mut open) = (WindowPool::<u32>::default(), VecDeque::new());
         let (mut freed, mut numbers, mut last_issued) = (Vec::new(), 0, Vec::new());
         let bind = |key: u32| key & !0xff | (key + 1) & 0xff;
         let mut repeats = 0;
         for request in 1..=QUARANTINE + QUARANTINE / 4 {
-            freed.extend(stock.count_request().map(|key| key & !0xff));
-            let (key, uses) = stock.take().or_else(|| freed.pop().map(|key| (key, 0))).unwrap_or_else(|| {
+            freed.extend(pool.count_request().map(|key| key & !0xff));
+            let (key, uses) = pool.take().or_else(|| freed.pop().map(|key| (key, 0))).unwrap_or_else(|| {
                 numbers += 1;
                 last_issued.resize(numbers << 8, 0);
                 ((numbers as u32 - 1) << 8, 0)
@@ -296,7 +310,7 @@ mod tests {
             open.push_back((bind(key), uses + 1));
             if open.len() == OPEN_AT_ONCE {
                 let (key, uses) = open.pop_front().unwrap();
-                stock.put_back(bind(key), uses);
+                pool.put_back(bind(key), uses);
             }
         }
         assert!(repeats > 0, "no number was ever reused, so nothing was tested");

@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::Options;
 use super::finding::{Finding, Status};
 
-const OWN_COPY: &str =
+const INSTALL_WITHOUT_ROOT: &str =
     "With no root: `conda install -c conda-forge rdma-core`, and add its lib folder to LD_LIBRARY_PATH";
 
 /// A device that is to be used, as a job script would pass it on.
@@ -20,10 +20,13 @@ pub(super) struct Chosen {
     pub(super) numa_node: Option<u32>,
 }
 
+/// Checks libibverbs and every device. Also returns the devices that are wanted and usable.
 pub(super) fn check(options: &Options) -> (Vec<Finding>, Vec<Chosen>) {
     let mut findings = match survey::library() {
         Ok(library) => vec![Finding::new("libibverbs", Status::Ok, library.path.unwrap_or("loaded".into()))],
-        Err(error) => return (vec![Finding::from_error("libibverbs", &error).first_fix(OWN_COPY)], vec![]),
+        Err(error) => {
+            return (vec![Finding::from_error("libibverbs", &error).first_fix(INSTALL_WITHOUT_ROOT)], vec![]);
+        }
     };
     let present = match survey::names() {
         Ok(names) => names,
@@ -92,6 +95,7 @@ fn choice(default: Option<&String>) -> Option<Finding> {
     })
 }
 
+/// Describes a device that works, and warns of a GID that peers may not reach.
 fn usable(route: &Route, gid_was_named: bool) -> Finding {
     let Route { nic, port, gid } = route;
     let mut finding = Finding::new("device", Status::Ok, route);
@@ -153,12 +157,13 @@ fn abilities(nic: &Nic) -> String {
     )
 }
 
+/// Describes a wanted device that does not work. `working` is another that does.
 fn unusable(error: &Error, working: Option<&String>) -> Finding {
     let finding = Finding::from_error("device", error);
     match (error.kind(), working) {
         (ErrorKind::InvalidInput, _) => finding.fix("Choose one of those, or leave out --gid-index"),
         (_, Some(other)) => finding.first_fix(format_args!("Use {other}, which is up")),
-        (ErrorKind::NoProvider, _) => finding.first_fix(OWN_COPY),
+        (ErrorKind::NoProvider, _) => finding.first_fix(INSTALL_WITHOUT_ROOT),
         _ => finding,
     }
 }

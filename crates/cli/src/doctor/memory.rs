@@ -8,8 +8,9 @@ use super::finding::{Finding, Status};
 use super::ucx;
 
 /// Below this, a limit is a distribution's default and not somebody's choice.
-const ROOMY: usize = 1 << 30;
+const AMPLE_MEMLOCK: usize = 1 << 30;
 
+/// Checks the limit on pinned memory, against which this many devices will count.
 pub(super) fn memlock(devices: usize) -> Finding {
     let Some((soft, hard)) = system::memlock() else {
         return Finding::new("memlock", Status::Ok, "this process may pin any amount");
@@ -17,7 +18,7 @@ pub(super) fn memlock(devices: usize) -> Finding {
     let hard_text = if hard == usize::MAX { "unlimited".into() } else { Size(hard).to_string() };
     let summary = format!("this process may pin {} (hard limit: {hard_text})", Size(soft));
     let mut finding =
-        Finding::new("memlock", if soft < ROOMY { Status::Warning } else { Status::Ok }, summary);
+        Finding::new("memlock", if soft < AMPLE_MEMLOCK { Status::Warning } else { Status::Ok }, summary);
     if let Some(why) = ucx::why_it_pins_twice() {
         let left = Size(soft / 2 / devices.max(1));
         finding = finding
@@ -30,7 +31,7 @@ pub(super) fn memlock(devices: usize) -> Finding {
             "each device counts the same memory again, which leaves {each} for {devices}"
         ));
     }
-    if soft >= ROOMY {
+    if soft >= AMPLE_MEMLOCK {
         return finding;
     }
     finding = finding.detail("past that, allocation still works but registration fails");
@@ -39,7 +40,7 @@ pub(super) fn memlock(devices: usize) -> Finding {
     } else {
         finding = finding.fix("With no root: keep the heap under it, which RDMA_HEAP_LIMIT enforces");
     }
-    if hard < ROOMY {
+    if hard < AMPLE_MEMLOCK {
         finding = finding.fix(
             "As root: `* - memlock unlimited` in /etc/security/limits.conf, and log in again. \
              `rdma-heap doctor --size 1G` gives the fix for systemd, Docker and Slurm",
@@ -48,7 +49,7 @@ pub(super) fn memlock(devices: usize) -> Finding {
     finding
 }
 
-/// Only describes. Whether the heap really gets them is for its trial to find.
+/// Lists the huge pages that the kernel offers. Whether the heap really gets them is for the self-test to find.
 pub(super) fn huge_pages() -> Finding {
     let finding = match system::transparent_page_size() {
         Ok(size) => Finding::new("huge-pages", Status::Ok, format_args!("transparent, of {}", Size(size))),

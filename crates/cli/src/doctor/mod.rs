@@ -6,8 +6,8 @@
 mod cgroup;
 mod devices;
 mod finding;
-mod heap;
 mod memory;
+mod self_test;
 mod settings;
 mod software;
 mod ucx;
@@ -81,6 +81,7 @@ pub(crate) fn run(options: &Options) -> ExitCode {
     u8::from(!report.ok).into()
 }
 
+/// Runs every check.
 fn examine(options: &Options) -> Report {
     // SAFETY: no other thread has been started.
     unsafe { settings::apply_flags(options) };
@@ -91,14 +92,14 @@ fn examine(options: &Options) -> Report {
     let (mut checks, routes) = devices::check(options);
     checks.extend(software::fork());
     checks.extend([memory::memlock(routes.len()), memory::huge_pages(), cgroup::check()]);
-    let trial = heap::Trial::run(options, &routes);
+    let tested = self_test::SelfTest::run(options, &routes);
     checks.extend(settings::check(options, profiles.as_deref()));
-    checks.extend(trial.findings);
+    checks.extend(tested.findings);
     checks.extend([software::userfaultfd(), software::mpi(), software::libfabric(!routes.is_empty())]);
 
     let failing = if options.strict { Status::Warning } else { Status::Problem };
     let ok = checks.iter().all(|finding| finding.status < failing);
-    Report { ok, host: host(), checks, routes, stats: trial.stats }
+    Report { ok, host: host(), checks, routes, stats: tested.stats }
 }
 
 impl Report {
@@ -106,6 +107,7 @@ impl Report {
         self.checks.iter().filter(|finding| finding.status == status).count()
     }
 
+    /// The findings of at least this status, and the verdict.
     fn text(&self, least: Status) -> String {
         let width = terminal_size::terminal_size_of(std::io::stdout()).map(|(width, _)| width.0.into());
         let shown = self.checks.iter().filter(|finding| finding.status >= least);

@@ -14,21 +14,23 @@ const PROFILE_VARIABLE: &str = "RDMA_HEAP_PROFILE";
 /// The switches that only the MPI library reads.
 const MPI_SWITCHES: [&str; 2] = ["RDMA_HEAP_VIEWS", "RDMA_HEAP_WINDOWS"];
 
-/// How the library says that it made a smaller first region. The heap's check reports that.
+/// The reason, if this is the library's notice that it made a smaller first region. The self-test reports that.
 pub(super) fn why_initial_failed(notice: &str) -> Option<&str> {
     Some(notice.strip_prefix("RDMA_HEAP_INITIAL=")?.split_once(" is ignored: ")?.1)
         .filter(|_| !notice.contains('"'))
 }
 
-/// The heap reads its settings from the environment, so that is where flags go.
+/// Puts the flags in the environment, which is where the heap reads its settings.
 ///
 /// # Safety
 /// There is no other thread.
 pub(super) unsafe fn apply_flags(options: &Options) {
     let size = options.size.map(|bytes| ("RDMA_HEAP_INITIAL", bytes.to_string()));
     let pages = options.pages.clone().map(|pages| ("RDMA_HEAP_PAGES", pages));
-    // SAFETY: the caller's promise.
-    size.into_iter().chain(pages).for_each(|(name, value)| unsafe { env::set_var(name, value) });
+    for (name, value) in size.into_iter().chain(pages) {
+        // SAFETY: with no other thread, nothing reads the environment meanwhile.
+        unsafe { env::set_var(name, value) };
+    }
 }
 
 /// Takes the variable out of the environment, or this process's profile would land among the program's.
@@ -42,7 +44,8 @@ pub(super) unsafe fn take_profile_folder() -> Option<OsString> {
     folder
 }
 
-/// Call this once the first region has been made, since placing it is part of honouring them.
+/// Checks the variables. Call it once the first region has been made, since placing that is part of honouring
+/// them.
 pub(super) fn check(options: &Options, profiles: Option<&OsStr>) -> Vec<Finding> {
     let mut findings = vec![in_force(options, profiles)];
     let refused = system::setting_notices().into_iter().filter(|notice| why_initial_failed(notice).is_none());
@@ -62,6 +65,7 @@ pub(super) fn check(options: &Options, profiles: Option<&OsStr>) -> Vec<Finding>
     findings
 }
 
+/// Lists the variables that are set, as the heap understood them.
 fn in_force(options: &Options, profiles: Option<&OsStr>) -> Finding {
     let settings = internal::settings().unwrap_or_default();
     let is_set = |name| env::var_os(name).is_some_and(|value| !value.is_empty());
@@ -88,7 +92,8 @@ fn in_force(options: &Options, profiles: Option<&OsStr>) -> Finding {
     lines.into_iter().fold(Finding::new("settings", Status::Ok, summary), Finding::detail)
 }
 
-/// The slip may be in the prefix too, as in `RDMAHEAP_LIMIT`.
+/// A warning, if this variable looks like one of ours and is not. The slip may be in the prefix too, as in
+/// `RDMAHEAP_LIMIT`.
 fn misspelt(name: &str) -> Option<Finding> {
     let known =
         || VARIABLES.iter().map(|variable| variable.name).chain(MPI_SWITCHES).chain([DEVICE_VARIABLE]);

@@ -9,7 +9,7 @@ use rdma_heap::libfabric::survey::Survey;
 use super::finding::{Finding, Status};
 use crate::installed;
 
-/// Nothing, where there is no libibverbs to ask.
+/// Checks that a fork leaves pinned pages with the parent. `None` where there is no libibverbs to ask.
 pub(super) fn fork() -> Option<Finding> {
     Some(match survey::library().ok()?.kernel_copies_on_fork {
         true => {

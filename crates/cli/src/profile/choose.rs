@@ -75,7 +75,9 @@ pub(super) fn processes(
 
     // `DIR/*` names both of each process's files, and any that are unfinished.
     if files.iter().any(|file| !is_unfinished(file)) {
-        note_unfinished(files.extract_if(.., |file| is_unfinished(file)).count(), notes);
+        let before = files.len();
+        files.retain(|file| !is_unfinished(file));
+        note_unfinished(before - files.len(), notes);
     }
     files.retain(|file| moment_of(file).is_none_or(|its| its == moment));
     let mut processes = Vec::new();
@@ -122,6 +124,7 @@ fn note_unfinished(count: usize, notes: &mut Vec<String>) {
     }
 }
 
+/// Keeps only the processes of the program that `--program` names, if it is given.
 fn keep_program(processes: &mut Vec<Process>, options: &Options) -> Result<(), String> {
     let Some(wanted) = &options.program else { return Ok(()) };
     let wanted = printable(Path::new(wanted).file_name().unwrap_or_default());
@@ -134,6 +137,7 @@ fn keep_program(processes: &mut Vec<Process>, options: &Options) -> Result<(), S
     Ok(())
 }
 
+/// Reads a folder's latest run: one process for each rank.
 fn of_folder(
     folder: &Path,
     moment: Moment,
@@ -191,6 +195,7 @@ fn of_folder(
     Ok(chosen)
 }
 
+/// The error for a folder that has no profile to show.
 fn why_none(folder: &Path, files: &[PathBuf], unfinished: usize) -> String {
     let other = files.iter().find(|file| file.extension().is_some_and(|extension| extension == "heap"));
     let fix = match other {
@@ -206,7 +211,9 @@ fn latest_run(mut all: Vec<Process>, notes: &mut Vec<String>) -> Vec<Process> {
     all.sort_by_key(|process| (process.written, process.pid));
     let (mut latest, mut earlier) = (BTreeMap::new(), Vec::new());
     for process in all {
-        earlier.extend(latest.insert((process.rank, process.program.clone()), process));
+        if let Some(replaced) = latest.insert((process.rank, process.program.clone()), process) {
+            earlier.push(replaced);
+        }
     }
     let mut smallest_first: Vec<_> = latest.into_values().collect();
     smallest_first.sort_by_cached_key(Process::bytes);
@@ -214,9 +221,10 @@ fn latest_run(mut all: Vec<Process>, notes: &mut Vec<String>) -> Vec<Process> {
     let is_job = smallest_first.last().is_some_and(|largest| largest.rank.is_some());
     let (mut chosen, mut others) = (BTreeMap::new(), Vec::new());
     for process in smallest_first {
-        match process.rank.is_some() == is_job {
-            true => others.extend(chosen.insert(process.rank, process)),
-            false => others.push(process),
+        if process.rank.is_some() != is_job {
+            others.push(process);
+        } else if let Some(smaller) = chosen.insert(process.rank, process) {
+            others.push(smaller);
         }
     }
     let replaces = |old: &Process| chosen.get(&old.rank).filter(|new| new.program == old.program);

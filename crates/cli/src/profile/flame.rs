@@ -88,6 +88,8 @@ pub(super) fn write(
         .map_err(|error| failed(&error))
 }
 
+/// The text for a frame.
+///
 /// In inferno's input a semicolon divides frames, `# ` begins a comment, and a number or `_[k]` at the end of a
 /// frame has a meaning. So the first two become characters that look the same, and a label never ends in a name.
 fn label(frame: &Frame) -> String {

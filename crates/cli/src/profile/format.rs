@@ -62,7 +62,7 @@ pub(super) fn read(path: &Path) -> Result<Profile, String> {
     parse(&text).map_err(|(line, problem)| format!("{shown}:{line}: {problem}"))
 }
 
-/// The error is a line's number, and what is wrong there.
+/// Reads a profile's text. The error is a line's number, and what is wrong there.
 fn parse(text: &[u8]) -> Result<Profile, (usize, String)> {
     if text.starts_with(b"\xff\xfe") || text.starts_with(b"\xfe\xff") {
         return Err((1, "the file was saved as UTF-16. Save it as UTF-8".into()));
@@ -163,12 +163,14 @@ impl Profile {
         code.map(|mapping| &*mapping.path).min_by_key(|path| is_library(path))
     }
 
-    /// The kernel picks it at random for each program that is started, and `fork` keeps it.
+    /// Where the stack ends. The kernel picks it at random for each program that is started, and `fork` keeps it.
     pub fn stack_end(&self) -> Option<u64> {
         self.mappings.iter().find(|mapping| mapping.path == Path::new("[stack]")).map(|mapping| mapping.end)
     }
 }
 
+/// All the bytes that these samples stand for.
+///
 /// A block of `size` bytes is sampled with a chance of `1 - exp(-size / rate)`. This divides by that chance
 /// for the stack's mean block, as `pprof` does.
 fn estimate(samples: u64, bytes: u64, rate: u64) -> u64 {

@@ -139,7 +139,7 @@ fn debug_files(path: &Path, elf: &Elf) -> Vec<PathBuf> {
     candidates
 }
 
-/// The debug file of another build would give wrong names.
+/// Whether a debug file is of this very build. That of another would give wrong names.
 fn belongs_to(path: &Path, debug: &Elf, elf: &Elf) -> bool {
     match (elf.build_id(), elf.gnu_debuglink()) {
         (Ok(Some(id)), _) => debug.build_id() == Ok(Some(id)),

@@ -30,6 +30,7 @@ pub(super) struct Process {
     pub held: Vec<Held>,
 }
 
+/// What one stack holds in one process.
 pub(super) struct Held {
     /// The key of the stack in `Named`.
     pub stack: usize,
@@ -67,6 +68,7 @@ pub(super) struct Frame {
 pub(super) type Named = HashMap<usize, Vec<Rc<Frame>>>;
 
 impl Stacks {
+    /// Reads a profile, and adds its stacks to those that are kept.
     pub fn read(&mut self, file: &Path, rank: Option<u32>, pid: Option<u32>) -> Result<Process, String> {
         let profile = format::read(file)?;
         let written = fs::metadata(file).and_then(|metadata| metadata.modified());
@@ -107,7 +109,11 @@ impl Stacks {
         let mut wanted = BTreeMap::<usize, (SystemTime, BTreeSet<u64>)>::new();
         let mut used = BTreeSet::new();
         for process in oldest_first {
-            for held in process.held.iter().filter(|held| used.insert(held.stack)) {
+            for held in &process.held {
+                let is_new = used.insert(held.stack);
+                if !is_new {
+                    continue;
+                }
                 for &(file, offset) in &stacks[&held.stack] {
                     wanted.entry(file).or_insert((process.written, BTreeSet::new())).1.insert(offset);
                 }
@@ -131,6 +137,8 @@ impl Stacks {
     }
 }
 
+/// Opens a library for its names, or says why it gives none.
+///
 /// The format does not say which build of a library was mapped, so any sign of another one counts.
 fn open(path: &Path, written: SystemTime, offsets: &BTreeSet<u64>) -> Result<Library, String> {
     if path.as_os_str().as_bytes().ends_with(DELETED.as_bytes()) {
@@ -153,7 +161,7 @@ fn file_name(path: &Path) -> String {
     path.file_name().map_or("unknown".into(), |name| printable(name).trim_end_matches(DELETED).into())
 }
 
-/// Innermost first.
+/// The frames at an offset in a file, innermost first. Inlining makes more than one.
 fn frames_at(path: &Path, library: Option<&Library>, offset: u64) -> Vec<Rc<Frame>> {
     let address = library.and_then(|library| library.address(offset)).unwrap_or(offset);
     let calls = library.map_or_else(|| vec![Call::default()], |library| library.calls(address));

@@ -14,7 +14,7 @@ use super::stacks::{Frame, Held, Named, Process};
 pub(super) struct Summary {
     ok: bool,
     pub at: Option<Moment>,
-    pub processes: Vec<Source>,
+    pub processes: Vec<ProfileFile>,
     pub total: Spread,
     /// The greatest maximum first.
     pub functions: Vec<Function>,
@@ -27,7 +27,7 @@ pub(super) struct Summary {
 }
 
 #[derive(Serialize)]
-pub(super) struct Source {
+pub(super) struct ProfileFile {
     pub file: String,
     program: String,
     pub rank: Option<u32>,
@@ -83,13 +83,13 @@ struct Part {
 }
 
 #[derive(Default)]
-struct Tally {
+struct Totals {
     samples: u64,
     /// By the index of the process.
     parts: BTreeMap<usize, Part>,
 }
 
-impl Tally {
+impl Totals {
     fn add(&mut self, process: usize, held: &Held) {
         let part = self.parts.entry(process).or_default();
         part.bytes += held.bytes;
@@ -129,21 +129,21 @@ fn holder(frames: &[Rc<Frame>]) -> &Frame {
 impl Summary {
     pub fn new(at: Option<Moment>, processes: &[Process], named: &Named, notes: Vec<String>) -> Self {
         assert!(!processes.is_empty());
-        let (mut all, mut tallies) = (Tally::default(), BTreeMap::<_, Tally>::new());
+        let (mut all, mut by_function) = (Totals::default(), BTreeMap::<_, Totals>::new());
         for (index, process) in processes.iter().enumerate() {
             for held in &process.held {
                 let frames = &named[&held.stack];
                 let holder = holder(frames);
                 let key = (&holder.function, &holder.library, holder.is_named && !frames[0].is_named);
-                tallies.entry(key).or_default().add(index, held);
+                by_function.entry(key).or_default().add(index, held);
                 all.add(index, held);
             }
         }
         let total = all.spread(processes);
         let mut functions = Vec::new();
-        for ((function, library, in_unnamed_callee), tally) in tallies {
-            let spread = tally.spread(processes);
-            let largest = tally.parts[&spread.max_process].largest_stack;
+        for ((function, library, in_unnamed_callee), totals) in by_function {
+            let spread = totals.spread(processes);
+            let largest = totals.parts[&spread.max_process].largest_stack;
             functions.push(Function {
                 function: function.clone(),
                 library: library.clone(),
@@ -158,7 +158,7 @@ impl Summary {
         Self {
             ok: true,
             at,
-            processes: processes.iter().map(Source::from).collect(),
+            processes: processes.iter().map(ProfileFile::from).collect(),
             total,
             functions,
             notes,
@@ -170,8 +170,8 @@ impl Summary {
     /// Such as "solver, 64 ranks, at the peak".
     pub fn title(&self) -> String {
         let who = match &self.processes[..] {
-            [Source { rank: Some(rank), .. }] => format!("rank {rank}, "),
-            [Source { pid: Some(pid), .. }] => format!("pid {pid}, "),
+            [ProfileFile { rank: Some(rank), .. }] => format!("rank {rank}, "),
+            [ProfileFile { pid: Some(pid), .. }] => format!("pid {pid}, "),
             [_] => String::new(),
             many => format!("{} {}, ", many.len(), if self.is_job { "ranks" } else { "profiles" }),
         };
@@ -179,7 +179,7 @@ impl Summary {
     }
 }
 
-impl From<&Process> for Source {
+impl From<&Process> for ProfileFile {
     fn from(process: &Process) -> Self {
         let &Process { rank, pid, rate, .. } = process;
         let (file, program) = (printable(&process.file), process.program.clone());

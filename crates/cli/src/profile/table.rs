@@ -46,6 +46,7 @@ fn headline(summary: &Summary, first: &Function) -> String {
     format!("{name} in {} held the most: {bytes}{place}.", first.library)
 }
 
+/// Names the process that held the maximum.
 fn holder(summary: &Summary, spread: &Spread) -> String {
     let process = &summary.processes[spread.max_process];
     match (process.rank, process.pid) {
@@ -96,7 +97,7 @@ fn table(summary: &Summary, shown: &[Function]) -> Vec<String> {
     lines
 }
 
-/// Frames with no name are put together, as far as they are in one library.
+/// The lines for a stack. Frames with no name are put together, as far as they are in one library.
 fn callers(stack: &[Caller]) -> Vec<String> {
     let runs =
         stack.chunk_by(|inner, outer| !inner.is_named && !outer.is_named && inner.library == outer.library);
@@ -135,7 +136,7 @@ fn sampling(summary: &Summary) -> String {
     )
 }
 
-/// The first `numbers` columns are set to the right.
+/// Lines the rows up in columns. The first `numbers` columns are set to the right.
 fn aligned(rows: &[Vec<String>], numbers: usize) -> Vec<String> {
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
     let widths: Vec<_> = (0..rows[0].len()).map(|column| width(column).min(LONGEST_NAME)).collect();
@@ -147,7 +148,7 @@ fn aligned(rows: &[Vec<String>], numbers: usize) -> Vec<String> {
     rows.iter().map(|row| line(row).trim_end().into()).collect()
 }
 
-/// Both ends stay, since a method's own name comes last.
+/// Cuts the middle out of a long name. Both ends stay, since a method's own name comes last.
 fn short(name: &str) -> String {
     let characters: Vec<_> = name.chars().collect();
     if characters.len() <= LONGEST_NAME {
@@ -158,7 +159,7 @@ fn short(name: &str) -> String {
     format!("{}...{}", String::from_iter(start), String::from_iter(end))
 }
 
-/// With one decimal, so that a column lines up and an estimate does not look exact.
+/// A size with one decimal, so that a column lines up and an estimate does not look exact.
 pub(super) fn size(bytes: u64) -> String {
     let units = [(40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")];
     match units.into_iter().find(|(bits, _)| bytes >> bits != 0) {

@@ -45,12 +45,14 @@ const REG: usize = 0;
 const REGV: usize = 1;
 const REGATTR: usize = 2;
 
+/// Whether the provider's cache may have a view in it.
 static HAS_GIVEN_A_VIEW: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
     static IS_EXPLICIT: Cell<bool> = const { Cell::new(false) };
 }
 
+/// Whether the registration that this thread is making may be a view. If so, it records that one was given.
 pub(super) fn admits_a_view() -> bool {
     if IS_EXPLICIT.get() {
         return false;
@@ -94,6 +96,8 @@ unsafe fn real<F>(copy: *const Table, place: usize) -> F {
     unsafe { (*copy).real.cast::<usize>().add(1 + place).cast::<F>().read() }
 }
 
+/// Has the fabric tell us of each domain that is opened on it.
+///
 /// # Safety
 /// The fabric is open, and no other thread has it.
 pub(super) unsafe fn watch(fabric: *mut Fabric) {
@@ -102,6 +106,8 @@ pub(super) unsafe fn watch(fabric: *mut Fabric) {
     unsafe { replace(&mut (*fabric).calls, &ours) };
 }
 
+/// Has a new domain with atomics tell us of its explicit registrations. Passes `status` on.
+///
 /// # Safety
 /// `info` and `domain` are the arguments of the `fi_domain` that returned `status`.
 unsafe fn opened(status: c_int, info: *const Info, domain: *mut *mut Domain) -> c_int {
@@ -123,7 +129,8 @@ unsafe extern "C" fn domain(
     context: usize,
 ) -> c_int {
     type Real = unsafe extern "C" fn(*mut Fabric, *const Info, *mut *mut Domain, usize) -> c_int;
-    // SAFETY: the program made this very call, through our copy of the table.
+    // SAFETY: only our copy of the table leads here, so the fabric has that copy, and `Real` is the type of the
+    // entry that it replaced. The arguments are passed on unchanged.
     unsafe { opened(real::<Real>((*fabric).calls, DOMAIN)(fabric, info, out, context), info, out) }
 }
 
@@ -135,13 +142,15 @@ unsafe extern "C" fn domain2(
     context: usize,
 ) -> c_int {
     type Real = unsafe extern "C" fn(*mut Fabric, *const Info, *mut *mut Domain, u64, usize) -> c_int;
-    // SAFETY: the program made this very call, through our copy of the table.
+    // SAFETY: only our copy of the table leads here, so the fabric has that copy, and `Real` is the type of the
+    // entry that it replaced. The arguments are passed on unchanged.
     unsafe { opened(real::<Real>((*fabric).calls, DOMAIN2)(fabric, info, out, flags, context), info, out) }
 }
 
 /// Makes an explicit registration, with flags that keep it from any view.
 fn explicitly(flags: u64, register: impl FnOnce(u64) -> c_int) -> c_int {
     let was_explicit = IS_EXPLICIT.replace(true);
+    // SeqCst: pairs with `admits_a_view`.
     let status = register(if HAS_GIVEN_A_VIEW.load(SeqCst) { flags | OFI_MR_NOCACHE } else { flags });
     IS_EXPLICIT.set(was_explicit);
     status
@@ -152,7 +161,8 @@ macro_rules! registering {
     ($name:ident, $place:expr, ($($before:ident: $early:ty),+), ($($after:ident),+)) => {
         unsafe extern "C" fn $name(domain: *mut Domain, $($before: $early,)+ flags: u64, $($after: *mut c_void),+) -> c_int {
             type Real = unsafe extern "C" fn(*mut Domain, $($early,)+ u64, $($after: *mut c_void),+) -> c_int;
-            // SAFETY: the program made this very call, through our copy of the table.
+            // SAFETY: only our copy of the table leads here, so the domain has that copy, and `Real` is the
+            // type of the entry that it replaced. Only a flag is added to the arguments.
             explicitly(flags, |flags| unsafe {
                 real::<Real>((*domain).registering, $place)(domain, $($before,)+ flags, $($after),+)
             })

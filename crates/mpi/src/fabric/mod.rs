@@ -31,17 +31,18 @@ struct Info {
     fabric_attr: *const FabricAttr,
 }
 
+// Relaxed, for all three: they guard no data, and a program opens a fabric before it registers memory there.
 static HAS_RXM_ON_VERBS: AtomicBool = AtomicBool::new(false);
 /// A provider is open that may call libibverbs, and is not known to take views.
-static HAS_ANOTHER: AtomicBool = AtomicBool::new(false);
-static STANDS_ASIDE: AtomicBool = AtomicBool::new(false);
+static HAS_UNKNOWN_PROVIDER: AtomicBool = AtomicBool::new(false);
+static LEAVES_ALLOCATION_TO_MPI: AtomicBool = AtomicBool::new(false);
 
 /// Whether allocation is left to MPI.
-pub(crate) fn stands_aside() -> bool {
-    STANDS_ASIDE.load(Relaxed)
+pub(crate) fn leaves_allocation_to_mpi() -> bool {
+    LEAVES_ALLOCATION_TO_MPI.load(Relaxed)
 }
 
-/// Says why, once.
+/// Prints, once, why allocation is left to MPI.
 pub(crate) fn explain() {
     say_once!(
         "this MPI's libfabric cannot share registrations, which needs the provider verbs;ofi_rxm and no other \
@@ -52,11 +53,11 @@ pub(crate) fn explain() {
 
 /// Whether the registration of our memory that libfabric is making on this thread may be a view.
 pub(crate) fn admits_a_view() -> bool {
-    if HAS_RXM_ON_VERBS.load(Relaxed) && !HAS_ANOTHER.load(Relaxed) {
+    if HAS_RXM_ON_VERBS.load(Relaxed) && !HAS_UNKNOWN_PROVIDER.load(Relaxed) {
         return atomics::admits_a_view();
     }
     // Not at `fi_fabric` already, since Open MPI opens providers that it then does not use.
-    STANDS_ASIDE.store(true, Relaxed);
+    LEAVES_ALLOCATION_TO_MPI.store(true, Relaxed);
     explain();
     false
 }
@@ -80,8 +81,8 @@ unsafe fn opened(status: c_int, attr: impl FnOnce() -> *const FabricAttr, fabric
         // The first is what `ofi_rxm` opens for itself, and the others pin nothing.
         b"verbs" | b"tcp" | b"net" | b"sockets" | b"udp" | b"shm" | b"sm2" => {}
         // It registers without libibverbs, so we would never see it do so.
-        b"cxi" => STANDS_ASIDE.store(true, Relaxed),
-        _ => HAS_ANOTHER.store(true, Relaxed),
+        b"cxi" => LEAVES_ALLOCATION_TO_MPI.store(true, Relaxed),
+        _ => HAS_UNKNOWN_PROVIDER.store(true, Relaxed),
     }
     status
 }
@@ -94,7 +95,8 @@ unsafe extern "C" fn fi_fabric(
 ) -> c_int {
     type Real = unsafe extern "C" fn(*const FabricAttr, *mut *mut Fabric, *mut c_void) -> c_int;
     let Some(real) = next!(c"fi_fabric", Real) else { return -libc::ENOSYS };
-    // SAFETY: these are the program's arguments.
+    // SAFETY: `real` is libfabric's `fi_fabric`, and gets the program's arguments. `opened` gets those and its
+    // status.
     unsafe { opened(real(attr, fabric, context), || attr, fabric) }
 }
 
@@ -108,11 +110,11 @@ unsafe extern "C" fn fi_fabric2(
     type Real = unsafe extern "C" fn(*const Info, *mut *mut Fabric, u64, *mut c_void) -> c_int;
     let Some(real) = next!(c"fi_fabric2", Real) else {
         // A program that looks for this call at run time finds ours even under a libfabric that lacks it.
-        // SAFETY: `info` is null or valid, and with no flags the older call does the same.
-        return unsafe {
-            info.as_ref()
-                .filter(|_| flags == 0)
-                .map_or(-libc::EINVAL, |it| fi_fabric(it.fabric_attr, fabric, context))
+        // SAFETY: `info` is null, or points to an `fi_info` that lasts for the call.
+        return match unsafe { info.as_ref() } {
+            // SAFETY: with no flags, the older call does the same with the same arguments.
+            Some(info) if flags == 0 => unsafe { fi_fabric(info.fabric_attr, fabric, context) },
+            _ => -libc::EINVAL,
         };
     };
     // SAFETY: these are the program's arguments, and `info` is read only once libfabric has accepted it.

@@ -15,7 +15,7 @@ pub(crate) use windows::{Unit, Window, WindowCalls};
 /// A handle of any kind and any ABI, as it is passed in a register. An `int` has junk above it.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub(crate) struct Handle(usize);
+pub(crate) struct MpiHandle(usize);
 
 /// `MPI_SUCCESS`
 pub(crate) const SUCCESS: c_int = 0;
@@ -23,11 +23,11 @@ pub(crate) const SUCCESS: c_int = 0;
 pub(crate) const FAILED: c_int = 1;
 
 /// A function that every MPI defines, and no profiler.
-const MARK_OF_AN_MPI: &CStr = c"PMPI_Comm_call_errhandler";
+const DEFINED_BY_EVERY_MPI: &CStr = c"PMPI_Comm_call_errhandler";
 
 /// The errors that we raise.
 #[derive(Clone, Copy)]
-pub(crate) enum Class {
+pub(crate) enum ErrorClass {
     Arg,
     Base,
     InfoValue,
@@ -36,16 +36,16 @@ pub(crate) enum Class {
 
 type Query = unsafe extern "C-unwind" fn(*mut c_int) -> c_int;
 type VersionQuery = unsafe extern "C-unwind" fn(*mut c_int, *mut c_int) -> c_int;
-type CommQuery = unsafe extern "C-unwind" fn(Handle, *mut c_int) -> c_int;
+type CommQuery = unsafe extern "C-unwind" fn(MpiHandle, *mut c_int) -> c_int;
 type Gather = unsafe extern "C-unwind" fn(
     *const c_void,
     c_int,
-    Handle,
+    MpiHandle,
     *mut c_void,
     c_int,
-    Handle,
+    MpiHandle,
     c_int,
-    Handle,
+    MpiHandle,
 ) -> c_int;
 
 pub(crate) struct Mpi {
@@ -54,11 +54,11 @@ pub(crate) struct Mpi {
     pub(crate) windows: Option<WindowCalls>,
     /// Under either of its ABIs.
     pub(crate) is_open_mpi: bool,
-    comm_world: Handle,
-    comm_self: Handle,
-    info_null: Handle,
-    byte: Handle,
-    errors_are_fatal: Handle,
+    comm_world: MpiHandle,
+    comm_self: MpiHandle,
+    info_null: MpiHandle,
+    byte: MpiHandle,
+    errors_are_fatal: MpiHandle,
     /// MPI 4 moved the errors that belong to no object from `MPI_COMM_WORLD` to `MPI_COMM_SELF`.
     raises_on_self: bool,
     initialized: Query,
@@ -66,19 +66,19 @@ pub(crate) struct Mpi {
     comm_rank: CommQuery,
     comm_size: CommQuery,
     gather: Gather,
-    info_get: unsafe extern "C-unwind" fn(Handle, *const c_char, c_int, *mut c_char, *mut c_int) -> c_int,
-    get_errhandler: unsafe extern "C-unwind" fn(Handle, *mut c_void) -> c_int,
+    info_get: unsafe extern "C-unwind" fn(MpiHandle, *const c_char, c_int, *mut c_char, *mut c_int) -> c_int,
+    get_errhandler: unsafe extern "C-unwind" fn(MpiHandle, *mut c_void) -> c_int,
     free_errhandler: unsafe extern "C-unwind" fn(*mut c_void) -> c_int,
-    call_errhandler: unsafe extern "C-unwind" fn(Handle, c_int) -> c_int,
+    call_errhandler: unsafe extern "C-unwind" fn(MpiHandle, c_int) -> c_int,
 }
 
 impl Mpi {
-    /// `None` for an MPI that we do not know, which is said once.
+    /// The process's MPI. `None` for one that we do not know, which is said once.
     #[inline]
     pub(crate) fn get() -> Option<&'static Self> {
         static MPI: OnceLock<Option<Mpi>> = OnceLock::new();
         let recognise = || {
-            let mpi = Library::next_with(MARK_OF_AN_MPI).and_then(Self::load);
+            let mpi = Library::next_with(DEFINED_BY_EVERY_MPI).and_then(Self::load);
             if mpi.is_none() {
                 say_once!(
                     "this MPI has none of the ABIs of MPICH, Open MPI and MPI 5, so every call passes through \
@@ -90,6 +90,7 @@ impl Mpi {
         MPI.get_or_init(recognise).as_ref()
     }
 
+    /// Tells which ABI the library has, and finds its handles and functions.
     fn load(library: Library) -> Option<Self> {
         let major = |name| {
             let (mut major, mut minor) = (0, 0);
@@ -99,15 +100,15 @@ impl Mpi {
         };
         // Open MPI 6 keeps its variables in libopen_mpi.so, which its MPI libraries depend on. But an MPI that wraps
         // another inherits that one's variables too, and has handles of its own.
-        let stands_alone = Library::all_with(MARK_OF_AN_MPI).nth(1).is_none();
+        let stands_alone = Library::all_with(DEFINED_BY_EVERY_MPI).nth(1).is_none();
         let find =
             |name: &CStr| if stands_alone { library.symbol_or_inherited(name) } else { library.symbol(name) };
         let abi = Abi::recognise(major(c"PMPI_Abi_get_version"), |name| find(name).is_some())?;
         let handle = |constant| match constant {
-            Constant::Number(number) => Some(Handle(number)),
+            Constant::Number(number) => Some(MpiHandle(number)),
             // The program may have its own copy of the variable, which the library then uses too.
             Constant::Address(name) => {
-                loader::global(name).or_else(|| find(name)).map(|it| Handle(it.expose_provenance().get()))
+                loader::global(name).or_else(|| find(name)).map(|it| MpiHandle(it.expose_provenance().get()))
             }
         };
         // Open MPI 5 has the new rule, and a switch for the old one, but calls itself MPI 3.1.
@@ -137,28 +138,33 @@ impl Mpi {
         }
     }
 
-    fn same(&self, one: Handle, other: Handle) -> bool {
+    /// Whether two handles are equal in the bits that this ABI uses.
+    fn same(&self, one: MpiHandle, other: MpiHandle) -> bool {
         (one.0 ^ other.0) & self.abi.handle_mask == 0
     }
 
     /// Whether the predefined communicators exist. In a program that uses only sessions they never do.
     pub(crate) fn has_world(&self) -> bool {
         let (mut initialized, mut finalized) = (0, 0);
-        // SAFETY: both may be called at any time.
-        unsafe { ((self.initialized)(&mut initialized), (self.finalized)(&mut finalized)) };
+        // SAFETY: both may be called at any time, and each writes one integer.
+        unsafe {
+            (self.initialized)(&mut initialized);
+            (self.finalized)(&mut finalized);
+        }
         initialized != 0 && finalized == 0
     }
 
-    /// The value of a key, cut to 255 bytes. An error has been raised already.
+    /// The value of a key, cut to 255 bytes. For an `Err`, MPI has called the error handler already.
     ///
     /// # Safety
     /// `info` is what the program passed as an `MPI_Info`.
-    pub(crate) unsafe fn info_value(&self, info: Handle, key: &CStr) -> Result<Option<String>, c_int> {
+    pub(crate) unsafe fn info_value(&self, info: MpiHandle, key: &CStr) -> Result<Option<String>, c_int> {
         if self.same(info, self.info_null) {
             return Ok(None);
         }
         let (mut value, mut found) = ([0u8; 256], 0);
-        // SAFETY: the caller's promise, and there is room for the terminator.
+        // SAFETY: MPI checks the program's handle as it would have for the program. `value` has room for 255
+        // bytes and a terminator.
         match unsafe { (self.info_get)(info, key.as_ptr(), 255, value.as_mut_ptr().cast(), &mut found) } {
             SUCCESS if found == 0 => Ok(None),
             SUCCESS => {
@@ -168,12 +174,12 @@ impl Mpi {
         }
     }
 
-    fn code(&self, class: Class) -> c_int {
+    fn code(&self, class: ErrorClass) -> c_int {
         match class {
-            Class::Arg => self.abi.err_arg,
-            Class::Base => self.abi.err_base,
-            Class::InfoValue => self.abi.err_info_value,
-            Class::NoMem => self.abi.err_no_mem,
+            ErrorClass::Arg => self.abi.err_arg,
+            ErrorClass::Base => self.abi.err_base,
+            ErrorClass::InfoValue => self.abi.err_info_value,
+            ErrorClass::NoMem => self.abi.err_no_mem,
         }
     }
 
@@ -182,7 +188,7 @@ impl Mpi {
     /// # Safety
     /// The communicator exists.
     #[cold]
-    pub(crate) unsafe fn raise_on(&self, comm: Handle, class: Class) -> c_int {
+    pub(crate) unsafe fn raise_on(&self, comm: MpiHandle, class: ErrorClass) -> c_int {
         // SAFETY: the caller knows that the communicator exists.
         unsafe { (self.call_errhandler)(comm, self.code(class)) };
         self.code(class)
@@ -190,7 +196,7 @@ impl Mpi {
 
     /// Calls the error handler for an error that belongs to no object, and returns the error's code.
     #[cold]
-    pub(crate) fn raise(&self, class: Class) -> c_int {
+    pub(crate) fn raise(&self, class: ErrorClass) -> c_int {
         let code = self.code(class);
         if self.has_world() {
             // As MPICH does, honour a program that was written for MPI 3 and has set only the old one.
@@ -201,11 +207,13 @@ impl Mpi {
         code
     }
 
+    /// Reads a handle from memory, where it may be an `int` or a pointer.
+    ///
     /// # Safety
     /// `place` holds a handle of this ABI.
-    pub(crate) unsafe fn read_handle(&self, place: *const c_void) -> Handle {
+    pub(crate) unsafe fn read_handle(&self, place: *const c_void) -> MpiHandle {
         // SAFETY: it is read at the size that the ABI gives a handle.
-        Handle(unsafe {
+        MpiHandle(unsafe {
             if self.abi.handle_mask == usize::MAX {
                 place.cast::<usize>().read_unaligned()
             } else {
@@ -228,6 +236,7 @@ impl Mpi {
         }
     }
 
+    /// Asks for the rank or the size of `MPI_COMM_WORLD`, if that exists.
     fn ask_world(&self, query: CommQuery) -> Option<usize> {
         let mut answer = 0;
         // SAFETY: the communicator exists.

@@ -3,19 +3,21 @@
 use std::ffi::{c_int, c_void};
 
 use super::abi::{Abi, Constant};
-use super::{Handle, Mpi, SUCCESS};
+use super::{Mpi, MpiHandle, SUCCESS};
 use crate::loader::Library;
 
-type Create<U> = unsafe extern "C-unwind" fn(*mut c_void, isize, U, Handle, Handle, *mut c_void) -> c_int;
+type Create<U> =
+    unsafe extern "C-unwind" fn(*mut c_void, isize, U, MpiHandle, MpiHandle, *mut c_void) -> c_int;
 
 pub(crate) struct WindowCalls {
-    bitwise_and: Handle,
+    bitwise_and: MpiHandle,
     create: Create<c_int>,
     /// New in MPI 4, as is the call that needs it.
     create_large: Option<Create<isize>>,
     /// `None` where a handle is the same number in Fortran.
-    to_fortran: Option<unsafe extern "C-unwind" fn(Handle) -> c_int>,
-    allreduce: unsafe extern "C-unwind" fn(*const u8, *mut u8, c_int, Handle, Handle, Handle) -> c_int,
+    to_fortran: Option<unsafe extern "C-unwind" fn(MpiHandle) -> c_int>,
+    allreduce:
+        unsafe extern "C-unwind" fn(*const u8, *mut u8, c_int, MpiHandle, MpiHandle, MpiHandle) -> c_int,
 }
 
 /// A window's unit of displacement, in the type that the program passed it in.
@@ -36,7 +38,7 @@ impl WindowCalls {
     pub(super) fn load(
         library: Library,
         abi: &Abi,
-        handle: impl Fn(Constant) -> Option<Handle>,
+        handle: impl Fn(Constant) -> Option<MpiHandle>,
     ) -> Option<Self> {
         // SAFETY: each field has the type that the standard gives the function of that name.
         unsafe {
@@ -52,6 +54,7 @@ impl WindowCalls {
         }
     }
 
+    /// Whether a window can be created with this unit.
     pub(crate) fn accepts(&self, unit: Unit) -> bool {
         match unit {
             Unit::Int(unit) => unit > 0,
@@ -62,15 +65,17 @@ impl WindowCalls {
     /// `MPI_Win_create`, for a unit that it [`accepts`](Self::accepts).
     ///
     /// # Safety
-    /// As for that call.
+    /// `base` has `size` bytes that outlive the window, `info` and `comm` are handles, and `win` has room for
+    /// one. Every rank of `comm` makes this call.
     pub(crate) unsafe fn create(
         &self,
         (base, size, unit): (*mut c_void, isize, Unit),
-        info: Handle,
-        comm: Handle,
+        info: MpiHandle,
+        comm: MpiHandle,
         win: *mut c_void,
     ) -> c_int {
-        // SAFETY: the caller vouches for the arguments.
+        // SAFETY: these are the arguments that `MPI_Win_create` requires, with the unit in the type that each
+        // form takes.
         unsafe {
             match (unit, self.create_large) {
                 (Unit::Int(unit), _) => (self.create)(base, size, unit, info, comm, win),
@@ -80,14 +85,14 @@ impl WindowCalls {
         }
     }
 
-    /// The bits that every rank has set. An error has been raised already.
+    /// The bits that every rank has set. For an `Err`, MPI has called the error handler already.
     ///
     /// # Safety
     /// `comm` is what the program passed as a communicator, and all its ranks make this call.
     pub(crate) unsafe fn common_bits<const N: usize>(
         &self,
         mpi: &Mpi,
-        comm: Handle,
+        comm: MpiHandle,
         ours: [u64; N],
     ) -> Result<[u64; N], c_int> {
         let (mut all, len) = ([0; N], size_of_val(&ours) as c_int);
@@ -99,9 +104,11 @@ impl WindowCalls {
         }
     }
 
+    /// A window's handles in both languages, from the one in C.
+    ///
     /// # Safety
     /// The window exists.
-    pub(crate) unsafe fn window(&self, mpi: &Mpi, win: Handle) -> Window {
+    pub(crate) unsafe fn window(&self, mpi: &Mpi, win: MpiHandle) -> Window {
         // SAFETY: the caller knows that the window exists.
         let fortran = self.to_fortran.map_or(win.0 as c_int, |convert| unsafe { convert(win) });
         Window { c: mpi.bits(win), fortran }
@@ -110,7 +117,7 @@ impl WindowCalls {
 
 impl Mpi {
     /// A handle with no junk above it.
-    pub(crate) fn bits(&self, handle: Handle) -> usize {
+    pub(crate) fn bits(&self, handle: MpiHandle) -> usize {
         handle.0 & self.abi.handle_mask
     }
 

@@ -11,7 +11,7 @@ const COUNTERS: [[&str; 2]; 4] = [
     ["hw_counters/ip4OutPkts", "hw_counters/ip4InPkts"],
 ];
 
-/// `None` if there is no port with counters.
+/// The packets sent and received on all ports. `None` if there is no port with counters.
 pub(super) fn packets() -> Option<u64> {
     let list = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
     let ports = list(Path::new("/sys/class/infiniband")).flat_map(|device| list(&device.join("ports")));

@@ -12,7 +12,7 @@ pub(super) enum Caller {
 
 impl Caller {
     pub(super) fn find() -> Self {
-        let judge = |file: &[u8]| {
+        let classify = |file: &[u8]| {
             if file.starts_with(b"libuct_ib") {
                 Self::Ucx
             } else if file.starts_with(b"libfabric") || file.ends_with(b"-fi.so") {
@@ -21,6 +21,6 @@ impl Caller {
                 Self::Other
             }
         };
-        loader::judge_caller(judge).unwrap_or(Self::Other)
+        loader::with_callers_file(classify).unwrap_or(Self::Other)
     }
 }

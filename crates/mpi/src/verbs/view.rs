@@ -14,9 +14,9 @@ use rdma_heap::internal::views::{self, Hold, Owner};
 use rdma_heap::{Access, Attachment, Error, Keys, Verbs};
 use rdma_heap_c::RDMA_HEAP_LOCAL_WRITE;
 
+use super::address_set::AddressSet;
 use super::caller::Caller;
-use super::roll::Roll;
-use super::{Mr, Pd, Request};
+use super::ffi::{Mr, Pd, RegMrArgs};
 use crate::counters::{MADE, SAVED};
 use crate::{fabric, fork, settings};
 
@@ -29,16 +29,16 @@ struct View {
     tail: [usize; 24],
     hold: Hold,
     /// Its domain's count, which has its length in it.
-    keyed: &'static AtomicUsize,
+    viewed_bytes: &'static AtomicUsize,
 }
 
 impl Drop for View {
     fn drop(&mut self) {
-        self.keyed.fetch_sub(self.mr.length, Relaxed);
+        self.viewed_bytes.fetch_sub(self.mr.length, Relaxed);
     }
 }
 
-static VIEWS: Roll = Roll::new();
+static VIEWS: AddressSet = AddressSet::new();
 
 /// UCX's fork handler takes its cache's lock and ends every view, which would deadlock under the heap's
 /// locks. So ours must be the older, whichever call starts UCX.
@@ -58,7 +58,8 @@ struct Domain {
     flags: c_uint,
     nic: Attachment,
     /// The sum of its views' lengths. It is never freed, since a view may outlive its domain.
-    keyed: &'static AtomicUsize,
+    /// Relaxed: it is only a hint for the size of the next registration.
+    viewed_bytes: &'static AtomicUsize,
 }
 
 /// Unset until the first view, so that a process with none never takes the lock, even around a fork.
@@ -78,9 +79,9 @@ fn rights(flags: c_uint) -> Option<Access> {
 /// Answers a request with a view, if it may have one.
 ///
 /// # Safety
-/// The request is one that `ibv_reg_mr` could be given.
-pub(super) unsafe fn make(request: Request) -> Option<*mut Mr> {
-    let Request { pd, addr, length, iova, flags } = request;
+/// `pd` is a live domain, and the program may give these rights to this range.
+pub(super) unsafe fn make(request: RegMrArgs) -> Option<*mut Mr> {
+    let RegMrArgs { pd, addr, length, iova, flags } = request;
     let range = addr.addr()..addr.addr().checked_add(length)?;
     let (pd, access) = (NonNull::new(pd)?, rights(flags)?);
     if length == 0 || iova != range.start as u64 || views::is_our_own_request() {
@@ -103,20 +104,35 @@ pub(super) unsafe fn make(request: Request) -> Option<*mut Mr> {
     if !takes_views {
         return None;
     }
-    let say_why = |error: &Error| say_once!("MPI registers its buffers one by one, since {error}");
+    let say_why = |error: Error| {
+        say_once!("MPI registers its buffers one by one, since {error}");
+        None
+    };
     // SAFETY: the request's domain is alive, and it asks that peers get these rights.
-    let Domain { nic, keyed, .. } = unsafe { domain(pd, flags, access) }.inspect_err(say_why).ok()?;
+    let Domain { nic, viewed_bytes, .. } = match unsafe { domain(pd, flags, access) } {
+        Ok(domain) => domain,
+        Err(error) => return say_why(error),
+    };
     let (Keys { lkey, rkey }, hold, is_new) =
-        views::key_and_hold(&nic, range, keyed.load(Relaxed)).inspect_err(say_why).ok()??;
+        match views::key_and_hold(&nic, range, viewed_bytes.load(Relaxed)) {
+            Ok(found) => found?,
+            Err(error) => return say_why(error),
+        };
     // SAFETY: the domain is alive.
     let context = unsafe { pd.as_ref() }.context;
     let mr = Mr { context, pd: pd.as_ptr(), addr, length, handle: u32::MAX, lkey, rkey };
-    keyed.fetch_add(length, Relaxed);
-    let view = publish(View { mr, tail: [0; _], hold, keyed })?;
-    (if is_new { &MADE } else { &SAVED }).count();
+    viewed_bytes.fetch_add(length, Relaxed);
+    let view = publish(View { mr, tail: [0; _], hold, viewed_bytes })?;
+    if is_new {
+        MADE.count();
+    } else {
+        SAVED.count();
+    }
     Some(view)
 }
 
+/// Our attachment for this domain and these flags, which the first call makes.
+///
 /// # Safety
 /// `pd` is alive, and its caller has asked that peers get `access`.
 unsafe fn domain(pd: NonNull<Pd>, flags: c_uint, access: Access) -> Result<Domain, Error> {
@@ -124,13 +140,13 @@ unsafe fn domain(pd: NonNull<Pd>, flags: c_uint, access: Access) -> Result<Domai
     if let Some(domain) = domains().iter().find(is_it) {
         return Ok(domain.clone());
     }
-    // SAFETY: `ibv_dealloc_pd` detaches first.
+    // SAFETY: the domain is alive now, and our `ibv_dealloc_pd` drops the attachment before the domain goes.
     let device = unsafe { Verbs::from_raw_pd(pd.as_ptr().cast(), ()) }?;
     let device = if flags & RELAXED_ORDERING != 0 { device.with_relaxed_ordering()? } else { device };
     // SAFETY: only the `MPI_Alloc_mem` arena is ever asked about, or what `expose_heap` has added.
     let nic = unsafe { views::attach_lazily(device, access) }?;
     // Two threads may both get here. They then have the same attachment, and list it twice.
-    let domain = Domain { pd: pd.addr().get(), flags, nic, keyed: Box::leak(Box::default()) };
+    let domain = Domain { pd: pd.addr().get(), flags, nic, viewed_bytes: Box::leak(Box::default()) };
     domains().push(domain.clone());
     Ok(domain)
 }
@@ -145,6 +161,8 @@ pub(super) fn make_room() -> bool {
     unsafe { views::make_room(&nics) }
 }
 
+/// Moves a view to where it can stay, and adds it to the set. `None` if either has no room.
+///
 /// Views come from `malloc`, as real regions do: a free into the heap could wait for the thread
 /// whose hook we are in.
 fn publish(view: View) -> Option<*mut Mr> {
@@ -160,17 +178,20 @@ fn publish(view: View) -> Option<*mut Mr> {
     None
 }
 
+/// Drops a view, and frees its place.
+///
 /// # Safety
 /// It came from `publish`, and is not used again.
 unsafe fn destroy(view: *mut View) {
-    // SAFETY: the caller's promise.
+    // SAFETY: `publish` wrote a view there, in a block of `System`'s with this layout, and nothing uses it
+    // again.
     unsafe {
         view.drop_in_place();
         System.dealloc(view.cast(), Layout::new::<View>());
     }
 }
 
-/// A view is known by its own address, since a real region can have any contents.
+/// Whether `mr` is a view. One is known by its own address, since a real region can have any contents.
 pub(super) fn is_view(mr: *const Mr) -> bool {
     VIEWS.contains(mr.addr())
 }
@@ -180,8 +201,12 @@ pub(super) fn is_view(mr: *const Mr) -> bool {
 /// # Safety
 /// It is not used again.
 pub(super) unsafe fn end(mr: *mut Mr) -> bool {
-    // SAFETY: only `publish` adds to the roll.
-    VIEWS.remove(mr.addr()).then(|| unsafe { destroy(mr.cast()) }).is_some()
+    if !VIEWS.remove(mr.addr()) {
+        return false;
+    }
+    // SAFETY: only `publish` adds to the set, and only one thread can remove an address. The caller gives it up.
+    unsafe { destroy(mr.cast()) };
+    true
 }
 
 /// Undoes our registrations in a domain, which would keep it from being destroyed.

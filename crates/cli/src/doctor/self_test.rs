@@ -1,4 +1,5 @@
-//! The trial: mapping the heap's first region, and registering it with every chosen device at once.
+//! The doctor's self-test: mapping the heap's first region, and registering it with every chosen device at
+//! once.
 
 use std::path::Path;
 
@@ -10,15 +11,15 @@ use super::devices::Chosen;
 use super::finding::{Finding, Status};
 use super::{Options, settings};
 
-const LESS: &str = "Ask for a smaller heap";
+const ASK_FOR_LESS: &str = "Ask for a smaller heap";
 
-pub(super) struct Trial {
+pub(super) struct SelfTest {
     pub(super) findings: Vec<Finding>,
-    /// While the devices were attached.
+    /// The heap's statistics while the devices were attached.
     pub(super) stats: Stats,
 }
 
-impl Trial {
+impl SelfTest {
     pub(super) fn run(options: &Options, devices: &[Chosen]) -> Self {
         // The findings say all that the table would.
         internal::take_over_report();
@@ -39,12 +40,11 @@ impl Trial {
         let stats = rdma_heap::measure_stats();
         let mut findings = vec![mapped(size, pages, &stats, options)];
         findings.extend(registrations);
-        findings.extend(
-            attached
-                .into_iter()
-                .filter_map(|nic| nic.detach().err())
-                .map(|it| Finding::from_error("register", &it)),
-        );
+        for nic in attached {
+            if let Err(error) = nic.detach() {
+                findings.push(Finding::from_error("register", &error));
+            }
+        }
         Self { findings, stats }
     }
 }
@@ -55,7 +55,7 @@ fn map() -> Result<(usize, Pages), Box<Finding>> {
         system::first_region().map_err(|error| with_other_pages(Finding::from_error("heap", &error)))?;
     if let Some(why) = system::setting_notices().into_iter().find_map(settings::why_initial_failed) {
         return Err(with_other_pages(Finding::from_message("heap", Status::Problem, why))
-            .first_fix(LESS)
+            .first_fix(ASK_FOR_LESS)
             .into());
     }
     // Touching more than there is would bring the kernel's OOM killer, perhaps onto another process.
@@ -71,7 +71,7 @@ fn map() -> Result<(usize, Pages), Box<Finding>> {
                 Size(room)
             );
             return Err(Finding::new("heap", Status::Problem, summary)
-                .fix(LESS)
+                .fix(ASK_FOR_LESS)
                 .fix("Give the job more memory")
                 .into());
         }
@@ -89,6 +89,7 @@ fn setting(name: &str) -> Option<String> {
     (VARIABLES.iter().find(|variable| variable.name == name)?.show)(&internal::settings().ok()?)
 }
 
+/// Adds the advice to try other pages, if hugetlb pages were asked for.
 fn with_other_pages(finding: Finding) -> Finding {
     match setting("RDMA_HEAP_PAGES").as_deref() {
         Some("2M" | "1G") => finding.first_fix("RDMA_HEAP_PAGES=auto takes the best pages that there are"),
@@ -96,6 +97,7 @@ fn with_other_pages(finding: Finding) -> Finding {
     }
 }
 
+/// Describes the region that was mapped, and warns of pages that are second best.
 fn mapped(size: usize, pages: Pages, stats: &Stats, options: &Options) -> Finding {
     let huge = stats.huge.map(|huge| huge.current);
     let kind = if pages == Pages::Transparent { "transparent huge".into() } else { pages.to_string() };
@@ -138,6 +140,7 @@ fn registered(device: &str, size: usize) -> Finding {
     Finding::new("register", Status::Ok, format_args!("{device} registered {}{pinned}", Size(size)))
 }
 
+/// Adds where the heap is, compared with the device's NUMA `node`, on a machine that has several.
 fn placement(finding: Finding, node: Option<u32>) -> Finding {
     let Some(node) = node.filter(|_| Path::new("/sys/devices/system/node/node1").exists()) else {
         return finding;

@@ -10,31 +10,38 @@ const PLACES: usize = 1 << 18;
 const REACH: usize = 32;
 
 /// Relaxed throughout: whoever asks about an address was handed it by the thread that inserted it.
-pub(super) struct Roll([AtomicUsize; PLACES + REACH]);
+pub(super) struct AddressSet([AtomicUsize; PLACES + REACH]);
 
-impl Roll {
+impl AddressSet {
     pub(super) const fn new() -> Self {
         Self([const { AtomicUsize::new(0) }; _])
     }
 
+    /// The places in which `address` may be.
     fn places(&self, address: usize) -> &[AtomicUsize] {
         let home = address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (usize::BITS - PLACES.ilog2());
         &self.0[home..home + REACH]
     }
 
+    /// Changes the first of the address's places that holds `old` to `new`. Returns whether there was one.
     fn replace(&self, address: usize, old: usize, new: usize) -> bool {
-        let swap = |place: &AtomicUsize| {
-            place.load(Relaxed) == old && place.compare_exchange(old, new, Relaxed, Relaxed).is_ok()
-        };
-        address != 0 && self.places(address).iter().any(swap)
+        if address == 0 {
+            return false;
+        }
+        for place in self.places(address) {
+            if place.load(Relaxed) == old && place.compare_exchange(old, new, Relaxed, Relaxed).is_ok() {
+                return true;
+            }
+        }
+        false
     }
 
-    /// Returns `false` if there is no room.
+    /// Adds an address. Returns `false` if there is no room.
     pub(super) fn insert(&self, address: usize) -> bool {
         self.replace(address, 0, address)
     }
 
-    /// Returns whether it was there.
+    /// Takes an address out. Returns whether it was there.
     pub(super) fn remove(&self, address: usize) -> bool {
         self.replace(address, address, 0)
     }
@@ -49,16 +56,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_full_roll_refuses_and_loses_nothing() {
-        static ROLL: Roll = Roll::new();
+    fn a_full_set_refuses_and_loses_nothing() {
+        static SET: AddressSet = AddressSet::new();
         let addresses = (1..=2 * PLACES).map(|number| 0x5555_0000_0000 + number * 272);
-        let (kept, refused): (Vec<_>, Vec<_>) = addresses.partition(|&address| ROLL.insert(address));
+        let (kept, refused): (Vec<_>, Vec<_>) = addresses.partition(|&address| SET.insert(address));
         assert!(kept.len() > PLACES / 2 && refused.len() >= PLACES - REACH);
-        assert!(!refused.iter().any(|&address| ROLL.contains(address) || ROLL.remove(address)));
+        assert!(!refused.iter().any(|&address| SET.contains(address) || SET.remove(address)));
         assert!(
             kept.iter()
-                .all(|&address| ROLL.contains(address) && ROLL.remove(address) && !ROLL.contains(address))
+                .all(|&address| SET.contains(address) && SET.remove(address) && !SET.contains(address))
         );
-        assert!(!ROLL.insert(0) && !ROLL.contains(0) && !ROLL.remove(0));
+        assert!(!SET.insert(0) && !SET.contains(0) && !SET.remove(0));
     }
 }
