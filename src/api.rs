@@ -19,15 +19,19 @@ use crate::{start, upkeep, watch};
 /// The first region and the arenas' memory are registered now, and the rest as
 /// [`locate`](Attachment::locate) asks for it. Several devices may be attached at once.
 ///
-/// ```no_run
+/// ```
+/// use rdma_heap::testing::TestDevice;
+///
 /// #[global_allocator]
 /// static HEAP: rdma_heap::RdmaHeap = rdma_heap::RdmaHeap::new();
 ///
 /// fn main() -> Result<(), rdma_heap::Error> {
-///     let nic = rdma_heap::attach(rdma_heap::Verbs::open_best()?)?;
-///     let data = vec![7u8; 1 << 20];
+///     // With a NIC, this is `attach(Verbs::open_best()?)`.
+///     let nic = rdma_heap::attach(TestDevice::new())?;
+///     let data = vec![7u8; 4096];
 ///     let source = nic.locate(&data[100..])?;
-///     println!("{} bytes at {:#x}, lkey {}", source.len(), source.addr(), source.lkey());
+///     assert_eq!((source.as_ptr(), source.len()), (data[100..].as_ptr(), 3996));
+///     assert_eq!(nic.device().registrations(), 1);
 ///     Ok(())
 /// }
 /// ```
@@ -71,6 +75,17 @@ pub fn attach_lazily<D: Device>(device: D) -> Result<Attachment<D>, Error> {
 
 /// Like [`attach`], but gives peers `access` to the whole heap: every `Vec` and every local arena.
 ///
+/// ```
+/// use rdma_heap::{Access, Arena, testing::TestDevice};
+///
+/// // SAFETY: a test device has no peers.
+/// let nic = unsafe { rdma_heap::attach_exposed(TestDevice::new(), Access::REMOTE_READ) }?;
+/// let table = Arena::builder().build()?.alloc_zeroed(4096)?;
+/// let descriptor = nic.locate(&table)?.descriptor();
+/// assert!(nic.device().check_remote(&descriptor, Access::REMOTE_READ).is_ok());
+/// # Ok::<(), rdma_heap::Error>(())
+/// ```
+///
 /// # Errors
 /// If the first region or an arena cannot be registered, most often for [`Memlock`](ErrorKind::Memlock).
 ///
@@ -87,6 +102,12 @@ pub unsafe fn attach_exposed<D: Device>(device: D, access: Access) -> Result<Att
 impl<B> ArenaBuilder<B> {
     /// Makes the arena, and takes and registers its reserve.
     ///
+    /// ```
+    /// let arena = rdma_heap::Arena::builder().name("replies").limit(1 << 20).build()?;
+    /// assert_eq!(arena.stats().limit, Some(1 << 20));
+    /// # Ok::<(), rdma_heap::Error>(())
+    /// ```
+    ///
     /// # Errors
     /// If the description contradicts itself, or the reserve cannot be had or registered.
     pub fn build(self) -> Result<Arena<B>, Error> {
@@ -97,9 +118,13 @@ impl<B> ArenaBuilder<B> {
 /// The heap's statistics. It makes no system call, so a metrics scraper may call it often.
 ///
 /// ```
-/// let stats = rdma_heap::stats();
-/// println!("{} bytes in use, {} registrations", stats.in_use.current, stats.registrations);
-/// println!("{stats}");
+/// #[global_allocator]
+/// static HEAP: rdma_heap::RdmaHeap = rdma_heap::RdmaHeap::new();
+///
+/// fn main() {
+///     let data = std::hint::black_box(vec![7u8; 1 << 20]);
+///     assert!(rdma_heap::stats().in_use.current >= data.len());
+/// }
 /// ```
 pub fn stats() -> Stats {
     stats::snapshot(Global::get())
@@ -107,6 +132,13 @@ pub fn stats() -> Stats {
 
 /// Like [`stats`], after asking the kernel how much of the heap is on huge pages. That reads
 /// `/proc/self/smaps`, which takes milliseconds in a large process.
+///
+/// ```
+/// let _buffer = rdma_heap::Arena::builder().build()?.alloc_zeroed(4096)?;
+/// assert_eq!(rdma_heap::stats().huge, None);
+/// assert!(rdma_heap::measure_stats().huge.is_some());
+/// # Ok::<(), rdma_heap::Error>(())
+/// ```
 pub fn measure_stats() -> Stats {
     stats::measured_snapshot(Global::get())
 }
@@ -114,9 +146,13 @@ pub fn measure_stats() -> Stats {
 /// Writes a heap profile of what is live now, which `rdma-heap profile` and `pprof` read. The program must have
 /// been started with `RDMA_HEAP_PROFILE` set, since only then are allocations sampled.
 ///
-/// ```no_run
-/// rdma_heap::write_profile("after-setup.heap")?;
-/// # Ok::<(), rdma_heap::Error>(())
+/// ```
+/// let path = std::env::temp_dir().join("after-setup.heap");
+/// match rdma_heap::write_profile(&path) {
+///     Ok(()) => assert!(path.exists()),
+///     // This program was started without RDMA_HEAP_PROFILE.
+///     Err(error) => assert_eq!(error.kind(), rdma_heap::ErrorKind::InvalidInput),
+/// }
 /// ```
 ///
 /// # Errors
@@ -139,6 +175,19 @@ pub fn write_profile(path: impl AsRef<Path>) -> Result<(), Error> {
 /// Gives back now all the idle memory that may go, deregistering it first.
 ///
 /// It empties every thread's cache and the arenas' caches. The first region and arenas' reserves stay.
+///
+/// ```
+/// #[global_allocator]
+/// static HEAP: rdma_heap::RdmaHeap = rdma_heap::RdmaHeap::new();
+///
+/// fn main() {
+///     let burst = std::hint::black_box(vec![0u8; 256 << 20]);
+///     let at_the_peak = rdma_heap::stats().committed.current;
+///     drop(burst);
+///     rdma_heap::trim();
+///     assert!(rdma_heap::stats().committed.current < at_the_peak);
+/// }
+/// ```
 pub fn trim() {
     if let Some(global) = Global::get() {
         upkeep::trim(global);
@@ -161,7 +210,12 @@ pub fn trim() {
 ///         }
 ///     }
 /// }
-/// # fn main() { compact(&mut [vec![1, 2, 3]]) }
+/// # fn main() {
+///
+/// let mut values = [vec![1, 2, 3]];
+/// compact(&mut values);
+/// assert!(!rdma_heap::should_move(&values[0][..]));
+/// # }
 /// ```
 #[inline]
 pub fn should_move<T: ?Sized>(value: *const T) -> bool {
@@ -173,6 +227,7 @@ pub fn should_move<T: ?Sized>(value: *const T) -> bool {
 /// ```
 /// let limit = rdma_heap::settings()?.get_limit().unwrap_or(1 << 30);
 /// let sends = rdma_heap::Arena::builder().limit(limit / 4).build()?;
+/// assert_eq!(sends.stats().limit, Some(limit / 4));
 /// # Ok::<(), rdma_heap::Error>(())
 /// ```
 ///
@@ -185,6 +240,19 @@ pub fn settings() -> Result<Settings, Error> {
 /// Whether every setting is in force. A program that depends on one, such as the base address,
 /// should call this first.
 ///
+/// ```
+/// use rdma_heap::{RdmaHeap, Settings};
+///
+/// // A base must be a multiple of the heap's size.
+/// #[global_allocator]
+/// static HEAP: RdmaHeap = RdmaHeap::with(Settings::new().base(4096));
+///
+/// fn main() {
+///     let error = rdma_heap::check_settings().unwrap_err();
+///     assert!(error.to_string().contains("RDMA_HEAP_BASE"));
+/// }
+/// ```
+///
 /// # Errors
 /// The lines that the heap printed about settings that it could not honour, or why there is no heap.
 pub fn check_settings() -> Result<(), Error> {
@@ -195,24 +263,48 @@ pub fn check_settings() -> Result<(), Error> {
 }
 
 /// The heap's first address, a multiple of [`size`]. Null if the kernel gave no addresses at all.
+///
+/// ```
+/// assert!(rdma_heap::base().addr().is_multiple_of(rdma_heap::size()));
+/// ```
 #[inline]
 pub fn base() -> *mut u8 {
     memory::pointer(start::heap().map_or(0, |global| global.space().base()))
 }
 
 /// The span of addresses that the heap may use, a power of two: 1 TiB on most machines.
+///
+/// ```
+/// assert!(rdma_heap::size().is_power_of_two());
+/// ```
 #[inline]
 pub fn size() -> usize {
     start::heap().map_or(0, |global| global.space().size())
 }
 
 /// How far `pointer` is from [`base`], if it is in the heap. An offset is as aligned as its address.
+///
+/// ```
+/// let buffer = rdma_heap::Arena::builder().build()?.alloc_zeroed(4096)?;
+/// let offset = rdma_heap::offset_of(buffer.as_ptr()).unwrap();
+/// assert_eq!(rdma_heap::base().addr() + offset, buffer.as_ptr().addr());
+///
+/// let on_the_stack = 0u8;
+/// assert_eq!(rdma_heap::offset_of(&on_the_stack), None);
+/// # Ok::<(), rdma_heap::Error>(())
+/// ```
 #[inline]
 pub fn offset_of<T: ?Sized>(pointer: *const T) -> Option<usize> {
     Some(pointer.addr().wrapping_sub(base().addr())).filter(|&offset| offset < size())
 }
 
 /// The address `offset` bytes from [`base`], if that is in the heap. There may be no block there.
+///
+/// ```
+/// let address = rdma_heap::at_offset(4096).unwrap();
+/// assert_eq!(rdma_heap::offset_of(address.as_ptr()), Some(4096));
+/// assert_eq!(rdma_heap::at_offset(rdma_heap::size()), None);
+/// ```
 #[inline]
 pub fn at_offset(offset: usize) -> Option<NonNull<u8>> {
     NonNull::new(base().wrapping_add(offset)).filter(|_| offset < size())

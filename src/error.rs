@@ -13,6 +13,17 @@ use crate::space::Failure;
 ///
 /// Match on [`kind`](Self::kind); the wording may change. Running out of memory is reported without
 /// allocating.
+///
+/// ```
+/// use rdma_heap::{ErrorKind, testing::TestDevice};
+///
+/// let nic = rdma_heap::attach(TestDevice::new())?;
+/// let on_the_stack = [0u8; 64];
+/// let error = nic.locate(&on_the_stack[..]).unwrap_err();
+/// assert_eq!(error.kind(), ErrorKind::NotInHeap);
+/// assert!(error.to_string().contains("RegistrationCache")); // the fix
+/// # Ok::<(), rdma_heap::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Error {
     kind: ErrorKind,
@@ -87,10 +98,11 @@ impl Error {
     /// ```
     /// use rdma_heap::{Error, ErrorKind};
     ///
-    /// fn register() -> std::io::Result<()> {
-    ///     let error = Error::new(ErrorKind::PortDown, "fpga0 has no link. Check its cable.");
-    ///     Err(error.with_raw_os_error(100).into())
-    /// }
+    /// let error = Error::new(ErrorKind::PortDown, "fpga0 has no link. Check its cable.").with_raw_os_error(100);
+    /// assert_eq!(error.raw_os_error(), Some(100));
+    ///
+    /// // `Device::register` returns it as an `io::Error`.
+    /// assert_eq!(std::io::Error::from(error).kind(), std::io::ErrorKind::NetworkDown);
     /// ```
     pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
         let _essential = crate::os::Essential::begin();

@@ -3,6 +3,14 @@
 use std::{fmt, ops};
 
 /// A set of rights, joined with `|`. The local device can always read.
+///
+/// ```
+/// use rdma_heap::Access;
+///
+/// let access = Access::REMOTE_READ | Access::REMOTE_WRITE;
+/// assert!(access.is_remote() && access.contains(Access::LOCAL_WRITE));
+/// assert!(!access.contains(Access::REMOTE_ATOMIC));
+/// ```
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Access(u8);
 

@@ -3,7 +3,9 @@
 //! Each registration takes one slot of the ring's table of buffers, and its key is that slot's number:
 //! the `buf_index` of a request. Needs Linux 5.13.
 //!
-//! ```no_run
+//! ```
+//! use std::os::fd::AsRawFd;
+//!
 //! use io_uring::{IoUring, opcode::ReadFixed, types::Fd};
 //! use rdma_heap::io_uring::Ring;
 //!
@@ -11,15 +13,20 @@
 //! static HEAP: rdma_heap::RdmaHeap = rdma_heap::RdmaHeap::new();
 //!
 //! fn main() -> std::io::Result<()> {
+//!     # if IoUring::new(8).is_err() { return Ok(()) } // A container may forbid io_uring.
 //!     let mut ring = IoUring::new(8)?;
-//!     let disk = rdma_heap::attach(Ring::new(&ring)?)?;
+//!     let disk = rdma_heap::attach_lazily(Ring::new(&ring)?)?;
+//!     let file = std::fs::File::open("/dev/zero")?;
 //!
-//!     let mut data = vec![0u8; 4096];
+//!     let mut data = vec![7u8; 4096];
 //!     let sink = disk.locate_mut(&mut data)?;
-//!     let read = ReadFixed::new(Fd(0), sink.as_mut_ptr(), sink.len() as u32, sink.key());
+//!     let read = ReadFixed::new(Fd(file.as_raw_fd()), sink.as_mut_ptr(), sink.len() as u32, sink.key());
 //!     // SAFETY: `data` is left alone until the read is over.
 //!     unsafe { ring.submission().push(&read.build()) }.expect("an empty queue has room");
 //!     ring.submit_and_wait(1)?;
+//!
+//!     assert_eq!(ring.completion().next().unwrap().result(), 4096);
+//!     assert_eq!(data, [0; 4096]);
 //!     Ok(())
 //! }
 //! ```
@@ -53,6 +60,17 @@ const EMPTY: libc::iovec = libc::iovec { iov_base: ptr::null_mut(), iov_len: 0 }
 /// The kernel lets only one thread change the table of an `IORING_SETUP_SINGLE_ISSUER` ring. Attach on
 /// that thread. Whatever needs a registration on another thread fails, an arena's growth included, so
 /// reserve ahead. Memory that another thread releases stays pinned until [`flush`](Self::flush).
+///
+/// ```
+/// use rdma_heap::{Device, io_uring::Ring};
+///
+/// # if io_uring::IoUring::new(8).is_err() { return Ok(()) } // A container may forbid io_uring.
+/// let ring = io_uring::IoUring::new(8)?;
+/// let table = Ring::with_slots(&ring, 64)?;
+/// assert_eq!(table.limits().max_registrations, 64);
+/// assert!(Ring::new(&ring).is_err()); // it has its one table
+/// # Ok::<(), std::io::Error>(())
+/// ```
 pub struct Ring {
     fd: OwnedFd,
     name: String,

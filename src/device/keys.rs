@@ -32,6 +32,15 @@ impl RemoteKey for Keys {
 /// The length is advice, not protection: **an rkey reaches its whole registration**, which for an
 /// arena's buffer takes in its neighbours, and it goes on working after the buffer is freed. Only a
 /// [`Grant`](crate::Grant)'s is exact and ends. Any rkey works from every connection in its protection domain.
+///
+/// ```
+/// use rdma_heap::Descriptor;
+///
+/// // As a peer sent it: a table of 64 slots of 64 bytes.
+/// let table = Descriptor { address: 0x10000, length: 4096, rkey: 7u32 };
+/// assert_eq!(table.slice(3 * 64, 64), Some(Descriptor { address: 0x100c0, length: 64, rkey: 7 }));
+/// assert_eq!(table.slice(64 * 64, 64), None);
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Descriptor<Rkey = u32> {

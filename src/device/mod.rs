@@ -33,6 +33,39 @@ pub use segment::{Sink, Source};
 /// Its methods are never called from inside the allocator, so they may allocate and free. They may
 /// be called on any thread, and on several at once. A forked child calls none of them on a device
 /// that its parent attached, and does not drop it.
+///
+/// ```
+/// use std::io;
+/// use std::ptr::NonNull;
+///
+/// use rdma_heap::{Access, Arena, Device};
+///
+/// /// A device whose key is the first address of the registration.
+/// struct Fpga;
+///
+/// impl Device for Fpga {
+///     type Key = usize;
+///     type Registration = ();
+///
+///     fn name(&self) -> &str {
+///         "fpga0"
+///     }
+///
+///     unsafe fn register(&self, memory: NonNull<[u8]>, _: Access) -> io::Result<(usize, ())> {
+///         Ok((memory.addr().get(), ()))
+///     }
+///
+///     unsafe fn deregister(&self, (): ()) -> io::Result<()> {
+///         Ok(())
+///     }
+/// }
+///
+/// let fpga = rdma_heap::attach(Fpga)?;
+/// let buffer = Arena::builder().build()?.alloc_zeroed(4096)?;
+/// let start = fpga.locate(&buffer)?.key();
+/// assert!((rdma_heap::base().addr()..=buffer.as_ptr().addr()).contains(&start));
+/// # Ok::<(), rdma_heap::Error>(())
+/// ```
 pub trait Device: Send + Sync + 'static {
     /// What a transfer needs besides the address and the length. An empty segment gets the default.
     type Key: Copy + Default + Send + Sync + 'static;
@@ -100,6 +133,14 @@ pub trait Device: Send + Sync + 'static {
 }
 
 /// What a [`Device`] can register, and at what cost. Start from [`Limits::new`] and set fields.
+///
+/// ```
+/// use rdma_heap::{Device, Limits, testing::TestDevice};
+///
+/// let mut limits = Limits::new();
+/// limits.max_len = 1 << 30;
+/// assert_eq!(TestDevice::new().with_limits(limits).limits().max_len, 1 << 30);
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Limits {

@@ -15,6 +15,20 @@ pub(crate) type RightsCheck = Option<fn(usize)>;
 ///
 /// It borrows the memory and the registration. A posted transfer outlives that borrow, which is why
 /// posting is `unsafe`: keep both alive until the completion.
+///
+/// ```
+/// use rdma_heap::{Arena, testing::TestDevice};
+///
+/// let nic = rdma_heap::attach(TestDevice::new())?;
+/// let message = Arena::builder().build()?.alloc_zeroed(4096)?;
+/// let source = nic.locate(&message)?;
+///
+/// // The three fields of an `ibv_sge`.
+/// let (addr, length, lkey) = (source.addr(), source.len(), source.lkey());
+/// assert_eq!((addr, length), (message.as_ptr().addr() as u64, 4096));
+/// assert!(nic.device().check_local(addr, length, lkey, rdma_heap::Access::LOCAL_READ).is_ok());
+/// # Ok::<(), rdma_heap::Error>(())
+/// ```
 #[derive(Clone, Copy)]
 pub struct Source<'a, K = Keys> {
     address: usize,
@@ -28,6 +42,17 @@ pub struct Source<'a, K = Keys> {
 ///
 /// It borrows the memory uniquely, and the registration. Whoever posts it keeps both alive and
 /// untouched until the completion, and answers for the bytes that arrive being valid for their type.
+///
+/// ```
+/// use rdma_heap::{Arena, testing::TestDevice};
+///
+/// let nic = rdma_heap::attach(TestDevice::new())?;
+/// let mut inbox = Arena::builder().build()?.alloc_zeroed(4096)?;
+/// let (header, body) = nic.locate_mut(&mut inbox[..])?.split_at(64).unwrap();
+/// assert_eq!((header.len(), body.len()), (64, 4032));
+/// assert!(nic.device().check_sink(&body).is_ok());
+/// # Ok::<(), rdma_heap::Error>(())
+/// ```
 pub struct Sink<'a, K = Keys> {
     address: usize,
     len: usize,

@@ -37,6 +37,18 @@ use crate::device::{Access, Descriptor, Device, Keys, Limits, Sink, Source};
 /// A pretend NIC. Clones are the same device, so keep one to look at after attaching another.
 ///
 /// No key is used twice, by this device or another, so a stale key or another device's is always caught.
+///
+/// ```
+/// use rdma_heap::testing::TestDevice;
+///
+/// let device = TestDevice::new();
+/// let nic = rdma_heap::attach(device.clone())?;
+/// assert_eq!(device.live().len(), 1);
+///
+/// nic.detach()?;
+/// assert_eq!(device.registered_bytes(), 0);
+/// # Ok::<(), rdma_heap::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct TestDevice {
     name: Arc<str>,
@@ -138,6 +150,12 @@ impl TestDevice {
     }
 
     /// Fails the next `count` registrations with `errno`. A count of 0 ends the failures.
+    ///
+    /// ```
+    /// let device = rdma_heap::testing::TestDevice::new();
+    /// device.fail_registrations(usize::MAX, libc::EIO);
+    /// assert_eq!(rdma_heap::attach(device).unwrap_err().raw_os_error(), Some(libc::EIO));
+    /// ```
     pub fn fail_registrations(&self, count: usize, errno: i32) {
         self.state().register_failures = Failures { left: count, errno };
     }

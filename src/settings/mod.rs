@@ -20,7 +20,12 @@ use crate::size::{GIB, KIB};
 /// // One region for good, and so one registration.
 /// #[global_allocator]
 /// static HEAP: RdmaHeap = RdmaHeap::with(Settings::new().initial(256 << 20).limit(256 << 20));
-/// # fn main() { rdma_heap::check_settings().unwrap() }
+///
+/// fn main() -> Result<(), rdma_heap::Error> {
+///     rdma_heap::check_settings()?;
+///     assert_eq!(rdma_heap::settings()?.get_limit(), Some(256 << 20));
+///     Ok(())
+/// }
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
@@ -138,6 +143,13 @@ impl Default for Settings {
 }
 
 /// The pages behind a region. All but `Auto` are strict: allocation fails rather than fall back.
+///
+/// ```
+/// use rdma_heap::{Pages, Settings};
+///
+/// let settings = Settings::new().pages(Pages::Huge2M);
+/// assert_eq!(settings.get_pages().to_string(), "2M"); // as RDMA_HEAP_PAGES spells it
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Pages {

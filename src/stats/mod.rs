@@ -16,6 +16,15 @@ use crate::settings::Pages;
 /// The heap at one moment, from [`stats`](crate::stats). Sizes are in bytes. It prints as a table.
 ///
 /// Other threads go on meanwhile, so two figures may be of slightly different moments.
+///
+/// ```
+/// let nic = rdma_heap::attach(rdma_heap::testing::TestDevice::named("nic0"))?;
+/// let stats = rdma_heap::stats();
+/// assert_eq!(stats.devices[0].name, "nic0");
+/// assert_eq!(stats.registered.current, nic.device().registered_bytes());
+/// println!("{stats}");
+/// # Ok::<(), rdma_heap::Error>(())
+/// ```
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]

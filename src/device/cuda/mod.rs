@@ -14,6 +14,7 @@
 //!     let batch = vec![0f32; 1 << 26];
 //!     let pinned = gpu.locate(&batch)?; // pins the region, if this is its first use
 //!     let (host, bytes) = (pinned.as_ptr(), pinned.len()); // for cuMemcpyHtoDAsync
+//!     assert_eq!((host, bytes), (batch.as_ptr().cast(), 4 << 26));
 //!     Ok(())
 //! }
 //! ```
@@ -38,6 +39,15 @@ use ffi::*;
 ///
 /// The driver knows pinned memory by its address, so the key is `()`. A block never straddles two
 /// regions, and so a copy never spans two registrations, which the driver would refuse.
+///
+/// ```no_run
+/// use rdma_heap::{Device, cuda::Gpu};
+///
+/// let gpu = Gpu::open(0)?;
+/// assert_eq!(gpu.name(), "cuda:0");
+/// assert!(!gpu.raw_context().is_null());
+/// # Ok::<(), rdma_heap::Error>(())
+/// ```
 pub struct Gpu {
     driver: &'static Driver,
     device: c_int,

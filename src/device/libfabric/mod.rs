@@ -12,6 +12,7 @@
 //! let data = vec![7u8; 1 << 20];
 //! let source = fabric.locate(&data)?;
 //! let (buf, len, desc) = (source.as_ptr(), source.len(), source.key().desc()); // for fi_send or fi_write
+//! assert_eq!((buf, len), (data.as_ptr(), 1 << 20));
 //! # Ok::<(), rdma_heap::Error>(())
 //! ```
 
@@ -43,6 +44,18 @@ const ATTEMPTS: usize = 64;
 ///
 /// Every combination of virtual or offset addresses and provider's or caller's keys is served. Where the
 /// caller chooses keys, ours are random, so they are hard to guess and keep clear of the program's own.
+///
+/// ```no_run
+/// use rdma_heap::{Access, Arena, libfabric::Domain};
+///
+/// # let (fid_domain, fi_info) = (std::ptr::null_mut(), std::ptr::null());
+/// // SAFETY: the domain was opened from that info, and is never closed.
+/// let fabric = rdma_heap::attach(unsafe { Domain::from_raw(fid_domain, fi_info, ()) }?)?;
+/// assert_eq!(fabric.device().as_raw(), fid_domain);
+///
+/// let inboxes = Arena::builder().expose(&fabric, Access::REMOTE_WRITE).build()?;
+/// # Ok::<(), rdma_heap::Error>(())
+/// ```
 pub struct Domain {
     raw: NonNull<ffi::FidDomain>,
     name: String,

@@ -46,7 +46,7 @@ use crate::os::notice;
 /// use rdma_heap::Verbs;
 ///
 /// let device = Verbs::open("mlx5_0")?.with_relaxed_ordering()?;
-/// let pd = device.raw_pd(); // for ibv_create_qp
+/// assert!(!device.raw_pd().is_null()); // for ibv_create_qp
 /// # Ok::<(), rdma_heap::Error>(())
 /// ```
 #[derive(Clone)]
@@ -80,6 +80,7 @@ impl Verbs {
     ///
     /// ```no_run
     /// let nic = rdma_heap::attach(rdma_heap::Verbs::open_best()?)?;
+    /// assert_eq!(rdma_heap::stats().devices.len(), 1);
     /// # Ok::<(), rdma_heap::Error>(())
     /// ```
     ///
@@ -101,6 +102,12 @@ impl Verbs {
 
     /// Opens the device that `ibv_devices` calls `name`, and makes a protection domain.
     ///
+    /// ```
+    /// // With or without a NIC, a wrong name gets an error that says what to change.
+    /// let error = rdma_heap::Verbs::open("no_such_device").unwrap_err();
+    /// assert!(matches!(error.kind(), rdma_heap::ErrorKind::NoDevice | rdma_heap::ErrorKind::NoLibrary));
+    /// ```
+    ///
     /// # Errors
     /// [`NoLibrary`](ErrorKind::NoLibrary), [`NoProvider`](ErrorKind::NoProvider),
     /// [`NoDevice`](ErrorKind::NoDevice) (which lists the real names, if there are any),
@@ -114,6 +121,17 @@ impl Verbs {
     ///
     /// `owner` is whatever keeps the domain alive, such as an `Arc` of the binding's own type. It is
     /// dropped after the last registration has been undone, on any thread, and never in a forked child.
+    ///
+    /// ```no_run
+    /// use rdma_heap::Verbs;
+    ///
+    /// let owner = Verbs::open_best()?; // stands for another binding's domain
+    /// let pd = owner.raw_pd();
+    /// // SAFETY: the domain lives as long as its owner.
+    /// let device = unsafe { Verbs::from_raw_pd(pd, owner) }?;
+    /// assert_eq!(device.raw_pd(), pd);
+    /// # Ok::<(), rdma_heap::Error>(())
+    /// ```
     ///
     /// # Errors
     /// If `pd` is null, or the device does not answer.
