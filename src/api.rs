@@ -94,8 +94,8 @@ pub fn attach_lazily<D: Device>(device: D) -> Result<Attachment<D>, Error> {
 /// read and write only memory that the program has set aside for that, while it is set aside.
 pub unsafe fn attach_exposed<D: Device>(device: D, access: Access) -> Result<Attachment<D>, Error> {
     let terms = Terms { access: access | Access::LOCAL_WRITE, lazy: false, for_library: false };
-    // SAFETY: peers get `access` to whole registrations, and the caller answers for their touching only what is
-    // set aside.
+    // SAFETY: peers get `access` to whole registrations, and the caller answers for their touching only what is set
+    // aside.
     unsafe { Attachment::new(start::heap_with_upkeep()?, device, terms) }
 }
 
@@ -210,8 +210,8 @@ pub fn trim() {
 ///         }
 ///     }
 /// }
-/// # fn main() {
 ///
+/// # fn main() {
 /// let mut values = [vec![1, 2, 3]];
 /// compact(&mut values);
 /// assert!(!rdma_heap::should_move(&values[0][..]));

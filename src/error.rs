@@ -1,7 +1,7 @@
 //! The crate's one error type.
 //!
-//! The errors that mean a lack of memory keep their figures, and are put into words only when printed. So
-//! making one allocates nothing.
+//! The errors that mean a lack of memory keep their figures, and are put into words only when printed. So making one
+//! allocates nothing.
 
 use std::sync::Arc;
 use std::{fmt, io};

@@ -1,7 +1,6 @@
 //! `RdmaHeap`: the global pool as a `GlobalAlloc`.
 //!
-//! What is inlined into the program is only the use of the thread's cache. All else is a call, and nothing
-//! unwinds.
+//! What is inlined into the program is only the use of the thread's cache. All else is a call, and nothing unwinds.
 
 use std::alloc::{GlobalAlloc, Layout};
 use std::ptr::{self, NonNull};
@@ -60,12 +59,12 @@ impl RdmaHeap {
         }
     }
 
-    /// Finds the place for a block whose new size is large: `block` itself if it can be resized there, and
-    /// otherwise a new block, to which the caller moves the contents.
+    /// Finds the place for a block whose new size is large: `block` itself if it can be resized there, and otherwise
+    /// a new block, to which the caller moves the contents.
     ///
     /// # Safety
-    /// `block` is a live block of this heap with the layout `old`. The caller has no use for its bytes past the
-    /// new size.
+    /// `block` is a live block of this heap with the layout `old`. The caller has no use for its bytes past the new
+    /// size.
     #[inline(never)]
     #[unsafe(link_section = "rdma_heap_calls")]
     unsafe fn place_large(&self, block: *mut u8, old: Layout, new: Layout) -> *mut u8 {
@@ -95,8 +94,7 @@ unsafe impl GlobalAlloc for RdmaHeap {
 
     #[inline(always)]
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        // SAFETY: `GlobalAlloc` requires that the block came from this heap with this layout, and is not used
-        // again.
+        // SAFETY: `GlobalAlloc` requires that the block came from this heap with this layout, and is not used again.
         unsafe { global::free(block, layout) }
     }
 
@@ -120,8 +118,8 @@ unsafe impl GlobalAlloc for RdmaHeap {
             (from, to @ Some(_)) if from == to => block,
             // SAFETY: `GlobalAlloc` requires that `size` is not zero.
             (_, Some(_)) => unsafe { self.alloc(new) },
-            // SAFETY: `GlobalAlloc` requires that the block is live with the layout `old`, and lets its end be
-            // cut off.
+            // SAFETY: `GlobalAlloc` requires that the block is live with the layout `old`, and lets its end be cut
+            // off.
             (_, None) => unsafe { self.place_large(block, old, new) },
         };
         if !moved.is_null() && moved != block {

@@ -10,8 +10,8 @@ use crate::settings::{Report, Settings};
 use crate::space::Failure;
 use crate::{attach, stats, upkeep, watch};
 
-/// The heap, which is started with `settings` if this is its first use. It does not allocate, so the allocator
-/// may call it.
+/// The heap, which is started with `settings` if this is its first use. It does not allocate, so the allocator may
+/// call it.
 #[inline]
 pub(crate) fn with(settings: &Settings) -> Result<&'static Global, Failure> {
     Global::get().map_or_else(|| first_use(settings), Ok)
@@ -44,8 +44,7 @@ pub(crate) fn heap() -> Result<&'static Global, Failure> {
     with(&Settings::new())
 }
 
-/// The heap, with its upkeep thread started, for callers that leave registered or arena memory to be released
-/// later.
+/// The heap, with its upkeep thread started, for callers that leave registered or arena memory to be released later.
 pub(crate) fn heap_with_upkeep() -> Result<&'static Global, Failure> {
     let global = heap()?;
     upkeep::start();

@@ -265,8 +265,8 @@ impl fmt::Debug for Ring {
 /// # Safety
 /// `argument` and `count` are what the operation takes.
 unsafe fn call(ring: &OwnedFd, operation: c_uint, argument: *const c_void, count: usize) -> io::Result<()> {
-    // SAFETY: the descriptor is open, and the kernel reads only as much of `argument` as the caller has matched
-    // to the operation.
+    // SAFETY: the descriptor is open, and the kernel reads only as much of `argument` as the caller has matched to
+    // the operation.
     while unsafe { libc::syscall(libc::SYS_io_uring_register, ring.as_raw_fd(), operation, argument, count) }
         < 0
     {

@@ -33,8 +33,7 @@ impl Loader {
         if address.is_null() {
             return Err(self.unusable());
         }
-        // SAFETY: the address is that of the function, `F` is its pointer type, and the library is never
-        // unloaded.
+        // SAFETY: the address is that of the function, `F` is its pointer type, and the library is never unloaded.
         Ok(unsafe { std::mem::transmute_copy(&address) })
     }
 

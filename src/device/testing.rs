@@ -1,8 +1,8 @@
 //! A device for unit tests, which needs no NIC, no library and no privilege.
 //!
-//! [`TestDevice`] has the key type of [`Verbs`](crate::Verbs), so code that is generic over
-//! `Device<Key = Keys>` runs on both. It moves no data and pins nothing. It records registrations as a NIC
-//! would, and judges a work request as a NIC would. Nothing ever chooses it for you.
+//! [`TestDevice`] has the key type of [`Verbs`](crate::Verbs), so code that is generic over `Device<Key = Keys>` runs
+//! on both. It moves no data and pins nothing. It records registrations as a NIC would, and judges a work request as
+//! a NIC would. Nothing ever chooses it for you.
 //!
 //! ```
 //! use rdma_heap::testing::{Fault, TestDevice};

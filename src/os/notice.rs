@@ -52,8 +52,7 @@ pub(crate) enum Topic {
 static KEPT: [OnceLock<(Topic, Line)>; 32] = [const { OnceLock::new() }; _];
 /// Relaxed: it only deals out places in `KEPT`, whose cells publish their own contents.
 static POSTED: AtomicUsize = AtomicUsize::new(0);
-/// Set by a program that shows the kept notices itself, to keep them off standard error. Relaxed: it guards no
-/// data.
+/// Set by a program that shows the kept notices itself, to keep them off standard error. Relaxed: it guards no data.
 pub(crate) static HUSHED: AtomicBool = AtomicBool::new(false);
 
 /// Prints a line on standard error, and keeps it if there is room.

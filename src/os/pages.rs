@@ -72,8 +72,8 @@ pub(crate) fn resident_bytes(range: Range<usize>) -> Option<usize> {
     sum_smaps(&["Rss:"], range)
 }
 
-/// Adds up the lines of `/proc/self/smaps` with these labels, and the hugetlb lines, for the mappings that
-/// begin in `range`.
+/// Adds up the lines of `/proc/self/smaps` with these labels, and the hugetlb lines, for the mappings that begin in
+/// `range`.
 fn sum_smaps(labels: &[&str], range: Range<usize>) -> Option<usize> {
     let (mut inside, mut total) = (false, None);
     file::find_line(c"/proc/self/smaps", |line| {

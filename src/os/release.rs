@@ -7,8 +7,8 @@ pub(crate) fn at_least(major: u32, minor: u32) -> bool {
     file::find_line(c"/proc/sys/kernel/osrelease", version) >= Some((major, minor))
 }
 
-/// Whether a forked child gets copies of pinned pages, as it does from Linux 5.12. Before that, the parent's
-/// next write gets the copy, and the device keeps the child's page.
+/// Whether a forked child gets copies of pinned pages, as it does from Linux 5.12. Before that, the parent's next
+/// write gets the copy, and the device keeps the child's page.
 pub(crate) fn copies_pinned_pages_on_fork() -> bool {
     at_least(5, 12)
 }

@@ -49,8 +49,8 @@ impl<T: Zeroable + Sync> Sparse<T> {
                 continue;
             }
             let leaf = memory::map_for::<[T; LEAF]>(1)?;
-            // Release publishes the leaf to `get`. Acquire, here and above, makes another thread's leaf usable
-            // on return.
+            // Release publishes the leaf to `get`. Acquire, here and above, makes another thread's leaf usable on
+            // return.
             if place.compare_exchange(ptr::null_mut(), leaf.as_ptr(), AcqRel, Acquire).is_err() {
                 // SAFETY: another thread's leaf won, so nobody has seen this one.
                 unsafe { memory::unmap_for(leaf, 1) };

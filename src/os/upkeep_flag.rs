@@ -54,30 +54,29 @@ impl UpkeepFlag {
         self.state.swap(LOWERED, AcqRel);
     }
 
-    /// Asks the thread, if there is one, to release all that it can now, and waits for that. The wait has a
-    /// bound, since the thread may need a lock that the caller holds.
+    /// Asks the thread, if there is one, to release all that it can now, and waits for that. The wait has a bound,
+    /// since the thread may need a lock that the caller holds.
     pub(crate) fn urge(&self, timeout: Duration) {
         if self.is_heard() {
             // Release: the trim sees what the caller has freed.
             let ticket = self.trims_asked.fetch_add(1, Release).wrapping_add(1);
             futex::wake(&self.trims_asked, 1);
             self.raise();
-            wait_until(&self.trims_done, timeout, |trims_done| trims_done.wrapping_sub(ticket) as i32 >= 0);
+            wait_until(&self.trims_done, timeout, |done| done.wrapping_sub(ticket) as i32 >= 0);
         }
     }
 
-    /// Sleeps for `time`, and returns `false`. If a trim is asked for meanwhile, it calls `trim` at once, and
-    /// returns `true`.
+    /// Sleeps for `time`, and returns `false`. If a trim is asked for meanwhile, it calls `trim` at once, and returns
+    /// `true`.
     pub(crate) fn pause(&self, time: Duration, trim: impl FnOnce()) -> bool {
         // Relaxed: only this thread writes it.
-        let trims_done = self.trims_done.load(Relaxed);
-        let Some(trims_asked) = wait_until(&self.trims_asked, time, |trims_asked| trims_asked != trims_done)
-        else {
+        let done = self.trims_done.load(Relaxed);
+        let Some(asked) = wait_until(&self.trims_asked, time, |asked| asked != done) else {
             return false;
         };
         trim();
         // Release: those who asked see the memory released.
-        self.trims_done.store(trims_asked, Release);
+        self.trims_done.store(asked, Release);
         futex::wake(&self.trims_done, i32::MAX);
         true
     }
@@ -105,8 +104,8 @@ impl UpkeepFlag {
         self.state.store(RAISED, Relaxed);
     }
 
-    /// Gives a forked child a thread, if its parent had one. It starts a thread, so it is not for the
-    /// allocator. Nor is it for a fork handler: a child that is about to `exec` or `unshare` wants none.
+    /// Gives a forked child a thread, if its parent had one. It starts a thread, so it is not for the allocator. Nor
+    /// is it for a fork handler: a child that is about to `exec` or `unshare` wants none.
     #[inline]
     pub(crate) fn restore_listener(&self) {
         if self.was_left_in_parent.load(Relaxed)

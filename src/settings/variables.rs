@@ -89,8 +89,8 @@ pub(crate) const PROFILE_VARIABLE: &CStr = c"RDMA_HEAP_PROFILE";
 
 /// A variable's value, to be used at once. `std::env` would allocate.
 pub(crate) fn value_of(name: &CStr) -> Option<&[u8]> {
-    // SAFETY: the name is terminated, and `getenv` gives null or a terminated string. That stays valid until
-    // the environment changes, which callers of `set_var` must not let happen during a read.
+    // SAFETY: the name is terminated, and `getenv` gives null or a terminated string. That stays valid until the
+    // environment changes, which callers of `set_var` must not let happen during a read.
     let value = unsafe { libc::getenv(name.as_ptr()).as_ref().map(|value| CStr::from_ptr(value)) };
     // Job scripts pass an empty variable to mean one that is not set.
     value.map(|value| value.to_bytes().trim_ascii()).filter(|value| !value.is_empty())

@@ -21,8 +21,8 @@ impl Mapper {
 
     /// The alignment for a region of `len` bytes.
     ///
-    /// Where huge pages are larger than a grain, only a region that can hold one is aligned for it. A smaller
-    /// region is never rounded up, so a small heap stays small.
+    /// Where huge pages are larger than a grain, only a region that can hold one is aligned for it. A smaller region
+    /// is never rounded up, so a small heap stays small.
     pub(super) fn alignment(&self, len: usize) -> usize {
         self.transparent.ok().filter(|&huge| huge <= len).unwrap_or(GRAIN)
     }
@@ -67,8 +67,8 @@ pub(super) fn map_tables(range: Range<usize>) -> Result<(), Failure> {
 
 /// Maps base pages or transparent huge pages.
 ///
-/// Access comes last. After `mlockall` that is when the pages are faulted in, and they should be of the right
-/// size and on the right node.
+/// Access comes last. After `mlockall` that is when the pages are faulted in, and they should be of the right size
+/// and on the right node.
 fn map_anonymous(range: Range<usize>, pages: Pages, node: Option<u32>) -> Result<Pages, Failure> {
     let explain = |errno| match errno {
         Errno(libc::EEXIST) => Failure::Foreign,
@@ -94,8 +94,7 @@ fn map_anonymous(range: Range<usize>, pages: Pages, node: Option<u32>) -> Result
     Ok(pages)
 }
 
-/// Maps pages of the hugetlb pool. Every one is faulted in here, where a shortage is an error and not a
-/// `SIGBUS`.
+/// Maps pages of the hugetlb pool. Every one is faulted in here, where a shortage is an error and not a `SIGBUS`.
 fn map_hugetlb(range: Range<usize>, pages: Pages, node: Option<u32>) -> Result<Pages, Failure> {
     let (wanted, page) = (range.len(), pages.hugetlb_size().unwrap_or(GRAIN));
     let explain = |errno| match pages::hugetlb_available(page) {

@@ -12,8 +12,8 @@ use crate::os::sync::Ordering::Relaxed;
 /// The top bit of an entry's `holds`. The rest of the word counts them.
 const EXPIRED: u32 = 1 << 31;
 
-/// Stands for another library's key to some grains. Dropping it takes no lock and makes no system call, so a
-/// `munmap` hook may do that.
+/// Stands for another library's key to some grains. Dropping it takes no lock and makes no system call, so a `munmap`
+/// hook may do that.
 pub struct Hold {
     space: &'static Space,
     grains: Range<usize>,

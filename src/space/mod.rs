@@ -121,8 +121,8 @@ impl Space {
         self.size
     }
 
-    /// The number of the grain that holds `address`, counted from the heap's base. For an address outside the
-    /// heap, it is past the last grain.
+    /// The number of the grain that holds `address`, counted from the heap's base. For an address outside the heap,
+    /// it is past the last grain.
     #[inline(always)]
     pub(crate) fn grain_of(&self, address: usize) -> usize {
         address.wrapping_sub(self.base) / GRAIN
@@ -168,8 +168,8 @@ impl Space {
         }
     }
 
-    /// Claims and maps `len` bytes, and their side tables. `step` is the size of a page, or of a grain if that
-    /// is more.
+    /// Claims and maps `len` bytes, and their side tables. `step` is the size of a page, or of a grain if that is
+    /// more.
     fn map_exactly(
         &self,
         len: usize,
@@ -185,7 +185,6 @@ impl Space {
             Some(file) => self.map_from_file(file, grains.clone(), numa_node),
             None => self.mapper.map(self.addresses(grains.clone()), pages, numa_node),
         };
-
         if mapped.is_ok()
             && let Err(failure) = self.map_tables(grains.clone())
         {
@@ -216,8 +215,7 @@ impl Space {
                 self.entries(grains.clone()).for_each(|entry| entry.claimed.set(1));
                 return Ok(grains);
             }
-            // Some of the entries do not exist yet. Making them maps memory, which must not be done under the
-            // lock.
+            // Some of the entries do not exist yet. Making them maps memory, which must not be done under the lock.
             drop(claims);
             self.entries.cover(grains).map_err(Failure::SideTables)?;
         }
@@ -225,8 +223,8 @@ impl Space {
 
     /// Finds the first run of vacant grains that fits.
     ///
-    /// The lower half is kept for last, so that the offsets at which programs put fixed
-    /// arenas are free whatever else they have allocated.
+    /// The lower half is kept for last, so that the offsets at which programs put fixed arenas are free whatever else
+    /// they have allocated.
     fn choose(
         &self,
         claims: &mut Claims,
@@ -303,8 +301,8 @@ impl Space {
         self.release_claim(grains, is_limited, unmapped.is_ok());
     }
 
-    /// Takes grains off the count against the limit. Unless `is_vacant`, something is still mapped there, and
-    /// they stay claimed for good.
+    /// Takes grains off the count against the limit. Unless `is_vacant`, something is still mapped there, and they
+    /// stay claimed for good.
     fn release_claim(&self, grains: Range<usize>, is_limited: bool, is_vacant: bool) {
         let mut claims = self.claims.lock();
         claims.limited -= if is_limited { grains.len() * GRAIN } else { 0 };

@@ -19,8 +19,8 @@ const PRIVATE: u8 = 0;
 const OUR_FILE: u8 = 1;
 const PARENTS_FILE: u8 = 2;
 
-/// A file in memory, with the addresses that are set aside for it. Dropping it closes the file and frees those.
-/// Any that are still mapped stay claimed until they go.
+/// A file in memory, with the addresses that are set aside for it. Dropping it closes the file and frees those. Any
+/// that are still mapped stay claimed until they go.
 pub(crate) struct SharedFile {
     space: &'static Space,
     file: OwnedFd,
@@ -122,8 +122,7 @@ impl Space {
         claims.first_vacant = claims.first_vacant.min(grains.start).max(self.size / GRAIN / 2);
     }
 
-    /// Finds the first run of the file's grains that is vacant and fits. The caller holds the lock on the
-    /// claims.
+    /// Finds the first run of the file's grains that is vacant and fits. The caller holds the lock on the claims.
     pub(super) fn choose_in_file(
         &self,
         file: FileBacking,
@@ -227,8 +226,8 @@ impl Space {
     }
 }
 
-/// Makes a new mapping of a file usable. Access comes last, since after `mlockall` that is when the pages are
-/// faulted in.
+/// Makes a new mapping of a file usable. Access comes last, since after `mlockall` that is when the pages are faulted
+/// in.
 fn prepare(range: Range<usize>, pages: Pages, node: Option<u32>) -> Result<(), Errno> {
     backing::prefer_node(range.clone(), node);
     if pages.hugetlb_size().is_some() {

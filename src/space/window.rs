@@ -27,8 +27,7 @@ const SMALLEST: usize = 1 << 28;
 /// How many places are tried for each size.
 const PLACES: usize = 8;
 
-/// Finds free addresses for the heap, at `base` if it can. `size` is a power of two, and is halved until it
-/// fits.
+/// Finds free addresses for the heap, at `base` if it can. `size` is a power of two, and is halved until it fits.
 pub(super) fn choose(size: Option<usize>, base: Option<usize>) -> Result<Range<usize>, Failure> {
     let mut size = size.unwrap_or_else(|| size_for(limits::ram()));
     if let Some(base) = base

@@ -119,8 +119,7 @@ impl rdma_heap_arena_options {
             (0, false) if is_shared => return Ok(AnyArena::Exposed(builder.shared().build()?)),
             (0, false) => return Ok(AnyArena::Local(builder.build()?)),
             (0, true) => return Err(Failure::invalid("remote `access` needs a device in `expose`.")),
-            // SAFETY: `expose` is null, which is refused, or has at least one pointer, since the count is not
-            // zero.
+            // SAFETY: `expose` is null, which is refused, or has at least one pointer, since the count is not zero.
             _ => _ = unsafe { required(self.expose, "expose") }?,
         }
         // SAFETY: `expose` is not null, and each index is below its count. Each pointer there is null, which is

@@ -54,8 +54,8 @@ pub extern "C" fn rdma_heap_alloc_zeroed(size: usize, align: usize) -> *mut c_vo
 #[unsafe(link_section = "rdma_heap_calls")]
 pub unsafe extern "C" fn rdma_heap_realloc(block: *mut c_void, size: usize, align: usize) -> *mut c_void {
     let Some(block) = NonNull::new(block) else { return rdma_heap_alloc(size, align) };
-    // SAFETY: the block may move, and after a success the caller uses only the new pointer. One that is no
-    // block is refused.
+    // SAFETY: the block may move, and after a success the caller uses only the new pointer. One that is no block is
+    // refused.
     boundary::block(|| Ok(unsafe { raw::realloc(block.cast(), layout(size, align)?) }?))
 }
 
@@ -68,9 +68,8 @@ pub unsafe extern "C" fn rdma_heap_realloc(block: *mut c_void, size: usize, alig
 #[unsafe(link_section = "rdma_heap_calls")]
 pub unsafe extern "C" fn rdma_heap_free(block: *mut c_void) {
     if !block.is_null() {
-        // SAFETY: nothing uses the block again, not even a posted transfer. A pointer that is no block is
-        // refused.
         keeping_errno(|| {
+            // SAFETY: nothing uses the block again, not even a posted transfer. A pointer that is no block is refused.
             if let Err(misuse) = unsafe { raw::free(block.cast()) } {
                 refuse_free(block, misuse);
             }

@@ -76,8 +76,7 @@ pub unsafe extern "C" fn rdma_heap_attach_windows(
         let device = unsafe { Verbs::from_raw_pd(pd.cast(), ()) }?;
         let device = match flags {
             0 => device.with_memory_windows()?,
-            // SAFETY: with this flag, the header has the caller accept that a peer's key may reach around its
-            // grant.
+            // SAFETY: with this flag, the header has the caller accept that a peer's key may reach around its grant.
             RDMA_HEAP_WINDOWS_UNBOUNDED => unsafe { device.with_unbounded_memory_windows() }?,
             _ => {
                 let message = format_args!("flags {flags:#x} are not 0 or RDMA_HEAP_WINDOWS_UNBOUNDED.");

@@ -103,8 +103,7 @@ impl<D: Device> Nic<D> {
     /// The key for a range, and the hold to give to [`Self::release`]. The heap's own keys need none.
     ///
     /// # Safety
-    /// The memory is not freed or unmapped until the keys are given up, and peers may be given the rights in
-    /// `flags`.
+    /// The memory is not freed or unmapped until the keys are given up, and peers may be given the rights in `flags`.
     pub(crate) unsafe fn register(
         &'static self,
         start: *const c_void,
@@ -118,8 +117,7 @@ impl<D: Device> Nic<D> {
                 return Ok((key, ptr::null_mut()));
             }
         }
-        // SAFETY: the memory stays mapped until `release` drops the guard, and the caller has chosen these
-        // rights.
+        // SAFETY: the memory stays mapped until `release` drops the guard, and the caller has chosen these rights.
         let guard = unsafe { self.cache()?.register_raw(start.cast(), len, access) }?;
         self.holds.fetch_add(1, Relaxed);
         Ok((guard.key(), Box::into_raw(Box::new(KeysHold { guard, nic: self })).cast()))

@@ -128,8 +128,8 @@ pub unsafe extern "C" fn rdma_heap_format_stats(text: *mut c_char, size: usize) 
     let table = guarded(|| Ok(rdma_heap::measure_stats().to_string())).unwrap_or_default();
     if let Some(room) = size.checked_sub(1).filter(|_| !text.is_null()) {
         let len = table.floor_char_boundary(room);
-        // SAFETY: `text` is not null, so it has `size` bytes, and `len` is below `size`, which leaves one for
-        // the terminator.
+        // SAFETY: `text` is not null, so it has `size` bytes, and `len` is below `size`, which leaves one for the
+        // terminator.
         unsafe {
             text.copy_from_nonoverlapping(table.as_ptr().cast(), len);
             text.add(len).write(0);

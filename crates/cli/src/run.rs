@@ -132,8 +132,8 @@ fn profile_folder(folder: &Path, options: &Options) -> PathBuf {
 
 /// The library to preload.
 ///
-/// It is the whole path, since the program may change its folder and start others. The file is checked
-/// here because the loader would pass over a bad one and run the program without it.
+/// It is the whole path, since the program may change its folder and start others. The file is checked here because
+/// the loader would pass over a bad one and run the program without it.
 fn library(options: &Options) -> Result<PathBuf, String> {
     let installed = if options.malloc { installed::malloc_library } else { installed::mpi_library };
     let path = options.library.clone().map_or_else(installed, Ok)?;

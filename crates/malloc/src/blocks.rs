@@ -77,8 +77,8 @@ pub(crate) unsafe fn free(block: *mut c_void) {
 #[cold]
 #[inline(never)]
 unsafe extern "C" fn free_overflowing(block: *mut c_void) {
-    // SAFETY: `free_cached` calls this only for a small block that its full cache turned away, and the program
-    // has given it up.
+    // SAFETY: `free_cached` calls this only for a small block that its full cache turned away, and the program has
+    // given it up.
     errno::preserved(|| unsafe { heap::free_overflowing(block.cast()) });
 }
 
@@ -124,8 +124,7 @@ pub(crate) unsafe fn realloc(block: *mut c_void, size: usize) -> *mut c_void {
             return moved.as_ptr().cast();
         }
     }
-    // SAFETY: the block is still the caller's and unchanged, and the caller uses only the result after a
-    // success.
+    // SAFETY: the block is still the caller's and unchanged, and the caller uses only the result after a success.
     unsafe { realloc_slowly(block, size) }
 }
 

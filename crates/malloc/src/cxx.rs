@@ -68,8 +68,7 @@ macro_rules! new {
                 unsafe { std::mem::transmute::<NonNull<c_void>, Real>(found)($($parameter),+) }
             }
             let block: Block = $attempt;
-            // SAFETY: the runtime's function of this name takes these very arguments, which are sizes and a
-            // tag.
+            // SAFETY: the runtime's function of this name takes these very arguments, which are sizes and a tag.
             if block.is_null() { unsafe { leave_to_runtime($($parameter),+) } } else { block }
         }
     )*};

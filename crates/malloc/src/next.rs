@@ -20,7 +20,8 @@ impl Function {
         Self { name, address: AtomicPtr::new(ptr::null_mut()) }
     }
 
-    /// Its address. `None` from inside the look-up: before glibc 2.34, `dlsym` calls `calloc`, and copes with a refusal.
+    /// Its address. `None` from inside the look-up: before glibc 2.34, `dlsym` calls `calloc`, and copes with a
+    /// refusal.
     fn find(&self) -> Option<NonNull<c_void>> {
         thread_local! {
             static IS_LOOKING: Cell<bool> = const { Cell::new(false) };
@@ -42,8 +43,7 @@ macro_rules! functions {
             static $static: Function = Function::named($text);
 
             /// # Safety
-            /// Any pointer is null or a live block of that allocator's. One that is freed or moved is not used
-            /// again.
+            /// Any pointer is null or a live block of that allocator's. One that is freed or moved is not used again.
             pub(crate) unsafe fn $name($($parameter: $type),*) -> $result {
                 let Some(found) = $static.find() else { return $missing };
                 type Real = unsafe extern "C" fn($($type),*) -> $result;

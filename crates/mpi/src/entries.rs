@@ -32,8 +32,7 @@ macro_rules! entry {
         #[unsafe(no_mangle)]
         unsafe extern "C-unwind" fn $name($($parameter: $type),*) -> c_int {
             let $real = || match next!($text, unsafe extern "C-unwind" fn($($type),*) -> c_int) {
-                // SAFETY: `real` has this function's type, and gets the arguments that the program meant for
-                // it.
+                // SAFETY: `real` has this function's type, and gets the arguments that the program meant for it.
                 Some(real) => unsafe { real($($parameter),*) },
                 None => {
                     say_once!("{} was called, but no shared library has it. Link MPI dynamically.", stringify!($name));
@@ -61,8 +60,8 @@ entry!(
 entry!(
     [MPI_Win_allocate c"MPI_Win_allocate", PMPI_Win_allocate c"PMPI_Win_allocate"]
     (size: isize, unit: c_int, info: MpiHandle, comm: MpiHandle, base: *mut *mut c_void, win: *mut c_void),
-    // SAFETY: MPI requires that `info` and `comm` are handles, that `base` and `win` have room, and that every
-    // rank calls.
+    // SAFETY: MPI requires that `info` and `comm` are handles, that `base` and `win` have room, and that every rank
+    // calls.
     real => unsafe { windows::allocate(size, Unit::Int(unit), info, comm, base, win) }.unwrap_or_else(real)
 );
 
@@ -70,8 +69,8 @@ entry!(
     [MPI_Win_allocate_c c"MPI_Win_allocate_c", PMPI_Win_allocate_c c"PMPI_Win_allocate_c"]
     (size: isize, unit: isize, info: MpiHandle, comm: MpiHandle, base: *mut *mut c_void, win: *mut c_void),
     real => if *HAS_LARGE_CALLS {
-        // SAFETY: MPI requires that `info` and `comm` are handles, that `base` and `win` have room, and that
-        // every rank calls.
+        // SAFETY: MPI requires that `info` and `comm` are handles, that `base` and `win` have room, and that every
+        // rank calls.
         unsafe { windows::allocate(size, Unit::Large(unit), info, comm, base, win) }.unwrap_or_else(real)
     } else {
         // SAFETY: they are still the program's, but for a unit that is too large, which MPI now refuses.

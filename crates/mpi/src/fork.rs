@@ -12,8 +12,8 @@ use crate::settings;
 
 static KERNEL_IS_OLD: LazyLock<bool> = LazyLock::new(|| !views::forks_keep_pins());
 
-/// Warns, once, that children may not see memory that MPI will get. That holds whether MPI then registers it
-/// through us, some other way, or not at all.
+/// Warns, once, that children may not see memory that MPI will get. That holds whether MPI then registers it through
+/// us, some other way, or not at all.
 pub(crate) fn warn_if_kernel_is_old() {
     if *KERNEL_IS_OLD {
         say_once!(
@@ -36,8 +36,8 @@ pub(crate) fn allows_local_views() -> bool {
     !*KERNEL_IS_OLD
 }
 
-/// Keeps MPI's protection on an exposed heap, if the kernel needs it. That is not done sooner, since every
-/// shell that inherits the preload exposes its heap.
+/// Keeps MPI's protection on an exposed heap, if the kernel needs it. That is not done sooner, since every shell that
+/// inherits the preload exposes its heap.
 pub(crate) fn after_init() {
     if settings::is_heap_exposed() {
         allows_local_views();

@@ -82,8 +82,8 @@ pub unsafe fn expose_heap() -> io::Result<()> {
 /// [`expose_heap`] for `librdma_heap_malloc.so`, whose heap is no global allocator's.
 ///
 /// # Safety
-/// The job's other ranks touch only what MPI tells them to. The key of one message lets them read and write its
-/// whole region.
+/// The job's other ranks touch only what MPI tells them to. The key of one message lets them read and write its whole
+/// region.
 #[doc(hidden)]
 pub unsafe fn expose_local_memory() {
     settings::expose_heap();

@@ -159,8 +159,8 @@ pub(crate) unsafe fn alloc(size: isize, info: MpiHandle, base: *mut *mut c_void)
     }
 }
 
-/// Whether MPI served this block itself, from a `malloc` that is the heap's. It is then in the heap, but is
-/// still MPI's to free.
+/// Whether MPI served this block itself, from a `malloc` that is the heap's. It is then in the heap, but is still
+/// MPI's to free.
 fn is_from_mpis_malloc(base: *mut c_void) -> bool {
     LEFT_TO_MPI.get() != 0
         && settings::is_heap_exposed()

@@ -78,12 +78,12 @@ fn creates_within_a_node(mpi: &Mpi) -> bool {
     !mpi.is_open_mpi || std::env::var("OMPI_MCA_osc").is_ok_and(|chosen| chosen.split(',').all(is_other))
 }
 
-/// Serves `MPI_Win_allocate`, and counts the outcome. `None` means that the real MPI should have the call, as
-/// it then does on every rank.
+/// Serves `MPI_Win_allocate`, and counts the outcome. `None` means that the real MPI should have the call, as it then
+/// does on every rank.
 ///
 /// # Safety
-/// `info` and `comm` are the program's handles, and every rank of `comm` makes this call. `base` and `win` are
-/// null, or have room for a pointer and a handle.
+/// `info` and `comm` are the program's handles, and every rank of `comm` makes this call. `base` and `win` are null,
+/// or have room for a pointer and a handle.
 pub(crate) unsafe fn allocate(
     size: isize,
     unit: Unit,
@@ -92,8 +92,8 @@ pub(crate) unsafe fn allocate(
     base: *mut *mut c_void,
     win: *mut c_void,
 ) -> Option<c_int> {
-    // SAFETY: `serve` needs valid handles, room for its results, and every rank to call it, which the caller
-    // has promised.
+    // SAFETY: `serve` needs valid handles, room for its results, and every rank to call it, which the caller has
+    // promised.
     let code = unsafe { serve(size, unit, info, comm, base, win) };
     match code {
         Some(SUCCESS) => WINDOWS_SERVED.count(),
@@ -106,8 +106,8 @@ pub(crate) unsafe fn allocate(
 /// Takes a block, agrees with the other ranks, and creates the window.
 ///
 /// # Safety
-/// `info` and `comm` are the program's handles, and every rank of `comm` makes this call. `base` and `win` are
-/// null, or have room for a pointer and a handle.
+/// `info` and `comm` are the program's handles, and every rank of `comm` makes this call. `base` and `win` are null,
+/// or have room for a pointer and a handle.
 unsafe fn serve(
     size: isize,
     unit: Unit,

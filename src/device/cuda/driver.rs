@@ -42,8 +42,8 @@ pub(super) enum MemoryKind {
 }
 
 impl Driver {
-    /// The driver, which the first call loads and starts. A failure is not remembered: the driver may be
-    /// installed while the program runs.
+    /// The driver, which the first call loads and starts. A failure is not remembered: the driver may be installed
+    /// while the program runs.
     pub(super) fn get() -> Result<&'static Self, Error> {
         let driver = match STARTED.get() {
             Some(driver) => driver,

@@ -87,8 +87,7 @@ impl QueuePairExt for QueuePair<'_> {
     #[inline]
     unsafe fn send(&self, source: Source<'_>, wr_id: u64) -> Result<(), Error> {
         let entry = entry(source.addr(), source.len(), source.lkey())?;
-        // SAFETY: the entry is the source's, which the caller keeps registered and unwritten until the
-        // completion.
+        // SAFETY: the entry is the source's, which the caller keeps registered and unwritten until the completion.
         unsafe { post_send(self, &entry, request::IBV_WR_SEND, Target { none: [0; 4] }, wr_id) }
     }
 
@@ -96,24 +95,22 @@ impl QueuePairExt for QueuePair<'_> {
     unsafe fn receive(&self, sink: Sink<'_>, wr_id: u64) -> Result<(), Error> {
         let entry = entry(sink.addr(), sink.len(), sink.lkey())?;
         let mut request = RecvWr { wr_id, next: 0, sg_list: &entry, num_sge: (entry.length != 0).into() };
-        // SAFETY: `post_recv` takes an `ibv_recv_wr`, and is done with it and its entry on return. The caller
-        // keeps the sink until the completion.
+        // SAFETY: `post_recv` takes an `ibv_recv_wr`, and is done with it and its entry on return. The caller keeps
+        // the sink until the completion.
         unsafe { post(self, |context| (*context).post_recv, (&raw mut request).cast()) }
     }
 
     #[inline]
     unsafe fn rdma_write(&self, source: Source<'_>, remote: Descriptor, wr_id: u64) -> Result<(), Error> {
         let entry = entry(source.addr(), source.len(), source.lkey())?;
-        // SAFETY: the entry is the source's, which the caller keeps registered and unwritten until the
-        // completion.
+        // SAFETY: the entry is the source's, which the caller keeps registered and unwritten until the completion.
         unsafe { post_send(self, &entry, request::IBV_WR_RDMA_WRITE, rdma(&entry, remote)?, wr_id) }
     }
 
     #[inline]
     unsafe fn rdma_read(&self, sink: Sink<'_>, remote: Descriptor, wr_id: u64) -> Result<(), Error> {
         let entry = entry(sink.addr(), sink.len(), sink.lkey())?;
-        // SAFETY: the entry is the sink's, which the caller keeps registered and untouched until the
-        // completion.
+        // SAFETY: the entry is the sink's, which the caller keeps registered and untouched until the completion.
         unsafe { post_send(self, &entry, request::IBV_WR_RDMA_READ, rdma(&entry, remote)?, wr_id) }
     }
 
@@ -193,8 +190,8 @@ fn atomic(old: &Sge, remote: Descriptor, compare_add: u64, swap: u64) -> Result<
 /// Posts one signalled request on the send queue.
 ///
 /// # Safety
-/// The memory of `entry` stays allocated and registered until the completion, and nothing else uses it in a way
-/// that races with the transfer.
+/// The memory of `entry` stays allocated and registered until the completion, and nothing else uses it in a way that
+/// races with the transfer.
 #[inline]
 unsafe fn post_send(
     qp: &QueuePair<'_>,
@@ -215,8 +212,8 @@ unsafe fn post_send(
         wr,
         qp_type: [0; 7],
     };
-    // SAFETY: `post_send` takes an `ibv_send_wr`, and is done with it and its entry on return. The caller keeps
-    // the memory until the completion.
+    // SAFETY: `post_send` takes an `ibv_send_wr`, and is done with it and its entry on return. The caller keeps the
+    // memory until the completion.
     unsafe { post(qp, |context| (*context).post_send, (&raw mut request).cast()) }
 }
 

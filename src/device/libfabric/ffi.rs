@@ -138,8 +138,8 @@ impl Info {
     /// # Safety
     /// Each pointer in it is null or valid.
     pub unsafe fn names(&self) -> [String; 2] {
-        // SAFETY: each pointer is tested for null before it is followed. One that is not null is valid, and a
-        // name is terminated.
+        // SAFETY: each pointer is tested for null before it is followed. One that is not null is valid, and a name is
+        // terminated.
         unsafe {
             [self.fabric_attr.as_ref().map(|it| it.prov_name), self.domain_attr.as_ref().map(|it| it.name)]
                 .map(|name| name.filter(|name| !name.is_null()).map(|name| CStr::from_ptr(name)))

@@ -78,8 +78,8 @@ pub struct Domain {
 // SAFETY: registering is thread-safe in every mode that `Mode::of` accepts, or else is done under `lock`.
 // The endpoint is kept only under `FI_THREAD_SAFE`, and the owners are only dropped.
 unsafe impl Send for Domain {}
-// SAFETY: a shared `Domain` only registers and deregisters, which is thread-safe or done under `lock`, and it
-// never reaches the owners.
+// SAFETY: a shared `Domain` only registers and deregisters, which is thread-safe or done under `lock`, and it never
+// reaches the owners.
 unsafe impl Sync for Domain {}
 
 /// What libfabric needs to use some memory.
@@ -138,14 +138,14 @@ impl Domain {
     ) -> Result<Self, Error> {
         let invalid = |text| Error::fixed(ErrorKind::InvalidInput, text);
         let raw = NonNull::new(domain.cast::<ffi::FidDomain>())
-            // SAFETY: the pointer is not null here, so it is an open libfabric object, each of which begins
-            // with its class.
+            // SAFETY: the pointer is not null here, so it is an open libfabric object, each of which begins with its
+            // class.
             .filter(|raw| unsafe { raw.cast::<ffi::Fid>().as_ref() }.fclass == ffi::FI_CLASS_DOMAIN)
             .ok_or(invalid(
                 "the libfabric domain is null or not a fid_domain; check the result of fi_domain",
             ))?;
-        // SAFETY: `info` is null or the `fi_info` that opened the domain, so each pointer in it is null or
-        // valid during this call.
+        // SAFETY: `info` is null or the `fi_info` that opened the domain, so each pointer in it is null or valid
+        // during this call.
         let described = unsafe {
             info.cast::<ffi::Info>()
                 .as_ref()
@@ -188,8 +188,8 @@ impl Domain {
     /// asks for is refused.
     ///
     /// # Safety
-    /// This exposes the heap as [`attach_exposed`](crate::attach_exposed) does. A peer that learns or guesses a key reaches a
-    /// whole region, and must touch only what the program has set aside for it. The same goes for the whole
+    /// This exposes the heap as [`attach_exposed`](crate::attach_exposed) does. A peer that learns or guesses a key
+    /// reaches a whole region, and must touch only what the program has set aside for it. The same goes for the whole
     /// pages of any foreign buffer given to a cache, even after its guard, unless the cache has `watch(false)`.
     #[must_use]
     pub unsafe fn with_implied_rights(mut self) -> Self {

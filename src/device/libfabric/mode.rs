@@ -145,8 +145,7 @@ impl Implied {
         is("FI_MR_CACHE_MAX_COUNT", "0") || is("FI_MR_CACHE_MONITOR", "disabled")
     }
 
-    /// The rights that a provider adds because it sends a large message by having the peer fetch it, if it
-    /// does.
+    /// The rights that a provider adds because it sends a large message by having the peer fetch it, if it does.
     pub(super) fn by_rendezvous(provider: &str, mode: Mode) -> Option<Self> {
         let rxm = is_rxm(provider) && mode.local;
         // efa opens whatever may be received into. With this variable, so does ofi_rxm.

@@ -12,8 +12,7 @@ use crate::device::padded::Padded;
 #[derive(Debug)]
 pub struct MemoryRegion(NonNull<ffi::FidMr>);
 
-// SAFETY: a `Domain` accepts only modes in which any thread may close a region, or else closes it under its
-// lock.
+// SAFETY: a `Domain` accepts only modes in which any thread may close a region, or else closes it under its lock.
 unsafe impl Send for MemoryRegion {}
 
 fn check(status: c_int) -> Result<(), c_int> {
@@ -24,8 +23,8 @@ impl MemoryRegion {
     /// `fi_mr_reg`, or `fi_mr_regattr` on a provider that has only that.
     ///
     /// # Safety
-    /// `domain` is open until the region has been closed. `memory` is mapped, the caller may grant
-    /// `access` to it, and its key is used only while the same pages are there.
+    /// `domain` is open until the region has been closed. `memory` is mapped, the caller may grant `access` to it,
+    /// and its key is used only while the same pages are there.
     pub(super) unsafe fn register(
         domain: NonNull<ffi::FidDomain>,
         memory: NonNull<[u8]>,
@@ -44,8 +43,8 @@ impl MemoryRegion {
             let range = libc::iovec { iov_base: start, iov_len: len };
             let mut request =
                 Padded::new(ffi::MrAttr { mr_iov: &range, iov_count: 1, access, offset: 0, requested_key });
-            // SAFETY: the domain and the memory are those just tried, and `range` outlives the call. Every
-            // later field of the request is zero, which asks for plain host memory.
+            // SAFETY: the domain and the memory are those just tried, and `range` outlives the call. Every later
+            // field of the request is zero, which asks for plain host memory.
             status = unsafe { (calls.regattr)(fid, request.as_mut_ptr(), 0, &mut region) };
         }
         check(status)?;

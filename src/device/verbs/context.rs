@@ -103,8 +103,8 @@ impl Context {
         unsafe { (*(*self.raw).device).transport_type == ffi::IBV_TRANSPORT_IWARP }
     }
 
-    /// Whether the device has on-demand paging. It asks as `ibv_query_device_ex` does, which is inline in the
-    /// header and so cannot be looked up.
+    /// Whether the device has on-demand paging. It asks as `ibv_query_device_ex` does, which is inline in the header
+    /// and so cannot be looked up.
     pub(super) fn pages_on_demand(&self) -> bool {
         // SAFETY: the context is open.
         if unsafe { (*self.raw).abi_compat } != usize::MAX {

@@ -72,8 +72,8 @@ impl Domain {
     /// `ibv_reg_mr`.
     ///
     /// # Safety
-    /// `memory` is mapped, and the caller may grant the rights in `flags` to it. Its keys are used only while the same
-    /// pages are there.
+    /// `memory` is mapped, and the caller may grant the rights in `flags` to it. Its keys are used only while the
+    /// same pages are there.
     pub(super) unsafe fn register(
         &self,
         memory: NonNull<[u8]>,

@@ -53,8 +53,8 @@ impl QueueCalls {
 }
 
 impl Library {
-    /// The library, which the first call loads. A failure is not remembered: the library may be installed while
-    /// the program runs.
+    /// The library, which the first call loads. A failure is not remembered: the library may be installed while the
+    /// program runs.
     pub(super) fn get() -> Result<&'static Self, Error> {
         static LOADED: OnceLock<Library> = OnceLock::new();
         match LOADED.get() {

@@ -127,8 +127,8 @@ impl Drop for Loopback {
             // SAFETY: it is ours, and this is its last use.
             unsafe { (self.calls.destroy_qp)(self.pair) };
         }
-        // SAFETY: the completion queue is ours, and this is its last use. The call fails, and changes nothing,
-        // if the queue pair is still there.
+        // SAFETY: the completion queue is ours, and this is its last use. The call fails, and changes nothing, if the
+        // queue pair is still there.
         unsafe { (self.calls.destroy_cq)(self.completions) };
     }
 }

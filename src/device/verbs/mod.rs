@@ -1,7 +1,6 @@
 //! InfiniBand, RoCE and iWARP devices, through libibverbs.
 //!
-//! Only the process that made a [`Verbs`] changes its kernel objects. A forked child shares them, and gets an
-//! error.
+//! Only the process that made a [`Verbs`] changes its kernel objects. A forked child shares them, and gets an error.
 
 mod choice;
 mod context;
@@ -143,8 +142,7 @@ impl Verbs {
             let message = "the protection domain is null; check the result of ibv_alloc_pd";
             return Err(Error::fixed(ErrorKind::InvalidInput, message));
         }
-        // SAFETY: `pd` is not null, so it is a live domain until `owner` is dropped, and the result keeps
-        // `owner`.
+        // SAFETY: `pd` is not null, so it is a live domain until `owner` is dropped, and the result keeps `owner`.
         Self::new(unsafe { Domain::borrow(pd.cast(), Box::new(owner)) }?)
     }
 

@@ -99,8 +99,8 @@ impl Windows {
     /// Opens a window on `memory`, and returns its rkey.
     ///
     /// # Safety
-    /// `keys` are of a region that covers `memory`, and that lasts until the window is closed. The caller may
-    /// grant `access` to `memory`.
+    /// `keys` are of a region that covers `memory`, and that lasts until the window is closed. The caller may grant
+    /// `access` to `memory`.
     pub(super) unsafe fn open(
         &self,
         keys: Keys,
@@ -114,9 +114,11 @@ impl Windows {
         }
         let (window, uses) = match state.pool.take() {
             Some(idle) => idle,
-            // SAFETY: the domain is alive.
             None => {
-                (Mw(check_pointer(unsafe { (self.calls.alloc)(self.domain.raw, ffi::IBV_MW_TYPE_1) })?), 0)
+                // SAFETY: the domain is alive, since `self` has a share in it.
+                let window =
+                    check_pointer(unsafe { (self.calls.alloc)(self.domain.raw, ffi::IBV_MW_TYPE_1) })?;
+                (Mw(window), 0)
             }
         };
         let rights = access.ibv_bits() & !Access::LOCAL_WRITE.ibv_bits();

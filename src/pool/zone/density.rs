@@ -71,8 +71,7 @@ impl Zone {
         }
     }
 
-    /// Chooses pages for those of a block's grains that have no choice yet. `inner` are the ones deep inside
-    /// it.
+    /// Chooses pages for those of a block's grains that have no choice yet. `inner` are the ones deep inside it.
     #[cold]
     fn choose_new_pages(&self, grains: Range<usize>, inner: Range<usize>) {
         let mut state = self.lock();

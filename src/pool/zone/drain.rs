@@ -74,8 +74,8 @@ impl State {
         open > SLACK_GRAINS + (live + live / 4) / UNITS_PER_GRAIN
     }
 
-    /// Whether a review is due. One that found nothing to close is not repeated until something has changed by
-    /// an eighth.
+    /// Whether a review is due. One that found nothing to close is not repeated until something has changed by an
+    /// eighth.
     #[inline]
     fn needs_review(&self) -> bool {
         let (History { peak_live, least_open, .. }, open, live) =
@@ -152,8 +152,8 @@ impl State {
         grain.set_detoured(self.tables.address(number * UNITS_PER_GRAIN), is_detoured);
     }
 
-    /// If a review is due, closes empty grains, and then sparse ones if too many are still open. Returns
-    /// `false` if that had to be put off, because there have been too many reviews lately.
+    /// If a review is due, closes empty grains, and then sparse ones if too many are still open. Returns `false` if
+    /// that had to be put off, because there have been too many reviews lately.
     fn review_if_due(&mut self) -> bool {
         if !self.needs_review() {
             return true;
@@ -189,8 +189,8 @@ impl State {
         taken < enough || taken < enough + spare()
     }
 
-    /// Closes each run of joined grains that `chosen` accepts, unless it is permanent or reserved. Returns
-    /// whether it closed any.
+    /// Closes each run of joined grains that `chosen` accepts, unless it is permanent or reserved. Returns whether it
+    /// closed any.
     fn close_where(&mut self, chosen: impl Fn(&Self, &Range<usize>) -> bool) -> bool {
         let (mut number, mut any) = (self.bounds.start, false);
         while number < self.bounds.end {

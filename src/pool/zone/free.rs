@@ -176,8 +176,7 @@ impl FreeExtents {
         }
     }
 
-    /// Adds an extent, as one with the free ones that it touches. `is_ours` says whether a grain is this
-    /// zone's.
+    /// Adds an extent, as one with the free ones that it touches. `is_ours` says whether a grain is this zone's.
     #[inline]
     pub(super) fn merge(&mut self, mut extent: Range<usize>, is_ours: impl Fn(usize) -> bool) {
         let may_cross = |free: &Self, boundary: usize, beyond: usize| {

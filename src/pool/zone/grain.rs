@@ -61,8 +61,8 @@ pub(super) enum Flag {
     ForLargeBlock = 16,
 }
 
-/// For each grain, by the low bits of its address, a byte that a free compares with its thread's tag. If they
-/// differ it takes the slow path. The byte has a count of detours, the tag of the grain's zone, and [`SAMPLED`].
+/// For each grain, by the low bits of its address, a byte that a free compares with its thread's tag. If they differ
+/// it takes the slow path. The byte has a count of detours, the tag of the grain's zone, and [`SAMPLED`].
 ///
 /// Relaxed throughout: the byte guards no data, and a free that sees it late only leaves a block in a cache.
 ///
@@ -108,8 +108,7 @@ pub(crate) fn may_cache_after_detour(block: usize, tag: u8) -> bool {
 }
 
 impl Grain {
-    /// The zone that it is in. Without the zone's lock, the answer holds only for as long as a block there
-    /// lives.
+    /// The zone that it is in. Without the zone's lock, the answer holds only for as long as a block there lives.
     #[inline(always)]
     pub(in crate::pool) fn zone(&self) -> Option<&'static Zone> {
         // SAFETY: zones are never freed. Acquire: pairs with `enter`, so the zone is whole.
@@ -172,8 +171,8 @@ impl Grain {
         self.pages.set(pages as u8);
     }
 
-    /// Whether its pages may be dropped while it stays mapped. A hugetlb page may not be there to fault in
-    /// again, which would be `SIGBUS`.
+    /// Whether its pages may be dropped while it stays mapped. A hugetlb page may not be there to fault in again,
+    /// which would be `SIGBUS`.
     pub(super) fn is_purgeable(&self) -> bool {
         self.pages().hugetlb_size().is_none()
     }

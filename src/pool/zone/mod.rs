@@ -102,8 +102,8 @@ impl Profile {
     }
 }
 
-/// A zone's lock, and the hints that may be read without it. It lives for ever, and serves another owner once
-/// it is empty. See [`Zones`].
+/// A zone's lock, and the hints that may be read without it. It lives for ever, and serves another owner once it is
+/// empty. See [`Zones`].
 ///
 /// The hints are Relaxed: whoever acts on one takes the lock, and looks again.
 pub(crate) struct Zone {

@@ -137,8 +137,7 @@ impl State {
         self.is_closed
     }
 
-    /// Keeps these grains' pages in place. `None` while the pages of one of them are being dropped, which soon
-    /// ends.
+    /// Keeps these grains' pages in place. `None` while the pages of one of them are being dropped, which soon ends.
     pub(crate) fn pin(&mut self, grains: Range<usize>, is_fenced: bool, process: Process) -> Option<Pin> {
         if grains.clone().any(|number| self.grain(number).has(Flag::Dropping)) {
             return None;

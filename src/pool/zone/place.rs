@@ -77,8 +77,7 @@ pub(super) struct Place {
 }
 
 impl State {
-    /// Takes an extent, which may be longer than was asked for. `dirty` gets the parts of it that may not be
-    /// zero.
+    /// Takes an extent, which may be longer than was asked for. `dirty` gets the parts of it that may not be zero.
     #[inline]
     pub(in crate::pool) fn take(&mut self, want: &Want, dirty: Option<&mut Dirty>) -> Option<Range<usize>> {
         self.drain.note_request(want.fit);

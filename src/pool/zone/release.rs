@@ -60,8 +60,8 @@ struct Progress {
 }
 
 impl Zone {
-    /// Gives free memory back to the kernel. Returns whether anything is left that will be stale later. Call it
-    /// with no lock held.
+    /// Gives free memory back to the kernel. Returns whether anything is left that will be stale later. Call it with
+    /// no lock held.
     pub(crate) fn release(&self, urgency: Urgency) -> bool {
         // Only upkeep and `trim` may wait. The others are frees.
         let may_wait = urgency == Urgency::All || crate::os::thread::is_ours();
@@ -103,8 +103,8 @@ impl Zone {
         }
     }
 
-    /// Unmaps or purges one run of grains, with the zone's lock let go for the system call. Returns whether
-    /// there may be more.
+    /// Unmaps or purges one run of grains, with the zone's lock let go for the system call. Returns whether there may
+    /// be more.
     fn release_run(&self, _: &Reshaping<'_>, urgency: Urgency, progress: &mut Progress) -> bool {
         let mut state = self.lock();
         let idle_before = state.counts.idle;

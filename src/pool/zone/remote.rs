@@ -29,8 +29,7 @@ impl State {
         self.remote.is_revoked
     }
 
-    /// Records that peers can reach a pin's grains until it is dropped. `key_ends` is whether their access ends
-    /// then.
+    /// Records that peers can reach a pin's grains until it is dropped. `key_ends` is whether their access ends then.
     pub(crate) fn count_as_remote(&mut self, pin: &mut Pin, key_ends: bool) {
         debug_assert!(!pin.is_remote && !self.is_revoked());
         pin.is_remote = true;

@@ -1,5 +1,4 @@
-//! The doctor's self-test: mapping the heap's first region, and registering it with every chosen device at
-//! once.
+//! The doctor's self-test: mapping the heap's first region, and registering it with every chosen device at once.
 
 use std::path::Path;
 

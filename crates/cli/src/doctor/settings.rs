@@ -44,8 +44,7 @@ pub(super) unsafe fn take_profile_folder() -> Option<OsString> {
     folder
 }
 
-/// Checks the variables. Call it once the first region has been made, since placing that is part of honouring
-/// them.
+/// Checks the variables. Call it once the first region has been made, since placing that is part of honouring them.
 pub(super) fn check(options: &Options, profiles: Option<&OsStr>) -> Vec<Finding> {
     let mut findings = vec![in_force(options, profiles)];
     let refused = system::setting_notices().into_iter().filter(|notice| why_initial_failed(notice).is_none());

@@ -129,8 +129,8 @@ unsafe extern "C" fn domain(
     context: usize,
 ) -> c_int {
     type Real = unsafe extern "C" fn(*mut Fabric, *const Info, *mut *mut Domain, usize) -> c_int;
-    // SAFETY: only our copy of the table leads here, so the fabric has that copy, and `Real` is the type of the
-    // entry that it replaced. The arguments are passed on unchanged.
+    // SAFETY: only our copy of the table leads here, so the fabric has that copy, and `Real` is the type of the entry
+    // that it replaced. The arguments are passed on unchanged.
     unsafe { opened(real::<Real>((*fabric).calls, DOMAIN)(fabric, info, out, context), info, out) }
 }
 
@@ -142,8 +142,8 @@ unsafe extern "C" fn domain2(
     context: usize,
 ) -> c_int {
     type Real = unsafe extern "C" fn(*mut Fabric, *const Info, *mut *mut Domain, u64, usize) -> c_int;
-    // SAFETY: only our copy of the table leads here, so the fabric has that copy, and `Real` is the type of the
-    // entry that it replaced. The arguments are passed on unchanged.
+    // SAFETY: only our copy of the table leads here, so the fabric has that copy, and `Real` is the type of the entry
+    // that it replaced. The arguments are passed on unchanged.
     unsafe { opened(real::<Real>((*fabric).calls, DOMAIN2)(fabric, info, out, flags, context), info, out) }
 }
 
@@ -161,8 +161,8 @@ macro_rules! registering {
     ($name:ident, $place:expr, ($($before:ident: $early:ty),+), ($($after:ident),+)) => {
         unsafe extern "C" fn $name(domain: *mut Domain, $($before: $early,)+ flags: u64, $($after: *mut c_void),+) -> c_int {
             type Real = unsafe extern "C" fn(*mut Domain, $($early,)+ u64, $($after: *mut c_void),+) -> c_int;
-            // SAFETY: only our copy of the table leads here, so the domain has that copy, and `Real` is the
-            // type of the entry that it replaced. Only a flag is added to the arguments.
+            // SAFETY: only our copy of the table leads here, so the domain has that copy, and `Real` is the type of
+            // the entry that it replaced. Only a flag is added to the arguments.
             explicitly(flags, |flags| unsafe {
                 real::<Real>((*domain).registering, $place)(domain, $($before,)+ flags, $($after),+)
             })

@@ -85,9 +85,9 @@ pub(crate) const STANDARD: Abi = Abi {
 impl Abi {
     /// The ABI of a library, if it is one that we know.
     ///
-    /// It goes by symbols that each header makes programs bind to, so a vendor cannot rename them as
-    /// it does its version string. `standard_version` is what `MPI_Abi_get_version` says, if it exists.
-    /// That comes first, since both of Open MPI 6's libraries have its symbols. Its own ABI answers -1.
+    /// It goes by symbols that each header makes programs bind to, so a vendor cannot rename them as it does its
+    /// version string. `standard_version` is what `MPI_Abi_get_version` says, if it exists. That comes first, since
+    /// both of Open MPI 6's libraries have its symbols. Its own ABI answers -1.
     pub(crate) fn recognise(
         standard_version: Option<c_int>,
         defines: impl Fn(&CStr) -> bool,

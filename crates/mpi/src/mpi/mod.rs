@@ -163,8 +163,8 @@ impl Mpi {
             return Ok(None);
         }
         let (mut value, mut found) = ([0u8; 256], 0);
-        // SAFETY: MPI checks the program's handle as it would have for the program. `value` has room for 255
-        // bytes and a terminator.
+        // SAFETY: MPI checks the program's handle as it would have for the program. `value` has room for 255 bytes
+        // and a terminator.
         match unsafe { (self.info_get)(info, key.as_ptr(), 255, value.as_mut_ptr().cast(), &mut found) } {
             SUCCESS if found == 0 => Ok(None),
             SUCCESS => {

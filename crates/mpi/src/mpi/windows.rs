@@ -65,8 +65,8 @@ impl WindowCalls {
     /// `MPI_Win_create`, for a unit that it [`accepts`](Self::accepts).
     ///
     /// # Safety
-    /// `base` has `size` bytes that outlive the window, `info` and `comm` are handles, and `win` has room for
-    /// one. Every rank of `comm` makes this call.
+    /// `base` has `size` bytes that outlive the window, `info` and `comm` are handles, and `win` has room for one.
+    /// Every rank of `comm` makes this call.
     pub(crate) unsafe fn create(
         &self,
         (base, size, unit): (*mut c_void, isize, Unit),
@@ -74,8 +74,8 @@ impl WindowCalls {
         comm: MpiHandle,
         win: *mut c_void,
     ) -> c_int {
-        // SAFETY: these are the arguments that `MPI_Win_create` requires, with the unit in the type that each
-        // form takes.
+        // SAFETY: these are the arguments that `MPI_Win_create` requires, with the unit in the type that each form
+        // takes.
         unsafe {
             match (unit, self.create_large) {
                 (Unit::Int(unit), _) => (self.create)(base, size, unit, info, comm, win),

@@ -93,8 +93,8 @@ unsafe fn register(request: RegMrArgs) -> *mut Mr {
     mr
 }
 
-/// Ends our idle registrations, if `errno` says that the last one was refused for want of room. Returns whether
-/// any ended, and leaves `errno` as it was.
+/// Ends our idle registrations, if `errno` says that the last one was refused for want of room. Returns whether any
+/// ended, and leaves `errno` as it was.
 fn make_room_after_refusal() -> bool {
     let errno = std::io::Error::last_os_error().raw_os_error().unwrap_or_default();
     let is_shortage = matches!(errno, libc::ENOMEM | libc::EPERM | libc::EAGAIN);

@@ -57,8 +57,8 @@ struct Domain {
     pd: usize,
     flags: c_uint,
     nic: Attachment,
-    /// The sum of its views' lengths. It is never freed, since a view may outlive its domain.
-    /// Relaxed: it is only a hint for the size of the next registration.
+    /// The sum of its views' lengths. It is never freed, since a view may outlive its domain. Relaxed: it is only a
+    /// hint for the size of the next registration.
     viewed_bytes: &'static AtomicUsize,
 }
 
@@ -183,8 +183,7 @@ fn publish(view: View) -> Option<*mut Mr> {
 /// # Safety
 /// It came from `publish`, and is not used again.
 unsafe fn destroy(view: *mut View) {
-    // SAFETY: `publish` wrote a view there, in a block of `System`'s with this layout, and nothing uses it
-    // again.
+    // SAFETY: `publish` wrote a view there, in a block of `System`'s with this layout, and nothing uses it again.
     unsafe {
         view.drop_in_place();
         System.dealloc(view.cast(), Layout::new::<View>());
