@@ -44,6 +44,7 @@ macro_rules! functions {
 
             /// # Safety
             /// Any pointer is null or a live block of that allocator's. One that is freed or moved is not used again.
+            #[allow(clippy::unused_unit, reason = "`free` gives `()` when it is missing")]
             pub(crate) unsafe fn $name($($parameter: $type),*) -> $result {
                 let Some(found) = $static.find() else { return $missing };
                 type Real = unsafe extern "C" fn($($type),*) -> $result;
