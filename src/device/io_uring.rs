@@ -3,7 +3,9 @@
 //! Each registration takes one slot of the ring's table of buffers, and its key is that slot's number:
 //! the `buf_index` of a request. Needs Linux 5.13.
 //!
-//! ```no_run
+//! ```
+//! use std::os::fd::AsRawFd;
+//!
 //! use io_uring::{IoUring, opcode::ReadFixed, types::Fd};
 //! use rdma_heap::io_uring::Ring;
 //!
@@ -11,15 +13,20 @@
 //! static HEAP: rdma_heap::RdmaHeap = rdma_heap::RdmaHeap::new();
 //!
 //! fn main() -> std::io::Result<()> {
+//!     # if IoUring::new(8).is_err() { return Ok(()) } // A container may forbid io_uring.
 //!     let mut ring = IoUring::new(8)?;
-//!     let disk = rdma_heap::attach(Ring::new(&ring)?)?;
+//!     let disk = rdma_heap::attach_lazily(Ring::new(&ring)?)?;
+//!     let file = std::fs::File::open("/dev/zero")?;
 //!
-//!     let mut data = vec![0u8; 4096];
+//!     let mut data = vec![7u8; 4096];
 //!     let sink = disk.locate_mut(&mut data)?;
-//!     let read = ReadFixed::new(Fd(0), sink.as_mut_ptr(), sink.len() as u32, sink.key());
+//!     let read = ReadFixed::new(Fd(file.as_raw_fd()), sink.as_mut_ptr(), sink.len() as u32, sink.key());
 //!     // SAFETY: `data` is left alone until the read is over.
 //!     unsafe { ring.submission().push(&read.build()) }.expect("an empty queue has room");
 //!     ring.submit_and_wait(1)?;
+//!
+//!     assert_eq!(ring.completion().next().unwrap().result(), 4096);
+//!     assert_eq!(data, [0; 4096]);
 //!     Ok(())
 //! }
 //! ```
@@ -30,10 +37,11 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::ptr::{self, NonNull};
 use std::{fmt, io};
 
+use crate::device::{Access, Device, Limits};
+use crate::error::{Error, ErrorKind};
 use crate::os::fork::{NoFork, Process};
 use crate::os::{Lock, notice, release};
 use crate::size::{GIB, Size};
-use crate::{Access, Device, Error, ErrorKind, Limits};
 
 const IORING_REGISTER_BUFFERS: c_uint = 0;
 const IORING_UNREGISTER_BUFFERS: c_uint = 1;
@@ -52,16 +60,28 @@ const EMPTY: libc::iovec = libc::iovec { iov_base: ptr::null_mut(), iov_len: 0 }
 /// The kernel lets only one thread change the table of an `IORING_SETUP_SINGLE_ISSUER` ring. Attach on
 /// that thread. Whatever needs a registration on another thread fails, an arena's growth included, so
 /// reserve ahead. Memory that another thread releases stays pinned until [`flush`](Self::flush).
+///
+/// ```
+/// use rdma_heap::{Device, io_uring::Ring};
+///
+/// # if io_uring::IoUring::new(8).is_err() { return Ok(()) } // A container may forbid io_uring.
+/// let ring = io_uring::IoUring::new(8)?;
+/// let table = Ring::with_slots(&ring, 64)?;
+/// assert_eq!(table.limits().max_registrations, 64);
+/// assert!(Ring::new(&ring).is_err()); // it has its one table
+/// # Ok::<(), std::io::Error>(())
+/// ```
 pub struct Ring {
     fd: OwnedFd,
     name: String,
     capacity: usize,
-    slots: Lock<Slots>,
+    slots: Lock<UnusedSlots>,
     /// A forked child shares the table with its parent, and must not change it.
     process: Process,
 }
 
-struct Slots {
+/// The slots that no registration has.
+struct UnusedSlots {
     /// Longest empty first, so that a key used too late most likely finds nothing.
     free: VecDeque<u16>,
     /// Released on a thread that may not empty them.
@@ -88,7 +108,7 @@ impl Ring {
     /// Like [`new`](Self::new), with 1 to 16,384 slots. Each region and each foreign buffer takes one.
     ///
     /// # Errors
-    /// As for `new`.
+    /// Those of `new`, and [`InvalidInput`](ErrorKind::InvalidInput) for a count out of that range.
     pub fn with_slots(ring: impl AsFd, slots: usize) -> Result<Self, Error> {
         let name = format!("io_uring (fd {})", ring.as_fd().as_raw_fd());
         if !(1..=MOST_SLOTS).contains(&slots) {
@@ -101,7 +121,7 @@ impl Ring {
         // SAFETY: this operation reads that many `iovec`s.
         unsafe { call(&fd, IORING_REGISTER_BUFFERS, table.as_ptr().cast(), slots) }
             .map_err(|error| explain(&name, &error))?;
-        let lists = Slots { free: (0..slots as u16).collect(), deferred: Vec::new() };
+        let lists = UnusedSlots { free: (0..slots as u16).collect(), deferred: Vec::new() };
         Ok(Self { fd, name, capacity: slots, slots: Lock::new(lists), process: Process::current() })
     }
 
@@ -117,7 +137,9 @@ impl Ring {
         }
         let _no_fork = NoFork::new();
         loop {
-            let Some(slot) = self.slots.lock().deferred.pop() else { return Ok(()) };
+            // The lock ends with this statement, since `empty` takes it again.
+            let deferred = self.slots.lock().deferred.pop();
+            let Some(slot) = deferred else { return Ok(()) };
             self.empty(slot).map_err(|error| explain(&self.name, &error))?;
         }
     }
@@ -134,6 +156,7 @@ impl Ring {
         emptied
     }
 
+    /// Puts `buffer` in a slot of the kernel's table, in place of what was there.
     fn set(&self, slot: u16, buffer: libc::iovec) -> io::Result<()> {
         /// `struct io_uring_rsrc_update2`.
         #[repr(C)]
@@ -242,7 +265,8 @@ impl fmt::Debug for Ring {
 /// # Safety
 /// `argument` and `count` are what the operation takes.
 unsafe fn call(ring: &OwnedFd, operation: c_uint, argument: *const c_void, count: usize) -> io::Result<()> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the descriptor is open, and the kernel reads only as much of `argument` as the caller has matched to
+    // the operation.
     while unsafe { libc::syscall(libc::SYS_io_uring_register, ring.as_raw_fd(), operation, argument, count) }
         < 0
     {

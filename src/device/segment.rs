@@ -1,4 +1,6 @@
 //! Segments: a range of memory with the key that covers it.
+//!
+//! A segment borrows its memory and its registration, so neither can end while it exists.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -13,6 +15,20 @@ pub(crate) type RightsCheck = Option<fn(usize)>;
 ///
 /// It borrows the memory and the registration. A posted transfer outlives that borrow, which is why
 /// posting is `unsafe`: keep both alive until the completion.
+///
+/// ```
+/// use rdma_heap::{Arena, testing::TestDevice};
+///
+/// let nic = rdma_heap::attach(TestDevice::new())?;
+/// let message = Arena::builder().build()?.alloc_zeroed(4096)?;
+/// let source = nic.locate(&message)?;
+///
+/// // The three fields of an `ibv_sge`.
+/// let (addr, length, lkey) = (source.addr(), source.len(), source.lkey());
+/// assert_eq!((addr, length), (message.as_ptr().addr() as u64, 4096));
+/// assert!(nic.device().check_local(addr, length, lkey, rdma_heap::Access::LOCAL_READ).is_ok());
+/// # Ok::<(), rdma_heap::Error>(())
+/// ```
 #[derive(Clone, Copy)]
 pub struct Source<'a, K = Keys> {
     address: usize,
@@ -26,6 +42,17 @@ pub struct Source<'a, K = Keys> {
 ///
 /// It borrows the memory uniquely, and the registration. Whoever posts it keeps both alive and
 /// untouched until the completion, and answers for the bytes that arrive being valid for their type.
+///
+/// ```
+/// use rdma_heap::{Arena, testing::TestDevice};
+///
+/// let nic = rdma_heap::attach(TestDevice::new())?;
+/// let mut inbox = Arena::builder().build()?.alloc_zeroed(4096)?;
+/// let (header, body) = nic.locate_mut(&mut inbox[..])?.split_at(64).unwrap();
+/// assert_eq!((header.len(), body.len()), (64, 4032));
+/// assert!(nic.device().check_sink(&body).is_ok());
+/// # Ok::<(), rdma_heap::Error>(())
+/// ```
 pub struct Sink<'a, K = Keys> {
     address: usize,
     len: usize,
@@ -37,7 +64,7 @@ pub struct Sink<'a, K = Keys> {
 macro_rules! segment {
     ($segment:ident) => {
         impl<K: Copy> $segment<'_, K> {
-            /// The caller ties the lifetime to the memory and to the registration behind `key`.
+            /// Makes a segment. The caller ties its lifetime to the memory and to the registration behind `key`.
             #[inline]
             pub(crate) fn new(address: usize, len: usize, key: K) -> Self {
                 Self { address, len, key, check: None, borrow: PhantomData }
@@ -48,7 +75,7 @@ macro_rules! segment {
                 Self { check, ..self }
             }
 
-            /// The caller keeps the parts of a sink from overlapping.
+            /// Some of its bytes, if `range` is inside. The caller keeps the parts of a sink from overlapping.
             #[inline]
             fn part(&self, range: impl RangeBounds<usize>) -> Option<Self> {
                 let range = within(range, self.len)?;

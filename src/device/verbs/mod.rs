@@ -1,4 +1,6 @@
 //! InfiniBand, RoCE and iWARP devices, through libibverbs.
+//!
+//! Only the process that made a [`Verbs`] changes its kernel objects. A forked child shares them, and gets an error.
 
 mod choice;
 mod context;
@@ -29,9 +31,10 @@ use list::List;
 use self_test::Bounds;
 use windows::{OpenWindow, Windows};
 
+use crate::device::{Access, Device, Keys, Limits};
+use crate::error::{Error, ErrorKind};
 use crate::os::fork::NoFork;
 use crate::os::notice;
-use crate::{Access, Device, Error, ErrorKind, Keys, Limits};
 
 /// A protection domain on an RDMA NIC.
 ///
@@ -42,7 +45,7 @@ use crate::{Access, Device, Error, ErrorKind, Keys, Limits};
 /// use rdma_heap::Verbs;
 ///
 /// let device = Verbs::open("mlx5_0")?.with_relaxed_ordering()?;
-/// let pd = device.raw_pd(); // for ibv_create_qp
+/// assert!(!device.raw_pd().is_null()); // for ibv_create_qp
 /// # Ok::<(), rdma_heap::Error>(())
 /// ```
 #[derive(Clone)]
@@ -76,11 +79,12 @@ impl Verbs {
     ///
     /// ```no_run
     /// let nic = rdma_heap::attach(rdma_heap::Verbs::open_best()?)?;
+    /// assert_eq!(rdma_heap::stats().devices.len(), 1);
     /// # Ok::<(), rdma_heap::Error>(())
     /// ```
     ///
     /// # Errors
-    /// As for [`open`](Self::open).
+    /// Those of [`open`](Self::open), for the devices that it tried.
     pub fn open_best() -> Result<Self, Error> {
         Self::new(Domain::allocate(choice::open_best(&List::new()?)?)?)
     }
@@ -90,12 +94,18 @@ impl Verbs {
     /// [`open_best`](Self::open_best).
     ///
     /// # Errors
-    /// As for [`open`](Self::open).
+    /// Those of [`open`](Self::open), for the devices that it tried.
     pub fn open_default() -> Result<Self, Error> {
         Self::new(Domain::allocate(choice::open_default(&List::new()?)?)?)
     }
 
     /// Opens the device that `ibv_devices` calls `name`, and makes a protection domain.
+    ///
+    /// ```
+    /// // With or without a NIC, a wrong name gets an error that says what to change.
+    /// let error = rdma_heap::Verbs::open("no_such_device").unwrap_err();
+    /// assert!(matches!(error.kind(), rdma_heap::ErrorKind::NoDevice | rdma_heap::ErrorKind::NoLibrary));
+    /// ```
     ///
     /// # Errors
     /// [`NoLibrary`](ErrorKind::NoLibrary), [`NoProvider`](ErrorKind::NoProvider),
@@ -111,6 +121,17 @@ impl Verbs {
     /// `owner` is whatever keeps the domain alive, such as an `Arc` of the binding's own type. It is
     /// dropped after the last registration has been undone, on any thread, and never in a forked child.
     ///
+    /// ```no_run
+    /// use rdma_heap::Verbs;
+    ///
+    /// let owner = Verbs::open_best()?; // stands for another binding's domain
+    /// let pd = owner.raw_pd();
+    /// // SAFETY: the domain lives as long as its owner.
+    /// let device = unsafe { Verbs::from_raw_pd(pd, owner) }?;
+    /// assert_eq!(device.raw_pd(), pd);
+    /// # Ok::<(), rdma_heap::Error>(())
+    /// ```
+    ///
     /// # Errors
     /// If `pd` is null, or the device does not answer.
     ///
@@ -121,7 +142,7 @@ impl Verbs {
             let message = "the protection domain is null; check the result of ibv_alloc_pd";
             return Err(Error::fixed(ErrorKind::InvalidInput, message));
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: `pd` is not null, so it is a live domain until `owner` is dropped, and the result keeps `owner`.
         Self::new(unsafe { Domain::borrow(pd.cast(), Box::new(owner)) }?)
     }
 
@@ -197,7 +218,7 @@ impl Verbs {
     /// window's bounds. It is for tests on Soft-RoCE.
     ///
     /// # Errors
-    /// As for `with_memory_windows`.
+    /// Those of `with_memory_windows`, except that bounds are not tested.
     ///
     /// # Safety
     /// Peers stay inside the bytes that they are granted. Their keys may reach the heap around those.
@@ -306,7 +327,7 @@ impl fmt::Debug for Verbs {
     }
 }
 
-/// A failure for which we know no cause.
+/// The error for a failure of which we know no cause. `action` is words that can follow "could not".
 pub(crate) fn refused(device: &str, action: &str, error: &io::Error) -> Error {
     let message =
         format_args!("{device} could not {action}: {error}. The kernel's log (`dmesg`) may say why");
