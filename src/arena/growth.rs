@@ -13,7 +13,7 @@ use crate::attach::{self, Asker, Cause, prefault};
 use crate::error::Error;
 use crate::os::fork::{NoFork, Process};
 use crate::os::{Essential, UPKEEP};
-use crate::pool::{Claim, Fit, Growth, LARGE_SLAB, Profile, UNIT, Urgency, Want, Zone};
+use crate::pool::{Claim, Fit, Growth, LARGE_SLAB, Policy, UNIT, Urgency, Want, Zone};
 use crate::size::MIB;
 use crate::space::{Failure, GRAIN, SharedFile};
 
@@ -79,7 +79,7 @@ impl Store {
         take: impl Fn(bool) -> Option<T>,
     ) -> Result<Option<T>, Error> {
         let _essential = Essential::begin();
-        UPKEEP.restore_listener();
+        UPKEEP.restart_after_fork();
         let mut tidy = true;
         let mut has_released = false;
         let mut failure = None;
@@ -235,7 +235,7 @@ impl Store {
         }
         let file = self.file.as_ref().map(SharedFile::backing);
         let made =
-            Zone::create(self.pool.tables, Profile { file, ..self.plan.profile(&self.global.settings) })?;
+            Zone::create(self.pool.tables, Policy { file, ..self.plan.policy(&self.global.settings) })?;
         let mut shares = self.pool.shares();
         let own = *shares.own.get_or_insert(made);
         self.own.get_or_init(|| own);

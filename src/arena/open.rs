@@ -105,6 +105,6 @@ fn create_file(global: &'static Global, plan: &Plan) -> Result<Option<SharedFile
     }
     // Only the pages in use take memory. The rest leaves a large buffer a gap among scattered small ones.
     let len = plan.fixed.map_or(plan.limit.saturating_mul(2), |fixed| fixed.size);
-    let (offset, pages) = (plan.fixed.map(|fixed| fixed.offset), plan.profile(&global.settings).source.pages);
+    let (offset, pages) = (plan.fixed.map(|fixed| fixed.offset), plan.policy(&global.settings).source.pages);
     Ok(Some(SharedFile::create(global.space(), &plan.name, len, offset, pages)?))
 }

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use crate::attach::Audience;
-use crate::os::release;
-use crate::pool::{Profile, Purpose};
+use crate::os::kernel;
+use crate::pool::{Policy, Purpose};
 use crate::settings::{Pages, Settings};
-use crate::space::{GRAIN, Source};
+use crate::space::{GRAIN, PageSource};
 
 #[derive(Clone)]
 pub(super) struct Plan {
@@ -44,7 +44,7 @@ impl Plan {
     }
 
     /// What a zone of the arena's own is like.
-    pub(super) fn profile(&self, settings: &Settings) -> Profile {
+    pub(super) fn policy(&self, settings: &Settings) -> Policy {
         let (purpose, mut pages) = (self.purpose(), self.pages.unwrap_or(settings.pages));
         // A huge page would be many times the whole arena. Twice its limit leaves room for fragments.
         let is_tiny =
@@ -54,14 +54,14 @@ impl Plan {
         }
         let numa_node = self.numa_node.or(settings.numa_node);
         let is_lazy = purpose == Purpose::ExposedLazily;
-        Profile {
+        Policy {
             usable: if is_tiny { (2 * self.limit).next_multiple_of(GRAIN / 32) } else { GRAIN },
             keeps_pages: true,
             registers_whole: !is_lazy || settings.initial.is_some(),
             // Before Linux 5.12, a page that a child shares is no longer the one that the NIC has, once the
             // parent writes it. An MPI then hides what it registers from children, and relies on that.
-            hides_from_children: is_lazy && !release::copies_pinned_pages_on_fork(),
-            ..Profile::new(purpose, Source { pages, numa_node, is_limited: purpose == Purpose::Local })
+            hides_from_children: is_lazy && !kernel::copies_pinned_pages_on_fork(),
+            ..Policy::new(purpose, PageSource { pages, numa_node, is_limited: purpose == Purpose::Local })
         }
     }
 }

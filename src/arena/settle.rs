@@ -14,7 +14,7 @@ impl Store {
     /// Does what is due once a block of this shape has gone back to a cache or to the pool.
     #[inline]
     pub(super) fn after_free(&self, shape: Shape) {
-        UPKEEP.restore_listener();
+        UPKEEP.restart_after_fork();
         self.settle();
         if self.waiters.is_pressed() {
             self.wake(shape.size());
@@ -61,7 +61,7 @@ impl Store {
             attach::withdraw(Cause::Closing(own));
             own.release(Urgency::All);
         }
-        if !UPKEEP.is_heard() {
+        if !UPKEEP.is_running() {
             // Nothing else would give back what the global zone grew by for a guest.
             self.global.main.zone.release(Urgency::All);
         }

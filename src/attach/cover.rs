@@ -187,7 +187,7 @@ impl<D: Device> KeyTable<D> {
             let permanent = zone.permanent_grains();
             let is_whole = permanent.contains(&block.start)
                 && !is_sparing
-                && (!self.terms.lazy || zone.profile.registers_whole);
+                && (!self.terms.lazy || zone.policy.registers_whole);
             let could_slice = slice.len() < block.len();
             let is_hopeless =
                 could_slice && matches!(asker, Asker::Locate | Asker::Worker) && !room.ever_fits(&block);

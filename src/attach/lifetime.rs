@@ -87,7 +87,7 @@ impl<D: Device> Attached<D> {
         let mut from = 0;
         loop {
             let state = zone.lock();
-            let is_local = matches!(state.profile.purpose, Purpose::Local | Purpose::Placed);
+            let is_local = matches!(state.policy.purpose, Purpose::Local | Purpose::Placed);
             let Some(grain) = state.next_ready(from).filter(|_| is_local) else { return Ok(()) };
             let range = state.blocks_of(grain);
             drop(state);

@@ -159,7 +159,7 @@ impl<D: Device> KeyTable<D> {
             Cause::Age => is_permanent || zone.is_awaited(&record.grains),
             Cause::Outgrown(_, len) => {
                 // Permanent grains that are registered piece by piece were promised no registration.
-                let is_promised = is_permanent && (!self.terms.lazy || zone.profile.registers_whole);
+                let is_promised = is_permanent && (!self.terms.lazy || zone.policy.registers_whole);
                 is_promised || zone.is_awaited(&record.grains) || record.grains.len() >= len
             }
             _ => is_permanent,

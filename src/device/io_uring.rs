@@ -40,7 +40,7 @@ use std::{fmt, io};
 use crate::device::{Access, Device, Limits};
 use crate::error::{Error, ErrorKind};
 use crate::os::fork::{NoFork, Process};
-use crate::os::{Lock, notice, release};
+use crate::os::{Lock, kernel, notice};
 use crate::size::{GIB, Size};
 
 const IORING_REGISTER_BUFFERS: c_uint = 0;
@@ -236,7 +236,7 @@ impl Drop for Ring {
             return;
         }
         // Older kernels would wait for every request that uses a registered buffer or file, perhaps for ever.
-        let left_pinned = if release::at_least(6, 13) {
+        let left_pinned = if kernel::at_least(6, 13) {
             // SAFETY: this operation takes no argument.
             let removed = unsafe { call(&self.fd, IORING_UNREGISTER_BUFFERS, ptr::null(), 0) };
             removed.err().and_then(|error| error.raw_os_error())

@@ -308,7 +308,7 @@ impl ThreadCache {
     /// Only upkeep would take so much back from a thread that falls idle.
     #[inline]
     fn keeps_repeats_of(units: usize) -> bool {
-        Repeats::suits(units) && UPKEEP.is_heard()
+        Repeats::suits(units) && UPKEEP.is_running()
     }
 
     fn evict(self) -> impl Fn(usize) {

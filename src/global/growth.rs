@@ -36,7 +36,7 @@ impl Global {
         // device. It cannot while this thread is forking, and may be waiting for a device that this one is in.
         let may_help = matches!(result, Err(Failure::Limit { wanted, limit, .. }) if wanted <= limit);
         if may_help && !NoFork::is_held() && !fork::is_under_way() && !thread::is_ours() {
-            UPKEEP.urge(Duration::from_secs(1));
+            UPKEEP.trim_and_wait(Duration::from_secs(1));
             result = self.grow_and_take(home, fit, &take);
         }
         result.map_err(|failure| self.explain(failure, fit.bytes()))

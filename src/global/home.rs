@@ -18,7 +18,7 @@ use super::depot::Depot;
 use crate::os::fork::Phase;
 use crate::os::numa::Binding;
 use crate::os::{Lock, RelaxedUsize, pages};
-use crate::pool::{self, Class, Pool, Profile, Zone};
+use crate::pool::{self, Class, Policy, Pool, Zone};
 use crate::space::Failure;
 
 /// Nodes whose numbers are this far apart share a home.
@@ -149,11 +149,10 @@ impl Global {
     #[cold]
     fn make_home(&self, place: usize) -> Result<&'static Home, Failure> {
         let number = place as u8 + 1;
-        let profile =
-            Profile { sets_aside: false, tag: pool::tag_for(number), ..self.main.zone.lock().profile };
+        let policy = Policy { sets_aside: false, tag: pool::tag_for(number), ..self.main.zone.lock().policy };
         // Both may map memory, and another library's hook on that may allocate. So the lock comes afterwards.
         let depot = Depot::new(self.main.depot.shards()).map_err(Failure::SideTables)?;
-        let zone = Zone::create(self.tables, profile)?;
+        let zone = Zone::create(self.tables, policy)?;
         let mut depot = Some(depot);
         let making = self.nodes.making.lock();
         if OF_NODES[place].get().is_none()

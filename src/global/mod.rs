@@ -23,9 +23,9 @@ use std::sync::atomic::AtomicBool;
 
 use crate::os::fork::{self, Phase};
 use crate::os::{Essential, Lock, barrier, limits, memory};
-use crate::pool::{self, Class, Fit, Pool, Profile, Purpose, Shape, Tables, Want, Zone};
+use crate::pool::{self, Class, Fit, Policy, Pool, Purpose, Shape, Tables, Want, Zone};
 use crate::settings::{Pages, Settings};
-use crate::space::{Failure, GRAIN, Source, Space};
+use crate::space::{Failure, GRAIN, PageSource, Space};
 use crate::watch::{self, Mode, Quarantine};
 use cache::ThreadCache;
 use depot::Depot;
@@ -195,19 +195,19 @@ impl Global {
         // A second zone would cost such a heap its one registration, or a good part of its limit or page pool.
         let is_bounded = settings.limit.is_some() || settings.pages.hugetlb_size().is_some();
         let is_one_piece = is_preallocated || is_bounded || is_tight;
-        let source = Source { pages: settings.pages, numa_node: settings.numa_node, is_limited: true };
-        let profile = Profile::new(Purpose::Local, source);
+        let source = PageSource { pages: settings.pages, numa_node: settings.numa_node, is_limited: true };
+        let policy = Policy::new(Purpose::Local, source);
         let zone = Zone::create(
             tables,
-            Profile {
+            Policy {
                 registers_whole: is_preallocated,
                 sets_aside: !is_preallocated,
                 keeps_large_apart: is_tight,
-                ..profile
+                ..policy
             },
         )?;
-        let source = Source { pages: Pages::Base, numa_node: None, is_limited: false };
-        let essential_zone = Zone::create(tables, Profile { source, is_uncached: true, ..profile })?;
+        let source = PageSource { pages: Pages::Base, numa_node: None, is_limited: false };
+        let essential_zone = Zone::create(tables, Policy { source, is_uncached: true, ..policy })?;
         barrier::prepare();
         watch::start(&settings, tables.space.base()..tables.space.base() + tables.space.size());
         Ok(GLOBAL.get_or_init(|| Self {

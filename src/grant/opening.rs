@@ -86,7 +86,7 @@ impl<D: Device> Opening<D> {
 /// ended sooner, which an open window would prevent.
 fn has_lasting_keys(address: usize) -> bool {
     let zone = Global::get().and_then(|global| global.tables.lock_zone_at(address));
-    zone.is_some_and(|zone| matches!(zone.profile.purpose, Purpose::Local | Purpose::Placed))
+    zone.is_some_and(|zone| matches!(zone.policy.purpose, Purpose::Local | Purpose::Placed))
 }
 
 /// Opens a window on the heap's registration of the memory, if there can be both.

@@ -43,12 +43,12 @@ pub unsafe fn start() -> bool {
 fn choose_policy(global: &Global) {
     let has_huge_grains = pages::transparent_size() == Ok(GRAIN);
     let keeps_first_touch = global.settings.numa_node.is_none() && pages::has_several_nodes();
-    let profile = &mut global.main.zone.lock().profile;
-    profile.keeps_first_touch = keeps_first_touch;
+    let policy = &mut global.main.zone.lock().policy;
+    policy.keeps_first_touch = keeps_first_touch;
     // Without transparent pages, `Auto` would have every shell take from the hugetlb pool.
     if global.settings.pages == Pages::Auto {
-        profile.source.pages = Pages::Base;
-        profile.is_huge_when_dense = has_huge_grains;
+        policy.source.pages = Pages::Base;
+        policy.is_huge_when_dense = has_huge_grains;
     }
 }
 

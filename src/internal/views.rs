@@ -11,7 +11,7 @@ use crate::error::Error;
 use crate::global::Global;
 use crate::os::fork::Process;
 use crate::os::notice::{self, Topic};
-use crate::os::{pages, release};
+use crate::os::{kernel, pages};
 use crate::pool::Purpose;
 pub use crate::space::Hold;
 use crate::start;
@@ -55,7 +55,7 @@ pub enum Owner {
 pub fn owner(range: &Range<usize>) -> Option<Owner> {
     let zone = Global::get()?.tables.lock_zone_at(range.start)?;
     zone.block_grains(&(range.start..range.end.max(range.start + 1)))?;
-    Some(match zone.profile.purpose {
+    Some(match zone.policy.purpose {
         Purpose::Local => Owner::Local,
         Purpose::ExposedLazily => Owner::LazyArena,
         Purpose::Placed | Purpose::Exposed => Owner::OtherArena,
@@ -101,14 +101,14 @@ pub unsafe fn make_room<D: Device>(nics: &[Attachment<D>]) -> bool {
 
 /// Whether a fork leaves pinned pages with the parent, as it does since Linux 5.12.
 pub fn forks_keep_pins() -> bool {
-    release::copies_pinned_pages_on_fork()
+    kernel::copies_pinned_pages_on_fork()
 }
 
 /// From now on, the [local](Owner::Local) pages that another library hides from children stay hidden.
 pub fn keep_local_pages_hidden() {
     for zone in Global::get().into_iter().flat_map(|global| global.tables.zones.all()) {
         let mut state = zone.lock();
-        state.profile.hides_from_children |= state.profile.purpose == Purpose::Local;
+        state.policy.hides_from_children |= state.policy.purpose == Purpose::Local;
     }
 }
 

@@ -56,8 +56,8 @@ impl UpkeepFlag {
 
     /// Asks the thread, if there is one, to release all that it can now, and waits for that. The wait has a bound,
     /// since the thread may need a lock that the caller holds.
-    pub(crate) fn urge(&self, timeout: Duration) {
-        if self.is_heard() {
+    pub(crate) fn trim_and_wait(&self, timeout: Duration) {
+        if self.is_running() {
             // Release: the trim sees what the caller has freed.
             let ticket = self.trims_asked.fetch_add(1, Release).wrapping_add(1);
             futex::wake(&self.trims_asked, 1);
@@ -82,7 +82,7 @@ impl UpkeepFlag {
     }
 
     /// Whether there is an upkeep thread. If not, slow paths must release memory themselves.
-    pub(crate) fn is_heard(&self) -> bool {
+    pub(crate) fn is_running(&self) -> bool {
         self.is_running.load(Relaxed)
     }
 
@@ -107,7 +107,7 @@ impl UpkeepFlag {
     /// Gives a forked child a thread, if its parent had one. It starts a thread, so it is not for the allocator. Nor
     /// is it for a fork handler: a child that is about to `exec` or `unshare` wants none.
     #[inline]
-    pub(crate) fn restore_listener(&self) {
+    pub(crate) fn restart_after_fork(&self) {
         if self.was_left_in_parent.load(Relaxed)
             && self.was_left_in_parent.swap(false, Relaxed)
             && let Some(start) = self.start.get()

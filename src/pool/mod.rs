@@ -29,7 +29,7 @@ pub(crate) use page_map::{Owner, Shape};
 pub(crate) use shares::Shares;
 pub(crate) use tables::Tables;
 pub(crate) use zone::{
-    Claim, Growth, Pin, Profile, Purpose, State, Urgency, Want, Zone, detour_for_good, may_cache,
+    Claim, Growth, Pin, Policy, Purpose, State, Urgency, Want, Zone, detour_for_good, may_cache,
     may_cache_after_detour, tag_for,
 };
 

@@ -13,7 +13,7 @@ use crate::os::fork::Process;
 use crate::os::memory;
 use crate::settings::Pages;
 use crate::size::{GIB, MIB};
-use crate::space::{GRAIN, Source};
+use crate::space::{GRAIN, PageSource};
 
 static TABLES: LazyLock<Tables> = LazyLock::new(|| Tables::new(Some(4 * GIB), None, None).unwrap());
 
@@ -87,8 +87,8 @@ struct Model {
 
 impl Model {
     fn new(noisy: bool) -> Self {
-        let source = Source { pages: Pages::Auto, numa_node: None, is_limited: false };
-        let zone = Zone::create(&TABLES, Profile::new(Purpose::Local, source)).unwrap();
+        let source = PageSource { pages: Pages::Auto, numa_node: None, is_limited: false };
+        let zone = Zone::create(&TABLES, Policy::new(Purpose::Local, source)).unwrap();
         zone.grow_permanent(Growth { fit: Fit { units: 1, align: 1 }, wanted: GRAIN, offset: None }).unwrap();
         Self {
             pool: Pool::in_zone(zone),

@@ -42,14 +42,14 @@ pub(crate) struct MapRequest {
     pub(crate) within: Option<usize>,
     /// Where in the heap it must be, if that matters.
     pub(crate) offset: Option<usize>,
-    pub(crate) source: Source,
+    pub(crate) source: PageSource,
     /// The file that it must be part of, if it is not anonymous.
     pub(crate) file: Option<FileBacking>,
 }
 
 /// Where memory comes from.
 #[derive(Clone, Copy)]
-pub(crate) struct Source {
+pub(crate) struct PageSource {
     pub(crate) pages: Pages,
     pub(crate) numa_node: Option<u32>,
     /// Whether it counts against the heap's limit.
@@ -178,7 +178,7 @@ impl Space {
     ) -> Result<(Range<usize>, Pages), Failure> {
         let align = request.align.max(step).max(self.mapper.alignment(len));
         let grains = self.claim(len, align, request)?;
-        let Source { pages, numa_node, is_limited } = request.source;
+        let PageSource { pages, numa_node, is_limited } = request.source;
         let mut is_still_mapped = false;
         // Tables stay for good, so they come last: a huge request that is refused must leave none.
         let mut mapped = match request.file {

@@ -9,7 +9,7 @@
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 
-use super::{Entry, Failure, GRAIN, MapRequest, Source, Space, backing};
+use super::{Entry, Failure, GRAIN, MapRequest, PageSource, Space, backing};
 use crate::os::memory::{self, Advice};
 use crate::os::{Errno, limits, memfd, notice, pages};
 use crate::settings::Pages;
@@ -71,7 +71,8 @@ impl SharedFile {
                 _ => Failure::NoFile(errno),
             })?;
 
-        let (align, source) = (len.next_power_of_two(), Source { pages, numa_node: None, is_limited: false });
+        let (align, source) =
+            (len.next_power_of_two(), PageSource { pages, numa_node: None, is_limited: false });
         let request = MapRequest { least: len, wanted: len, align, within: None, offset, source, file: None };
         let grains = space.claim(len, align, &request)?;
         space.set_aside(grains.clone(), true);

@@ -14,7 +14,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use super::profile::{Count, Moment, Row};
 use super::trace::Trace;
 use super::{records, sampler};
-use crate::os::{Column, Errno, Essential, limits, notice};
+use crate::os::{Errno, Essential, UnhookedVec, limits, notice};
 use crate::settings::{self, PROFILE_VARIABLE};
 
 /// Where launchers put a process's rank. Slurm's comes last, since a launcher that it starts has one too.
@@ -90,8 +90,8 @@ pub(crate) fn write_profile(path: &Path) -> io::Result<()> {
     write(path, &snapshot(Moment::Now)?)
 }
 
-fn snapshot(moment: Moment) -> io::Result<Column<Row>> {
-    let (records, mut rows) = (records(), Column::new());
+fn snapshot(moment: Moment) -> io::Result<UnhookedVec<Row>> {
+    let (records, mut rows) = (records(), UnhookedVec::new());
     for row in records.profile.rows(moment) {
         rows.extend(1).map_err(|Errno(errno)| io::Error::from_raw_os_error(errno))?.fill(row);
     }

@@ -2,11 +2,11 @@
 //!
 //! It probes linearly and is at most half full, so every search ends at a vacant slot. A key is never 0.
 
-use crate::os::{Column, Errno, Zeroable};
+use crate::os::{Errno, UnhookedVec, Zeroable};
 
 pub(super) struct Map<V> {
     /// None, or a power of two of them.
-    slots: Column<Slot<V>>,
+    slots: UnhookedVec<Slot<V>>,
     len: usize,
 }
 
@@ -27,7 +27,7 @@ pub(super) fn spread(key: usize) -> usize {
 
 impl<V: Zeroable + Copy> Map<V> {
     pub(super) const fn new() -> Self {
-        Self { slots: Column::new(), len: 0 }
+        Self { slots: UnhookedVec::new(), len: 0 }
     }
 
     /// The slot that has `key`, or the vacant one where it would go. `None` only while there are no slots.

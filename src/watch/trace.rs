@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use super::map::{Map, spread};
 use crate::os::fork::NoFork;
-use crate::os::{Column, Errno, Zeroable};
+use crate::os::{Errno, UnhookedVec, Zeroable};
 
 pub(super) const DEEPEST: usize = 64;
 
@@ -112,13 +112,13 @@ impl TraceId {
 
 /// Every different stack so far.
 pub(super) struct Traces {
-    frames: Column<usize>,
+    frames: UnhookedVec<usize>,
     by_hash: Map<TraceId>,
 }
 
 impl Traces {
     pub(super) const fn new() -> Self {
-        Self { frames: Column::new(), by_hash: Map::new() }
+        Self { frames: UnhookedVec::new(), by_hash: Map::new() }
     }
 
     pub(super) fn keep(&mut self, trace: &Trace) -> Result<TraceId, Errno> {

@@ -57,7 +57,7 @@ pub unsafe extern "C" fn rdma_heap_arena_file_offset(
         let offset = unsafe { output(offset, "offset") }?;
         // SAFETY: `arena` is null, which is refused, or has not been destroyed, so it lasts for this call.
         let arena = unsafe { required(arena, "arena") }?;
-        *offset = raw::file_offset(arena.exposed(PRIVATE)?, addr.cast())?;
+        *offset = blocks::file_offset(arena.exposed(PRIVATE)?, addr.cast())?;
         Ok(())
     })
 }

@@ -106,6 +106,6 @@ impl Library {
         // The library knows of backports. The release covers a library too old to ask: Linux has copied
         // pinned pages since 5.9, and pinned hugetlb pages since 5.12.
         self.is_fork_initialized.is_some_and(|status| status() == ffi::IBV_FORK_UNNEEDED)
-            || crate::os::release::copies_pinned_pages_on_fork()
+            || crate::os::kernel::copies_pinned_pages_on_fork()
     }
 }

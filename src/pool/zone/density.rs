@@ -75,7 +75,7 @@ impl Zone {
     #[cold]
     fn choose_new_pages(&self, grains: Range<usize>, inner: Range<usize>) {
         let mut state = self.lock();
-        if !state.profile.is_huge_when_dense || state.own(grains.start).is_none() {
+        if !state.policy.is_huge_when_dense || state.own(grains.start).is_none() {
             for number in grains {
                 self.tables.grain(number).density.set(WATCHED);
             }
@@ -147,7 +147,7 @@ impl Zone {
     /// changed anything.
     pub(super) fn promote(&self, grains: Range<usize>) -> bool {
         let mut state = self.lock();
-        if !state.profile.is_huge_when_dense
+        if !state.policy.is_huge_when_dense
             || grains.clone().any(|number| state.own(number).is_none())
             || grains.clone().all(|number| state.is_promoted(number))
         {
@@ -184,7 +184,7 @@ impl State {
     /// Whether registering a grain that nobody asked about would choose the NUMA node of some of its pages,
     /// in a zone that leaves that to the thread which touches them first.
     pub(super) fn awaits_first_touch(&self, number: usize) -> bool {
-        self.profile.keeps_first_touch
+        self.policy.keeps_first_touch
             && pages::present_bytes(self.tables.space.addresses(number..number + 1)) < GRAIN
     }
 }

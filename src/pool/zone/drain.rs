@@ -96,7 +96,7 @@ impl State {
     /// Asks for a call to [`Zone::settle`], if there is work for it. That cannot be done here, under the lock.
     #[inline]
     pub(super) fn check_if_unsettled(&mut self) {
-        if self.needs_review() || !UPKEEP.is_heard() && self.is_over_budget() {
+        if self.needs_review() || !UPKEEP.is_running() && self.is_over_budget() {
             self.zone().is_unsettled.store(true, Relaxed);
         }
     }
@@ -125,7 +125,7 @@ impl State {
 
     /// Opens a grain, and those joined to it.
     pub(super) fn open(&mut self, number: usize) {
-        if !self.profile.is_uncached {
+        if !self.policy.is_uncached {
             self.joined_to(number).for_each(|number| self.set_open(number, true));
         }
     }
@@ -256,7 +256,7 @@ impl Zone {
         let mut state = self.lock();
         self.is_unsettled.store(false, Relaxed);
         let is_put_off = !state.review_if_due();
-        if UPKEEP.is_heard() {
+        if UPKEEP.is_running() {
             if is_put_off {
                 self.is_unsettled.store(true, Relaxed);
                 self.call_upkeep();
@@ -305,7 +305,7 @@ impl Zone {
         self.release(Urgency::Stale);
         let mut state = self.lock();
         let is_put_off = !state.review_if_due();
-        let is_needed = !UPKEEP.is_heard() && (is_put_off || state.keeps_more_than_promised());
+        let is_needed = !UPKEEP.is_running() && (is_put_off || state.keeps_more_than_promised());
         self.is_behind.store(is_needed, Relaxed);
         state.set_alarm(is_needed);
     }

@@ -74,10 +74,17 @@ fn detours_at(address: usize) -> &'static AtomicU8 {
     &DETOURS[usize::from((address / GRAIN) as u16)]
 }
 
-/// The bits of a tag. The four below them count the grains that are detoured, of at most eight in a heap of 1 TiB.
+/// The bits that count the grains which are detoured. Only a heap of about 2 TiB can fill them.
+const COUNT: u8 = 0b1111;
 const TAG: u8 = 0b111 << 4;
 /// Set for good once a heap profile has sampled a block in the grain.
 const SAMPLED: u8 = 1 << 7;
+
+/// A count that is full stays so, since it no longer knows how many detours there are.
+fn count_detour(byte: &AtomicU8, is_added: bool) {
+    let change = if is_added { 1 } else { u8::MAX };
+    _ = byte.fetch_update(Relaxed, Relaxed, |now| (now & COUNT != COUNT).then_some(now.wrapping_add(change)));
+}
 
 /// The tag for a number. Only 0 gets the tag 0, and the other numbers share the other seven in turn.
 pub(crate) fn tag_for(number: u8) -> u8 {
@@ -158,7 +165,7 @@ impl Grain {
     pub(super) fn set_detoured(&self, address: usize, on: bool) {
         if self.has(Flag::Detoured) != on {
             self.set(Flag::Detoured, on);
-            detours_at(address).fetch_add(if on { 1 } else { u8::MAX }, Relaxed);
+            count_detour(detours_at(address), on);
         }
     }
 
@@ -232,5 +239,23 @@ impl Dirty {
 
     pub(in crate::pool) fn runs(self) -> impl Iterator<Item = Range<usize>> {
         self.runs.into_iter().take(self.count)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_number_of_detours_on_one_byte_passes_for_a_tag() {
+        for grains in 1..=64 {
+            let byte = AtomicU8::new(tag_for(1));
+            (0..grains).for_each(|_| count_detour(&byte, true));
+            for _ in 0..grains {
+                assert!(byte.load(Relaxed) & COUNT != 0 && byte.load(Relaxed) & !COUNT == tag_for(1));
+                count_detour(&byte, false);
+            }
+            assert_eq!(byte.load(Relaxed) == tag_for(1), grains < COUNT);
+        }
     }
 }

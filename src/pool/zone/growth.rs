@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{Profile, State, Urgency, Zone, units_of};
+use super::{Policy, State, Urgency, Zone, units_of};
 use crate::os::{Guard, clock};
 use crate::pool::class::{Fit, UNIT, UNITS_PER_GRAIN};
 use crate::settings::Pages;
@@ -83,7 +83,7 @@ impl Zone {
         }
         state.permanent = grains.clone();
         state.free.set_permanent(units_of(&grains));
-        state.profile.sets_aside &= grains.len() >= 16;
+        state.policy.sets_aside &= grains.len() >= 16;
         state.add(grains.clone(), pages);
         state.fence(&grains, 1);
         grains.clone().for_each(|number| state.open(number));
@@ -115,7 +115,7 @@ impl Zone {
 
     /// Maps grains and their records. They are in no zone yet.
     fn map(&self, Growth { fit, wanted, offset }: Growth) -> Result<(Range<usize>, Pages), Failure> {
-        let Profile { source, file, .. } = self.lock().profile;
+        let Policy { source, file, .. } = self.lock().policy;
         let within = fit.window().map(|units| units * UNIT);
         let request =
             MapRequest { least: fit.bytes(), wanted, align: fit.align_bytes(), within, offset, source, file };
@@ -139,7 +139,7 @@ impl State {
         for number in grains.clone() {
             let grain = self.tables.grain(number);
             grain.enter(self.zone(), pages, now);
-            super::grain::set_tag(self.tables.address(number * UNITS_PER_GRAIN), self.profile.tag);
+            super::grain::set_tag(self.tables.address(number * UNITS_PER_GRAIN), self.policy.tag);
             self.counts.idle += usize::from(grain.is_idle());
             self.set_open(number, false);
         }
@@ -154,7 +154,7 @@ impl State {
     /// Sets the count of grains, and its copy outside the lock.
     pub(super) fn set_held(&mut self, grains: usize) {
         self.counts.held = grains;
-        self.zone().held.set(grains * self.profile.usable);
+        self.zone().held.set(grains * self.policy.usable);
     }
 
     /// Keeps the count of runs right for grains that are about to come or go. The permanent ones are a

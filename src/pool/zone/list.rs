@@ -8,7 +8,7 @@ use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicUsize};
 
-use super::{Profile, State, Zone};
+use super::{Policy, State, Zone};
 use crate::os::fork::Phase;
 use crate::os::{Lock, memory};
 use crate::pool::tables::Tables;
@@ -44,14 +44,14 @@ impl Zones {
     }
 
     /// Gives an empty zone that has no owner a new one, if there is such a zone.
-    fn reuse(&self, profile: Profile) -> Option<&'static Zone> {
+    fn reuse(&self, policy: Policy) -> Option<&'static Zone> {
         if self.abandoned.load(Relaxed) == 0 {
             return None;
         }
         for zone in self.all().filter(|zone| zone.held() == 0) {
             let mut state = zone.lock();
             if !state.has_owner && state.counts.held == 0 {
-                *state = State::new(zone.tables, Some(zone), profile);
+                *state = State::new(zone.tables, Some(zone), policy);
                 self.abandoned.fetch_sub(1, Relaxed);
                 return Some(zone);
             }
@@ -60,7 +60,7 @@ impl Zones {
     }
 
     /// Makes a zone, and puts it on the list.
-    fn add(&self, tables: &'static Tables, profile: Profile) -> Result<&'static Zone, Failure> {
+    fn add(&self, tables: &'static Tables, policy: Policy) -> Result<&'static Zone, Failure> {
         let mut room = self.room.lock();
         if room.is_empty() {
             // Not under the lock, since another library's `mmap` hook may allocate.
@@ -72,7 +72,7 @@ impl Zones {
         let place = room.split_off_first_mut().ok_or(Failure::SideTables(crate::os::Errno(libc::ENOMEM)))?;
         let zone: &'static Zone = place.write(Zone {
             tables,
-            state: Lock::new(State::new(tables, None, profile)),
+            state: Lock::new(State::new(tables, None, policy)),
             reshaping: Lock::new(()),
             held: <_>::default(),
             permanent: <_>::default(),
@@ -109,10 +109,10 @@ impl Zones {
 
 impl Zone {
     /// An empty zone, new or reused.
-    pub(crate) fn create(tables: &'static Tables, profile: Profile) -> Result<&'static Self, Failure> {
-        match tables.zones.reuse(profile) {
+    pub(crate) fn create(tables: &'static Tables, policy: Policy) -> Result<&'static Self, Failure> {
+        match tables.zones.reuse(policy) {
             Some(zone) => Ok(zone),
-            None => tables.zones.add(tables, profile),
+            None => tables.zones.add(tables, policy),
         }
     }
 

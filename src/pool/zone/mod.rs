@@ -35,7 +35,7 @@ pub(crate) use release::Urgency;
 use super::class::{UNIT, UNITS_PER_GRAIN};
 use super::tables::Tables;
 use crate::os::{Guard, Lock, Relaxed64, RelaxedUsize, UPKEEP, clock};
-use crate::space::{FileBacking, GRAIN, Source};
+use crate::space::{FileBacking, GRAIN, PageSource};
 
 /// Whose a zone is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,9 +52,9 @@ pub(crate) enum Purpose {
 
 /// What a zone is like. Only `hides_from_children` may change while the zone has an owner.
 #[derive(Clone, Copy)]
-pub(crate) struct Profile {
+pub(crate) struct Policy {
     pub(crate) purpose: Purpose,
-    pub(crate) source: Source,
+    pub(crate) source: PageSource,
     /// The file that its grains are mapped from, for as long as it has an owner.
     pub(crate) file: Option<FileBacking>,
     /// Only this much of each grain is used. Less than all is for an arena that is far smaller than one.
@@ -82,8 +82,8 @@ pub(crate) struct Profile {
     pub(crate) tag: u8,
 }
 
-impl Profile {
-    pub(crate) fn new(purpose: Purpose, source: Source) -> Self {
+impl Policy {
+    pub(crate) fn new(purpose: Purpose, source: PageSource) -> Self {
         Self {
             purpose,
             source,
@@ -135,7 +135,7 @@ pub(crate) struct Zone {
 pub(crate) struct State {
     tables: &'static Tables,
     zone: Option<&'static Zone>,
-    pub(crate) profile: Profile,
+    pub(crate) policy: Policy,
     has_owner: bool,
     /// Its owner is going, and nothing more may be registered.
     is_closed: bool,
@@ -235,11 +235,11 @@ impl Tables {
 }
 
 impl State {
-    fn new(tables: &'static Tables, zone: Option<&'static Zone>, profile: Profile) -> Self {
+    fn new(tables: &'static Tables, zone: Option<&'static Zone>, policy: Policy) -> Self {
         Self {
             tables,
             zone,
-            profile,
+            policy,
             has_owner: true,
             is_closed: false,
             remote: remote::Rights::default(),
@@ -288,7 +288,7 @@ impl State {
     /// The bytes in grains that hold nothing, and are not permanent.
     pub(crate) fn empty_beyond_permanent(&self) -> usize {
         let used = self.permanent.clone().filter(|&number| self.grain(number).taken.get() != 0).count();
-        (self.counts.held - self.permanent.len() - (self.counts.used - used)) * self.profile.usable
+        (self.counts.held - self.permanent.len() - (self.counts.used - used)) * self.policy.usable
     }
 
     /// Makes a change to a grain, and keeps the count of idle grains right.

@@ -71,7 +71,7 @@ impl State {
     }
 
     fn grains_per_page(&self) -> usize {
-        self.profile.source.pages.hugetlb_size().map_or(1, |page| page / GRAIN)
+        self.policy.source.pages.hugetlb_size().map_or(1, |page| page / GRAIN)
     }
 
     /// Whether a grain's start is *clean*: no block straddles it.
@@ -130,7 +130,7 @@ impl State {
     /// The bytes to register for these grains.
     pub(crate) fn addresses(&self, grains: Range<usize>) -> Range<usize> {
         let range = self.tables.space.addresses(grains);
-        range.start..range.end - (GRAIN - self.profile.usable)
+        range.start..range.end - (GRAIN - self.policy.usable)
     }
 
     pub(crate) fn is_closed(&self) -> bool {
@@ -267,7 +267,7 @@ impl State {
     }
 
     pub(crate) fn shows_children_its_pages(&self) -> bool {
-        !self.profile.hides_from_children
+        !self.policy.hides_from_children
     }
 
     /// Clears every count of pins in a forked child, whose pages are copies that no device has pinned.

@@ -219,7 +219,7 @@ impl State {
             return start..start + units;
         }
         let is_apart =
-            units >= UNITS_PER_GRAIN / 2 && self.profile.keeps_large_apart && self.registrations != 0;
+            units >= UNITS_PER_GRAIN / 2 && self.policy.keeps_large_apart && self.registrations != 0;
         if !is_apart && self.grain(number).joins_or_begins_a_registration() {
             return start..start + units;
         }
@@ -237,12 +237,12 @@ impl State {
     #[inline(always)]
     fn obstacle(&self, want: &Want, extent: &Range<usize>) -> Option<usize> {
         let grains = grains_of(extent);
-        if self.profile.usable < UNITS_PER_GRAIN * UNIT
-            && extent.end > grains.start * UNITS_PER_GRAIN + self.profile.usable / UNIT
+        if self.policy.usable < UNITS_PER_GRAIN * UNIT
+            && extent.end > grains.start * UNITS_PER_GRAIN + self.policy.usable / UNIT
         {
             return Some(grains.start + 1);
         }
-        if want.tidy && !want.is_rare && self.profile.sets_aside && grains.contains(&(self.permanent.end - 1))
+        if want.tidy && !want.is_rare && self.policy.sets_aside && grains.contains(&(self.permanent.end - 1))
         {
             // A block that has much of the first region should not be sent elsewhere for this.
             if want.fit.window().is_some() {

@@ -114,7 +114,7 @@ impl Zone {
             }
             return false;
         };
-        let (is_limited, idle) = (state.profile.source.is_limited, idle_before - state.counts.idle);
+        let (is_limited, idle) = (state.policy.source.is_limited, idle_before - state.counts.idle);
         if urgency == Urgency::Excess {
             state.budget.note_purged(idle);
         }
@@ -207,7 +207,7 @@ impl State {
             let is_permanent = self.permanent.contains(&number);
             let unmaps = !is_permanent && (is_worth_a_hole || !grain.is_purgeable());
             let purges =
-                grain.is_idle() && grain.is_purgeable() && !(is_permanent && self.profile.keeps_pages);
+                grain.is_idle() && grain.is_purgeable() && !(is_permanent && self.policy.keeps_pages);
             if grain.pins.get() != 0 || !(unmaps || purges) {
                 return None;
             }
@@ -216,7 +216,7 @@ impl State {
             (!is_young).then_some(if unmaps { Action::Unmap } else { Action::Purge })
         };
         // Pages larger than a grain go whole or not at all.
-        let step = self.profile.source.pages.hugetlb_size().map_or(1, |page| page / GRAIN);
+        let step = self.policy.source.pages.hugetlb_size().map_or(1, |page| page / GRAIN);
         let mut end = whole.end.min(progress.below) / step * step;
         let most_idle = BATCH.min(progress.wanted).max(step);
         while end >= whole.start + step {

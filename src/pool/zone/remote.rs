@@ -17,7 +17,7 @@ pub(super) struct Rights {
 impl State {
     /// Whether its rights are its arena's to give, and not any attachment's.
     pub(crate) fn is_exposed(&self) -> bool {
-        matches!(self.profile.purpose, Purpose::Exposed | Purpose::ExposedLazily) && !self.is_revoked()
+        matches!(self.policy.purpose, Purpose::Exposed | Purpose::ExposedLazily) && !self.is_revoked()
     }
 
     /// Marks the zone so that no registration with remote rights is begun in it again.

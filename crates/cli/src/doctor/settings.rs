@@ -3,7 +3,6 @@
 use std::env;
 use std::ffi::{OsStr, OsString};
 
-use rdma_heap::internal::system;
 use rdma_heap::internal::system::{self, DEVICE_VARIABLE};
 use rdma_heap::internal::{VARIABLES, switch};
 

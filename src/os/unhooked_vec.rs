@@ -7,7 +7,7 @@ use std::ptr::{self, NonNull};
 use super::{Errno, Zeroable};
 
 /// A `Vec` that is outside the heap, and never shrinks.
-pub(crate) struct Column<T> {
+pub(crate) struct UnhookedVec<T> {
     start: NonNull<T>,
     len: usize,
     /// The bytes that are mapped. Those after the entries are zero.
@@ -15,9 +15,9 @@ pub(crate) struct Column<T> {
 }
 
 // SAFETY: it owns its entries as a `Vec` does.
-unsafe impl<T: Send> Send for Column<T> {}
+unsafe impl<T: Send> Send for UnhookedVec<T> {}
 
-impl<T: Zeroable> Column<T> {
+impl<T: Zeroable> UnhookedVec<T> {
     pub(crate) const fn new() -> Self {
         const { assert!(align_of::<T>() <= 4096, "a mapping is aligned to a page, and no further") };
         Self { start: NonNull::dangling(), len: 0, mapped: 0 }
@@ -46,7 +46,7 @@ impl<T: Zeroable> Column<T> {
             }
         } else {
             let flags = libc::MREMAP_MAYMOVE as i64;
-            // SAFETY: the mapping is this column's, and `&mut self` shows that no entry is borrowed.
+            // SAFETY: the mapping is this array's, and `&mut self` shows that no entry is borrowed.
             unsafe { libc::syscall(libc::SYS_mremap, self.start.as_ptr(), self.mapped, bytes, flags) }
         };
         Errno::check(address)?;
@@ -56,7 +56,7 @@ impl<T: Zeroable> Column<T> {
     }
 }
 
-impl<T> Deref for Column<T> {
+impl<T> Deref for UnhookedVec<T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
@@ -65,17 +65,17 @@ impl<T> Deref for Column<T> {
     }
 }
 
-impl<T> DerefMut for Column<T> {
+impl<T> DerefMut for UnhookedVec<T> {
     fn deref_mut(&mut self) -> &mut [T] {
         // SAFETY: this many entries are mapped and valid, and only this borrow reaches them.
         unsafe { NonNull::slice_from_raw_parts(self.start, self.len).as_mut() }
     }
 }
 
-impl<T> Drop for Column<T> {
+impl<T> Drop for UnhookedVec<T> {
     fn drop(&mut self) {
         if self.mapped != 0 {
-            // SAFETY: the mapping is this column's, and no borrow of it outlives `self`.
+            // SAFETY: the mapping is this array's, and no borrow of it outlives `self`.
             unsafe { libc::syscall(libc::SYS_munmap, self.start.as_ptr(), self.mapped) };
         }
     }
