@@ -40,7 +40,7 @@ fn main() -> Result<(), Box<dyn Error>> {
             .map(|held| println!("{when:<22}{:>4} MiB live, {:>4} MiB {word}", live(cache) / MIB, held / MIB))
     };
 
-    let mut cache = Vec::from_iter((0..50_000).map(|key| vec![key as u8; 500 + key * 7919 % 15_000]));
+    let cache = Vec::from_iter((0..50_000).map(|key| vec![key as u8; 500 + key * 7919 % 15_000]));
     if let Some(ring) = &ring {
         cache.iter().try_for_each(|value| ring.locate(value).map(drop))?;
     }

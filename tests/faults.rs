@@ -4,15 +4,13 @@
 //! This program defines `mmap` and the others itself, so the crate's calls reach them unchanged. Its
 //! global allocator is the system's, so that the test survives a heap that is refused everything.
 
-mod support;
-
 use std::alloc::{GlobalAlloc, Layout};
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicIsize, Ordering::SeqCst};
 
 use rdma_heap::testing::TestDevice;
 use rdma_heap::{Access, Arena, RdmaHeap, RegistrationCache, attach, stats, trim};
-use support::*;
+use rdma_heap_test_support::*;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Call {
@@ -74,13 +72,13 @@ impl rdma_heap::Device for Flaky {
         access: Access,
     ) -> std::io::Result<(Self::Key, Self::Registration)> {
         self.0.fail_registrations(fails(Call::Register).into(), libc::ENOMEM);
-        // SAFETY: the caller's promise.
+        // SAFETY: the inner device needs mapped memory to which `access` may be granted, and so does this one.
         unsafe { self.0.register(memory, access) }
     }
 
     unsafe fn deregister(&self, registration: Self::Registration) -> std::io::Result<()> {
         self.0.fail_deregistrations(fails(Call::Deregister).into(), libc::EBUSY);
-        // SAFETY: the caller's promise.
+        // SAFETY: the registration came from our `register`, and so from the inner device.
         unsafe { self.0.deregister(registration) }
     }
 }

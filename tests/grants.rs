@@ -1,7 +1,5 @@
 //! Grants on a pretend device, by registration and by window. The guest's tests have the real transfers.
 
-mod support;
-
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::{mem, ptr::NonNull};
@@ -12,7 +10,7 @@ use rdma_heap::{
     Access, Arena, Attachment, Descriptor, ErrorKind, Grant, Grantable, Limits, RdmaHeap, RegistrationCache,
     attach, trim,
 };
-use support::{MIB, alone, assert_mentions, in_fork};
+use rdma_heap_test_support::{MIB, alone, assert_mentions, in_fork};
 
 #[global_allocator]
 static HEAP: RdmaHeap = RdmaHeap::new();

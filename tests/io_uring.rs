@@ -11,8 +11,8 @@ use io_uring::{IoUring, opcode::ReadFixed, types::Fd};
 use memmap2::MmapMut;
 use rdma_heap::io_uring::{Ring, Slot};
 use rdma_heap::{Access, Device, Error, ErrorKind, RdmaHeap, Settings, attach};
+use rdma_heap_test_support::{MIB, in_fork};
 
-const MIB: usize = 1 << 20;
 const TEXT: &[u8] = b"straight from the page cache";
 
 /// An ordinary user may pin 8 MiB over all rings, so the heap is small and the tests take turns. It is
@@ -179,13 +179,9 @@ fn a_forked_child_leaves_the_shared_table_alone() {
     let (_turn, ring) = (turn(), IoUring::new(2).unwrap());
     let (device, page) = (Ring::new(&ring).unwrap(), MmapMut::map_anon(4096).unwrap());
     register(&device, &page).unwrap();
-    let mut status = -1;
-    // SAFETY: the child uses only the heap, which is ready for a fork.
-    unsafe {
-        match libc::fork() {
-            0 => libc::_exit(i32::from(!attach(device).is_err_and(|it| it.kind() == ErrorKind::Forked))),
-            child => libc::waitpid(child, &mut status, 0),
-        }
-    };
+    // Only the child takes it, so this process still has its device afterwards.
+    let mut inherited = Some(device);
+    let status =
+        in_fork(|| assert_eq!(attach(inherited.take().unwrap()).unwrap_err().kind(), ErrorKind::Forked));
     assert_eq!((status, slots_in_use(&ring)), (0, 1));
 }

@@ -3,14 +3,12 @@
 //!
 //! It runs for 15 s. For longer: `SOAK_SECONDS=1200 SOAK_SEED=7 cargo test --test soak -- --nocapture`
 
-mod support;
-
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use rdma_heap::testing::TestDevice;
 use rdma_heap::{Access, Arena, Attachment, Buffer, ErrorKind, RegistrationCache, attach, stats, trim};
-use support::*;
+use rdma_heap_test_support::*;
 
 #[global_allocator]
 static HEAP: rdma_heap::RdmaHeap = rdma_heap::RdmaHeap::new();

@@ -9,16 +9,12 @@ use std::ops::Range;
 use rdma_heap::internal::{raw, views};
 use rdma_heap::testing::TestDevice;
 use rdma_heap::{Access, Arena};
-
-const MIB: usize = 1 << 20;
+use rdma_heap_test_support::{MIB, Random};
 
 #[test]
 fn no_held_key_is_stale_for_a_live_block() {
-    let mut seed = 0x9e37_79b9_7f4a_7c15u64;
-    let mut below = |bound: usize| {
-        seed = seed.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
-        (seed >> 33) as usize % bound
-    };
+    let mut random = Random(1);
+    let mut below = |bound| random.below(bound);
     let arena = raw::exposed_lazily(Arena::builder().reserve(4 * MIB).limit(usize::MAX)).build().unwrap();
     // SAFETY: the device has no peers.
     let nics = [unsafe { views::attach_lazily(TestDevice::new(), Access::REMOTE_READ) }.unwrap()];
@@ -41,8 +37,8 @@ fn no_held_key_is_stale_for_a_live_block() {
                 let block = block.unwrap().as_ptr();
                 blocks.push(block..block.wrapping_add(layout.size()));
             }
-            // SAFETY: the block is ours, and leaves the list.
             3..6 if !blocks.is_empty() => {
+                // SAFETY: the block is ours, and leaves the list.
                 unsafe { raw::free(blocks.swap_remove(below(blocks.len())).start) }.unwrap()
             }
             6..9 if !blocks.is_empty() => {

@@ -1,10 +1,10 @@
-//! What `Verbs` does on any machine. The tests that need a device are in crates/guest-tests.
+//! What `Verbs` does on any machine. The tests that need a device are in tests/guest.
 
+use std::fs;
 use std::path::Path;
-use std::process::Command;
-use std::{env, fs};
 
 use rdma_heap::{ErrorKind, RdmaHeap, Verbs};
+use rdma_heap_test_support::{Fresh, assert_error};
 
 #[global_allocator]
 static HEAP: RdmaHeap = RdmaHeap::new();
@@ -19,17 +19,11 @@ fn a_device_that_is_not_there_is_an_error_and_allocation_goes_on() {
 #[test]
 fn a_library_that_cannot_be_loaded_is_named_with_the_fix() {
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("broken-libibverbs");
-    // The loader reads its path only as a process starts, so the test runs itself again.
-    if env::var_os("LD_LIBRARY_PATH").is_some_and(|path| path == folder) {
-        let error = Verbs::open_default().unwrap_err();
-        return println!("{:?}: {error}", error.kind());
-    }
     fs::create_dir_all(&folder).unwrap();
     fs::write(folder.join("libibverbs.so.1"), "").unwrap();
-    let mut again = Command::new(env::current_exe().unwrap());
-    again.args(["a_library_that_cannot_be_loaded", "--nocapture"]).env("LD_LIBRARY_PATH", folder);
-    let said = String::from_utf8(again.output().unwrap().stdout).unwrap();
-    for phrase in ["NoLibrary", "broken-libibverbs/libibverbs.so.1", "apt install libibverbs1"] {
-        assert!(said.contains(phrase), "{phrase:?} is not in: {said}");
-    }
+    // The loader reads its path only as a process starts.
+    Fresh::new().env("LD_LIBRARY_PATH", folder).run(|| {
+        let phrases = ["broken-libibverbs/libibverbs.so.1", "apt install libibverbs1"];
+        assert_error(Verbs::open_default(), ErrorKind::NoLibrary, &phrases);
+    });
 }

@@ -1,14 +1,11 @@
 //! The memory view: the table, its JSON, and the report at exit.
 
-use std::process::Command;
-
 use rdma_heap::testing::TestDevice;
 use rdma_heap::{Arena, RdmaHeap};
+use rdma_heap_test_support::{Fresh, MIB};
 
 #[global_allocator]
 static HEAP: RdmaHeap = RdmaHeap::new();
-
-const MIB: usize = 1 << 20;
 
 /// The row that starts with `name`, with single spaces between its columns.
 fn row(table: &str, name: &str) -> String {
@@ -70,15 +67,10 @@ fn each_device_shows_what_it_pins_in_the_table_and_in_json() {
 
 #[test]
 fn the_report_comes_at_exit_and_only_when_asked_for() {
-    let stderr = |report| {
-        let mut this = Command::new(std::env::current_exe().unwrap());
-        let output = this.arg("--list").env("RDMA_HEAP_REPORT", report).env("RDMA_HEAP_INITIAL", "4M");
-        let output = output.env("RDMA_HEAP_PAGES", "base").output().unwrap();
-        assert!(output.status.success());
-        String::from_utf8(output.stderr).unwrap()
-    };
-    assert_eq!(stderr("0"), "");
-    let report = stderr("1");
+    let stderr =
+        |report| Fresh::new().set("REPORT", report).set("INITIAL", "4M").set("PAGES", "base").run(|| ());
+    let [Some(unasked), Some(report)] = ["0", "1"].map(stderr) else { return };
+    assert_eq!(unasked, "");
     assert!(report.starts_with("rdma-heap: 1 region, on base pages; 0 registrations made\n"), "{report}");
     assert_eq!(row(&report, "committed"), "committed 4 MiB 4 MiB");
     assert_eq!(row(&report, "huge pages"), "huge pages 0 bytes 0 bytes");

@@ -5,8 +5,7 @@ use std::alloc::Layout;
 use rdma_heap::Access;
 use rdma_heap::internal::{raw, views};
 use rdma_heap::testing::TestDevice;
-
-const MIB: usize = 1 << 20;
+use rdma_heap_test_support::MIB;
 
 fn alloc(bytes: usize) -> *mut u8 {
     raw::alloc(Layout::from_size_align(bytes, 16).unwrap(), false).unwrap().as_ptr()

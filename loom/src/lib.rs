@@ -1,5 +1,6 @@
 //! Compiles the crate's own protocol files against loom, and runs them under every interleaving.
 //!
+//! The files are included by path, because they are private, and must be built on loom's atomics and locks.
 //! `os` and `pool` stand in for what those files import: the same names, built on loom, with one size class.
 
 #![cfg(test)]

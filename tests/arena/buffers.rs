@@ -2,8 +2,7 @@ use std::io::Write;
 
 use rdma_heap::testing::TestDevice;
 use rdma_heap::{Arena, Buffer, ErrorKind, ExposedArena, ExposedBuffer, SharedBuffer, attach};
-
-use crate::support::*;
+use rdma_heap_test_support::*;
 
 fn arena() -> Arena {
     Arena::builder().build().unwrap()

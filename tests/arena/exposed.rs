@@ -2,8 +2,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rdma_heap::testing::TestDevice;
 use rdma_heap::{Access, Arena, Descriptor, ErrorKind, ExposedBuffer, attach, offset_of};
-
-use crate::support::*;
+use rdma_heap_test_support::*;
 
 #[test]
 fn an_rkey_reaches_its_own_arena_with_its_own_rights_and_nothing_else() {

@@ -1,7 +1,6 @@
 use bytes::{BufMut, Bytes};
 use rdma_heap::{Arena, Descriptor, TypedBuffer, offset_of};
-
-use crate::support::*;
+use rdma_heap_test_support::*;
 
 #[test]
 fn collections_live_in_an_arena_and_meet_its_limit() {

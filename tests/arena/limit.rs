@@ -1,9 +1,9 @@
 use std::sync::Barrier;
 
 use rdma_heap::{Arena, ErrorKind};
+use rdma_heap_test_support::*;
 
 use crate::fill;
-use crate::support::*;
 
 #[test]
 fn a_full_send_arena_refuses_at_once_and_leaves_the_receive_arena_alone() {

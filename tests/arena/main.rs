@@ -1,8 +1,5 @@
 //! Arenas, in a program whose global allocator is the system's.
 
-#[path = "../support/mod.rs"]
-mod support;
-
 mod buffers;
 mod equality;
 mod exposed;

@@ -3,8 +3,7 @@ use std::time::Duration;
 
 use rdma_heap::testing::TestDevice;
 use rdma_heap::{Arena, Buffer, attach, stats, trim};
-
-use crate::support::*;
+use rdma_heap_test_support::*;
 
 fn burst(arena: &Arena, count: usize, size: usize) -> Vec<Buffer> {
     (0..count).map(|_| arena.alloc_zeroed(size).unwrap()).collect()

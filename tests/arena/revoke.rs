@@ -7,8 +7,7 @@ use std::time::Duration;
 
 use rdma_heap::testing::TestDevice;
 use rdma_heap::{Access, Arena, Device, ErrorKind, Keys, attach, attach_lazily};
-
-use crate::support::*;
+use rdma_heap_test_support::*;
 
 fn lets_peers_in(device: &TestDevice) -> bool {
     device.live().iter().any(|live| live.access.is_remote())

@@ -6,8 +6,7 @@ use std::time::Duration;
 
 use rdma_heap::testing::TestDevice;
 use rdma_heap::{Access, Arena, ArenaView, ErrorKind, ExposedArena, ExposedBuffer, Pages, attach};
-
-use crate::support::*;
+use rdma_heap_test_support::*;
 
 fn shared(limit: usize) -> (ExposedArena, File) {
     let arena = Arena::builder().limit(limit).shared().build().unwrap();

@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 
 use rdma_heap::testing::TestDevice;
 use rdma_heap::{Access, Arena, Device, ErrorKind, attach};
+use rdma_heap_test_support::*;
 
 use crate::fill;
-use crate::support::*;
 
 #[test]
 fn a_blocked_alloc_times_out_with_the_numbers() {
@@ -154,9 +154,9 @@ fn a_revocation_fails_every_waiter() {
     let (task, mut first) = (Task::new(), pin!(arena.alloc_async(16)));
     assert!(task.poll(first.as_mut()).is_pending());
     thread::scope(|scope| {
-        let (arena, patience) = (&arena, Duration::from_secs(120));
+        let (arena, timeout) = (&arena, Duration::from_secs(120));
         let waiters = [100, 100, 5000, 200_000].map(|size| {
-            let thread = scope.spawn(move || arena.alloc_timeout(size, patience));
+            let thread = scope.spawn(move || arena.alloc_timeout(size, timeout));
             [thread, scope.spawn(move || block_on(arena.alloc_aligned_async(size, 64 * KIB)))]
         });
         // The outcome is the same for one that is not waiting yet.
@@ -168,7 +168,7 @@ fn a_revocation_fails_every_waiter() {
         for waiter in waiters.into_iter().flatten() {
             assert_eq!(waiter.join().unwrap().unwrap_err().kind(), ErrorKind::Revoked);
         }
-        assert!(start.elapsed() < patience / 2, "a thread slept until its timeout");
+        assert!(start.elapsed() < timeout / 2, "a thread slept until its timeout");
     });
 }
 

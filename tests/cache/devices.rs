@@ -31,13 +31,13 @@ impl Device for Hooked {
 
     unsafe fn register(&self, memory: NonNull<[u8]>, access: Access) -> io::Result<(Keys, Keys)> {
         self.1(Call::Register(memory.as_ptr().cast()));
-        // SAFETY: the caller's promise.
+        // SAFETY: the inner device needs mapped memory to which `access` may be granted, and so does this one.
         unsafe { self.0.register(memory, access) }
     }
 
     unsafe fn deregister(&self, keys: Keys) -> io::Result<()> {
         self.1(Call::Deregister);
-        // SAFETY: the caller's promise.
+        // SAFETY: the registration came from our `register`, and so from the inner device.
         unsafe { self.0.deregister(keys) }
     }
 }

@@ -1,7 +1,6 @@
 //! A forked child, and the parent that it leaves behind.
 
 use std::io::{self, Read};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 
@@ -11,18 +10,11 @@ use crate::support::*;
 
 /// Runs `body` in a child, and `meanwhile` here.
 fn fork(body: impl FnOnce(), meanwhile: impl FnOnce()) {
-    let mut status = 0;
-    // SAFETY: both allocators work in a child, and it never returns from here.
-    unsafe {
-        let child = libc::fork();
-        if child == 0 {
-            extend_deadline();
-            libc::_exit(catch_unwind(AssertUnwindSafe(body)).is_err().into());
-        }
-        meanwhile();
-        assert_eq!(libc::waitpid(child, &mut status, 0), child);
-    }
-    assert_eq!(status, 0, "the child failed");
+    let with_deadline = || {
+        extend_deadline();
+        body();
+    };
+    assert_eq!(run_forked(with_deadline, meanwhile), 0, "the child failed");
 }
 
 #[test]

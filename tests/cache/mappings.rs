@@ -26,7 +26,7 @@ impl Blocks {
         // SAFETY: just mapped, and not borrowed.
         unsafe { self.space.at(self.used).write(1) };
         self.used += 1;
-        // SAFETY: as above, and it stays while `self` is borrowed.
+        // SAFETY: the page has just been mapped, and stays while `self` is borrowed.
         unsafe { slice::from_raw_parts(self.space.at(self.used - 1), page()) }
     }
 }

@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use rdma_heap::internal::raw;
 use rdma_heap::{Arena, trim};
+use rdma_heap_test_support::*;
 
-use crate::support::*;
 use crate::{first_region, lean_nic, locate_whole};
 
 fn peak_resident() -> usize {

@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::sync::mpsc;
 
 use rdma_heap::{stats, trim};
+use rdma_heap_test_support::*;
 
 use crate::lean_nic;
-use crate::support::*;
 
 /// Starts a thread that fills its cache with about 6 MiB and then sleeps. Returns whether it could.
 fn idle_thread(seed: u64) -> bool {

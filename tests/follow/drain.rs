@@ -5,8 +5,8 @@ use std::sync::{Barrier, mpsc};
 
 use rdma_heap::testing::TestDevice;
 use rdma_heap::{Access, Arena, Attachment, Buffer, ExposedArena, ExposedBuffer, should_move};
+use rdma_heap_test_support::*;
 
-use crate::support::*;
 use crate::{first_region, lean_nic};
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -1,8 +1,8 @@
 //! What one `locate` pins, and that it succeeds whatever else is in the heap.
 
 use rdma_heap::{Access, Arena, ErrorKind, attach, stats, trim};
+use rdma_heap_test_support::*;
 
-use crate::support::*;
 use crate::{first_region, lean_device, lean_nic, locate_whole};
 
 fn untouched(total: usize, mut size: impl FnMut() -> usize) -> Vec<Vec<u8>> {

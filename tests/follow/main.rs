@@ -1,8 +1,5 @@
 //! Pinned and resident memory follow live memory, with default settings, while the program goes on working.
 
-#[path = "../support/mod.rs"]
-mod support;
-
 mod blocks;
 mod caches;
 mod drain;

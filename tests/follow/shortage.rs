@@ -3,8 +3,7 @@
 use rdma_heap::io_uring::Ring;
 use rdma_heap::testing::TestDevice;
 use rdma_heap::{Arena, Attachment, ErrorKind, RegistrationCache, attach, stats, trim};
-
-use crate::support::*;
+use rdma_heap_test_support::*;
 
 /// Real pins, under the limit that most distributions give a user.
 fn as_an_ordinary_user(body: impl FnOnce(Attachment<Ring>)) {
@@ -81,7 +80,7 @@ fn whatever_is_idle_makes_way_for_whoever_needs_the_device() {
                 }
                 assert!(nic.device().registered_bytes() >= first + 24 * MIB);
                 match wanter {
-                    "locate" => drop(nic.locate(&vec![0u8; 30 * MIB]).map(drop).unwrap()),
+                    "locate" => nic.locate(&vec![0u8; 30 * MIB]).map(drop).unwrap(),
                     "arena" => drop(Arena::builder().build().unwrap().alloc(30 * MIB).unwrap()),
                     "cache" => drop(cache().register(&foreign[1][..]).unwrap()),
                     _ => nic.reserve(30 * MIB).unwrap(),

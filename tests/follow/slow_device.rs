@@ -11,8 +11,8 @@ use std::time::Duration;
 
 use rdma_heap::testing::TestDevice;
 use rdma_heap::{Access, Arena, Attachment, Device, ErrorKind, Keys, Limits, attach, stats, trim};
+use rdma_heap_test_support::*;
 
-use crate::support::*;
 use crate::{lean_device, lean_nic, locate_whole};
 
 #[derive(Clone)]
@@ -91,7 +91,7 @@ fn nobody_else_waits_while_a_gigabyte_is_registered() {
         alone().set("INITIAL", "2M").case(by).run(|| {
             let (nic, arena) = (Slow::attach(), Arena::builder().build().unwrap());
             let block = || match by {
-                "locate" => drop(nic.locate(&vec![0u8; GIB]).map(drop).unwrap()),
+                "locate" => nic.locate(&vec![0u8; GIB]).map(drop).unwrap(),
                 _ => drop(arena.alloc(GIB).unwrap()),
             };
             while_stuck(&nic, block, || {

@@ -2,8 +2,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use rdma_heap::testing::TestDevice;
 use rdma_heap::{Access, Attachment, ErrorKind, Limits, attach, attach_exposed, stats, trim};
-
-use crate::support::*;
+use rdma_heap_test_support::*;
 
 fn attached() -> (TestDevice, Attachment<TestDevice>) {
     let device = TestDevice::new();

@@ -3,8 +3,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use rdma_heap::testing::TestDevice;
 use rdma_heap::{Arena, ErrorKind, attach};
-
-use crate::support::*;
+use rdma_heap_test_support::*;
 
 #[test]
 fn a_thousand_forks_while_eight_threads_allocate() {

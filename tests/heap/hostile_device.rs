@@ -8,8 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use rdma_heap::testing::TestDevice;
 use rdma_heap::{Access, Arena, Device, ErrorKind, attach, stats, trim};
-
-use crate::support::*;
+use rdma_heap_test_support::*;
 
 /// Runs a closure in `register` (with `true`) and in `deregister`.
 struct Meddler<F>(F);

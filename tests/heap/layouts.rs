@@ -1,7 +1,8 @@
 use std::alloc::{GlobalAlloc, Layout};
 
+use rdma_heap_test_support::*;
+
 use crate::HEAP;
-use crate::support::*;
 
 fn bytes<'a>(block: *mut u8, len: usize) -> &'a mut [u8] {
     assert!(!block.is_null());

@@ -1,7 +1,6 @@
 use rdma_heap::testing::TestDevice;
 use rdma_heap::{Access, Arena, ErrorKind, attach, attach_lazily};
-
-use crate::support::*;
+use rdma_heap_test_support::*;
 
 #[test]
 fn a_lazy_attachment_pins_what_it_sends_even_in_a_preallocated_heap() {

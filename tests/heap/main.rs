@@ -1,8 +1,5 @@
 //! The heap as this program's global allocator, and attachments on the test device.
 
-#[path = "../support/mod.rs"]
-mod support;
-
 mod attach;
 mod fork;
 mod hostile_device;

@@ -6,8 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use rdma_heap::testing::TestDevice;
 use rdma_heap::{Arena, attach, stats, trim};
-
-use crate::support::*;
+use rdma_heap_test_support::*;
 
 #[test]
 fn under_an_address_limit_the_heap_and_malloc_can_each_have_most_of_it() {

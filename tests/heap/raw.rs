@@ -4,9 +4,9 @@ use std::alloc::{GlobalAlloc, Layout};
 
 use rdma_heap::Arena;
 use rdma_heap::internal::raw::{self, Misuse};
+use rdma_heap_test_support::*;
 
 use crate::HEAP;
-use crate::support::*;
 
 #[test]
 fn a_pointer_that_is_not_a_live_block_is_refused() {

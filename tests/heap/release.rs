@@ -1,6 +1,6 @@
 use std::hint::black_box;
 
-use crate::support::*;
+use rdma_heap_test_support::*;
 
 fn a_gigabyte(random: &mut Random, sizes: std::ops::Range<usize>) -> Vec<Vec<u8>> {
     let (mut blocks, mut total) = (Vec::new(), 0);

@@ -5,8 +5,7 @@ use std::ptr::NonNull;
 
 use rdma_heap::testing::TestDevice;
 use rdma_heap::{Access, Arena, Device, Error, ErrorKind, Keys, Pages, attach, attach_lazily};
-
-use crate::support::*;
+use rdma_heap_test_support::*;
 
 #[test]
 fn a_value_and_a_string_are_located_at_their_own_bytes() {

@@ -6,8 +6,7 @@ use proptest::test_runner::{Config, RngSeed};
 use rdma_heap::internal::{Size, VARIABLES};
 use rdma_heap::testing::TestDevice;
 use rdma_heap::{ErrorKind, Pages, Settings, check_settings, measure_stats, stats};
-
-use crate::support::*;
+use rdma_heap_test_support::*;
 
 #[test]
 fn every_spelling_of_a_size_is_binary() {

@@ -2,8 +2,7 @@ use std::hint::black_box;
 
 use rdma_heap::testing::TestDevice;
 use rdma_heap::{Arena, attach, measure_stats, stats};
-
-use crate::support::*;
+use rdma_heap_test_support::*;
 
 #[test]
 fn bytes_in_use_are_exact_whatever_the_caches_hold() {

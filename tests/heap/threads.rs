@@ -5,8 +5,7 @@ use std::sync::mpsc::sync_channel;
 use std::thread;
 
 use rdma_heap::stats;
-
-use crate::support::*;
+use rdma_heap_test_support::*;
 
 #[test]
 fn threads_whose_destructors_allocate_come_and_go_and_the_heap_levels_off() {

@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use rdma_heap::Arena;
 use rdma_heap::internal::raw;
+use rdma_heap_test_support::{Fresh, KIB, MIB, Random, alone, assert_mentions, in_fork};
 
 use crate::HEAP;
 use crate::reader::block;
-use crate::support::{Alone, KIB, MIB, Random, alone, assert_mentions, in_fork};
 
-fn checked() -> Alone {
+fn checked() -> Fresh {
     alone().set("CHECK", "1")
 }
 

@@ -7,12 +7,12 @@ use std::mem::forget;
 use rdma_heap::internal::raw;
 use rdma_heap::testing::TestDevice;
 use rdma_heap::{Access, Arena};
+use rdma_heap_test_support::{Fresh, GIB, KIB, MIB, Random};
 
 use crate::reader::{at, block, leak, profiles_of, site};
-use crate::support::{Alone, GIB, KIB, MIB, Random};
 
 /// 64 MiB is then 4,096 samples.
-fn often(run: Alone) -> Alone {
+fn often(run: Fresh) -> Fresh {
     run.set("PROFILE_RATE", "16K")
 }
 
@@ -51,7 +51,7 @@ fn churn_beside_live_blocks_in_a_preallocated_heap() {
     churn_beside_live_blocks(|run| often(run).set("INITIAL", "128M"));
 }
 
-fn churn_beside_live_blocks(run: fn(Alone) -> Alone) {
+fn churn_beside_live_blocks(run: fn(Fresh) -> Fresh) {
     let Some([peak, exit]) = profiles_of(run, || {
         for _ in 0..64 * MIB / 256 {
             site::<0>(&mut || (0..5).for_each(|_| drop(block(256))));

@@ -3,9 +3,9 @@
 use std::fs;
 
 use rdma_heap::ErrorKind;
+use rdma_heap_test_support::{MIB, alone, assert_mentions, in_fork};
 
 use crate::reader::{Profile, at, block, folder, leak, names_in, profiled, site};
-use crate::support::{MIB, alone, assert_mentions, in_fork};
 
 #[test]
 fn a_call_writes_what_is_live_then() {

@@ -1,8 +1,5 @@
 //! Heap profiles, the checked mode, and the view of what is pinned.
 
-#[path = "../support/mod.rs"]
-mod support;
-
 mod checks;
 mod estimates;
 mod files;

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use crate::support::{Alone, alone};
+use rdma_heap_test_support::{Fresh, alone, is_fresh};
 
 unsafe extern "C" {
     fn _Unwind_FindEnclosingFunction(address: usize) -> usize;
@@ -13,13 +13,13 @@ unsafe extern "C" {
 pub fn folder() -> PathBuf {
     let name = format!("watch-{}", std::thread::current().name().unwrap().replace(':', "-"));
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
-    if std::env::var_os("TEST_RUN").is_none() {
+    if !is_fresh() {
         _ = fs::remove_dir_all(&folder);
     }
     folder
 }
 
-pub fn profiled() -> Alone {
+pub fn profiled() -> Fresh {
     alone().with_defaults().set("PROFILE", folder())
 }
 
@@ -31,7 +31,7 @@ pub fn names_in(folder: &Path) -> Vec<String> {
 }
 
 /// The profiles at the peak and at exit. `None` in the process that runs `body`.
-pub fn profiles_of(run: impl FnOnce(Alone) -> Alone, body: impl FnOnce()) -> Option<[Profile; 2]> {
+pub fn profiles_of(run: impl FnOnce(Fresh) -> Fresh, body: impl FnOnce()) -> Option<[Profile; 2]> {
     let folder = folder();
     assert_eq!(run(profiled()).run(body)?, "");
     let [exit, peak] = &names_in(&folder)[..] else { panic!("{:?}", names_in(&folder)) };

@@ -2,8 +2,7 @@
 
 use rdma_heap::testing::TestDevice;
 use rdma_heap::{DeviceStats, should_move};
-
-use crate::support::{KIB, MIB, alone};
+use rdma_heap_test_support::{KIB, MIB, alone};
 
 fn device() -> DeviceStats {
     rdma_heap::trim();

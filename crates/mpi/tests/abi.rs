@@ -1,5 +1,6 @@
 //! Holds our constants against the headers of the MPI whose compiler `MPICC` names.
 
+// The constants are private to the crate, so they are compiled again here.
 #[allow(dead_code)]
 #[path = "../src/mpi/abi.rs"]
 mod abi;

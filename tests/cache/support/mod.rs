@@ -1,22 +1,15 @@
 //! What the cache's tests share.
 
-mod pages;
 mod pins;
 mod process;
-#[path = "../../support/seccomp.rs"]
-mod seccomp;
 
-use std::time::{Duration, Instant};
-
-pub use pages::{Pages, page};
 pub use pins::Pins;
 pub use process::{Setup, alone, alone_in, extend_deadline};
 use rdma_heap::testing::TestDevice;
 use rdma_heap::{CacheBuilder, CacheMode, RegistrationCache};
-pub use seccomp::fail_on_this_thread;
-
-pub const MIB: usize = 1 << 20;
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub use rdma_heap_test_support::{
+    MIB, Pages, Random, eventually, fail_on_this_thread, mappings, page, run_forked,
+};
 
 /// A watching cache on a pretend device, which has one registration already: the heap's.
 pub fn cache() -> (RegistrationCache<TestDevice>, TestDevice) {
@@ -38,15 +31,6 @@ pub fn is_hit(cache: &RegistrationCache<TestDevice>, data: &[u8]) -> bool {
     device.registrations() == before
 }
 
-#[track_caller]
-pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
-    while !holds() {
-        assert!(Instant::now() < deadline, "it never came about that {what}");
-        std::thread::sleep(Duration::from_micros(200));
-    }
-}
-
 /// Whether the kernel lists `flag` among the `VmFlags` of the mapping at `address`.
 pub fn has_flag(address: *const u8, flag: &str) -> bool {
     let smaps = std::fs::read_to_string("/proc/self/smaps").unwrap();
@@ -63,21 +47,6 @@ pub fn watched_mappings() -> usize {
     let smaps = std::fs::read_to_string("/proc/self/smaps").unwrap();
     let flags = smaps.lines().filter_map(|line| line.strip_prefix("VmFlags:"));
     flags.filter(|flags| flags.split(' ').any(|flag| flag == "uw")).count()
-}
-
-pub fn mappings() -> usize {
-    std::fs::read_to_string("/proc/self/maps").unwrap().lines().count()
-}
-
-/// The seeded numbers of SplitMix64.
-pub struct Random(pub u64);
-
-impl Random {
-    pub fn below(&mut self, bound: usize) -> usize {
-        self.0 = self.0.wrapping_add(0x9E37_79B9_7F4A_7C15);
-        let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xBF58_476D_1CE4_E5B9);
-        ((mixed ^ mixed >> 27).wrapping_mul(0x94D0_49BB_1331_11EB) >> 32) as usize % bound
-    }
 }
 
 /// The descriptors of this process that are userfaultfds.

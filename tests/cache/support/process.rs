@@ -1,14 +1,11 @@
-//! Running a test in a process of its own, and taking things away from it.
+//! The kinds of fresh process that the cache's tests run in.
 
 use std::alloc::{GlobalAlloc, Layout, System};
-use std::process::{self, Command};
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
-use std::{env, thread};
 
 use rdma_heap::RdmaHeap;
-
-use super::fail_on_this_thread;
+use rdma_heap_test_support::{Fresh, NOBODY, fail_on_this_thread};
 
 /// What the process is like.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -22,10 +19,6 @@ pub enum Setup {
     /// Like `Malloc`, with userfaultfd forbidden, as in Docker.
     Seccomp,
 }
-
-const SETUP: &str = "CACHE_TEST_SETUP";
-/// Tells a body that ran from a test that was never found.
-const RAN: i32 = 42;
 
 struct Either;
 
@@ -46,12 +39,12 @@ fn chosen() -> &'static dyn GlobalAlloc {
 // SAFETY: every call of a process goes to the same allocator.
 unsafe impl GlobalAlloc for Either {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the caller's promise.
+        // SAFETY: the layout is not empty, as `alloc` requires of our caller too.
         unsafe { chosen().alloc(layout) }
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise.
+        // SAFETY: our caller got the block from `alloc` with this layout, and so from the same allocator.
         unsafe { chosen().dealloc(block, layout) }
     }
 }
@@ -62,23 +55,20 @@ pub fn alone(body: impl FnOnce()) {
 
 /// Runs the calling test again for each setup, in a new process that goes on into `body`.
 pub fn alone_in(setups: &[Setup], body: impl FnOnce(Setup)) {
-    if let Ok(index) = env::var(SETUP) {
-        let setup = setups[index.parse::<usize>().unwrap()];
-        enter(setup);
-        body(setup);
-        process::exit(RAN);
-    }
     // All of a user's rings share one memlock limit.
     static TURN: Mutex<()> = Mutex::new(());
     let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
-    for (index, setup) in setups.iter().enumerate() {
-        let mut again = Command::new(env::current_exe().unwrap());
-        again.args([thread::current().name().unwrap(), "--exact", "--nocapture", "--include-ignored", "-q"]);
-        again.env(SETUP, index.to_string()).env("RDMA_HEAP_INITIAL", "2M");
-        let output =
-            again.envs((*setup == Setup::Heap).then_some(("CACHE_TEST_ON_HEAP", "1"))).output().unwrap();
-        print!("{}", String::from_utf8_lossy(&output.stderr));
-        assert_eq!(output.status.code(), Some(RAN), "under {setup:?}: {}", output.status);
+    // Each process runs it only once.
+    let mut body = Some(body);
+    for &setup in setups {
+        let mut fresh = Fresh::new().case(setup).set("INITIAL", "2M");
+        if setup == Setup::Heap {
+            fresh = fresh.env("CACHE_TEST_ON_HEAP", "1");
+        }
+        fresh.run(|| {
+            enter(setup);
+            body.take().unwrap()(setup);
+        });
     }
 }
 
@@ -89,7 +79,6 @@ pub fn extend_deadline() {
 }
 
 fn enter(setup: Setup) {
-    const NOBODY: u32 = 65534;
     let memlock = libc::rlimit { rlim_cur: 8 << 20, rlim_max: 8 << 20 };
     extend_deadline();
     // SAFETY: plain system calls.

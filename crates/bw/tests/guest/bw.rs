@@ -5,14 +5,14 @@ use std::net::{TcpListener, TcpStream};
 use std::process::Child;
 use std::{fs, io, thread};
 
-use rdma_heap_guest_tests::eventually;
 use rdma_heap_guest_tests::kernel::{self, Change};
+use rdma_heap_test_support::eventually;
 use serde_json::Value;
 
 use crate::{AS_USER, assert_has, finish, start};
 
 /// An emulated CPU on a busy host can be silent for a long time.
-const PATIENT: &str = "--timeout 120";
+const LONG_TIMEOUT: &str = "--timeout 120";
 const ENDLESS: &str = "--size 64 --messages 4000000000";
 
 fn bw(flags: &str) -> Child {
@@ -54,9 +54,10 @@ fn number(value: &Value) -> u64 {
 #[test]
 fn every_operation_and_method_crosses_between_two_devices_with_the_registrations_that_it_reports() {
     let (registrations, packets) = (kernel::registrations(), packets_received());
-    let (server, address) = server(PATIENT);
-    let report =
-        finish(bw(&format!("--connect {address} --compare -s 1 -s 4097 -s 64K -n 8 --depth 3 {PATIENT}")));
+    let (server, address) = server(LONG_TIMEOUT);
+    let report = finish(bw(&format!(
+        "--connect {address} --compare -s 1 -s 4097 -s 64K -n 8 --depth 3 {LONG_TIMEOUT}"
+    )));
     assert_eq!((&report["ok"], &finish(server)["ok"]), (&true.into(), &true.into()), "{report:#}");
 
     let rows = report["results"].as_array().unwrap();
@@ -75,7 +76,7 @@ fn every_operation_and_method_crosses_between_two_devices_with_the_registrations
 
 #[test]
 fn an_ordinary_user_can_run_a_loopback_and_more_sends_than_there_are_receives() {
-    let user = format!("unset RDMA_HEAP_INITIAL; exec {AS_USER} ./rdma-heap bw --json {PATIENT}");
+    let user = format!("unset RDMA_HEAP_INITIAL; exec {AS_USER} ./rdma-heap bw --json {LONG_TIMEOUT}");
     assert_has(&finish(start(&format!("{user} --compare -s 1M -n 2 -o read"))), &["\"ok\":true"]);
     let report = finish(start(&format!("{user} --peer-device rxe1 -s 8 -n 600 -o send")));
     assert_has(&report["server"], &["rxe1"]);
@@ -85,9 +86,11 @@ fn an_ordinary_user_can_run_a_loopback_and_more_sends_than_there_are_receives() 
 #[test]
 fn wrong_data_fails_the_run() {
     for operation in ["send", "write", "read"] {
-        let ((server, address), relay) = (server(PATIENT), TcpListener::bind("127.0.0.1:0").unwrap());
-        let client =
-            bw(&format!("--connect {} -o {operation} -s 100 -n 2 {PATIENT}", relay.local_addr().unwrap()));
+        let ((server, address), relay) = (server(LONG_TIMEOUT), TcpListener::bind("127.0.0.1:0").unwrap());
+        let client = bw(&format!(
+            "--connect {} -o {operation} -s 100 -n 2 {LONG_TIMEOUT}",
+            relay.local_addr().unwrap()
+        ));
         // The relay has the two ends work from different data.
         let (near, far) = (relay.accept().unwrap().0, TcpStream::connect(address).unwrap());
         thread::scope(|scope| {
@@ -105,17 +108,17 @@ fn wrong_data_fails_the_run() {
 
 #[test]
 fn a_peer_that_dies_is_noticed_at_either_end() {
-    let (server, client) = at_work("write", PATIENT, PATIENT);
+    let (server, client) = at_work("write", LONG_TIMEOUT, LONG_TIMEOUT);
     kill(server);
     assert_has(&finish(client)["error"], &["the server at 192.0.2.2:", "has gone"]);
-    let (server, client) = at_work("send", PATIENT, PATIENT);
+    let (server, client) = at_work("send", LONG_TIMEOUT, LONG_TIMEOUT);
     kill(client);
     assert_has(&finish(server)["error"], &["the client at", "has gone"]);
 }
 
 #[test]
 fn a_peer_that_hangs_is_given_up_on() {
-    let (server, client) = at_work("send", PATIENT, "--timeout 8");
+    let (server, client) = at_work("send", LONG_TIMEOUT, "--timeout 8");
     start(&format!("kill -STOP {}", server.id())).wait().unwrap();
     assert_has(&finish(client)["error"], &["no RDMA transfer with the server", "in 8 s"]);
     kill(server);
@@ -129,7 +132,7 @@ fn a_peer_that_hangs_is_given_up_on() {
 
 #[test]
 fn a_stranger_at_the_port_gets_nothing() {
-    let (server, address) = server(PATIENT);
+    let (server, address) = server(LONG_TIMEOUT);
     let mut stranger = TcpStream::connect(address).unwrap();
     stranger.write_all(b"GET / HTTP/1.0\r\n\r\n").unwrap();
     assert_has(&finish(server)["error"], &["sent nonsense", "GET / HTTP/1.0"]);
@@ -141,8 +144,8 @@ fn where_only_tcp_gets_through_the_run_fails_and_does_not_fall_back() {
         "ip rule add pref 5 ipproto udp dport 4791 iif eth1 blackhole",
         "ip rule delete pref 5",
     );
-    let (server, address) = server(PATIENT);
-    let report = finish(bw(&format!("--connect {address} -o write -s 64 {PATIENT}")));
+    let (server, address) = server(LONG_TIMEOUT);
+    let report = finish(bw(&format!("--connect {address} -o write -s 64 {LONG_TIMEOUT}")));
     assert_has(&report["error"], &["does not answer by RDMA", "UDP port 4791"]);
     assert_has(&finish(server)["error"], &["gave up"]);
 }

@@ -1,7 +1,7 @@
 //! Each state that keeps RDMA from working is brought about for real, and gets its own diagnosis.
 
 use rdma_heap_guest_tests::kernel::{self, Change};
-use rdma_heap_guest_tests::{MIB, eventually};
+use rdma_heap_test_support::{MIB, eventually};
 use serde_json::{Value, json};
 
 use crate::{AS_USER, assert_has, finish, start};
