@@ -45,13 +45,16 @@ fn a_bar_is_neither_empty_nor_full_by_rounding() {
 
 #[test]
 fn a_name_cannot_forge_a_row_or_command_the_terminal() {
-    let long = "n".repeat(100_000);
-    let _arenas =
-        ["a\n  forged \x1b[2J\u{202e}", &long].map(|name| Arena::builder().name(name).build().unwrap());
-    let table = rdma_heap::stats().to_string();
-    assert!(table.contains(r"  a\n  forged \u{1b}[2J\u{202e} "));
-    assert!(table.is_ascii() && !table.contains('\x1b') && !table.contains("\n  forged"));
-    assert!(table.lines().all(|line| line.len() < 110 || line.contains(&long)));
+    // Another test's device would add rows of its own, which are wider.
+    Fresh::new().run(|| {
+        let long = "n".repeat(100_000);
+        let _arenas =
+            ["a\n  forged \x1b[2J\u{202e}", &long].map(|name| Arena::builder().name(name).build().unwrap());
+        let table = rdma_heap::stats().to_string();
+        assert!(table.contains(r"  a\n  forged \u{1b}[2J\u{202e} "));
+        assert!(table.is_ascii() && !table.contains('\x1b') && !table.contains("\n  forged"));
+        assert!(table.lines().all(|line| line.len() < 110 || line.contains(&long)));
+    });
 }
 
 #[test]
