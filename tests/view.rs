@@ -1,14 +1,11 @@
 //! The memory view: the table, its JSON, and the report at exit.
 
-use std::process::Command;
-
 use rdma_heap::testing::TestDevice;
 use rdma_heap::{Arena, RdmaHeap};
+use rdma_heap_test_support::{Fresh, MIB};
 
 #[global_allocator]
 static HEAP: RdmaHeap = RdmaHeap::new();
-
-const MIB: usize = 1 << 20;
 
 /// The row that starts with `name`, with single spaces between its columns.
 fn row(table: &str, name: &str) -> String {
@@ -48,13 +45,16 @@ fn a_bar_is_neither_empty_nor_full_by_rounding() {
 
 #[test]
 fn a_name_cannot_forge_a_row_or_command_the_terminal() {
-    let long = "n".repeat(100_000);
-    let _arenas =
-        ["a\n  forged \x1b[2J\u{202e}", &long].map(|name| Arena::builder().name(name).build().unwrap());
-    let table = rdma_heap::stats().to_string();
-    assert!(table.contains(r"  a\n  forged \u{1b}[2J\u{202e} "));
-    assert!(table.is_ascii() && !table.contains('\x1b') && !table.contains("\n  forged"));
-    assert!(table.lines().all(|line| line.len() < 110 || line.contains(&long)));
+    // Another test's device would add rows of its own, which are wider.
+    Fresh::new().run(|| {
+        let long = "n".repeat(100_000);
+        let _arenas =
+            ["a\n  forged \x1b[2J\u{202e}", &long].map(|name| Arena::builder().name(name).build().unwrap());
+        let table = rdma_heap::stats().to_string();
+        assert!(table.contains(r"  a\n  forged \u{1b}[2J\u{202e} "));
+        assert!(table.is_ascii() && !table.contains('\x1b') && !table.contains("\n  forged"));
+        assert!(table.lines().all(|line| line.len() < 110 || line.contains(&long)));
+    });
 }
 
 #[test]
@@ -70,15 +70,10 @@ fn each_device_shows_what_it_pins_in_the_table_and_in_json() {
 
 #[test]
 fn the_report_comes_at_exit_and_only_when_asked_for() {
-    let stderr = |report| {
-        let mut this = Command::new(std::env::current_exe().unwrap());
-        let output = this.arg("--list").env("RDMA_HEAP_REPORT", report).env("RDMA_HEAP_INITIAL", "4M");
-        let output = output.env("RDMA_HEAP_PAGES", "base").output().unwrap();
-        assert!(output.status.success());
-        String::from_utf8(output.stderr).unwrap()
-    };
-    assert_eq!(stderr("0"), "");
-    let report = stderr("1");
+    let stderr =
+        |report| Fresh::new().set("REPORT", report).set("INITIAL", "4M").set("PAGES", "base").run(|| ());
+    let [Some(unasked), Some(report)] = ["0", "1"].map(stderr) else { return };
+    assert_eq!(unasked, "");
     assert!(report.starts_with("rdma-heap: 1 region, on base pages; 0 registrations made\n"), "{report}");
     assert_eq!(row(&report, "committed"), "committed 4 MiB 4 MiB");
     assert_eq!(row(&report, "huge pages"), "huge pages 0 bytes 0 bytes");

@@ -7,8 +7,7 @@ use rdma_heap::Size;
 use rdma_heap::internal::VARIABLES;
 use rdma_heap::testing::TestDevice;
 use rdma_heap::{ErrorKind, Pages, Settings, check_settings, measure_stats, stats};
-
-use crate::support::*;
+use rdma_heap_test_support::*;
 
 #[test]
 fn every_spelling_of_a_size_is_binary() {
