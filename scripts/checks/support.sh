@@ -52,6 +52,6 @@ count_registrations() {
 # Installs the libraries into an empty folder, and has pkg-config look there.
 install_into() {
     rm -rf "$1"
-    scripts/install --prefix "$1" --profile dev --only libs
+    scripts/install --prefix "$1" --profile test --only libs
     export PKG_CONFIG_PATH=$1/lib/pkgconfig
 }
