@@ -5,7 +5,7 @@ use std::net::Ipv6Addr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rdma_heap::{survey::{self, Route}};
+use rdma_heap::survey::{self, Route};
 use rdma_heap::{Attachment, Descriptor, Verbs};
 use sideway::ibverbs::AccessFlags;
 use sideway::ibverbs::address::AddressHandleAttribute;
