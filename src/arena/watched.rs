@@ -35,7 +35,7 @@ impl Store {
 
     /// Gives the pool all but the last `keep` bytes of the quarantine.
     pub(super) fn release_quarantined(&self, keep: usize) {
-        while let Some(address) = self.quarantine.take_oldest(keep) {
+        for address in self.quarantine.take_all_but(keep) {
             let Ok((shape, _)) = self.pool.tables.identify(address) else { continue };
             // SAFETY: the quarantine held a free block of this pool, and the shards cache for this pool.
             unsafe { self.shards.give(&self.pool, address, shape, false, || true) };

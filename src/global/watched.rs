@@ -110,7 +110,7 @@ impl Global {
     /// Gives the pool all but the last `keep` bytes of the quarantine.
     pub(super) fn release_quarantined(&'static self, keep: usize) {
         let mut any = false;
-        while let Some(block) = self.quarantine.take_oldest(keep) {
+        for block in self.quarantine.take_all_but(keep) {
             match self.tables.identify(block) {
                 // SAFETY: the block is free, and goes to the pool that it came from.
                 Ok((Shape::Small(class), _)) => unsafe { self.pool_of(block).give_blocks(class, &[block]) },

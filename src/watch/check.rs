@@ -181,17 +181,35 @@ impl Quarantine {
         Ok(true)
     }
 
-    /// The oldest block, if `keep` bytes have been freed since it was. The caller gives it back to its pool. Ends
-    /// the process if it has been written to.
-    pub(crate) fn take_oldest(&self, keep: usize) -> Option<usize> {
-        if !Mode::Checking.is_on() {
-            return None;
+    /// Takes out the blocks after which `keep` bytes have been freed, oldest first. The caller gives them back to
+    /// their pool. Ends the process if one has been written to.
+    ///
+    /// It takes no more than was due at the start, or threads that go on freeing could keep the caller here for ever.
+    pub(crate) fn take_all_but(&self, keep: usize) -> impl Iterator<Item = usize> {
+        let mut due = 0;
+        if Mode::Checking.is_on() {
+            let _unobserved = super::Unobserved::begin();
+            let _records = records();
+            due = self.charged.get().saturating_sub(keep);
         }
+        std::iter::from_fn(move || {
+            if due == 0 {
+                return None;
+            }
+            let (address, charge) = self.take_oldest(keep)?;
+            due = due.saturating_sub(charge);
+            Some(address)
+        })
+    }
+
+    /// The oldest block and the bytes that it counted for, if `keep` bytes have been freed since it was.
+    fn take_oldest(&self, keep: usize) -> Option<(usize, usize)> {
         let _unobserved = super::Unobserved::begin();
         let mut records = records();
         let address = self.oldest.get();
         let block = *records.blocks.by_address.get_mut(address)?;
-        let rest = self.charged.get() - block.usable.max(LEAST_CHARGE);
+        let charge = block.usable.max(LEAST_CHARGE);
+        let rest = self.charged.get() - charge;
         if rest < keep {
             return None;
         }
@@ -208,7 +226,7 @@ impl Quarantine {
             report::stop_for_write(address, &block, write);
         }
         sanitizers::forbid(address..address + block.usable, false);
-        Some(address)
+        Some((address, charge))
     }
 }
 

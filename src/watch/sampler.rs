@@ -36,7 +36,7 @@ fn gap() -> usize {
     match rate() {
         // `pprof` takes a rate of 1 to mean every block.
         1 => 1,
-        rate => ((-uniform.ln() * rate as f64) as usize).saturating_add(1),
+        rate => ((-libm::log(uniform) * rate as f64) as usize).saturating_add(1),
     }
 }
 
@@ -56,7 +56,7 @@ pub(crate) fn is_due(size: usize) -> bool {
 
 /// The bytes that one sample of this size stands for.
 pub(super) fn weight(size: usize) -> usize {
-    // The bound keeps `exp_m1` from raising a floating-point flag, which Fortran would report.
-    let chance = -(-(size as f64 / rate() as f64).min(30.0)).exp_m1();
+    // The bound keeps `expm1` from raising a floating-point flag, which Fortran would report.
+    let chance = -libm::expm1(-(size as f64 / rate() as f64).min(30.0));
     (size as f64 / chance) as usize
 }

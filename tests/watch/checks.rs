@@ -3,11 +3,12 @@
 use std::alloc::{GlobalAlloc, Layout};
 use std::hint::black_box;
 use std::ptr::NonNull;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use rdma_heap::Arena;
 use rdma_heap::raw;
-use rdma_heap_test_support::{Fresh, KIB, MIB, Random, alone, assert_mentions, in_fork};
+use rdma_heap_test_support::{Fresh, KIB, MIB, Random, alone, assert_mentions, eventually, in_fork};
 
 use crate::HEAP;
 use crate::reader::block;
@@ -191,6 +192,29 @@ fn the_quarantine_gives_way_to_a_device_that_is_full() {
         let nic = rdma_heap::attach_lazily(device).unwrap();
         (0..100).for_each(|_| _ = nic.locate(&vec![1u8; MIB]).unwrap());
     });
+}
+
+#[test]
+fn threads_that_go_on_freeing_do_not_hold_up_one_that_empties_a_quarantine() {
+    for in_arena in [false, true] {
+        checked().case(in_arena).run(|| {
+            const MOST_FREES: usize = 20_000;
+            let arena = Arena::builder().build().unwrap();
+            let (frees, is_trimmed) = (AtomicUsize::new(0), AtomicBool::new(false));
+            let churn = || {
+                while !is_trimmed.load(SeqCst) && frees.fetch_add(1, SeqCst) < MOST_FREES {
+                    if in_arena { drop(arena.alloc(MIB).unwrap()) } else { drop(block(MIB)) }
+                }
+            };
+            std::thread::scope(|scope| {
+                (0..2).for_each(|_| _ = scope.spawn(churn));
+                eventually("the quarantine is full", || frees.load(SeqCst) > 100);
+                rdma_heap::trim();
+                is_trimmed.store(true, SeqCst);
+            });
+            assert!(frees.load(SeqCst) < MOST_FREES, "trim returned only when the other threads stopped");
+        });
+    }
 }
 
 #[test]

@@ -3,10 +3,11 @@
 //!
 //! Each line of output has the seconds, the live bytes and the pinned bytes.
 
+use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 
 use rdma_heap::{Attachment, attach, io_uring::Ring, should_move};
-use rdma_heap_bench::{Random, proc_bytes};
+use rdma_heap_bench::Random;
 
 #[global_allocator]
 static HEAP: rdma_heap::RdmaHeap = rdma_heap::RdmaHeap::new();
@@ -16,6 +17,8 @@ const TICK: Duration = Duration::from_millis(50);
 
 struct Server {
     ring: Attachment<Ring>,
+    /// The path of the kernel's report on the ring.
+    fdinfo: String,
     values: Vec<Vec<u8>>,
     live: usize,
     random: Random,
@@ -28,6 +31,20 @@ impl Server {
         let mut value = Vec::with_capacity(size);
         self.ring.locate_mut(value.spare_capacity_mut()).unwrap();
         value
+    }
+
+    /// The sum of the kernel's list of the ring's buffers. `VmPin` leaves them out for root.
+    fn pinned(&self) -> usize {
+        loop {
+            let info = std::fs::read_to_string(&self.fdinfo).unwrap();
+            // The list is left out while another thread changes it.
+            if let Some((_, list)) = info.split_once("UserBufs:").filter(|_| info.contains(": 0x")) {
+                let pinned =
+                    list.lines().filter_map(|line| line.split_once('/')?.1.parse::<usize>().ok()).sum();
+                assert!(pinned >= self.live, "the list has {pinned} bytes, but {} are located", self.live);
+                return pinned;
+            }
+        }
     }
 
     fn add(&mut self, size: usize) {
@@ -51,12 +68,7 @@ impl Server {
                 let size = self.random.small();
                 drop(self.make(size));
             }
-            println!(
-                "{:.3} {} {}",
-                self.start.elapsed().as_secs_f64(),
-                self.live,
-                proc_bytes("status", "VmPin:")
-            );
+            println!("{:.3} {} {}", self.start.elapsed().as_secs_f64(), self.live, self.pinned());
         }
     }
 
@@ -104,9 +116,12 @@ impl Server {
 }
 
 fn main() {
-    let ring = attach(Ring::new(io_uring::IoUring::new(8).unwrap()).unwrap()).unwrap();
+    let ring = io_uring::IoUring::new(8).unwrap();
+    let fdinfo = format!("/proc/self/fdinfo/{}", ring.as_raw_fd());
+    let ring = attach(Ring::new(&ring).unwrap()).unwrap();
     let values = Vec::with_capacity(200_000);
-    let mut server = Server { ring, values, live: 0, random: Random(1), start: Instant::now(), ticks: 0 };
+    let mut server =
+        Server { ring, fdinfo, values, live: 0, random: Random(1), start: Instant::now(), ticks: 0 };
     let mixed = |random: &mut Random| random.between(10, 17);
     match std::env::args().nth(1).as_deref() {
         Some("burst") => {
