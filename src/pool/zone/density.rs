@@ -5,7 +5,8 @@
 //! - **It is dense.** The kernel says that three quarters of it have pages. It is then collapsed.
 //! - **It is likely to be.** When a grain comes into use, the last one is probed. Each dense probe doubles
 //!   the number of new grains that are promoted unseen, up to 16, and a sparse one takes it back to none.
-//! - **It is deep inside one block.** A barely used buffer is touched at its ends, and those stay as they are.
+//! - **It is deep inside one block.** A barely used buffer is touched at its ends, and those stay as they are. This
+//!   is only a guess. If a later block ends in the grain while it is still sparse, it goes back to base pages.
 //! - **It is being registered,** which gives it pages anyway.
 //!
 //! A grain that loses its pages starts again. Advice changes no byte, so it is given outside the lock, and a
@@ -25,6 +26,10 @@ use crate::space::GRAIN;
 const UNSEEN: u8 = 0;
 const WATCHED: u8 = 1;
 const PROMOTED: u8 = 2;
+/// Promoted only for being deep inside a block.
+const GUESSED: u8 = 3;
+/// Watched, after such a guess was wrong. It is not made again, or each new block would cost system calls.
+const MISJUDGED: u8 = 4;
 
 /// The most new grains that one dense probe gets promoted without a look.
 const MOST_CREDIT: usize = 16;
@@ -58,9 +63,11 @@ impl Zone {
         let grains = self.tables.space.grains_of(&block);
         let inner = self.tables.space.grain_of(block.start + END + GRAIN - 1)
             ..self.tables.space.grain_of(block.end - END);
-        let is_chosen = |number| {
-            let least = if inner.contains(&number) { PROMOTED } else { WATCHED };
-            self.tables.grain(number).density.get() >= least
+        let is_chosen = |number| match self.tables.grain(number).density.get() {
+            UNSEEN => false,
+            WATCHED => !inner.contains(&number),
+            GUESSED => inner.contains(&number),
+            _ => true,
         };
         if !grains.clone().all(is_chosen) {
             self.choose_new_pages(grains, inner);
@@ -93,23 +100,48 @@ impl Zone {
                 self.next_density_review.set(clock::millis() + REVIEW_MS);
             }
         }
-        if !inner.is_empty() {
-            self.promote(inner.clone());
+        let is_misjudged = |&number: &usize| self.tables.grain(number).density.get() == MISJUDGED;
+        let mut start = inner.start;
+        for end in inner.clone().filter(is_misjudged).chain([inner.end]) {
+            if start < end {
+                self.promote_as(start..end, GUESSED);
+            }
+            start = end + 1;
         }
         for number in grains.filter(|number| !inner.contains(number)) {
-            let mut state = self.lock();
-            if state.grain(number).density.get() != UNSEEN {
-                continue;
-            }
-            state.grain(number).density.set(WATCHED);
-            if let Some(left) = state.density.credit.checked_sub(1) {
-                state.density.credit = left;
-                drop(state);
-                self.promote(number..number + 1);
-            } else {
-                state.density.probe.get_or_insert(number);
-            }
+            self.choose_for_an_end(number);
         }
+    }
+
+    /// Chooses the pages of a grain that is at one end of a new block.
+    fn choose_for_an_end(&self, number: usize) {
+        let density = &self.tables.grain(number).density;
+        let was_right = density.get() == GUESSED && self.is_dense(number);
+        let mut state = self.lock();
+        let before = density.get();
+        if before != UNSEEN && before != GUESSED {
+            return;
+        }
+        if before == GUESSED && (was_right || state.density.runs >= MOST_RUNS) {
+            return density.set(PROMOTED);
+        }
+        if let Some(left) = state.density.credit.checked_sub(1) {
+            state.density.credit = left;
+            density.set(if before == GUESSED { PROMOTED } else { WATCHED });
+            drop(state);
+            self.promote(number..number + 1);
+            return;
+        }
+        state.density.probe.get_or_insert(number);
+        if before == UNSEEN {
+            return density.set(WATCHED);
+        }
+        density.set(MISJUDGED);
+        state.grain(number).set_pages(Pages::Base);
+        // It may cut a run in two.
+        state.density.runs += 1;
+        drop(state);
+        _ = memory::advise(self.tables.space.addresses(number..number + 1), Advice::BasePages);
     }
 
     /// Looks again at the next few grains that are nearly all taken, and promotes those that have become dense.
@@ -132,13 +164,17 @@ impl Zone {
         }
     }
 
-    /// Puts a grain on a huge page if three quarters of it have pages. Returns whether they have.
+    /// Whether the kernel says that three quarters of a grain have pages.
+    fn is_dense(&self, number: usize) -> bool {
+        pages::present_bytes(self.tables.space.addresses(number..number + 1)) >= GRAIN / 4 * 3
+    }
+
+    /// Puts a grain on a huge page if it is dense. Returns whether it is.
     fn promote_if_dense(&self, number: usize) -> bool {
-        let range = self.tables.space.addresses(number..number + 1);
-        let is_dense = pages::present_bytes(range.clone()) >= GRAIN / 4 * 3;
+        let is_dense = self.is_dense(number);
         if is_dense && self.promote(number..number + 1) {
             // Before Linux 6.1 this is refused, and left to khugepaged.
-            _ = memory::advise(range, Advice::Collapse);
+            _ = memory::advise(self.tables.space.addresses(number..number + 1), Advice::Collapse);
         }
         is_dense
     }
@@ -146,6 +182,11 @@ impl Zone {
     /// Asks for huge pages on these grains, if the zone has them only where it is dense. Returns whether that
     /// changed anything.
     pub(super) fn promote(&self, grains: Range<usize>) -> bool {
+        self.promote_as(grains, PROMOTED)
+    }
+
+    /// As [`promote`](Self::promote). Grains that were not promoted yet get this `density`.
+    fn promote_as(&self, grains: Range<usize>, density: u8) -> bool {
         let mut state = self.lock();
         if !state.policy.is_huge_when_dense
             || grains.clone().any(|number| state.own(number).is_none())
@@ -158,8 +199,8 @@ impl Zone {
             return false;
         }
         state.density.runs += usize::from(is_new_run);
-        for grain in grains.clone().map(|number| state.grain(number)) {
-            grain.density.set(PROMOTED);
+        for grain in grains.clone().map(|number| state.grain(number)).filter(|grain| !is_promoted(grain)) {
+            grain.density.set(density);
             grain.set_pages(Pages::Transparent);
         }
         drop(state);
@@ -167,8 +208,13 @@ impl Zone {
     }
 }
 
+fn is_promoted(grain: &Grain) -> bool {
+    matches!(grain.density.get(), PROMOTED | GUESSED)
+}
+
 fn could_be_dense(grain: &Grain) -> bool {
-    grain.density.get() == WATCHED && usize::from(grain.taken.get()) >= UNITS_PER_GRAIN / 4 * 3
+    matches!(grain.density.get(), WATCHED | MISJUDGED)
+        && usize::from(grain.taken.get()) >= UNITS_PER_GRAIN / 4 * 3
 }
 
 impl State {
@@ -178,7 +224,7 @@ impl State {
     }
 
     fn is_promoted(&self, number: usize) -> bool {
-        self.own(number).is_some_and(|grain| grain.density.get() == PROMOTED)
+        self.own(number).is_some_and(is_promoted)
     }
 
     /// Whether registering a grain that nobody asked about would choose the NUMA node of some of its pages,
@@ -194,7 +240,7 @@ impl Tables {
     pub(super) fn forget_density(&self, grains: Range<usize>) {
         let mut was_promoted = false;
         for grain in grains.clone().map(|number| self.grain(number)) {
-            if grain.density.get() == PROMOTED {
+            if is_promoted(grain) {
                 grain.set_pages(Pages::Base);
                 was_promoted = true;
             }
