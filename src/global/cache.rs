@@ -254,6 +254,25 @@ impl ThreadCache {
         block
     }
 
+    /// Caches a block as the fast path would have, but for its zone's alarm. Returns whether it did, which it does
+    /// not if this free is one that should look at the clock.
+    ///
+    /// # Safety
+    /// The block is the global pool's, of this class, and unused.
+    #[inline]
+    pub(super) unsafe fn push_past_alarm(self, class: Class, block: usize) -> bool {
+        let frees = self.cache.frees.get().wrapping_add(1);
+        if frees.is_multiple_of(FREES_PER_TICK)
+            || self.global.tables.is_draining(block)
+            || !self.is_at_home(block)
+        {
+            return false;
+        }
+        self.cache.frees.set(frees);
+        // SAFETY: the stacks are this thread's.
+        unsafe { self.cache.stacks.push(class, block) }
+    }
+
     /// Frees a block that the fast path would not take.
     ///
     /// # Safety

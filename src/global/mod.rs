@@ -109,6 +109,24 @@ pub(crate) unsafe fn free_small(block: usize, class: Class) {
 unsafe extern "C" fn free_small_slowly(block: usize, class: Class) {
     let Some(global) = Global::get() else { return };
     // SAFETY: the caller gives the block up.
+    if !watch::is_on()
+        && Threads::existing(global).is_some_and(|it| unsafe { it.push_past_alarm(class, block) })
+    {
+        return;
+    }
+    // SAFETY: the stack did not take the block, so it is still ours to give.
+    unsafe { free_small_to_pool(global, block, class) }
+}
+
+/// The rest of [`free_small_slowly`], apart so that the first part needs no stack frame.
+///
+/// # Safety
+/// The block is the global pool's, of this class, and nothing uses it any more.
+#[inline(never)]
+#[allow(improper_ctypes_definitions)]
+#[unsafe(link_section = "rdma_heap_calls")]
+unsafe extern "C" fn free_small_to_pool(global: &'static Global, block: usize, class: Class) {
+    // SAFETY: the caller gives the block up.
     if watch::is_on() && unsafe { global.free_watched(block, class.size()) } {
         return;
     }

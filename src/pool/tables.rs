@@ -27,6 +27,13 @@ struct Sheet {
 
 const _: () = assert!(size_of::<Sheet>() <= TABLE_BYTES);
 
+/// Where a unit's entries are in its grain's sheet. Each grain's are rotated a little further. Large extents mostly
+/// begin and end where grains do, and their entries would otherwise all compete for one set of the CPU's cache.
+#[inline(always)]
+fn place_in_sheet(unit: usize) -> usize {
+    (unit + 4 * (unit / UNITS_PER_GRAIN)) % UNITS_PER_GRAIN
+}
+
 pub(crate) struct Tables {
     pub(crate) space: Space,
     pub(super) grains: Sparse<Grain>,
@@ -82,12 +89,12 @@ impl Tables {
 
     #[inline(always)]
     pub(super) fn page(&self, unit: usize) -> &Page {
-        &self.sheet(unit).pages[unit % UNITS_PER_GRAIN]
+        &self.sheet(unit).pages[place_in_sheet(unit)]
     }
 
     #[inline(always)]
     pub(super) fn node(&self, unit: usize) -> &Node {
-        &self.sheet(unit).nodes[unit % UNITS_PER_GRAIN]
+        &self.sheet(unit).nodes[place_in_sheet(unit)]
     }
 
     /// The entry for a slab that begins on `unit`.

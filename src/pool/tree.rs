@@ -64,32 +64,46 @@ impl Tree {
     /// The lowest extent of at least `len` units that ends after `unit`.
     #[inline]
     pub(super) fn first_after(&self, unit: usize, len: usize) -> Option<Range<usize>> {
-        let key = self.first_under(self.root, unit.try_into().ok()?, len.max(1).try_into().ok()?);
-        (key != NONE).then(|| self.extent(key))
+        let (after, len): (u32, u32) = (unit.try_into().ok()?, len.max(1).try_into().ok()?);
+        // The lowest node past `after` that is long enough, or has a higher subtree that is.
+        let (mut key, mut lowest) = (self.root, NONE);
+        while key != NONE {
+            let node = self.node(key);
+            if node.longest.get() < len {
+                break;
+            }
+            if key <= after {
+                key = node.higher.get();
+                continue;
+            }
+            if node.len.get() >= len || self.longest(node.higher.get()) >= len {
+                lowest = key;
+            }
+            key = node.lower.get();
+        }
+        if lowest == NONE {
+            return None;
+        }
+        let node = self.node(lowest);
+        Some(self.extent(if node.len.get() >= len {
+            lowest
+        } else {
+            self.first_under(node.higher.get(), len)
+        }))
     }
 
-    fn first_under(&self, mut key: u32, after: u32, len: u32) -> u32 {
-        while self.longest(key) >= len {
+    /// The lowest node of at least `len` units, in a subtree that has one.
+    fn first_under(&self, mut key: u32, len: u32) -> u32 {
+        loop {
             let node = self.node(key);
-            if key > after {
-                let lower = node.lower.get();
-                if self.longest(lower) >= len {
-                    if after == 0 {
-                        key = lower;
-                        continue;
-                    }
-                    match self.first_under(lower, after, len) {
-                        NONE => {}
-                        found => return found,
-                    }
-                }
-                if node.len.get() >= len {
-                    return key;
-                }
+            if self.longest(node.lower.get()) >= len {
+                key = node.lower.get();
+            } else if node.len.get() >= len {
+                return key;
+            } else {
+                key = node.higher.get();
             }
-            key = node.higher.get();
         }
-        NONE
     }
 
     /// The highest extent of at least `len` units that begins before `unit`.
