@@ -15,11 +15,11 @@ fn count(node: &Node) -> usize {
     1 + node.0.iter().flatten().map(|child| count(child)).sum::<usize>()
 }
 
-/// Builds, walks and drops trees of up to eight million nodes, beside one that stays.
+/// Builds, walks and drops trees of up to four million nodes, beside one that stays.
 pub(crate) fn trees() -> Sample {
     time(1, || {
         let lasting = tree(18);
-        for (depth, times) in [(22, 2), (20, 4), (16, 64)] {
+        for (depth, times) in [(21, 2), (19, 4), (16, 32)] {
             (0..times).for_each(|_| _ = black_box(count(&tree(depth))));
         }
         black_box(lasting);

@@ -4,6 +4,7 @@
 
 mod chart;
 mod contention;
+mod instructions;
 mod measure;
 mod preloaded;
 mod sections;

@@ -9,13 +9,14 @@ use crate::measure::{PEERS, Race, Runner, Runs, built, command};
 
 type Section = fn(&mut Runner) -> String;
 
-pub const ALL: [(&str, Section); 14] = [
+pub const ALL: [(&str, Section); 15] = [
     ("timeline", crate::timeline::section),
     ("lto", |runner| five(runner, "lto", "With LTO", (0.45, 0.90))),
     ("no-lto", |runner| five(runner, "release", "Without LTO", (0.55, 0.90))),
     ("more", more),
     ("programs", programs),
     ("swings", swings),
+    ("instructions", crate::instructions::section),
     ("attached", attached),
     ("malloc", crate::preloaded::micro),
     ("malloc-programs", crate::preloaded::programs),
@@ -35,7 +36,7 @@ pub const FIVE: [(&str, &str); 5] = [
     ("Random, 64 KiB to 16 MiB", "large"),
 ];
 
-const PROGRAMS: [(&str, &str); 8] = [
+pub const PROGRAMS: [(&str, &str); 8] = [
     ("JSON, parsed and printed", "json"),
     ("Rust source, with syn", "syn"),
     ("Ordered map of strings", "maps"),
@@ -45,6 +46,8 @@ const PROGRAMS: [(&str, &str); 8] = [
     ("CSV, grouped and sorted", "csv"),
     ("Digits of pi", "bigint"),
 ];
+
+pub const SWINGS: [(&str, &str); 2] = [("Trees of 16-byte nodes", "trees"), ("Buffers that grow", "buffers")];
 
 pub const MIB: f64 = (1 << 20) as f64;
 
@@ -153,8 +156,7 @@ fn programs(runner: &mut Runner) -> String {
 }
 
 fn swings(runner: &mut Runner) -> String {
-    let workloads = [("Trees of 16-byte nodes", "trees"), ("Buffers that grow", "buffers")];
-    let races = workloads.map(|(name, workload)| (name, 1e6, runner.race("release", workload)));
+    let races = SWINGS.map(|(name, workload)| (name, 1e6, runner.race("release", workload)));
     runner.bars.extend(races.iter().map(|(name, _, race)| Bar {
         group: "Swings",
         name,
