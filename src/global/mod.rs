@@ -108,9 +108,10 @@ pub(crate) unsafe fn free_small(block: usize, class: Class) {
 #[unsafe(link_section = "rdma_heap_calls")]
 unsafe extern "C" fn free_small_slowly(block: usize, class: Class) {
     let Some(global) = Global::get() else { return };
-    // SAFETY: the caller gives the block up.
     if !watch::is_on()
-        && Threads::existing(global).is_some_and(|it| unsafe { it.push_past_alarm(class, block) })
+        && let Some(cache) = Threads::existing(global)
+        // SAFETY: the caller gives the block up.
+        && unsafe { cache.push_past_alarm(class, block) }
     {
         return;
     }
