@@ -4,7 +4,7 @@
 use std::ffi::OsStr;
 use std::process::Command;
 
-use crate::measure::{PEERS, Runner, built};
+use crate::measure::{Runner, built};
 use crate::sections::{PROGRAMS, SWINGS, table};
 
 fn count(program: &OsStr, workload: &str) -> f64 {
@@ -20,7 +20,8 @@ fn count(program: &OsStr, workload: &str) -> f64 {
 }
 
 pub fn section(_: &mut Runner) -> String {
-    let allocators = [&["rdma-heap"][..], &PEERS.map(|peer| peer.0)].concat();
+    // snmalloc does not start under Valgrind.
+    let allocators = ["rdma-heap", "glibc", "mimalloc", "jemalloc"];
     let rows = PROGRAMS.iter().chain(&SWINGS).map(|&(name, workload)| {
         let count = |allocator| count(built("release").join(allocator).as_os_str(), workload);
         let counts: Vec<f64> = std::thread::scope(|scope| {
