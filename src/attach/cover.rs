@@ -176,7 +176,7 @@ impl<D: Device> KeyTable<D> {
                 let largest = self.global.settings.largest_region;
                 let room = room.insert(sizing::Room::of(&self.registrar, largest, is_sparing));
                 if let Asker::Library { keyed } = asker {
-                    let reach = room.widest(&block, asker);
+                    let reach = room.widest(&block, range, asker);
                     let registered = self.registrar.counters.bytes.now();
                     budget =
                         Some(surplus::Budget::new(&tables.space, range, &block, reach, registered, keyed));
@@ -196,7 +196,7 @@ impl<D: Device> KeyTable<D> {
                 _ if is_hopeless || largest == Cut::Slice => (Cut::Slice, slice),
                 _ if asker == Asker::Reserve || largest == Cut::Block => (Cut::Block, block.clone()),
                 _ => {
-                    let (most, gap) = (room.widest(&block, asker), gap(&records, &block));
+                    let (most, gap) = (room.widest(&block, range, asker), gap(&records, &block));
                     let core = if budget.is_some() {
                         surplus::with_older(&zone, &block, most, &gap)
                     } else {

@@ -19,9 +19,14 @@ const LEAST_WIDENING: usize = 16 * MIB / GRAIN;
 /// A block of more grains than this is likely to have its registration to itself.
 pub(super) const LARGEST_SHARING_BLOCK: usize = 4;
 
-/// An MPI's own pools of buffers have up to this many grains. They stay, so widening them keeps nothing more
-/// registered for long.
+/// An MPI's own pools of buffers have up to this many grains.
 const LARGEST_POOL: usize = 24;
+
+/// Whether a library may be asking about one of its own pools, which it registers whole. A pool stays, so widening it
+/// keeps nothing more registered for long.
+fn is_like_a_pool(block: &Range<usize>, request: &Range<usize>) -> bool {
+    block.len() <= LARGEST_POOL && request.len() + 2 * GRAIN > block.len() * GRAIN
+}
 
 /// What a device has room for at one moment. Sizes are in grains.
 pub(super) struct Room {
@@ -58,10 +63,12 @@ impl Room {
 
     /// The most grains that a block's registration should have. For a large block it is a multiple of its
     /// own, so that more like it would fill the rest.
-    pub(super) fn widest(&self, block: &Range<usize>, asker: Asker) -> usize {
+    pub(super) fn widest(&self, block: &Range<usize>, request: &Range<usize>, asker: Asker) -> usize {
         let widest = match block.len() {
             ..=2 => self.widening,
-            len @ ..=LARGEST_POOL if matches!(asker, Asker::Library { .. }) => len + self.widening,
+            len if matches!(asker, Asker::Library { .. }) && is_like_a_pool(block, request) => {
+                len + self.widening
+            }
             len @ ..=LARGEST_SHARING_BLOCK if !matches!(asker, Asker::Arena { .. }) => {
                 self.widening / len * len
             }

@@ -10,6 +10,7 @@
 
 use std::ops::Range;
 
+use super::sizing::LARGEST_SHARING_BLOCK;
 use crate::os::limits;
 use crate::os::pagemap::PageMap;
 use crate::pool::State;
@@ -119,13 +120,18 @@ impl Budget {
     }
 }
 
-/// A block of several grains is widened downwards first, over older memory that is resident already. A smaller
-/// one is followed by more like it, so it is left to be widened upwards.
+/// A block of a few grains is widened downwards first, over older memory that is resident already. A smaller one is
+/// followed by more like it, so it is left to be widened upwards. So is a larger one, since if it were freed, the older
+/// blocks would keep all of it pinned.
 pub(super) fn with_older(
     zone: &State,
     block: &Range<usize>,
     most: usize,
     bounds: &Range<usize>,
 ) -> Range<usize> {
-    if block.len() <= 2 { block.clone() } else { zone.widen(block, most, &(bounds.start..block.end)) }
+    if (3..=LARGEST_SHARING_BLOCK).contains(&block.len()) {
+        zone.widen(block, most, &(bounds.start..block.end))
+    } else {
+        block.clone()
+    }
 }
