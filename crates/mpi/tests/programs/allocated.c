@@ -78,11 +78,18 @@ static void a_created_window_keeps_its_flavor_and_its_memory(void) {
     CHECK(flavor(window) == MPI_WIN_FLAVOR_CREATE && !MPI_Win_free(&window) && in_use() == MIB && !MPI_Free_mem(base));
 }
 
+#ifdef I_MPI_VERSION
+/* Intel MPI 2021.19 fails on a window aligned to 64 KiB, with or without the library. */
+#define ALIGNMENT "4096"
+#else
+#define ALIGNMENT "4194304"
+#endif
+
 static void alignment_is_honoured_and_a_rank_may_have_nothing(void) {
     char *base;
     MPI_Win window;
-    CHECK(!allocate_with("mpi_minimum_memory_alignment", "4194304", 1000 * rank, MPI_COMM_WORLD, &base, &window));
-    CHECK(rank == 0 ? in_use() == 0 : rdma_heap_usable_size(base) && is_aligned(base, 4 * MIB));
+    CHECK(!allocate_with("mpi_minimum_memory_alignment", ALIGNMENT, 1000 * rank, MPI_COMM_WORLD, &base, &window));
+    CHECK(rank == 0 ? in_use() == 0 : rdma_heap_usable_size(base) && is_aligned(base, atol(ALIGNMENT)));
     put_and_free(&window, base, 1000, 1000, 1);
 }
 
