@@ -211,6 +211,8 @@ impl ThreadCache {
                 // First, since making a home may allocate by way of another library's hook.
                 self.cache.binding.set(binding.digest());
                 self.move_to(self.global.home_for(&binding));
+                // The home may be new, and its thread may never free by the slow path.
+                self.global.share_alarms();
             }
         }
     }

@@ -425,8 +425,13 @@ impl Global {
             self.sweep();
             self.settle_now();
         }
+        self.share_alarms();
+    }
+
+    /// A zone that is behind may have only idle threads, so the frees of every home must then look at the clock.
+    #[inline]
+    fn share_alarms(&self) {
         if self.nodes.have_homes() && self.zones().any(Zone::is_behind) {
-            // Its own threads may have fallen idle, so the frees of every home must look at the clock.
             self.zones().for_each(Zone::set_alarm);
         }
     }

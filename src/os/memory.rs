@@ -10,6 +10,7 @@ use std::ptr::NonNull;
 
 use libc::{MAP_ANONYMOUS, MAP_FIXED_NOREPLACE, MAP_PRIVATE, PROT_NONE, PROT_READ, PROT_WRITE};
 
+use super::sanitizers::Unobserved;
 use super::{Errno, pages};
 
 /// Linux 6.1. The `libc` crate has it for glibc only.
@@ -29,6 +30,8 @@ fn void(address: usize) -> *mut c_void {
 
 fn mmap(address: usize, len: usize, protection: i32, flags: i32) -> Result<usize, Errno> {
     debug_assert_eq!(flags & libc::MAP_FIXED, 0);
+    // ThreadSanitizer would take it for this thread's write to all of it, and other threads' blocks will be there.
+    let _unobserved = Unobserved::begin();
     // SAFETY: without `MAP_FIXED`, a new mapping disturbs no other.
     let mapped =
         unsafe { libc::mmap(void(address), len, protection, MAP_PRIVATE | MAP_ANONYMOUS | flags, -1, 0) };

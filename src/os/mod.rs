@@ -23,6 +23,7 @@ pub(crate) mod numa;
 pub(crate) mod pagemap;
 pub(crate) mod pages;
 mod relaxed;
+pub(crate) mod sanitizers;
 mod sparse;
 pub(crate) mod sync;
 mod table;

@@ -9,7 +9,8 @@ use std::ptr;
 use super::map::Map;
 use super::report::{self, Fault, Written};
 use super::trace::{Trace, TraceId};
-use super::{Mode, Records, records, sanitizers};
+use super::{Mode, Records, records};
+use crate::os::sanitizers;
 use crate::os::{RelaxedUsize, Zeroable, memory, notice};
 use crate::size::MIB;
 

@@ -11,16 +11,16 @@ mod map;
 mod profile;
 mod report;
 pub(crate) mod sampler;
-mod sanitizers;
 mod trace;
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
 
+use crate::os::sanitizers;
+pub(crate) use crate::os::sanitizers::Unobserved;
 pub(crate) use check::{QUARANTINE, Quarantine, expect_live};
 pub(crate) use files::write_profile;
 pub(crate) use profile::may_be_sampled;
-pub(crate) use sanitizers::Unobserved;
 
 use crate::os::fork::Phase;
 use crate::os::{Guard, Lock, notice};

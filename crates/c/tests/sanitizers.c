@@ -39,6 +39,14 @@ static void *race(void *number) {
     return NULL;
 }
 
+/* The first thread makes the heap grow, and the others get the rest of the new memory. */
+static void *share_growth(void *number) {
+    while (atomic_load_explicit(&turn, memory_order_relaxed) != (int)(size_t)number) continue;
+    for (int i = 0; i < (number ? 20 : 65); i++) memset(take(0, MIB), 1, MIB);
+    atomic_fetch_add_explicit(&turn, 1, memory_order_relaxed);
+    return NULL;
+}
+
 static void in_threads(void *(*work)(void *)) {
     pthread_t threads[3];
     for (size_t i = 0; i < 3; i++) CHECK(pthread_create(&threads[i], NULL, work, (void *)i) == 0);
@@ -64,6 +72,7 @@ int main(int count, char **words) {
     size_t size = count > 2 ? strtoul(words[2], NULL, 10) : 100;
     block = take(count > 3, size);
     if (!strcmp(words[1], "right")) {
+        in_threads(share_growth);
         in_threads(churn);
         in_threads(keep);
     } else if (!strcmp(words[1], "race")) {

@@ -5,8 +5,6 @@
 use std::ffi::{c_char, c_int};
 use std::ops::Range;
 
-use crate::pool::UNIT;
-
 // Stable Rust has no weak symbols. The table is weak too, since a program may have two versions of this crate.
 std::arch::global_asm!(
     ".pushsection .data.rel.ro.rdma_heap_sanitizer_hooks, \"aw\"",
@@ -45,23 +43,23 @@ fn hooks() -> Hooks {
     if cfg!(instrumented) { Hooks::default() } else { rdma_heap_sanitizer_hooks }
 }
 
-pub(super) fn has_address_sanitizer() -> bool {
+pub(crate) fn has_address_sanitizer() -> bool {
     hooks().poison.is_some()
 }
 
-pub(super) fn has_thread_sanitizer() -> bool {
+pub(crate) fn has_thread_sanitizer() -> bool {
     hooks().acquire.is_some()
 }
 
 /// Has LeakSanitizer look for pointers in whatever is mapped there.
-pub(super) fn add_roots(range: Range<usize>) {
+pub(crate) fn add_roots(range: Range<usize>) {
     if let Some(add_roots) = hooks().add_roots {
         add_roots(range.start, range.len());
     }
 }
 
 /// Has AddressSanitizer report any access to the range, or no longer.
-pub(super) fn forbid(range: Range<usize>, is_forbidden: bool) {
+pub(crate) fn forbid(range: Range<usize>, is_forbidden: bool) {
     if let Some(hook) = if is_forbidden { hooks().poison } else { hooks().unpoison } {
         hook(range.start, range.len());
     }
@@ -70,19 +68,19 @@ pub(super) fn forbid(range: Range<usize>, is_forbidden: bool) {
 /// Memory may come back in blocks of another size, so ThreadSanitizer is told of the order at fixed addresses.
 /// One for each span keeps most threads unordered, and so their true races visible.
 fn spans(block: Range<usize>) -> impl Iterator<Item = usize> {
-    const SPAN: usize = 16 * UNIT;
+    const SPAN: usize = 64 << 10;
     (block.start / SPAN * SPAN..block.end).step_by(SPAN)
 }
 
 /// Tells ThreadSanitizer that this thread comes after all who have freed this memory.
-pub(super) fn acquire(block: Range<usize>) {
+pub(crate) fn acquire(block: Range<usize>) {
     if let Some(acquire) = hooks().acquire {
         spans(block).for_each(|span| acquire(span));
     }
 }
 
 /// The other half of [`acquire`].
-pub(super) fn release(block: Range<usize>) {
+pub(crate) fn release(block: Range<usize>) {
     if let Some(release) = hooks().release {
         spans(block).for_each(|span| release(span));
     }
