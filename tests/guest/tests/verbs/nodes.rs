@@ -122,10 +122,7 @@ fn a_node_that_cannot_grow_borrows_from_the_first_region() {
     fresh().run(|| {
         on(1, || {
             drop(local_block(200, 1));
-            let bytes = (kernel::bytes("/proc/self/status", "VmSize:") + 4 * MIB) as u64;
-            let limit = libc::rlimit { rlim_cur: bytes, rlim_max: bytes };
-            // SAFETY: it only reads `limit`, which is a live value.
-            assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_AS, &limit) }, 0);
+            limit_addresses(kernel::bytes("/proc/self/status", "VmSize:") + 4 * MIB);
             let blocks = Vec::from_iter((0..20).map(|_| vec![1u8; MIB]));
             assert!(blocks.iter().all(|block| rdma_heap::offset_of(block.as_ptr()).is_some()));
         });
