@@ -31,6 +31,8 @@ pub mod thread {
         NUMBER.with(|number| number.get())
     }
 
+    pub use number as number_so_far;
+
     pub fn set_number(number: usize) {
         NUMBER.with(|cell| cell.set(number));
     }
@@ -93,21 +95,18 @@ macro_rules! relaxed {
 relaxed! {
     Relaxed8(AtomicU8, u8);
     Relaxed16(AtomicU16, u16);
-    Relaxed32(AtomicU32, u32);
     RelaxedUsize(AtomicUsize, usize);
 }
 
-impl Relaxed32 {
-    pub fn publish(&self, value: u32) {
+impl RelaxedUsize {
+    pub fn publish(&self, value: usize) {
         self.0.get_or_init(Box::default).store(value, sync::Ordering::Release);
     }
 
-    pub fn observe(&self) -> u32 {
+    pub fn observe(&self) -> usize {
         self.0.get_or_init(Box::default).load(sync::Ordering::Acquire)
     }
-}
 
-impl RelaxedUsize {
     pub unsafe fn edit<T>(values: &[Self], change: impl FnOnce(&mut [usize]) -> T) -> T {
         let mut plain = Vec::from_iter(values.iter().map(Self::get));
         let result = change(&mut plain);
@@ -127,6 +126,11 @@ impl<T> Lock<T> {
         let held = self.0.get_or_init(Box::default).lock().unwrap();
         Guard(self.1.borrow_mut(), held)
     }
+}
+
+pub fn if_unlocked<T, R>(lock: &Lock<T>, work: impl FnOnce(&mut T) -> Option<R>) -> Option<R> {
+    let _held = lock.0.get_or_init(Box::default).try_lock().ok()?;
+    work(&mut lock.1.borrow_mut())
 }
 
 impl<T> std::ops::Deref for Guard<'_, T> {

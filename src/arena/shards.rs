@@ -7,7 +7,7 @@
 use crate::os::fork::Phase;
 use crate::os::sync::AtomicUsize;
 use crate::os::sync::Ordering::Relaxed;
-use crate::os::{Errno, Relaxed8, SpinLock, Table, UPKEEP, Zeroable, thread};
+use crate::os::{Errno, Relaxed8, SpinLock, Table, UPKEEP, Zeroable, if_unlocked, thread};
 use crate::pool::{CLASSES, Class, ExtentCache, Fit, Pool, Shape};
 use crate::size::KIB;
 
@@ -41,30 +41,56 @@ pub(super) struct Shard {
 
 #[repr(C)]
 struct Stacks {
-    is_open: bool,
+    /// How many blocks each class may have: [`DEPTHS`] while the shard is open, and none while it is shut.
+    depths: [u8; CLASSES],
     blocks: [[usize; DEEPEST]; CLASSES],
 }
 
-// SAFETY: all zeros is `false` and integers: a shut shard.
+// SAFETY: it is all integers, and zeros are a shut shard.
 unsafe impl Zeroable for Stacks {}
 // SAFETY: every field is `Zeroable`.
 unsafe impl Zeroable for Shard {}
 
+impl Stacks {
+    fn is_open(&self) -> bool {
+        self.depths[0] != 0
+    }
+
+    #[inline(always)]
+    fn pop(&mut self, class: Class, count: &Relaxed8) -> Option<usize> {
+        let top = count.get().checked_sub(1)?;
+        count.set(top);
+        // SAFETY: a count is at most its class's depth, which is at most `DEEPEST`.
+        Some(*unsafe { self.blocks[class.index()].get_unchecked(usize::from(top)) })
+    }
+
+    #[inline(always)]
+    fn push(&mut self, class: Class, count: &Relaxed8, block: usize) -> Option<()> {
+        let top = count.get();
+        if top >= self.depths[class.index()] {
+            return None;
+        }
+        // SAFETY: the top is below the depth, which is at most `DEEPEST`.
+        *unsafe { self.blocks[class.index()].get_unchecked_mut(usize::from(top)) } = block;
+        count.set(top + 1);
+        Some(())
+    }
+}
+
 impl Shard {
-    /// Keeps a free block if the shard is open and has room, and returns whether it did.
+    /// Keeps a free block if the shard is open, has room and is not locked, and returns whether it did.
     ///
     /// Once this returns `true`, the arena may be gone. The unlock is the last touch of it, and
     /// a shard is cells throughout, so `&self` claims nothing of it after that.
     #[inline(always)]
     pub(super) fn push(&self, class: Class, block: usize) -> bool {
-        let mut stacks = self.stacks.lock();
-        let count = &self.counts[class.index()];
-        let has_room = stacks.is_open && count.get() < DEPTHS[class.index()];
-        if has_room {
-            stacks.blocks[class.index()][usize::from(count.get())] = block;
-            count.set(count.get() + 1);
-        }
-        has_room
+        if_unlocked(&self.stacks, |stacks| stacks.push(class, &self.counts[class.index()], block)).is_some()
+    }
+
+    /// A free block, if the shard has one and is not locked.
+    #[inline(always)]
+    pub(super) fn pop(&self, class: Class) -> Option<usize> {
+        if_unlocked(&self.stacks, |stacks| stacks.pop(class, &self.counts[class.index()]))
     }
 }
 
@@ -73,41 +99,32 @@ impl Shards {
         Ok(Self { table: Table::new(shards.next_power_of_two())?, in_use: AtomicUsize::new(0) })
     }
 
-    #[inline(always)]
-    fn home_number(&self) -> usize {
-        thread::number() & (self.table.len() - 1)
-    }
-
-    /// The calling thread's shard.
+    /// The calling thread's shard, for a fast path. Threads that have taken no slow path yet have the first.
     #[inline(always)]
     pub(super) fn home(&self) -> &Shard {
-        &self.table[self.home_number()]
+        // SAFETY: the length is a power of two, and so not zero, and the mask keeps the index below it.
+        unsafe { self.table.get_unchecked(thread::number_so_far() & (self.table.len() - 1)) }
     }
 
-    /// Opens the calling thread's shard unless the arena is pressed, and returns whether it is open. `is_pressed`
-    /// must be read under the lock: then whoever is short of memory either is seen here, or empties this shard
-    /// after us.
-    fn open(&self, stacks: &mut Stacks, is_pressed: impl FnOnce() -> bool) -> bool {
-        if !stacks.is_open && !is_pressed() {
-            stacks.is_open = true;
-            self.in_use.fetch_or(1 << self.home_number(), Relaxed);
+    /// The calling thread's shard and its number, for a slow path.
+    fn choose_home(&self) -> (&Shard, usize) {
+        let number = thread::number() & (self.table.len() - 1);
+        (&self.table[number], number)
+    }
+
+    /// Opens a shard unless the arena is pressed, and returns whether it is open. `is_pressed` must be read under
+    /// the lock: then whoever is short of memory either is seen here, or empties this shard after us.
+    fn open(&self, number: usize, stacks: &mut Stacks, is_pressed: impl FnOnce() -> bool) -> bool {
+        if !stacks.is_open() && !is_pressed() {
+            stacks.depths = DEPTHS;
+            self.in_use.fetch_or(1 << number, Relaxed);
             UPKEEP.raise();
         }
-        stacks.is_open
+        stacks.is_open()
     }
 
-    #[inline(always)]
-    pub(super) fn pop(&self, class: Class) -> Option<usize> {
-        let shard = self.home();
-        let stacks = shard.stacks.lock();
-        let count = &shard.counts[class.index()];
-        let top = count.get().checked_sub(1)?;
-        count.set(top);
-        Some(stacks.blocks[class.index()][usize::from(top)])
-    }
-
-    /// Takes a block from the pool, and more for later if the shard may keep them. All of it happens
-    /// under the shard's lock, so that a batch is never out of the reach of `drain`.
+    /// Takes a block from the shard, or else from the pool, with more for later if the shard may keep them. All of it
+    /// happens under the shard's lock, so that a batch is never out of the reach of `drain`.
     pub(super) fn refill(
         &self,
         pool: &Pool,
@@ -115,23 +132,22 @@ impl Shards {
         tidy: bool,
         is_pressed: impl FnOnce() -> bool,
     ) -> Option<usize> {
-        let shard = self.home();
+        let (shard, number) = self.choose_home();
         let mut stacks = shard.stacks.lock();
         let count = &shard.counts[class.index()];
-        let batch = if self.open(&mut stacks, is_pressed) && count.get() == 0 {
-            DEPTHS[class.index()] / 2
-        } else {
-            1
-        };
+        if let Some(block) = stacks.pop(class, count) {
+            return Some(block);
+        }
+        let batch = if self.open(number, &mut stacks, is_pressed) { DEPTHS[class.index()] / 2 } else { 1 };
         let mut taken = [0; DEEPEST];
         let (&block, rest) = pool.take_blocks(class, &mut taken[..batch.into()], tidy).split_last()?;
         stacks.blocks[class.index()][..rest.len()].copy_from_slice(rest);
-        count.set(count.get() + rest.len() as u8);
+        count.set(rest.len() as u8);
         Some(block)
     }
 
     pub(super) fn take_extent(&self, fit: Fit) -> Option<usize> {
-        let shard = self.home();
+        let (shard, _) = self.choose_home();
         let _stacks = shard.stacks.lock();
         shard.extents.take(fit)
     }
@@ -148,9 +164,9 @@ impl Shards {
         may_keep: bool,
         is_pressed: impl FnOnce() -> bool,
     ) {
-        let shard = self.home();
+        let (shard, number) = self.choose_home();
         let mut stacks = shard.stacks.lock();
-        let is_open = may_keep && self.open(&mut stacks, is_pressed);
+        let is_open = may_keep && self.open(number, &mut stacks, is_pressed);
         match shape {
             Shape::Small(class) if is_open => {
                 let (blocks, count) = (&mut stacks.blocks[class.index()], &shard.counts[class.index()]);
@@ -203,10 +219,10 @@ impl Shards {
     unsafe fn drain_some(&self, pool: &Pool, chosen: usize) {
         for (number, shard) in self.table.iter().enumerate().filter(|(number, _)| chosen & 1 << number != 0) {
             let mut stacks = shard.stacks.lock();
-            if !stacks.is_open {
+            if !stacks.is_open() {
                 continue;
             }
-            stacks.is_open = false;
+            stacks.depths = [0; _];
             for (class, count) in Class::all().zip(&shard.counts).filter(|(_, count)| count.get() != 0) {
                 // SAFETY: a shard holds only free blocks of the pool.
                 unsafe { pool.give_blocks(class, &stacks.blocks[class.index()][..count.get().into()]) };

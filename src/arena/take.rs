@@ -22,7 +22,7 @@ impl Store {
     #[inline(always)]
     pub(super) fn take_cached(self: &Arc<Self>, layout: Layout) -> Option<Block> {
         let class = Class::of(layout.size(), layout.align())?;
-        self.shards.pop(class).map(|address| self.block(address, Shape::Small(class)))
+        self.shards.home().pop(class).map(|address| self.block(address, Shape::Small(class)))
     }
 
     /// The class whose slabs serve a layout. Blocks of a page or more lose little as extents, and a slab of

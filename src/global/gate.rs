@@ -6,12 +6,12 @@
 
 use crate::os::fork::Phase;
 use crate::os::sync::back_off;
-use crate::os::{Relaxed32, SpinLock, Zeroable, barrier};
+use crate::os::{RelaxedUsize, SpinLock, Zeroable, barrier};
 
 /// Shut when zeroed.
 pub(super) struct Gate {
-    is_open: Relaxed32,
-    is_busy: Relaxed32,
+    is_open: RelaxedUsize,
+    is_busy: RelaxedUsize,
     lock: SpinLock<()>,
 }
 

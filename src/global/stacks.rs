@@ -12,7 +12,7 @@
 //! leaves that block, or `pop` sees the raised floor, and fails. A `push` that was under way only adds a
 //! block above those that were taken, for the next sweep or for the owner when it opens the stacks again.
 
-use crate::os::{Relaxed8, Relaxed32, RelaxedUsize, Zeroable, barrier};
+use crate::os::{Relaxed8, RelaxedUsize, Zeroable, barrier};
 use crate::pool::{CLASSES, Class};
 use crate::size::KIB;
 
@@ -45,16 +45,16 @@ pub(super) struct Stacks {
     /// The tag of its thread's home. Only the owner uses it.
     pub(super) tag: Relaxed8,
     /// The slot above the newest block. Only the owner writes it.
-    tops: [Relaxed32; CLASSES],
+    tops: [RelaxedUsize; CLASSES],
     /// Each floor with its bits inverted, so that zero is out of reach.
-    inverted_floors: [Relaxed32; CLASSES],
-    ceilings: [Relaxed32; CLASSES],
+    inverted_floors: [RelaxedUsize; CLASSES],
+    ceilings: [RelaxedUsize; CLASSES],
     /// The slot of the oldest block. It is the floor until a sweeper takes some.
-    bottoms: [Relaxed32; CLASSES],
+    bottoms: [RelaxedUsize; CLASSES],
     /// How many blocks each stack holds at most, for now.
-    depths: [Relaxed32; CLASSES],
+    depths: [RelaxedUsize; CLASSES],
     /// Where [`divert`](Self::divert) puts the floors.
-    diverted_floors: [Relaxed32; CLASSES],
+    diverted_floors: [RelaxedUsize; CLASSES],
     /// The bytes until a profile's next sample, or 0 before the first is drawn. Only the owner uses it.
     pub(super) countdown: RelaxedUsize,
     slots: [RelaxedUsize; FIRST_SLOT[CLASSES]],
@@ -83,12 +83,12 @@ impl Stacks {
             }
         }
         // SAFETY: the top is above the floor, and its owner never takes it past the class's last slot.
-        Some(unsafe { self.slots.get_unchecked((top - 1) as usize) }.get())
+        Some(unsafe { self.slots.get_unchecked(top - 1) }.get())
     }
 
     /// A second chance for a `pop` that has failed, which counts `size` down unless that would reach zero.
     #[inline(always)]
-    fn passes_diverted(&self, class: Class, top: u32, size: usize) -> bool {
+    fn passes_diverted(&self, class: Class, top: usize, size: usize) -> bool {
         if top <= !self.diverted_floors[class.index()].get() {
             return false;
         }
@@ -111,7 +111,7 @@ impl Stacks {
             return false;
         }
         // SAFETY: the top is below the ceiling, which is never past the class's last slot.
-        unsafe { self.slots.get_unchecked(top as usize) }.set(block);
+        unsafe { self.slots.get_unchecked(top) }.set(block);
         // Release: a sweeper that reads this sees the block.
         self.tops[class.index()].publish(top + 1);
         true
@@ -119,12 +119,12 @@ impl Stacks {
 
     /// Any thread may ask.
     pub(super) fn len(&self, class: Class) -> usize {
-        let len = self.tops[class.index()].get().wrapping_sub(self.bottoms[class.index()].get()) as i32;
+        let len = self.tops[class.index()].get().wrapping_sub(self.bottoms[class.index()].get()) as isize;
         len.max(0) as usize
     }
 
     pub(super) fn depth(&self, class: Class) -> usize {
-        self.depths[class.index()].get() as usize
+        self.depths[class.index()].get()
     }
 
     /// Makes every `pop` and `push` that begins from now on fail.
@@ -146,8 +146,8 @@ impl Stacks {
             let bottom = self.bottoms[class.index()].get();
             // Acquire: pairs with `push`. A failing `pop` has the top one too low for a moment.
             let top = self.tops[class.index()].observe();
-            if top.wrapping_sub(bottom) as i32 > 0 {
-                let slots = &self.slots[bottom as usize..top as usize];
+            if top.wrapping_sub(bottom) as isize > 0 {
+                let slots = &self.slots[bottom..top];
                 // SAFETY: no `pop` gets below this top any more, and a `push` writes only above it.
                 unsafe { RelaxedUsize::edit(slots, |blocks| give(class, blocks)) };
                 self.bottoms[class.index()].set(top);
@@ -159,7 +159,7 @@ impl Stacks {
     pub(super) fn open(&self) {
         for class in Class::all() {
             debug_assert_eq!(self.len(class), 0);
-            let floor = FIRST_SLOT[class.index()] as u32;
+            let floor = FIRST_SLOT[class.index()];
             self.tops[class.index()].set(floor);
             self.bottoms[class.index()].set(floor);
             self.ceilings[class.index()].set(floor);
@@ -187,8 +187,8 @@ impl Stacks {
     pub(super) fn deepen(&self, class: Class) -> usize {
         let old = self.depth(class);
         let depth = (2 * old).max(deepest(class) / 32).clamp(2, deepest(class));
-        self.depths[class.index()].set(depth as u32);
-        self.ceilings[class.index()].set((FIRST_SLOT[class.index()] + depth) as u32);
+        self.depths[class.index()].set(depth);
+        self.ceilings[class.index()].set(FIRST_SLOT[class.index()] + depth);
         (depth - old) * class.size()
     }
 
@@ -204,6 +204,6 @@ impl Stacks {
         // SAFETY: only the owner and a sweeper touch the slots, and the caller rules out both.
         let len =
             unsafe { RelaxedUsize::edit(&self.slots[floor..floor + depth], |slots| change(slots, len)) };
-        self.tops[class.index()].set((floor + len.min(depth)) as u32);
+        self.tops[class.index()].set(floor + len.min(depth));
     }
 }

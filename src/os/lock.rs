@@ -123,6 +123,17 @@ unsafe impl RawMutex for Sleeping {
     }
 }
 
+/// Calls `work` under the lock, or gives up if the lock is held. It makes no call, so a fast path that uses it needs
+/// no stack frame. `work` must not unwind, or the lock stays held.
+#[inline(always)]
+pub(crate) fn if_unlocked<T, R>(lock: &SpinLock<T>, work: impl FnOnce(&mut T) -> Option<R>) -> Option<R> {
+    let mut guard = std::mem::ManuallyDrop::new(lock.try_lock()?);
+    let result = work(&mut guard);
+    // SAFETY: the guard is never used or dropped again. The lock was free, so it is not held for a fork.
+    unsafe { lock.raw() }.state.store(false, Release);
+    result
+}
+
 pub(crate) struct Spinning {
     state: AtomicBool,
     held_for_fork: AtomicBool,

@@ -39,18 +39,6 @@ relaxed! {
 }
 
 impl Relaxed32 {
-    /// Sets it so that a thread which [observes](Self::observe) the value sees all that came before.
-    #[inline(always)]
-    pub(crate) fn publish(&self, value: u32) {
-        self.0.store(value, Release);
-    }
-
-    /// Reads it, and sees all that came before the value was [published](Self::publish).
-    #[inline(always)]
-    pub(crate) fn observe(&self) -> u32 {
-        self.0.load(Acquire)
-    }
-
     /// For the rare count that two owners share. It wraps, so adding the negation subtracts.
     pub(crate) fn add_atomically(&self, amount: u32) {
         self.0.fetch_add(amount, Relaxed);
@@ -58,6 +46,18 @@ impl Relaxed32 {
 }
 
 impl RelaxedUsize {
+    /// Sets it so that a thread which [observes](Self::observe) the value sees all that came before.
+    #[inline(always)]
+    pub(crate) fn publish(&self, value: usize) {
+        self.0.store(value, Release);
+    }
+
+    /// Reads it, and sees all that came before the value was [published](Self::publish).
+    #[inline(always)]
+    pub(crate) fn observe(&self) -> usize {
+        self.0.load(Acquire)
+    }
+
     /// Lends out the values as plain integers.
     ///
     /// # Safety

@@ -30,17 +30,23 @@ impl ExitHook {
     }
 }
 
-/// A small number for this thread: they count up in the order that threads first ask.
-#[inline(always)]
+thread_local! {
+    static NUMBER: Cell<usize> = const { Cell::new(0) };
+}
+
+/// A small number for this thread: they count up from 1, in the order that threads first ask.
 pub(crate) fn number() -> usize {
     static THREADS: AtomicUsize = AtomicUsize::new(0);
-    thread_local! {
-        static NUMBER: Cell<usize> = const { Cell::new(0) };
-    }
     if NUMBER.get() == 0 {
         // Relaxed: the numbers need only differ.
         NUMBER.set(THREADS.fetch_add(1, Relaxed) + 1);
     }
+    NUMBER.get()
+}
+
+/// This thread's [`number`], or 0 if it has not asked for one yet.
+#[inline(always)]
+pub(crate) fn number_so_far() -> usize {
     NUMBER.get()
 }
 
