@@ -4,7 +4,9 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+/// It has a cache line to itself, so that its writers do not slow the readers of what is beside it.
 #[derive(Default)]
+#[repr(align(64))]
 pub(crate) struct Gauge {
     now: AtomicUsize,
     peak: AtomicUsize,

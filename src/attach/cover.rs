@@ -171,10 +171,11 @@ impl<D: Device> KeyTable<D> {
             let is_sparing = self.terms.is_sparing(&zone);
             let Some(room) = &room else {
                 // Measuring the room takes system calls. So it is done with no lock, and then we look again.
+                let open = zone.open_grains();
                 drop(zone);
                 drop(records);
                 let largest = self.global.settings.largest_region;
-                let room = room.insert(sizing::Room::of(&self.registrar, largest, is_sparing));
+                let room = room.insert(sizing::Room::of(&self.registrar, open, largest, is_sparing));
                 if let Asker::Library { keyed } = asker {
                     let reach = room.widest(&block, range, asker);
                     let registered = self.registrar.counters.bytes.now();

@@ -2,6 +2,9 @@
 //!
 //! A NIC caches few keys, so a large and busy heap should have few registrations. But sending a little should
 //! pin a little. So a block's registration is widened by 16 MiB, or by an eighth of what is pinned already.
+//!
+//! Nor is it widened by more than an eighth of its own zone. A zone does not reopen a registration that is large
+//! beside it, so one among many would otherwise abandon each in turn, and pin more all the time.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
@@ -40,15 +43,20 @@ pub(super) struct Room {
 }
 
 impl Room {
-    /// Measures the room, which takes system calls. A sparing attachment widens by no more than it has pinned, so
-    /// it doubles until it is like any other.
-    pub(super) fn of<D: Device>(registrar: &Registrar<D>, largest_region: usize, is_sparing: bool) -> Self {
+    /// Measures the room for a zone with `open` grains, which takes system calls. A sparing attachment widens by no
+    /// more than it has pinned, so it doubles until it is like any other.
+    pub(super) fn of<D: Device>(
+        registrar: &Registrar<D>,
+        open: usize,
+        largest_region: usize,
+        is_sparing: bool,
+    ) -> Self {
         let (device, counters) = (registrar.limits, &registrar.counters);
         let memlock = if device.pins { limits::memlock() } else { None };
         let pinned = counters.bytes.now() / GRAIN;
         let least = if is_sparing { LEAST_WIDENING.min(pinned) } else { LEAST_WIDENING };
         Self {
-            widening: least.max(pinned / 8),
+            widening: least.max(pinned.min(open) / 8),
             longest: device.max_len / GRAIN,
             widest: device.max_len.min(largest_region) / GRAIN,
             memlock: memlock.map(|limit| (limit.soft / GRAIN, refusal::pinned().div_ceil(GRAIN))),

@@ -7,13 +7,14 @@ use std::marker::PhantomData;
 use std::ptr;
 
 use super::gate::{Busy, Gate};
+use super::lanes::Trips;
 use super::outbox::Outbox;
 use super::repeats::Repeats;
 use super::stacks::Stacks;
 use super::{Global, Home};
 use crate::os::numa::Binding;
 use crate::os::{Relaxed8, Relaxed64, RelaxedUsize, UPKEEP, Zeroable};
-use crate::pool::{self, Class, ExtentCache, Fit, Shape, UNIT};
+use crate::pool::{Class, ExtentCache, Fit, Shape, UNIT};
 use crate::space::GRAIN;
 use crate::watch::Mode;
 
@@ -49,8 +50,9 @@ pub(super) struct Cache {
     parts: Relaxed8,
     first_frees_left: Relaxed8,
     frees: Relaxed8,
-    /// Its shard of a depot.
+    /// Caches are numbered as they are made. This chooses its shard of a depot, and its lane.
     shard: RelaxedUsize,
+    pub(super) trips: Trips,
     /// The number of its home, the digest of the binding that chose that, and the requests that have missed.
     home: Relaxed8,
     binding: Relaxed64,
@@ -76,6 +78,10 @@ impl Cache {
         self.first_frees_left.set(FIRST_FREES);
         self.lost.set(0);
         self.misses.set(0);
+    }
+
+    pub(super) fn shard(&self) -> usize {
+        self.shard.get()
     }
 
     fn uses(&self, part: Part) -> bool {
@@ -190,6 +196,15 @@ impl ThreadCache {
         !self.global.nodes.have_homes() || ptr::eq(self.global.home_of(block), self.home())
     }
 
+    /// Whether an extent is of this thread's home, or of one of its lanes that is in use.
+    #[inline]
+    fn is_in_a_lane_of_ours(self, extent: usize) -> bool {
+        self.global.has_one_home() || {
+            let home = self.global.home_of(extent);
+            home.parent == self.cache.home.get() && self.global.lanes.is_in_use(home.lane)
+        }
+    }
+
     /// The home that should serve a request which has missed the stacks.
     #[inline]
     pub(super) fn home_for_request(self, size: usize) -> &'static Home {
@@ -222,7 +237,7 @@ impl ThreadCache {
             // It is emptied as it is next entered.
             self.cache.close();
             self.cache.home.set(home.number);
-            self.cache.stacks.tag.set(pool::tag_for(home.number));
+            self.cache.stacks.tag.set(home.tag);
         }
     }
 
@@ -326,10 +341,11 @@ impl ThreadCache {
         self.cache.outbox.put(class, block, |blocks| self.global.by_home(blocks, send));
     }
 
-    /// Only upkeep would take so much back from a thread that falls idle.
+    /// So much must come back from a thread that falls idle. Without upkeep that takes an alarm, which slows every
+    /// free, and is worth it only in a crowd.
     #[inline]
-    fn keeps_repeats_of(units: usize) -> bool {
-        Repeats::suits(units) && UPKEEP.is_running()
+    fn keeps_repeats_of(self, units: usize) -> bool {
+        Repeats::suits(units) && (UPKEEP.is_running() || self.global.lanes.was_crowded())
     }
 
     fn evict(self) -> impl Fn(usize) {
@@ -345,7 +361,7 @@ impl ThreadCache {
             // A thread that only frees has no use for them.
             self.begin_using(&busy, Part::Extents, ExtentCache::CAP);
             self.cache.extents.take(fit)
-        } else if Self::keeps_repeats_of(fit.units) && fit.align == 1 {
+        } else if self.keeps_repeats_of(fit.units) && fit.align == 1 {
             let busy = self.enter();
             self.claim_what_was_lost(&busy);
             self.cache.repeats.take(fit.units, self.evict())
@@ -360,14 +376,15 @@ impl ThreadCache {
     /// The extent is one of the homes', of this length, and unused.
     #[inline]
     pub(super) unsafe fn keep_extent(self, address: usize, units: usize) -> bool {
-        if ExtentCache::suits(units) && self.is_at_home(address) {
+        if ExtentCache::suits(units) && self.is_in_a_lane_of_ours(address) {
             let _busy = self.enter();
             self.cache.uses(Part::Extents) && self.cache.extents.put(address, units, self.evict())
-        } else if Self::keeps_repeats_of(units) && self.is_at_home(address) {
+        } else if self.keeps_repeats_of(units) && self.is_in_a_lane_of_ours(address) {
             let busy = self.enter();
             let is_kept = self.cache.repeats.put(address, units);
             if is_kept {
                 self.begin_using(&busy, Part::Repeats, Repeats::CAP);
+                self.global.watch_repeats();
             }
             is_kept
         } else {

@@ -1,14 +1,18 @@
-//! The process's one general-purpose heap: per-thread caches over one pool, or one for each NUMA node.
+//! The process's one general-purpose heap: per-thread caches over one pool, or a few. See [`home`].
 //!
 //! Nothing here calls a device, panics, or allocates from itself.
 
 mod cache;
+#[cfg(test)]
+mod crowds;
 mod depot;
 mod gate;
 mod growth;
 mod home;
+mod lanes;
 mod outbox;
 mod repeats;
+mod settle;
 mod stacks;
 mod sweep;
 mod threads;
@@ -30,6 +34,7 @@ use crate::watch::{self, Mode, Quarantine};
 use cache::ThreadCache;
 use depot::Depot;
 use home::{Home, Nodes};
+use lanes::Lanes;
 use sweep::Budget;
 use threads::Threads;
 
@@ -47,6 +52,7 @@ pub(crate) struct Global {
     pub(crate) tables: &'static Tables,
     pub(crate) main: Home,
     nodes: Nodes,
+    lanes: Lanes,
     pub(crate) first: OnceLock<FirstRegion>,
     /// For this crate's own allocations when the heap is at its limit. See [`Essential`]. A profile's small
     /// samples are here too.
@@ -208,7 +214,8 @@ impl Global {
             None => Tables::new(None, settings.base, settings.limit)
                 .map(|tables| TABLES.get_or_init(|| tables))?,
         };
-        let depot = Depot::new(limits::cpus().min(MOST_DEPOT_SHARDS)).map_err(Failure::SideTables)?;
+        let cpus = limits::cpus();
+        let depot = Depot::new(cpus.min(MOST_DEPOT_SHARDS)).map_err(Failure::SideTables)?;
         let is_preallocated = settings.initial.is_some();
         let is_tight = limits::memlock().is_some_and(|limit| limit.soft <= TIGHT_MEMLOCK);
         // A second zone would cost such a heap its one registration, or a good part of its limit or page pool.
@@ -234,6 +241,7 @@ impl Global {
             tables,
             main: Home::new(zone, depot, 0),
             nodes: Nodes::new(!is_one_piece && settings.numa_node.is_none()),
+            lanes: Lanes::new(!is_one_piece, cpus),
             first: OnceLock::new(),
             essentials: Pool::in_zone(essential_zone),
             essential_zone,
@@ -276,7 +284,7 @@ impl Global {
             Err(failure) => self.take_elsewhere(home, layout, zeroed, failure)?,
         };
         if self.budget.is_exceeded() {
-            self.sweep();
+            self.sweep_if_due();
             self.settle();
         }
         // SAFETY: the heap is not at address 0.
@@ -292,7 +300,7 @@ impl Global {
     #[inline(always)]
     fn take(
         &'static self,
-        home: &Home,
+        home: &'static Home,
         cache: Option<ThreadCache>,
         layout: Layout,
         zeroed: bool,
@@ -312,7 +320,7 @@ impl Global {
         zeroed: bool,
         failure: Failure,
     ) -> Result<(usize, bool), Failure> {
-        for home in self.homes().filter(|home| home.number != full.number) {
+        for home in self.slab_homes().filter(|home| home.number != full.number) {
             if let Ok(taken) = self.take(home, None, layout, zeroed) {
                 return Ok(taken);
             }
@@ -337,7 +345,7 @@ impl Global {
     #[inline]
     fn take_large(
         &'static self,
-        home: &Home,
+        home: &'static Home,
         cache: Option<ThreadCache>,
         layout: Layout,
         zeroed: bool,
@@ -346,11 +354,23 @@ impl Global {
         if let Some(address) = cache.and_then(|cache| cache.take_extent(fit)) {
             return Ok((address, false));
         }
-        let take = |tidy| match zeroed {
-            true => home.pool.take_zeroed_extent(&Want::new(fit, tidy), layout.size()),
-            false => home.pool.take_extent(&Want::new(fit, tidy)),
+        let lane = cache.map_or(home, |cache| self.lane_for(home, cache.cache, fit));
+        let take = |home: &Home, tidy| {
+            let want = Want::new(fit, tidy);
+            if zeroed {
+                home.pool.take_zeroed_extent(&want, layout.size())
+            } else {
+                home.pool.take_extent(&want)
+            }
         };
-        Ok((take(true).map_or_else(|| self.grow_for(home, fit, take), Ok)?, zeroed))
+        if let Some(address) = take(lane, true) {
+            return Ok((address, zeroed));
+        }
+        let mut taken = self.grow_for(lane, fit, |tidy| take(lane, tidy));
+        if taken.is_err() && lane.lane != 0 {
+            taken = self.grow_for(home, fit, |tidy| take(home, tidy));
+        }
+        Ok((taken?, zeroed))
     }
 
     /// As `alloc`, for callers that can return nothing but null.
@@ -369,8 +389,10 @@ impl Global {
         if layout.size() > LARGEST_ROOMY || Mode::Uncached.is_on() {
             return None;
         }
-        let home = Threads::existing(self).map_or(&self.main, |cache| cache.home_for_request(layout.size()));
-        let block = home.pool.take_extent(&Want { room: 4, ..Want::new(Fit::block(layout), true) })?;
+        let fit = Fit::block(layout);
+        let lane = |own: ThreadCache| self.lane_for(own.home_for_request(layout.size()), own.cache, fit);
+        let home = Threads::existing(self).map_or(&self.main, lane);
+        let block = home.pool.take_extent(&Want { room: 4, ..Want::new(fit, true) })?;
         Self::sample_afresh(block, layout.size());
         Some(block)
     }
@@ -401,44 +423,6 @@ impl Global {
             self.settle();
         }
         is_resized
-    }
-
-    #[inline]
-    fn after_free(&'static self, cache: Option<ThreadCache>) {
-        let has_alarm = |home: &Home| home.zone.has_alarm();
-        if self.homes().any(has_alarm) && cache.is_none_or(ThreadCache::counts_to_a_tick) {
-            self.homes().for_each(|home| home.pool.tick(home.zone));
-        }
-        self.settle();
-    }
-
-    /// Lets the zones drain and shed what they should, and the caches follow. Call it with no lock held.
-    #[inline]
-    pub(crate) fn settle(&'static self) {
-        let mut needs_sweep = self.budget.is_exceeded();
-        self.homes().for_each(|home| {
-            home.pool.settle(home.zone);
-            needs_sweep |= home.zone.drains() != home.swept_drains.get();
-        });
-        self.essentials.settle(self.essential_zone);
-        if needs_sweep {
-            self.sweep();
-            self.settle_now();
-        }
-        self.share_alarms();
-    }
-
-    /// A zone that is behind may have only idle threads, so the frees of every home must then look at the clock.
-    #[inline]
-    fn share_alarms(&self) {
-        if self.nodes.have_homes() && self.zones().any(Zone::is_behind) {
-            self.zones().for_each(Zone::set_alarm);
-        }
-    }
-
-    /// Has the zones look at themselves, whether or not they have asked to.
-    pub(crate) fn settle_now(&self) {
-        self.homes().for_each(|home| home.pool.settle_now(home.zone));
     }
 
     pub(crate) fn zones(&self) -> impl Iterator<Item = &'static Zone> {

@@ -54,9 +54,27 @@ impl Global {
     /// Empties every thread's cache, and the depot. Call it with no lock held, but perhaps `reshaping`.
     #[cold]
     pub(crate) fn sweep(&'static self) {
+        self.sweep_if(|| true);
+    }
+
+    /// Sweeps if the budget is passed, or a home has begun to drain. Threads that notice at once sweep only once.
+    #[cold]
+    pub(super) fn sweep_if_due(&'static self) {
+        self.sweep_if(|| self.needs_sweep());
+    }
+
+    pub(super) fn needs_sweep(&self) -> bool {
+        self.budget.is_exceeded() || self.homes().any(|home| home.zone.drains() != home.swept_drains.get())
+    }
+
+    fn sweep_if(&'static self, is_due: impl FnOnce() -> bool) {
         let _one_at_a_time = self.sweeping.lock();
+        if !is_due() {
+            return;
+        }
         self.homes().for_each(|home| home.swept_drains.set(home.zone.drains()));
-        self.budget.extra.store(0, Relaxed);
+        // It goes only once the caches are empty, or other threads would find the budget passed meanwhile.
+        let old_extra = self.budget.extra.load(Relaxed);
         let own = Threads::existing(self).map(|own| own.cache);
         let is_other = |cache: &Cache| own.is_none_or(|own| !std::ptr::eq(own, cache));
         let needs_sweeping = |cache: &&Cache| cache.gate.is_open() || cache.bytes() != 0;
@@ -77,6 +95,8 @@ impl Global {
         }
         if has_others && !may_take_others {
             self.budget.extra.store(self.budget.capacity.load(Relaxed), Relaxed);
+        } else {
+            self.budget.extra.fetch_sub(old_extra, Relaxed);
         }
         self.drain_depot();
     }

@@ -52,6 +52,9 @@ pub(crate) struct Pool {
     /// The bytes in slabs and large blocks, and the most that they have been. Written under the supply's lock.
     taken: RelaxedUsize,
     peak: RelaxedUsize,
+    /// Its part of the count over all pools. See [`count_loosely`](Self::count_loosely).
+    counted: RelaxedUsize,
+    counts_loosely: AtomicBool,
 }
 
 /// Where a pool's extents come from.
@@ -86,8 +89,17 @@ impl Pool {
 
     fn new(tables: &'static Tables, owner: Owner, supply: Supply) -> Self {
         let class = |_| PerClass { slabs: Lock::new(Slabs::new(tables)), spare: <_>::default() };
-        let (classes, has_report) = (std::array::from_fn(class), false.into());
-        Self { tables, owner, supply, classes, has_report, taken: <_>::default(), peak: <_>::default() }
+        Self {
+            tables,
+            owner,
+            supply,
+            classes: std::array::from_fn(class),
+            has_report: false.into(),
+            taken: <_>::default(),
+            peak: <_>::default(),
+            counted: <_>::default(),
+            counts_loosely: false.into(),
+        }
     }
 
     #[inline(always)]
@@ -108,11 +120,27 @@ impl Pool {
 
     /// `change` is in units, and wraps if it is negative.
     #[inline]
-    fn count(&self, _: &Locked<'_>, change: usize) {
-        let bytes = change.wrapping_mul(UNIT);
-        self.taken.set(self.taken.get().wrapping_add(bytes));
-        self.peak.set(self.peak.get().max(self.taken.get()));
-        self.tables.taken.add(bytes);
+    fn count(&self, supply: &Locked<'_>, change: usize) {
+        let taken = self.taken.get().wrapping_add(change.wrapping_mul(UNIT));
+        self.taken.set(taken);
+        self.peak.set(self.peak.get().max(taken));
+        if !self.counts_loosely.load(Relaxed) || taken > self.counted.get() {
+            self.correct_the_total(supply);
+        }
+    }
+
+    #[inline]
+    fn correct_the_total(&self, _: &Locked<'_>) {
+        self.tables.taken.add(self.taken.get().wrapping_sub(self.counted.get()));
+        self.counted.set(self.taken.get());
+    }
+
+    /// Corrects the count over all pools. With `true`, this pool then adds only its highest point to that until the
+    /// next call, so that busy pools do not write to one counter.
+    pub(crate) fn count_loosely(&self, is_loose: bool) {
+        let supply = self.lock();
+        self.counts_loosely.store(is_loose, Relaxed);
+        self.correct_the_total(&supply);
     }
 
     /// The units that have an entry in the page map, for an extent of this shape on `unit`.
@@ -228,6 +256,9 @@ impl Pool {
         if slabs.given >= REPORT_BYTES {
             slabs.given = 0;
             self.has_report.store(true, Relaxed);
+            if matches!(self.supply, Supply::Zone(zone) if zone.has_grown()) {
+                self.tables.zones.announce_work();
+            }
         }
     }
 

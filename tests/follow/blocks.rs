@@ -151,3 +151,13 @@ fn blocks_are_freed_by_pointer_while_others_register_and_trim() {
         });
     });
 }
+
+#[test]
+fn a_zeroed_block_in_memory_that_a_device_registered_without_pinning_stays_untouched() {
+    alone().set("INITIAL", "256M").run(|| {
+        let (_nic, before) = (lean_nic(), resident());
+        let zeros = black_box(vec![0u8; 200 * MIB]);
+        assert!(resident() < before + 16 * MIB, "{} MiB more", (resident() - before) / MIB);
+        assert!(zeros.iter().step_by(4 * KIB).all(|&byte| byte == 0));
+    });
+}

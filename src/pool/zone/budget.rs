@@ -59,8 +59,9 @@ impl State {
     #[inline]
     fn lasting_budget(&self) -> usize {
         let live = self.live() / UNITS_PER_GRAIN;
-        let resident = self.permanent.len().min(MOST_FOR_PERMANENT) + LEAST + live + live / 4;
-        resident.saturating_sub(self.counts.used).max(LEAST)
+        let least = if self.policy.has_slack { LEAST } else { 0 };
+        let resident = self.permanent.len().min(MOST_FOR_PERMANENT) + least + live + live / 4;
+        resident.saturating_sub(self.counts.used).max(least)
     }
 
     /// The idle grains that may stay for now: more than for good, if purges have lately been a waste.

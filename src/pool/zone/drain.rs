@@ -18,6 +18,9 @@ use crate::space::GRAIN;
 /// This much may be open however little is live. It is also what a small registration may have.
 pub(super) const SLACK_GRAINS: usize = 16 * MIB / GRAIN;
 
+/// A zone that has no such slack still has room for one block to come and another to go.
+const LEAST_SLACK_GRAINS: usize = 2;
+
 /// Reviews come in bursts of at most this many, and then one in each interval.
 const REVIEW_BURST: u64 = 48;
 const REVIEW_INTERVAL_MS: u64 = 25;
@@ -39,6 +42,8 @@ pub(super) struct History {
     least_open: usize,
     /// Limits the rate: each review moves this an interval further ahead, and none is made while it is too far.
     review_clock: u64,
+    /// A review was refused, and is left to upkeep or the alarm. Frees do not ask again meanwhile.
+    is_put_off: bool,
     /// The largest request of this period and of the one before, and this period's number.
     largest: [usize; 2],
     period: u64,
@@ -70,8 +75,9 @@ impl State {
 
     /// Whether this many open grains are too many for `live` units.
     #[inline]
-    fn is_too_many(open: usize, live: usize) -> bool {
-        open > SLACK_GRAINS + (live + live / 4) / UNITS_PER_GRAIN
+    fn is_too_many(&self, open: usize, live: usize) -> bool {
+        let slack = if self.policy.has_slack { SLACK_GRAINS } else { LEAST_SLACK_GRAINS };
+        open > slack + (live + live / 4) / UNITS_PER_GRAIN
     }
 
     /// Whether a review is due. One that found nothing to close is not repeated until something has changed by an
@@ -80,7 +86,7 @@ impl State {
     fn needs_review(&self) -> bool {
         let (History { peak_live, least_open, .. }, open, live) =
             (&self.drain, self.counts.open, self.live());
-        Self::is_too_many(open, live)
+        self.is_too_many(open, live)
             && (live < peak_live - peak_live / 8 || open > least_open + least_open / 8)
     }
 
@@ -96,8 +102,9 @@ impl State {
     /// Asks for a call to [`Zone::settle`], if there is work for it. That cannot be done here, under the lock.
     #[inline]
     pub(super) fn check_if_unsettled(&mut self) {
-        if self.needs_review() || !UPKEEP.is_running() && self.is_over_budget() {
+        if !self.drain.is_put_off && self.needs_review() || !UPKEEP.is_running() && self.is_over_budget() {
             self.zone().is_unsettled.store(true, Relaxed);
+            self.tables.zones.announce_work();
         }
     }
 
@@ -118,9 +125,9 @@ impl State {
     /// that was made for a far larger heap, or for a far larger block.
     pub(super) fn is_worth_opening(&self, joined: &Range<usize>, fit: Fit) -> bool {
         let large = if fit.window().is_none() { self.drain.largest[0].max(self.drain.largest[1]) } else { 0 };
-        joined.len() <= SLACK_GRAINS.max((self.counts.open + self.permanent.len()) / 4)
-            || !Self::is_too_many(joined.len(), large)
-            || !Self::is_too_many(self.counts.open + joined.len(), self.live() + fit.units)
+        joined.len() <= SLACK_GRAINS.max(self.open_grains() / 4)
+            || !self.is_too_many(joined.len(), large)
+            || !self.is_too_many(self.counts.open + joined.len(), self.live() + fit.units)
     }
 
     /// Opens a grain, and those joined to it.
@@ -156,19 +163,22 @@ impl State {
     /// that had to be put off, because there have been too many reviews lately.
     fn review_if_due(&mut self) -> bool {
         if !self.needs_review() {
+            self.drain.is_put_off = false;
             return true;
         }
         let now = clock::millis();
-        if self.drain.review_clock > now + REVIEW_BURST * REVIEW_INTERVAL_MS {
+        self.drain.is_put_off = self.drain.review_clock > now + REVIEW_BURST * REVIEW_INTERVAL_MS;
+        if self.drain.is_put_off {
             return false;
         }
         self.drain.review_clock = self.drain.review_clock.max(now) + REVIEW_INTERVAL_MS;
         // Closing what is empty disturbs no cache, and may be enough.
         self.close_where(|state, joined| joined.clone().all(|number| state.grain(number).taken.get() == 0));
-        if Self::is_too_many(self.counts.open, self.live()) {
+        if self.is_too_many(self.counts.open, self.live()) {
             let has_closed = self.close_where(Self::is_sparse);
             if has_closed {
                 self.zone().drains.fetch_add(1, Relaxed);
+                self.tables.zones.announce_work();
                 self.zone().call_upkeep();
             }
         }
@@ -225,6 +235,7 @@ impl State {
         let at = if is_set { clock::millis() + ALARM_INTERVAL_MS } else { 0 };
         let was_set = self.zone().alarm.swap(at, Relaxed) != 0;
         if was_set != is_set {
+            self.tables.zones.alarms.fetch_add(if is_set { 1 } else { usize::MAX }, Relaxed);
             for number in self.bounds.clone() {
                 if let Some(grain) = self.own(number) {
                     self.set_open(number, grain.is_open());
@@ -239,6 +250,7 @@ impl Zone {
     pub(in crate::pool) fn note_spare(&self, bytes: usize) {
         let mut state = self.lock();
         state.drain.spare = bytes / UNIT;
+        state.drain.is_put_off = false;
         state.note_growth_in_use();
         state.check_if_unsettled();
     }

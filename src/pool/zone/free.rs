@@ -1,8 +1,8 @@
 //! A zone's free extents.
 //!
-//! Most are shorter than a grain. Those are on lists by length, from which a good fit comes in constant time.
-//! The long ones are in a tree by address, so that the lowest is used first and the highest released. So are
-//! short ones that were found to be draining, which are *parked* there.
+//! Most are on lists by length, from which a good fit comes in constant time. The others are in a tree by address,
+//! so that the lowest is used first and the highest released. Those are the very long ones, the long ones in the
+//! permanent grains, and the *parked* ones: those that were found to be draining, or that a search by address needed.
 //!
 //! Each has a mark in the page map on its first and last unit, by which its neighbours find it. None merges
 //! across an end of the permanent grains, which have lists of their own.
@@ -16,13 +16,22 @@ use crate::pool::tables::Tables;
 use crate::pool::tree::Tree;
 
 const NONE: u32 = u32::MAX;
-const BINS: usize = 64;
+const BINS: usize = 96;
 
-const _: () = assert!(bin_of(UNITS_PER_GRAIN - 1) < BINS);
+/// An extent is listed only if it is shorter than this, and in the permanent grains only if shorter than a grain.
+const LISTED_BELOW: usize = 16 * UNITS_PER_GRAIN;
+
+const _: () = assert!(bin_of(LISTED_BELOW - 1) < BINS);
+
+/// The length from which an extent is not listed.
+#[inline(always)]
+pub(super) fn listed_below(is_permanent: bool) -> usize {
+    if is_permanent { UNITS_PER_GRAIN } else { LISTED_BELOW }
+}
 
 struct Lists {
     /// A bit for each list that has an extent.
-    in_use: u64,
+    in_use: u128,
     heads: [u32; BINS],
 }
 
@@ -87,12 +96,12 @@ impl FreeExtents {
     /// Adds an extent, without merging it with its neighbours.
     #[inline(always)]
     fn insert(&mut self, extent: Range<usize>) {
-        if extent.len() >= UNITS_PER_GRAIN {
+        let is_permanent = self.permanent.contains(&extent.start);
+        if extent.len() >= listed_below(is_permanent) {
             return self.insert_in_tree(extent);
         }
         self.mark(&extent, Mark::Listed);
-        let (lists, bin) =
-            (&mut self.lists[usize::from(self.permanent.contains(&extent.start))], bin_of(extent.len()));
+        let (lists, bin) = (&mut self.lists[usize::from(is_permanent)], bin_of(extent.len()));
         let next = std::mem::replace(&mut lists.heads[bin], extent.start as u32);
         lists.in_use |= 1 << bin;
         self.tables.page(extent.start).set_links((NONE, next));
@@ -138,7 +147,7 @@ impl FreeExtents {
             } else {
                 let (lists, bin) = (&mut self.lists[usize::from(is_permanent)], bin_of(extent.len()));
                 lists.heads[bin] = next;
-                lists.in_use &= !(u64::from(next == NONE) << bin);
+                lists.in_use &= !(u128::from(next == NONE) << bin);
             }
         }
         first.clear();
@@ -148,7 +157,7 @@ impl FreeExtents {
     /// Gives an extent a new start, or removes it if that is its end.
     #[inline(always)]
     fn move_start(&mut self, extent: &Range<usize>, start: usize) {
-        if extent.end - start >= UNITS_PER_GRAIN && self.is_in_tree(extent) {
+        if self.is_in_tree(extent) && extent.end - start >= listed_below(self.permanent.contains(&start)) {
             self.tables.page(extent.start).clear();
             self.mark(&(start..extent.end), Mark::InTree);
             self.tree.set_len(extent.end, extent.end - start);
@@ -164,6 +173,14 @@ impl FreeExtents {
     pub(super) fn park(&mut self, extent: Range<usize>) {
         self.remove(&extent);
         self.insert_in_tree(extent);
+    }
+
+    /// Parks every listed extent of a grain or more.
+    pub(super) fn park_long(&mut self) {
+        let mut walk = Walk::new(false, UNITS_PER_GRAIN, usize::MAX);
+        while let Some(extent) = walk.next(self) {
+            self.park(extent);
+        }
     }
 
     /// Takes `part` out of the free extent `whole`.

@@ -10,6 +10,9 @@ use crate::pool::class::{UNIT, UNITS_PER_GRAIN};
 use crate::settings::Pages;
 use crate::space::GRAIN;
 
+/// See [`Grain::fresh_from`]. A grain that has been used has more than this.
+pub(super) const ALL_FRESH: u16 = 1;
+
 /// The record of one grain. It is written under its zone's lock.
 ///
 /// "Its start" is the boundary between it and the grain before.
@@ -34,7 +37,8 @@ pub(crate) struct Grain {
     pub(super) withdrawals: Relaxed32,
     /// The units in extents.
     pub(super) taken: Relaxed16,
-    /// The units from this one on have not been handed out since the kernel zeroed them.
+    /// The units from this one on have not been handed out since the kernel zeroed them. It is 0 while the grain has
+    /// no pages, and [`ALL_FRESH`] if it may have some although nothing was handed out.
     pub(super) fresh_from: Relaxed16,
     pages: Relaxed8,
     /// See [`density`](super::density).
@@ -132,7 +136,7 @@ impl Grain {
         debug_assert!(self.zone().is_none() && self.taken.get() == 0 && self.pins.get() == 0);
         self.flags.set(0);
         // The pages of hugetlb are there from the start.
-        self.fresh_from.set(pages.hugetlb_size().is_some().into());
+        self.fresh_from.set(if pages.hugetlb_size().is_some() { ALL_FRESH } else { 0 });
         self.emptied_at.set(now);
         self.set_pages(pages);
         self.density.set(0);
@@ -195,7 +199,8 @@ impl Grain {
     /// Whether it has pages that no extent and no pin needs.
     #[inline(always)]
     pub(super) fn is_idle(&self) -> bool {
-        self.taken.get() == 0 && self.fresh_from.get() != 0 && self.pins.get() == 0
+        // No branches, since each of these is hard to predict.
+        (self.taken.get() == 0) & (self.fresh_from.get() != 0) & (self.pins.get() == 0)
     }
 
     /// The units of the extent that begins before this grain and reaches into it, if there is one.

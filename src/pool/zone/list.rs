@@ -6,7 +6,7 @@
 use std::mem::MaybeUninit;
 use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicPtr, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 
 use super::{Policy, State, Zone};
 use crate::os::fork::Phase;
@@ -24,11 +24,41 @@ pub(crate) struct Zones {
     abandoned: AtomicUsize,
     /// Runs of grains, over all zones. Relaxed: it is only a statistic.
     pub(super) runs: AtomicUsize,
+    /// Some zone or pool may need settling. With it, a slow path need not look at each of them.
+    has_work: AtomicBool,
+    /// The zones whose alarms are set. Relaxed: it is a hint, like the alarms.
+    pub(super) alarms: AtomicUsize,
 }
 
 impl Zones {
     pub(in crate::pool) fn new() -> Self {
-        Self { newest: AtomicPtr::default(), room: Lock::new(&mut []), abandoned: 0.into(), runs: 0.into() }
+        Self {
+            newest: AtomicPtr::default(),
+            room: Lock::new(&mut []),
+            abandoned: 0.into(),
+            runs: 0.into(),
+            has_work: false.into(),
+            alarms: 0.into(),
+        }
+    }
+
+    /// Call it after raising the hint that says what the work is.
+    #[inline]
+    pub(crate) fn announce_work(&self) {
+        // Release: whoever takes the announcement sees the hint.
+        self.has_work.store(true, Release);
+    }
+
+    /// Whether work has been announced since this was last true.
+    #[inline]
+    pub(crate) fn take_announced_work(&self) -> bool {
+        self.has_work.load(Relaxed) && self.has_work.swap(false, Acquire)
+    }
+
+    /// Whether [`Zone::has_alarm`] is true of any.
+    #[inline]
+    pub(crate) fn have_alarms(&self) -> bool {
+        self.alarms.load(Relaxed) != 0
     }
 
     /// Every zone, newest first. It takes no lock.
@@ -52,6 +82,7 @@ impl Zones {
             let mut state = zone.lock();
             if !state.has_owner && state.counts.held == 0 {
                 *state = State::new(zone.tables, Some(zone), policy);
+                zone.label.set(0);
                 self.abandoned.fetch_sub(1, Relaxed);
                 return Some(zone);
             }
@@ -72,6 +103,8 @@ impl Zones {
         let place = room.split_off_first_mut().ok_or(Failure::SideTables(crate::os::Errno(libc::ENOMEM)))?;
         let zone: &'static Zone = place.write(Zone {
             tables,
+            apart: [],
+            label: <_>::default(),
             state: Lock::new(State::new(tables, None, policy)),
             reshaping: Lock::new(()),
             held: <_>::default(),

@@ -32,9 +32,10 @@ pub(crate) use pins::{Claim, Pin};
 pub(crate) use place::Want;
 pub(crate) use release::Urgency;
 
+use self::grain::ALL_FRESH;
 use super::class::{UNIT, UNITS_PER_GRAIN};
 use super::tables::Tables;
-use crate::os::{Guard, Lock, Relaxed64, RelaxedUsize, UPKEEP, clock};
+use crate::os::{Guard, Lock, Relaxed8, Relaxed64, RelaxedUsize, UPKEEP, clock};
 use crate::space::{FileBacking, GRAIN, PageSource};
 
 /// Whose a zone is.
@@ -78,6 +79,8 @@ pub(crate) struct Policy {
     pub(crate) is_huge_when_dense: bool,
     /// A registration is widened only over grains that have all their pages, so that it places no others.
     pub(crate) keeps_first_touch: bool,
+    /// It may keep 16 MiB open however little is live, and some memory idle. The promise has room for few such zones.
+    pub(crate) has_slack: bool,
     /// Threads cache its blocks only if they have the same. See [`may_cache`].
     pub(crate) tag: u8,
 }
@@ -97,18 +100,27 @@ impl Policy {
             hides_from_children: false,
             is_huge_when_dense: false,
             keeps_first_touch: false,
+            has_slack: true,
             tag: 0,
         }
     }
 }
 
+#[repr(align(64))]
+struct CacheLine;
+
 /// A zone's lock, and the hints that may be read without it. It lives for ever, and serves another owner once it is
 /// empty. See [`Zones`].
 ///
 /// The hints are Relaxed: whoever acts on one takes the lock, and looks again.
+#[repr(C, align(64))]
 pub(crate) struct Zone {
-    pub(crate) tables: &'static Tables,
+    /// First, and so apart from what other threads read.
     state: Lock<State>,
+    apart: [CacheLine; 0],
+    pub(crate) tables: &'static Tables,
+    /// A number that its owner knows it by.
+    pub(crate) label: Relaxed8,
     /// Held to map and to unmap. Memory is out of the zone meanwhile, so whoever finds the zone full takes
     /// this and looks again.
     reshaping: Lock<()>,
@@ -275,6 +287,16 @@ impl State {
         grain.zone().is_some_and(|zone| std::ptr::eq(zone, self.zone())).then_some(grain)
     }
 
+    /// Whether any device has registered any of it.
+    pub(crate) fn is_registered(&self) -> bool {
+        self.registrations != 0
+    }
+
+    /// How many grains take new blocks.
+    pub(crate) fn open_grains(&self) -> usize {
+        self.counts.open + self.permanent.len()
+    }
+
     pub(crate) fn permanent_grains(&self) -> Range<usize> {
         self.permanent.clone()
     }
@@ -311,29 +333,34 @@ impl State {
         self.free.carve(free, part.clone());
         self.taken += part.len();
         let extent = start..part.end;
-        for number in grains_of(&extent) {
+        // The grains before the part's first are all in the extent already.
+        let touched = grains_of(&part);
+        for number in start / UNITS_PER_GRAIN + 1..touched.start {
+            self.grain(number).set_straddler(&extent);
+        }
+        let (mut used, mut woken, mut fresh) = (0, 0, 0);
+        for number in touched {
             let (grain, first) = (self.grain(number), number * UNITS_PER_GRAIN);
             if first > start {
                 grain.set_straddler(&extent);
             }
             let inside = part.start.max(first)..part.end.min(first + UNITS_PER_GRAIN);
-            if inside.is_empty() {
-                continue;
-            }
             let (taken, fresh_from) = (grain.taken.get(), grain.fresh_from.get());
-            if let Some(dirty) = &mut dirty {
+            if let Some(dirty) = dirty.as_mut().filter(|_| fresh_from > ALL_FRESH) {
                 dirty.note(inside.start..inside.end.min(first + usize::from(fresh_from)));
             }
-            self.counts.used += usize::from(taken == 0);
-            self.budget.note_fresh(usize::from(fresh_from == 0));
-            self.edit(grain, |grain| {
-                grain.taken.set(taken + inside.len() as u16);
-                grain.fresh_from.set(fresh_from.max((inside.end - first) as u16));
-            });
+            used += usize::from(taken == 0);
+            woken += usize::from(grain.is_idle());
+            fresh += usize::from(fresh_from == 0);
+            grain.taken.set(taken + (inside.end - inside.start) as u16);
+            grain.fresh_from.set(fresh_from.max((inside.end - first) as u16).max(ALL_FRESH + 1));
             if !grain.is_open() {
                 self.open(number);
             }
         }
+        self.counts.used += used;
+        self.counts.idle -= woken;
+        self.budget.note_fresh(fresh);
         self.note_growth_in_use();
     }
 
@@ -362,20 +389,31 @@ impl State {
     fn vacate(&mut self, start: usize, part: Range<usize>) {
         self.add_free(part.clone());
         self.taken -= part.len();
-        let mut now = None;
-        for number in grains_of(&(start..part.end)) {
+        let (touched, kept) = (grains_of(&part), start..part.start);
+        for number in start / UNITS_PER_GRAIN + 1..touched.start {
+            self.grain(number).set_straddler(&kept);
+        }
+        let (mut emptied, mut idle, mut now) = (0, 0, 0);
+        for number in touched {
             let (grain, first) = (self.grain(number), number * UNITS_PER_GRAIN);
             if first > start {
-                grain.set_straddler(&if first < part.start { start..part.start } else { 0..0 });
+                grain.set_straddler(if first < part.start { &kept } else { &(0..0) });
             }
-            let inside = part.start.max(first)..part.end.min(first + UNITS_PER_GRAIN);
-            self.edit(grain, |grain| grain.taken.set(grain.taken.get() - inside.len() as u16));
-            if grain.taken.get() == 0 {
-                self.counts.used -= 1;
-                grain.emptied_at.set(*now.get_or_insert_with(clock::millis));
+            let inside = part.end.min(first + UNITS_PER_GRAIN) - part.start.max(first);
+            let taken = grain.taken.get() - inside as u16;
+            grain.taken.set(taken);
+            if taken == 0 {
+                if emptied == 0 {
+                    now = clock::millis();
+                }
+                grain.emptied_at.set(now);
+                emptied += 1;
+                idle += usize::from(grain.is_idle());
             }
         }
-        if now.is_some() {
+        if emptied != 0 {
+            self.counts.used -= emptied;
+            self.counts.idle += idle;
             self.zone().call_upkeep();
         }
         self.check_if_unsettled();

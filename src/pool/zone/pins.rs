@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::drain::SLACK_GRAINS;
-use super::grain::Flag;
+use super::grain::{ALL_FRESH, Flag};
 use super::{Grain, State, Want, Zone, grains_of};
 use crate::os::Relaxed32;
 use crate::os::fork::{Phase, Process};
@@ -155,8 +155,10 @@ impl State {
             let grain = self.grain(number);
             self.edit(grain, |grain| {
                 adjust(&grain.pins, change);
-                // A registration faults the pages in.
-                grain.fresh_from.set(grain.fresh_from.get().max(is_fenced.into()));
+                if is_fenced {
+                    // Most registrations fault the pages in.
+                    grain.fresh_from.set(grain.fresh_from.get().max(ALL_FRESH));
+                }
             });
             if is_fenced && number > grains.start {
                 adjust(&grain.joins, change);

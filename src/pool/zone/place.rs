@@ -10,7 +10,7 @@
 
 use std::ops::Range;
 
-use super::free::Walk;
+use super::free::{Walk, listed_below};
 use super::grain::Flag;
 use super::{Dirty, State, grains_of, units_of};
 use crate::pool::class::{Fit, UNIT, UNITS_PER_GRAIN};
@@ -103,6 +103,7 @@ impl State {
         }
         if let Some(reservation) = self.reservation.as_ref().filter(|it| it.is_preferred && !want.permanent) {
             let within = units_of(&reservation.grains);
+            self.free.park_long();
             if let Some(place) = self.search_tree(want, within, NEAR_MISSES) {
                 return Some(place);
             }
@@ -138,10 +139,10 @@ impl State {
             .or_else(|| self.search_tree(want, EVERYWHERE, near_misses))
     }
 
-    /// Searches the short extents for a good fit in an open grain. Those that it finds draining are parked.
+    /// Searches the listed extents for a good fit in an open grain. Those that it finds draining are parked.
     #[inline(always)]
     fn search_lists(&mut self, want: &Want, is_permanent: bool, near_misses: usize) -> Option<Place> {
-        let len = want.fit.units.checked_mul(want.room).filter(|&len| len < UNITS_PER_GRAIN)?;
+        let len = want.fit.units.checked_mul(want.room).filter(|&len| len < listed_below(is_permanent))?;
         let mut walk = Walk::new(is_permanent, len, near_misses);
         while let Some(free) = walk.next(&self.free) {
             if !self.grain(free.start / UNITS_PER_GRAIN).is_open() {
@@ -149,7 +150,11 @@ impl State {
             } else if free.len() >= len
                 && let Some(extent) = self.place_in(want, free.clone())
             {
-                return Some(Place { free, extent });
+                let is_open = |unit: usize| self.grain(unit / UNITS_PER_GRAIN).is_open();
+                if is_open(extent.start) && is_open(extent.end - 1) {
+                    return Some(Place { free, extent });
+                }
+                self.free.park(free);
             }
         }
         None

@@ -164,6 +164,7 @@ impl Zone {
 impl State {
     /// Takes out the highest run that should go.
     fn take_run(&mut self, urgency: Urgency, progress: &mut Progress) -> Option<Run> {
+        self.free.park_long();
         while progress.wanted != 0 {
             let free = self.free.tree.last_before(progress.below * UNITS_PER_GRAIN, UNITS_PER_GRAIN)?;
             let whole = free.start.div_ceil(UNITS_PER_GRAIN)..free.end / UNITS_PER_GRAIN;
