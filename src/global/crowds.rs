@@ -3,6 +3,7 @@
 //! They are here, and not in `tests/`, because they ask which pool a block is in.
 
 use std::alloc::{GlobalAlloc, Layout};
+use std::sync::RwLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
@@ -62,6 +63,13 @@ impl Drop for Block {
 
 fn global() -> &'static Global {
     crate::start::heap().unwrap()
+}
+
+/// An ordinary user's memlock limit forbids lanes. These tests pin nothing, so they overrule it.
+fn overrule_memlock() {
+    if crate::os::limits::memlock().is_some() {
+        global().lanes.allow();
+    }
 }
 
 /// A device that faults nothing in, in a process that has this many CPUs for all that the heap knows.
@@ -145,6 +153,7 @@ fn a_crowd_spreads_over_lanes_which_empty_when_it_has_gone() {
     for (name, blocks, sizes) in [("medium", 64, MEDIUM), ("large", 24, LARGE)] {
         for is_attached in [false, true] {
             alone().with_defaults().case((name, is_attached)).run(|| {
+                overrule_memlock();
                 let (nic, baseline) = (&if is_attached { nic_on(64) } else { None }, resident());
                 let mut left = Crowd { threads: 16, blocks, sizes, nic }.run(|served| spreads(served, 0.4));
                 Random(1).shuffle(&mut left);
@@ -171,6 +180,7 @@ fn a_crowd_keeps_within_the_promise_while_it_works() {
     let large = [(24, LARGE, 2 * MIB, 0.4), (12, VERY_LARGE, 9 * MIB / 2, 0.7)];
     for (blocks, sizes, mean, share) in medium.into_iter().chain(large) {
         alone().with_defaults().case((blocks, mean)).run(|| {
+            overrule_memlock();
             let nic = &nic_on(64);
             Crowd { threads: 16, blocks, sizes, nic }.run(|served| {
                 spreads(served, share);
@@ -195,8 +205,10 @@ fn one_busy_thread_and_heaps_that_must_stay_in_one_piece_have_no_lanes() {
     alone().with_defaults().case("one thread").run(|| stays_whole(1, &None));
     alone().case("preallocated").run(|| stays_whole(8, &None));
     alone().with_defaults().set("LIMIT", "2G").run(|| stays_whole(8, &None));
+    alone().with_defaults().with_memlock(8 * MIB).run(|| stays_whole(8, &None));
     alone().with_defaults().case("few CPUs").run(|| stays_whole(8, &nic_on(4)));
     alone().with_defaults().case("reserved").run(|| {
+        overrule_memlock();
         let nic = nic_on(64);
         nic.as_ref().unwrap().reserve(MIB).unwrap();
         stays_whole(8, &nic);
@@ -206,28 +218,26 @@ fn one_busy_thread_and_heaps_that_must_stay_in_one_piece_have_no_lanes() {
 #[test]
 fn with_no_upkeep_a_crowd_keeps_repeats_and_gives_them_back_when_it_idles() {
     alone().with_defaults().run(|| {
-        let (baseline, is_done) = (resident(), &*Box::leak(Box::new(AtomicBool::new(false))));
-        let workers = [(); 16].map(|()| {
-            let (done, has_stopped) = std::sync::mpsc::channel();
-            std::thread::spawn(move || {
-                while !is_done.load(Relaxed) {
+        static PAUSE: RwLock<()> = RwLock::new(());
+        const WORKERS: usize = 16;
+        let baseline = resident();
+        for _ in 0..WORKERS {
+            std::thread::spawn(|| {
+                loop {
+                    let _working = PAUSE.read();
                     drop(Block::new(12 * MIB, &None));
                 }
-                done.send(()).unwrap();
-                loop {
-                    std::thread::park();
-                }
             });
-            has_stopped
-        });
+        }
         eventually("they are a crowd", || global().lanes.was_crowded());
-        eventually("they stop sweeping each other", || {
-            global().threads.all().filter(|cache| cache.capacity() >= 12 * MIB).count() == workers.len()
+        let mut paused = None;
+        eventually("they stop sweeping each other, and most keep their block", || {
+            let pause = PAUSE.write();
+            let with_room = global().threads.all().filter(|cache| cache.capacity() >= 12 * MIB).count();
+            let cached: usize = global().threads.all().map(super::cache::Cache::bytes).sum();
+            paused = (with_room == WORKERS && cached >= 96 * MIB).then_some(pause);
+            paused.is_some()
         });
-        is_done.store(true, Relaxed);
-        workers.iter().for_each(|worker| worker.recv().unwrap());
-        let cached: usize = global().threads.all().map(super::cache::Cache::bytes).sum();
-        assert!(cached >= 96 * MIB, "most threads should have kept their block, but all have {cached} bytes");
         settles(&None, baseline, 0);
     });
 }
@@ -235,15 +245,48 @@ fn with_no_upkeep_a_crowd_keeps_repeats_and_gives_them_back_when_it_idles() {
 #[test]
 fn a_child_that_is_forked_from_a_crowd_can_allocate_and_the_counts_stay_right() {
     alone().with_defaults().run(|| {
+        overrule_memlock();
         let crowd = Crowd { threads: 4, blocks: 64, sizes: MEDIUM, nic: &None };
         drop(crowd.run(|served| {
             spreads(served, 0.7);
             for _ in 0..10 {
-                in_fork(|| (1..200).for_each(|step| drop(Block::new(step * 40 * KIB, &None))));
+                assert_eq!(in_fork(|| (1..200).for_each(|step| drop(Block::new(step * 40 * KIB, &None)))), 0);
             }
         }));
         crate::trim();
         let in_use = crate::stats().in_use;
         assert!(in_use.current < MIB && (128 * MIB..256 * MIB).contains(&in_use.peak), "{in_use:?}");
+    });
+}
+
+#[test]
+fn what_a_crowd_has_freed_does_not_count_towards_a_later_peak() {
+    alone().with_defaults().run(|| {
+        overrule_memlock();
+        drop(Crowd { threads: 16, blocks: 64, sizes: MEDIUM, nic: &None }.run(|served| spreads(served, 0.4)));
+        crate::trim();
+        drop(Block::new(1024 * MIB, &None));
+        let peak = crate::stats().in_use.peak;
+        assert!((1024 * MIB..1060 * MIB).contains(&peak), "{} MiB", peak / MIB);
+    });
+}
+
+/// Either would break the order in which `fork` takes the locks.
+#[test]
+fn no_lane_is_made_by_a_hook_on_mmap_or_by_a_fork_handler() {
+    fn makes_a_lane() -> bool {
+        global().lane_of(&global().main, 1).lane == 1
+    }
+    extern "C" fn before_fork() {
+        assert!(crate::os::fork::is_under_way() && !makes_a_lane());
+    }
+    alone().with_defaults().run(|| {
+        // SAFETY: the handler takes nothing. It is installed before the heap's, and so runs after it.
+        unsafe { libc::pthread_atfork(Some(before_fork), None, None) };
+        let reshaping = global().main.zone.reshape();
+        assert!(!makes_a_lane());
+        drop(reshaping);
+        assert_eq!(in_fork(|| ()), 0);
+        assert!(makes_a_lane());
     });
 }

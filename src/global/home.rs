@@ -16,10 +16,10 @@ use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize};
 use super::Global;
 use super::depot::Depot;
 use super::lanes::MOST_LANES;
-use crate::os::fork::Phase;
+use crate::os::fork::{self, Phase};
 use crate::os::numa::Binding;
 use crate::os::{Lock, RelaxedUsize, pages};
-use crate::pool::{self, Class, Policy, Pool, Zone};
+use crate::pool::{self, Class, Policy, Pool, Reshaping, Zone};
 
 /// Nodes whose numbers are this far apart share a home.
 const NODES: usize = 16;
@@ -198,11 +198,16 @@ impl Global {
         }
     }
 
-    /// Makes a home and writes its number to `entry`, unless another thread does first, or there is no memory.
+    /// Makes a home and writes its number to `entry`, unless another thread does first, or it cannot be done now.
     #[cold]
     fn make_home(&self, entry: &AtomicU8, lane_of: Option<(&Home, usize)>, adapt: impl Fn(Policy) -> Policy) {
         thread_local! {
             static IS_MAKING: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+        }
+        // A fork takes the list of zones before any `reshaping`, and would not hold the locks of a zone that one of its
+        // handlers made.
+        if Reshaping::is_held() || fork::is_under_way() {
+            return;
         }
         // Both calls may map memory, and another library's hook on that may allocate. So the lock comes afterwards.
         if IS_MAKING.replace(true) {

@@ -9,7 +9,7 @@
 //! Everything here is Relaxed. It only chooses between pools, any of which would be right.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use super::cache::Cache;
 use super::{Global, Home};
@@ -19,6 +19,9 @@ use crate::size::MIB;
 
 /// The lanes of one home, which is itself the first of them.
 pub(super) const MOST_LANES: usize = 8;
+
+/// In place of a count: there is one lane, and there will never be more.
+const FORBIDDEN: usize = 0;
 
 /// Larger blocks take so long to use that their lock cannot be busy.
 const LARGEST_UNITS: usize = 16 * MIB / UNIT;
@@ -68,9 +71,8 @@ struct Traffic {
 
 /// How many lanes are in use, and what decides that.
 pub(super) struct Lanes {
-    /// A power of two.
+    /// A power of two, or [`FORBIDDEN`].
     count: AtomicUsize,
-    are_allowed: AtomicBool,
     pub(super) cpus: AtomicUsize,
     period_began: AtomicU64,
     /// The largest request of the last period, in bytes.
@@ -85,8 +87,7 @@ impl Lanes {
     /// `are_allowed` is false for a heap that must stay in one piece.
     pub(super) fn new(are_allowed: bool, cpus: usize) -> Self {
         Self {
-            count: 1.into(),
-            are_allowed: are_allowed.into(),
+            count: if are_allowed { 1 } else { FORBIDDEN }.into(),
             cpus: cpus.into(),
             period_began: 0.into(),
             largest: 0.into(),
@@ -95,9 +96,19 @@ impl Lanes {
         }
     }
 
+    #[cfg(test)]
+    pub(super) fn allow(&self) {
+        self.count.store(1, Relaxed);
+    }
+
+    #[inline]
+    fn count(&self) -> usize {
+        self.count.load(Relaxed).max(1)
+    }
+
     #[inline]
     pub(super) fn is_in_use(&self, lane: usize) -> bool {
-        lane < self.count.load(Relaxed)
+        lane < self.count()
     }
 
     /// Whether the heap has been crowded lately.
@@ -113,7 +124,7 @@ impl Lanes {
 
     /// The number of lanes for this traffic, when each home has `live` bytes.
     fn count_for(&self, traffic: Traffic, live: usize, is_registered: bool) -> usize {
-        let now = self.count.load(Relaxed);
+        let now = self.count();
         // What a further lane may hold beyond its live blocks: room for their swings, or one small registration.
         let cost = (8 * traffic.largest).max(if is_registered { 16 * MIB } else { 8 * MIB });
         let most =
@@ -154,7 +165,7 @@ impl Global {
         {
             self.end_period(now, now - began);
         }
-        let choose = || self.lane_of(home, cache.shard() & (self.lanes.count.load(Relaxed) - 1));
+        let choose = || self.lane_of(home, cache.shard() & (self.lanes.count() - 1));
         let lane = choose();
         if lane.pool.taken() >= lane.least_taken.get() {
             return lane;
@@ -186,12 +197,14 @@ impl Global {
     }
 
     fn collect_trips(&self, millis: u64) -> Traffic {
-        let (mut traffic, mut total, mut busiest) = (Traffic::default(), 0, 0);
+        let (mut traffic, mut total, mut busiest) = (Traffic::default(), 0usize, 0);
         for Trips { made, counted, largest } in self.threads.all().map(|cache| &cache.trips) {
-            let trips = made.get().wrapping_sub(counted.get());
+            // If this thread has been held up for a whole period, another may have counted past it.
+            let made = made.get();
+            let trips = made.saturating_sub(counted.get());
             if trips != 0 {
-                counted.set(counted.get().wrapping_add(trips));
-                (total, busiest) = (total + trips, busiest.max(trips));
+                counted.set(made);
+                (total, busiest) = (total.saturating_add(trips), busiest.max(trips));
                 traffic.threads += 1;
                 traffic.largest = traffic.largest.max(largest.get() * UNIT);
                 largest.set(0);
@@ -201,8 +214,9 @@ impl Global {
     }
 
     fn set_lanes(&'static self, count: usize) {
-        let count = if self.lanes.are_allowed.load(Relaxed) { count } else { 1 };
-        let before = self.lanes.count.swap(count, Relaxed);
+        let change = |before| (before != FORBIDDEN).then_some(count);
+        let Ok(before) = self.lanes.count.fetch_update(Relaxed, Relaxed, change) else { return };
+        let count = self.lanes.count();
         for home in self.homes() {
             home.pool.count_loosely(home.lane != 0 && home.lane < count);
             let half = home.pool.taken() / 2;
@@ -216,8 +230,7 @@ impl Global {
 
     /// From now on, there is one lane.
     pub(super) fn forbid_lanes(&'static self) {
-        self.lanes.are_allowed.store(false, Relaxed);
-        self.set_lanes(1);
+        self.set_lanes(FORBIDDEN);
     }
 
     /// Sees to it that repeats which a thread has just begun to keep come back if it falls idle.
@@ -273,6 +286,18 @@ mod tests {
             let lull = Traffic { rate: CROWDED / 2, threads: 2, ..CROWD };
             assert_eq!(lanes(count, 64).count_for(lull, live * 3 / 4, true), count);
         }
+    }
+
+    #[test]
+    fn trips_that_another_thread_has_counted_already_are_not_counted_again() {
+        rdma_heap_test_support::alone().run(|| {
+            let global = crate::start::heap().unwrap();
+            let work = || crate::raw::alloc(std::alloc::Layout::new::<[u8; MIB]>(), false).is_ok();
+            assert!(work() && std::thread::spawn(work).join().unwrap());
+            assert_ne!(global.threads.all().count(), 0);
+            global.threads.all().for_each(|cache| cache.trips.counted.set(cache.trips.made.get() + 1));
+            assert_eq!(global.collect_trips(PERIOD_MS).threads, 0);
+        });
     }
 
     #[test]

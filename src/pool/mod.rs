@@ -29,15 +29,18 @@ pub(crate) use page_map::{Owner, Shape};
 pub(crate) use shares::Shares;
 pub(crate) use tables::Tables;
 pub(crate) use zone::{
-    Claim, Growth, Pin, Policy, Purpose, State, Urgency, Want, Zone, detour_for_good, may_cache,
+    Claim, Growth, Pin, Policy, Purpose, Reshaping, State, Urgency, Want, Zone, detour_for_good, may_cache,
     may_cache_after_detour, tag_for,
 };
 
 use crate::os::fork::Phase;
 use crate::os::{Guard, Lock, RelaxedUsize, notice};
-use crate::size::KIB;
+use crate::size::{KIB, MIB};
 use class::{SMALL_SLAB, UNITS_PER_GRAIN};
 use slab::Slabs;
+
+/// See [`Pool::count_loosely`].
+const LOOSE_COUNT_SLACK: usize = 4 * MIB;
 use zone::Dirty;
 
 /// The zone is told how full the slabs are each time that a class has had this much given back.
@@ -124,7 +127,8 @@ impl Pool {
         let taken = self.taken.get().wrapping_add(change.wrapping_mul(UNIT));
         self.taken.set(taken);
         self.peak.set(self.peak.get().max(taken));
-        if !self.counts_loosely.load(Relaxed) || taken > self.counted.get() {
+        let tolerated = taken..=taken + taken / 8 + LOOSE_COUNT_SLACK;
+        if !self.counts_loosely.load(Relaxed) || !tolerated.contains(&self.counted.get()) {
             self.correct_the_total(supply);
         }
     }
@@ -135,8 +139,8 @@ impl Pool {
         self.counted.set(self.taken.get());
     }
 
-    /// Corrects the count over all pools. With `true`, this pool then adds only its highest point to that until the
-    /// next call, so that busy pools do not write to one counter.
+    /// Corrects the count over all pools. With `true`, this pool's part of that may then be too high by an eighth and
+    /// [`LOOSE_COUNT_SLACK`], so that busy pools seldom write to one counter.
     pub(crate) fn count_loosely(&self, is_loose: bool) {
         let supply = self.lock();
         self.counts_loosely.store(is_loose, Relaxed);

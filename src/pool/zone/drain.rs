@@ -50,6 +50,11 @@ pub(super) struct History {
 }
 
 impl History {
+    /// Whether there have been too many reviews lately.
+    fn is_too_soon(&self, now: u64) -> bool {
+        self.review_clock > now + REVIEW_BURST * REVIEW_INTERVAL_MS
+    }
+
     /// Remembers the size of a request, if it is large enough to have whole grains.
     #[inline]
     pub(super) fn note_request(&mut self, fit: Fit) {
@@ -167,7 +172,7 @@ impl State {
             return true;
         }
         let now = clock::millis();
-        self.drain.is_put_off = self.drain.review_clock > now + REVIEW_BURST * REVIEW_INTERVAL_MS;
+        self.drain.is_put_off = self.drain.is_too_soon(now);
         if self.drain.is_put_off {
             return false;
         }
@@ -250,7 +255,7 @@ impl Zone {
     pub(in crate::pool) fn note_spare(&self, bytes: usize) {
         let mut state = self.lock();
         state.drain.spare = bytes / UNIT;
-        state.drain.is_put_off = false;
+        state.drain.is_put_off = state.drain.is_put_off && state.drain.is_too_soon(clock::millis());
         state.note_growth_in_use();
         state.check_if_unsettled();
     }
@@ -320,5 +325,32 @@ impl Zone {
         let is_needed = !UPKEEP.is_running() && (is_put_off || state.keeps_more_than_promised());
         self.is_behind.store(is_needed, Relaxed);
         state.set_alarm(is_needed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::{Policy, Purpose};
+    use super::*;
+    use crate::Pages;
+    use crate::pool::Tables;
+    use crate::space::PageSource;
+
+    #[test]
+    fn a_review_that_is_put_off_is_asked_for_again_only_when_it_can_be_made() {
+        let tables = Box::leak(Box::new(Tables::new(Some(1 << 30), None, None).unwrap()));
+        let source = PageSource { pages: Pages::Base, numa_node: None, is_limited: false };
+        let zone = Zone::create(tables, Policy::new(Purpose::Local, source)).unwrap();
+        let mut state = zone.lock();
+        state.counts.open = 10 * SLACK_GRAINS;
+        state.drain.review_clock = u64::MAX;
+        assert!(!state.review_if_due());
+        drop(state);
+
+        zone.note_spare(0);
+        assert!(!tables.zones.take_announced_work());
+        zone.lock().drain.review_clock = 0;
+        zone.note_spare(0);
+        assert!(tables.zones.take_announced_work());
     }
 }

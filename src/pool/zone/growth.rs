@@ -28,6 +28,13 @@ thread_local! {
 /// While it lives, no other thread has free memory out of the zone, or is adding any.
 pub(crate) struct Reshaping<'a>(Option<Guard<'a, ()>>);
 
+impl Reshaping<'_> {
+    /// Whether this thread has one. A call to the allocator is then from another library's hook.
+    pub(crate) fn is_held() -> bool {
+        IS_RESHAPING.get()
+    }
+}
+
 impl Drop for Reshaping<'_> {
     fn drop(&mut self) {
         if self.0.is_some() {

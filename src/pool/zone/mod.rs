@@ -26,7 +26,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 pub(crate) use grain::{Dirty, Grain, detour_for_good, may_cache, may_cache_after_detour, tag_for};
-pub(crate) use growth::Growth;
+pub(crate) use growth::{Growth, Reshaping};
 pub(crate) use list::Zones;
 pub(crate) use pins::{Claim, Pin};
 pub(crate) use place::Want;

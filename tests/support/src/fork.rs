@@ -7,6 +7,7 @@ use crate::seccomp;
 /// Runs `body` in a forked child and `meanwhile` here. Returns the child's wait status: 0 if `body` returned.
 ///
 /// The child ends without running exit handlers. Here, what `body` owns is dropped once the child has ended.
+#[must_use]
 pub fn run_forked(body: impl FnOnce(), meanwhile: impl FnOnce()) -> i32 {
     // SAFETY: the heap and `malloc` both work in a child, which never returns into the test harness.
     let child = unsafe { libc::fork() };
@@ -24,6 +25,7 @@ pub fn run_forked(body: impl FnOnce(), meanwhile: impl FnOnce()) -> i32 {
 }
 
 /// Runs `body` in a forked child, which is killed after a minute. Returns its wait status: 0 if `body` returned.
+#[must_use]
 pub fn in_fork(body: impl FnOnce()) -> i32 {
     let with_deadline = || {
         // SAFETY: takes no pointer.
