@@ -2,26 +2,20 @@
 //!
 //! The lock is what lets another thread empty them, so that an idle thread holds nothing back. An
 //! emptied shard is *shut*: it keeps nothing until a slow path opens it again, and no slow path does
-//! while anyone is short of memory.
+//! while anyone is short of memory. The more shards are in use, the less room each is opened with.
 
 use crate::os::fork::Phase;
 use crate::os::sync::AtomicUsize;
 use crate::os::sync::Ordering::Relaxed;
 use crate::os::{Errno, Relaxed8, SpinLock, Table, UPKEEP, Zeroable, if_unlocked, thread};
-use crate::pool::{CLASSES, Class, ExtentCache, Fit, Pool, Shape};
-use crate::size::KIB;
+use crate::pool::{CLASSES, Class, ExtentCache, Fit, Pool, Shape, Thrift, UNIT, cache_allowance};
+use crate::size::{KIB, MIB};
 
 const DEEPEST: usize = 32;
 
-const DEPTHS: [u8; CLASSES] = {
-    let (mut depths, mut index) = ([0; _], 0);
-    while let Some(class) = Class::new(index) {
-        let blocks = 128 * KIB / class.size();
-        depths[index] = if blocks < DEEPEST { blocks } else { DEEPEST } as u8;
-        index += 1;
-    }
-    depths
-};
+/// The most bytes of one class that a shard holds, and about the most of all sizes.
+const CLASS_ROOM: usize = 128 * KIB;
+const SHARD_ROOM: usize = 4 * MIB;
 
 pub(super) struct Shards {
     /// A power of two of them, and no more than `in_use` has bits.
@@ -29,6 +23,8 @@ pub(super) struct Shards {
     /// A bit for each shard that may be open. It is set under that shard's lock. Relaxed: its readers can
     /// afford to miss a shard that is being opened.
     in_use: AtomicUsize,
+    /// How many shards the last drain found open. Most of them will be again.
+    lately_in_use: Relaxed8,
 }
 
 /// Everything is written under the lock. The counts are outside it for the statistics.
@@ -41,9 +37,12 @@ pub(super) struct Shard {
 
 #[repr(C)]
 struct Stacks {
-    /// How many blocks each class may have: [`DEPTHS`] while the shard is open, and none while it is shut.
+    /// How many blocks each class may have: at most [`DEEPEST`], and none while the shard is shut.
     depths: [u8; CLASSES],
     blocks: [[usize; DEEPEST]; CLASSES],
+    /// The bytes of extents that the shard may hold, and the length of the last that it was offered.
+    extent_room: usize,
+    last_units: usize,
 }
 
 // SAFETY: it is all integers, and zeros are a shut shard.
@@ -52,6 +51,20 @@ unsafe impl Zeroable for Stacks {}
 unsafe impl Zeroable for Shard {}
 
 impl Stacks {
+    fn open(&mut self, thrift: Thrift) {
+        for class in Class::all() {
+            self.depths[class.index()] = (thrift.of(CLASS_ROOM) / class.size()).clamp(1, DEEPEST) as u8;
+        }
+        self.extent_room = thrift.extent_room();
+    }
+
+    /// The room to offer an extent. A size that comes twice running is kept however little room there is, since the
+    /// pool has one lock for all extents.
+    fn room_for_extent(&mut self, units: usize) -> usize {
+        let is_repeat = std::mem::replace(&mut self.last_units, units) == units;
+        if is_repeat { self.extent_room.max(units * UNIT) } else { self.extent_room }
+    }
+
     fn is_open(&self) -> bool {
         self.depths[0] != 0
     }
@@ -96,7 +109,8 @@ impl Shard {
 
 impl Shards {
     pub(super) fn new(shards: usize) -> Result<Self, Errno> {
-        Ok(Self { table: Table::new(shards.next_power_of_two())?, in_use: AtomicUsize::new(0) })
+        let table = Table::new(shards.next_power_of_two())?;
+        Ok(Self { table, in_use: AtomicUsize::new(0), lately_in_use: Relaxed8::default() })
     }
 
     /// The calling thread's shard, for a fast path. Threads that have taken no slow path yet have the first.
@@ -114,10 +128,17 @@ impl Shards {
 
     /// Opens a shard unless the arena is pressed, and returns whether it is open. `is_pressed` must be read under
     /// the lock: then whoever is short of memory either is seen here, or empties this shard after us.
-    fn open(&self, number: usize, stacks: &mut Stacks, is_pressed: impl FnOnce() -> bool) -> bool {
+    fn open(
+        &self,
+        pool: &Pool,
+        number: usize,
+        stacks: &mut Stacks,
+        is_pressed: impl FnOnce() -> bool,
+    ) -> bool {
         if !stacks.is_open() && !is_pressed() {
-            stacks.depths = DEPTHS;
-            self.in_use.fetch_or(1 << number, Relaxed);
+            let in_use = self.in_use.fetch_or(1 << number, Relaxed) | 1 << number;
+            let shards = (in_use.count_ones() as usize).max(self.lately_in_use.get().into());
+            stacks.open(Thrift::to_fit(shards * SHARD_ROOM, cache_allowance(0, pool.handed_out())));
             UPKEEP.raise();
         }
         stacks.is_open()
@@ -138,7 +159,8 @@ impl Shards {
         if let Some(block) = stacks.pop(class, count) {
             return Some(block);
         }
-        let batch = if self.open(number, &mut stacks, is_pressed) { DEPTHS[class.index()] / 2 } else { 1 };
+        self.open(pool, number, &mut stacks, is_pressed);
+        let batch = (stacks.depths[class.index()] / 2).max(1);
         let mut taken = [0; DEEPEST];
         let (&block, rest) = pool.take_blocks(class, &mut taken[..batch.into()], tidy).split_last()?;
         stacks.blocks[class.index()][..rest.len()].copy_from_slice(rest);
@@ -166,12 +188,13 @@ impl Shards {
     ) {
         let (shard, number) = self.choose_home();
         let mut stacks = shard.stacks.lock();
-        let is_open = may_keep && self.open(number, &mut stacks, is_pressed);
+        let is_open = may_keep && self.open(pool, number, &mut stacks, is_pressed);
         match shape {
             Shape::Small(class) if is_open => {
+                let depth = stacks.depths[class.index()];
                 let (blocks, count) = (&mut stacks.blocks[class.index()], &shard.counts[class.index()]);
                 let len = usize::from(count.get());
-                let older = if count.get() == DEPTHS[class.index()] { len.div_ceil(2) } else { 0 };
+                let older = if count.get() == depth { len.div_ceil(2) } else { 0 };
                 // SAFETY: a shard holds only free blocks of the pool.
                 unsafe { pool.give_blocks(class, &blocks[..older]) };
                 blocks.copy_within(older..len, 0);
@@ -183,7 +206,8 @@ impl Shards {
             Shape::Large(units) => {
                 // SAFETY: the extent is the caller's or one that the shard evicts. Both are this pool's, and unused.
                 let give = |extent| unsafe { pool.give_extent(extent) };
-                if !is_open || !shard.extents.put(block, units as usize, give) {
+                let room = stacks.room_for_extent(units as usize);
+                if !is_open || !shard.extents.put(block, units as usize, room, give) {
                     give(block);
                 }
             }
@@ -217,6 +241,7 @@ impl Shards {
     /// # Safety
     /// The shards cache for this pool.
     unsafe fn drain_some(&self, pool: &Pool, chosen: usize) {
+        self.lately_in_use.set(self.in_use.load(Relaxed).count_ones() as u8);
         for (number, shard) in self.table.iter().enumerate().filter(|(number, _)| chosen & 1 << number != 0) {
             let mut stacks = shard.stacks.lock();
             if !stacks.is_open() {
@@ -259,5 +284,51 @@ impl Shards {
 
     pub(super) fn around_fork(&self, phase: Phase) {
         self.table.iter().for_each(|shard| phase.hold(&shard.stacks));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rdma_heap_test_support::{Random, alone};
+
+    use super::*;
+    use crate::Arena;
+    use crate::pool::Want;
+
+    #[test]
+    fn many_shards_together_keep_little_but_each_keeps_a_size_that_it_repeats() {
+        alone().set("INITIAL", "256M").set("UPKEEP", "0").run(|| {
+            let arena = Arena::builder().reserve(200 * MIB).build().unwrap();
+            let (shards, pool) = (&Shards::new(64).unwrap(), &*arena.store.pool);
+            let cycle = |size: usize| {
+                let (block, shape) = match Class::of(size, 8) {
+                    Some(class) => (shards.refill(pool, class, false, || false), Shape::Small(class)),
+                    None => {
+                        let fit = Fit::block(std::alloc::Layout::from_size_align(size, 8).unwrap());
+                        let taken =
+                            shards.take_extent(fit).or_else(|| pool.take_extent(&Want::new(fit, false)));
+                        (taken, Shape::Large(fit.units as u32))
+                    }
+                };
+                // SAFETY: the block has just been taken from this pool, in this shape.
+                unsafe { shards.give(pool, block.unwrap(), shape, true, || false) };
+                shards.holds(block.unwrap(), shape)
+            };
+            let work = |mut random: Random| {
+                cycle(MIB);
+                assert!(cycle(MIB));
+                (0..2000).for_each(|_| _ = cycle(random.size(20)));
+                cycle(33 * KIB);
+            };
+            // The first round shows how many shards are in use.
+            for is_first in [true, false] {
+                for seed in 1..=64 {
+                    std::thread::scope(|scope| _ = scope.spawn(|| work(Random(seed))));
+                }
+                assert!(shards.bytes() < if is_first { 48 * MIB } else { 24 * MIB }, "{}", shards.bytes());
+                // SAFETY: the shards cache for this pool.
+                unsafe { shards.drain(pool) };
+            }
+        });
     }
 }

@@ -6,6 +6,7 @@
 use std::marker::PhantomData;
 use std::ptr;
 
+use super::budget::Loan;
 use super::gate::{Busy, Gate};
 use super::lanes::Trips;
 use super::outbox::Outbox;
@@ -32,9 +33,8 @@ const MISSES_PER_LOOK: usize = 64;
 /// The parts of a cache that count in its capacity only once they are used.
 #[derive(Clone, Copy)]
 enum Part {
-    Extents = 1,
-    Repeats = 2,
-    Outbox = 4,
+    Repeats = 1,
+    Outbox = 2,
 }
 
 #[repr(C)]
@@ -46,10 +46,13 @@ pub(super) struct Cache {
     /// The bytes that it may hold at its present depths, and what that was when it was last swept.
     capacity: RelaxedUsize,
     lost: RelaxedUsize,
+    /// The part of its capacity that is for `extents`. A thread that only frees has none.
+    extent_room: RelaxedUsize,
     /// A bit for each [`Part`] that its capacity counts.
     parts: Relaxed8,
     first_frees_left: Relaxed8,
     frees: Relaxed8,
+    thrifty_misses: Relaxed8,
     /// Caches are numbered as they are made. This chooses its shard of a depot, and its lane.
     shard: RelaxedUsize,
     pub(super) trips: Trips,
@@ -97,8 +100,9 @@ impl Cache {
         self.gate.shut(|| self.stacks.close());
     }
 
-    pub(super) fn capacity(&self) -> usize {
-        self.capacity.get()
+    pub(super) fn loan(&self) -> Loan {
+        let for_repeats = if self.uses(Part::Repeats) { Repeats::CAP } else { 0 };
+        Loan { capacity: self.capacity.get(), for_repeats }
     }
 
     /// Gives everything back to the pool.
@@ -118,12 +122,13 @@ impl Cache {
         Class::all().for_each(|class| self.outbox.take(class, |blocks| give_blocks(class, blocks)));
         self.extents.drain(give_extent);
         self.repeats.drain(give_extent);
+        let loan = self.loan();
         self.parts.set(0);
-        let capacity = self.capacity.get();
-        if capacity != 0 {
+        self.extent_room.set(0);
+        if loan.capacity != 0 {
             self.capacity.set(0);
-            self.lost.set(capacity);
-            global.budget.repay(capacity);
+            self.lost.set(loan.capacity);
+            global.budget.repay(loan);
         }
     }
 
@@ -171,18 +176,28 @@ impl ThreadCache {
         unsafe { self.cache.stacks.edit(class, change) }
     }
 
-    fn add_capacity(self, _: &Busy<'_>, bytes: usize) {
-        if bytes != 0 {
-            self.cache.capacity.set(self.cache.capacity.get() + bytes);
-            self.global.budget.borrow(bytes);
+    fn borrow(self, _: &Busy<'_>, loan: Loan) {
+        if loan.capacity != 0 {
+            self.cache.capacity.set(self.cache.capacity.get() + loan.capacity);
+            self.global.budget.borrow(loan);
         }
     }
 
     #[inline]
-    fn begin_using(self, busy: &Busy<'_>, part: Part, capacity: usize) {
+    fn deepen(self, busy: &Busy<'_>, class: Class) {
+        let capacity = self.cache.stacks.deepen(class, self.global.budget.thrift());
+        self.borrow(busy, Loan { capacity, for_repeats: 0 });
+    }
+
+    #[inline]
+    fn begin_using(self, busy: &Busy<'_>, part: Part) {
         if !self.cache.uses(part) {
             self.cache.parts.set(self.cache.parts.get() | part as u8);
-            self.add_capacity(busy, capacity);
+            let loan = match part {
+                Part::Repeats => Loan { capacity: Repeats::CAP, for_repeats: Repeats::CAP },
+                Part::Outbox => Loan { capacity: Outbox::CAP, for_repeats: 0 },
+            };
+            self.borrow(busy, loan);
         }
     }
 
@@ -255,9 +270,9 @@ impl ThreadCache {
     pub(super) fn refill(self, home: &Home, class: Class, tidy: bool) -> Option<usize> {
         let (busy, mut block) = (self.enter(), None);
         self.claim_what_was_lost(&busy);
-        self.add_capacity(&busy, self.cache.stacks.deepen(class));
+        self.deepen(&busy, class);
         self.edit(&busy, class, |slots, mut len| {
-            let half = slots.len() / 2;
+            let half = (slots.len() / 2).max(1);
             if len == 0 {
                 len = home.depot.take(self.cache.shard.get(), class, &mut slots[..half]);
             }
@@ -306,7 +321,7 @@ impl ThreadCache {
                 // SAFETY: the caller gives the block up.
                 return unsafe { self.global.give_blocks(class, &[block]) };
             }
-            self.add_capacity(&busy, stacks.deepen(class));
+            self.deepen(&busy, class);
         }
         let mut is_wanted_elsewhere = false;
         self.edit(&busy, class, |slots, mut len| {
@@ -324,14 +339,14 @@ impl ThreadCache {
             len + 1
         });
         if is_wanted_elsewhere {
-            self.add_capacity(&busy, stacks.deepen(class));
+            self.deepen(&busy, class);
         }
     }
 
     /// # Safety
     /// The block is another home's, of this class, and unused.
     unsafe fn send_home(self, busy: &Busy<'_>, class: Class, block: usize) {
-        self.begin_using(busy, Part::Outbox, Outbox::CAP);
+        self.begin_using(busy, Part::Outbox);
         let send = |home: &Home, blocks: &[usize]| {
             if !home.depot.put(self.cache.shard.get(), class, blocks) {
                 // SAFETY: the outbox holds only free blocks, and these are of this home.
@@ -353,13 +368,22 @@ impl ThreadCache {
         move |address| unsafe { self.global.give_extent(address) }
     }
 
+    /// The room that `extents` may have, if it is for an extent of this length.
+    #[inline]
+    fn room_for_extent(self, units: usize) -> Option<usize> {
+        let room = self.global.budget.thrift().extent_room();
+        (ExtentCache::suits(units) && units * UNIT <= room).then_some(room)
+    }
+
     #[inline]
     pub(super) fn take_extent(self, fit: Fit) -> Option<usize> {
-        if ExtentCache::suits(fit.units) {
+        if let Some(room) = self.room_for_extent(fit.units) {
             let busy = self.enter();
             self.claim_what_was_lost(&busy);
-            // A thread that only frees has no use for them.
-            self.begin_using(&busy, Part::Extents, ExtentCache::CAP);
+            if let Some(capacity @ 1..) = room.checked_sub(self.cache.extent_room.get()) {
+                self.cache.extent_room.set(room);
+                self.borrow(&busy, Loan { capacity, for_repeats: 0 });
+            }
             self.cache.extents.take(fit)
         } else if self.keeps_repeats_of(fit.units) && fit.align == 1 {
             let busy = self.enter();
@@ -376,14 +400,14 @@ impl ThreadCache {
     /// The extent is one of the homes', of this length, and unused.
     #[inline]
     pub(super) unsafe fn keep_extent(self, address: usize, units: usize) -> bool {
-        if ExtentCache::suits(units) && self.is_in_a_lane_of_ours(address) {
+        if self.room_for_extent(units).is_some() && self.is_in_a_lane_of_ours(address) {
             let _busy = self.enter();
-            self.cache.uses(Part::Extents) && self.cache.extents.put(address, units, self.evict())
+            self.cache.extents.put(address, units, self.cache.extent_room.get(), self.evict())
         } else if self.keeps_repeats_of(units) && self.is_in_a_lane_of_ours(address) {
             let busy = self.enter();
             let is_kept = self.cache.repeats.put(address, units);
             if is_kept {
-                self.begin_using(&busy, Part::Repeats, Repeats::CAP);
+                self.begin_using(&busy, Part::Repeats);
                 self.global.watch_repeats();
             }
             is_kept
@@ -397,6 +421,13 @@ impl ThreadCache {
     pub(super) fn counts_to_a_tick(self) -> bool {
         self.cache.frees.set(self.cache.frees.get().wrapping_add(1));
         self.cache.frees.get().is_multiple_of(FREES_PER_TICK)
+    }
+
+    /// Whether this miss is one that should ask if thrift is still needed.
+    #[inline]
+    pub(super) fn counts_to_a_review(self) -> bool {
+        self.cache.thrifty_misses.set(self.cache.thrifty_misses.get().wrapping_add(1));
+        self.cache.thrifty_misses.get() == 0
     }
 
     /// Whether the block is among the last few that this thread freed.

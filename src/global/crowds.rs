@@ -1,4 +1,5 @@
-//! Tests of [lanes](super::lanes): threads that all ask for large blocks share no lock, and their memory comes back.
+//! Tests of many busy threads: their caches keep within the [budget](super::budget), they share no lock for large
+//! blocks but spread over [lanes](super::lanes), and their memory comes back.
 //!
 //! They are here, and not in `tests/`, because they ask which pool a block is in.
 
@@ -6,18 +7,30 @@ use std::alloc::{GlobalAlloc, Layout};
 use std::sync::RwLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::time::Duration;
 
 use rdma_heap_test_support::{KIB, MIB, Random, alone, eventually, in_fork, resident};
 
 use super::Global;
+use crate::pool::Thrift;
 use crate::testing::TestDevice;
 use crate::{Attachment, Limits, RdmaHeap};
 
 static HEAP: RdmaHeap = RdmaHeap::new();
 
+/// The bytes in blocks, from the call of `alloc` to the return of `dealloc`, and the most that they have been.
+static LIVE: AtomicUsize = AtomicUsize::new(0);
+static MOST_LIVE: AtomicUsize = AtomicUsize::new(0);
+
 type Nic = Option<Attachment<TestDevice>>;
 type Sizes = fn(&mut Random) -> usize;
 
+const SMALL: Sizes = |random| 16 + random.below(32 * KIB - 16);
+/// Each power of two up to 1 MiB is as likely as the next.
+const MIXED: Sizes = |random| {
+    let least = 16 << random.below(16);
+    least + random.below(least)
+};
 const MEDIUM: Sizes = |random| 33 * KIB + random.below(990 * KIB);
 const LARGE: Sizes = |random| MIB + random.below(2 * MIB);
 const VERY_LARGE: Sizes = |random| MIB + random.below(7 * MIB);
@@ -28,6 +41,7 @@ struct Block(usize, Layout);
 impl Block {
     fn new(size: usize, nic: &Nic) -> Self {
         let layout = Layout::from_size_align(size, 8).unwrap();
+        MOST_LIVE.fetch_max(LIVE.fetch_add(size, Relaxed) + size, Relaxed);
         // SAFETY: no test asks for an empty block.
         let start = unsafe { HEAP.alloc(layout) };
         assert!(!start.is_null());
@@ -57,7 +71,8 @@ impl Drop for Block {
         // SAFETY: `new` wrote the words.
         assert!(self.stamps().all(|stamp| unsafe { stamp.read() } == self.0), "two blocks overlap");
         // SAFETY: it came from this heap with this layout.
-        unsafe { HEAP.dealloc(std::ptr::with_exposed_provenance_mut(self.0), self.1) }
+        unsafe { HEAP.dealloc(std::ptr::with_exposed_provenance_mut(self.0), self.1) };
+        LIVE.fetch_sub(self.1.size(), Relaxed);
     }
 }
 
@@ -65,11 +80,9 @@ fn global() -> &'static Global {
     crate::start::heap().unwrap()
 }
 
-/// An ordinary user's memlock limit forbids lanes. These tests pin nothing, so they overrule it.
+/// An ordinary user's memlock limit forbids lanes, and shrinks the first region. These tests pin nothing, so they overrule it.
 fn overrule_memlock() {
-    if crate::os::limits::memlock().is_some() {
-        global().lanes.allow();
-    }
+    crate::os::limits::IGNORES_MEMLOCK.store(true, Relaxed);
 }
 
 /// A device that faults nothing in, in a process that has this many CPUs for all that the heap knows.
@@ -138,13 +151,61 @@ fn spreads(served: &Served, share: f64) {
     eventually("no one lock has most of the work", || served.busiest_share() <= share);
 }
 
+fn is_within_the_promise(nic: &Nic, baseline: usize, live: usize) -> bool {
+    let held =
+        nic.as_ref().map_or(resident().saturating_sub(baseline), |nic| nic.device().registered_bytes());
+    held <= global().first_region().unwrap().range.len() + live * 3 / 2 + 16 * MIB
+}
+
 /// Goes on with traffic that stays on the fast path, until the promise holds.
 fn settles(nic: &Nic, baseline: usize, live: usize) {
-    let bound = global().first_region().unwrap().range.len() + live * 3 / 2 + 16 * MIB;
     eventually("memory comes back", || {
         (0..100).for_each(|_| drop(Block::new(100, nic)));
-        nic.as_ref().map_or(resident().saturating_sub(baseline), |nic| nic.device().registered_bytes())
-            <= bound
+        is_within_the_promise(nic, baseline, live)
+    });
+}
+
+#[test]
+fn the_caches_of_many_busy_threads_keep_within_the_promise_and_grow_again_when_they_have_gone() {
+    let check = |blocks, sizes, nic: &Nic| {
+        let baseline = resident();
+        Crowd { threads: 64, blocks, sizes, nic }.run(|_| {
+            eventually("all have begun", || global().threads.all().count() >= 64);
+            std::thread::sleep(Duration::from_secs(1));
+            eventually("the promise holds for a whole second", || {
+                (0..10).all(|_| {
+                    std::thread::sleep(Duration::from_millis(100));
+                    is_within_the_promise(nic, baseline, MOST_LIVE.load(Relaxed))
+                })
+            });
+        });
+        assert_ne!(global().budget.thrift(), Thrift::NONE);
+        eventually("one thread has all its room", || {
+            (0..1000).for_each(|_| drop(Block::new(100 * KIB, nic)));
+            global().budget.thrift() == Thrift::NONE
+        });
+    };
+    for (name, blocks, sizes) in [("small", 32, SMALL), ("mixed", 16, MIXED), ("medium", 1, MEDIUM)] {
+        alone().with_defaults().with_memlock(8 * MIB).case(name).run(|| check(blocks, sizes, &None));
+        alone().with_defaults().case((name, "attached")).run(|| {
+            overrule_memlock();
+            check(blocks, sizes, &nic_on(2));
+        });
+    }
+}
+
+#[test]
+fn a_thrifty_thread_still_keeps_the_sizes_that_it_repeats() {
+    alone().with_defaults().run(|| {
+        let nic = &nic_on(2);
+        Crowd { threads: 64, blocks: 16, sizes: SMALL, nic }.run(|_| {
+            eventually("room is short", || global().budget.thrift().extent_room() < 512 * KIB);
+            let cache = super::Threads::current(global()).unwrap().cache;
+            eventually("both blocks are kept", || {
+                drop([512 * KIB, MIB].map(|size| Block::new(size, nic)));
+                cache.bytes() >= 512 * KIB + MIB && global().budget.thrift().extent_room() < 512 * KIB
+            });
+        });
     });
 }
 
@@ -186,7 +247,7 @@ fn a_crowd_keeps_within_the_promise_while_it_works() {
                 spreads(served, share);
                 eventually("the traffic takes no registration for a second", || {
                     let before = crate::stats().registrations_made;
-                    std::thread::sleep(std::time::Duration::from_secs(1));
+                    std::thread::sleep(Duration::from_secs(1));
                     crate::stats().registrations_made == before
                 });
                 settles(nic, 0, 16 * blocks * mean);
@@ -198,8 +259,7 @@ fn a_crowd_keeps_within_the_promise_while_it_works() {
 #[test]
 fn one_busy_thread_and_heaps_that_must_stay_in_one_piece_have_no_lanes() {
     let stays_whole = |threads, nic: &Nic| {
-        Crowd { threads, blocks: 64, sizes: MEDIUM, nic }
-            .run(|_| std::thread::sleep(std::time::Duration::from_secs(1)));
+        Crowd { threads, blocks: 64, sizes: MEDIUM, nic }.run(|_| std::thread::sleep(Duration::from_secs(1)));
         assert!(global().has_one_home());
     };
     alone().with_defaults().case("one thread").run(|| stays_whole(1, &None));
@@ -233,7 +293,7 @@ fn with_no_upkeep_a_crowd_keeps_repeats_and_gives_them_back_when_it_idles() {
         let mut paused = None;
         eventually("they stop sweeping each other, and most keep their block", || {
             let pause = PAUSE.write();
-            let with_room = global().threads.all().filter(|cache| cache.capacity() >= 12 * MIB).count();
+            let with_room = global().threads.all().filter(|cache| cache.loan().capacity >= 12 * MIB).count();
             let cached: usize = global().threads.all().map(super::cache::Cache::bytes).sum();
             paused = (with_room == WORKERS && cached >= 96 * MIB).then_some(pause);
             paused.is_some()

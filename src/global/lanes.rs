@@ -96,11 +96,6 @@ impl Lanes {
         }
     }
 
-    #[cfg(test)]
-    pub(super) fn allow(&self) {
-        self.count.store(1, Relaxed);
-    }
-
     #[inline]
     fn count(&self) -> usize {
         self.count.load(Relaxed).max(1)

@@ -2,6 +2,7 @@
 //!
 //! Nothing here calls a device, panics, or allocates from itself.
 
+mod budget;
 mod cache;
 #[cfg(test)]
 mod crowds;
@@ -27,15 +28,15 @@ use std::sync::atomic::AtomicBool;
 
 use crate::os::fork::{self, Phase};
 use crate::os::{Essential, Lock, barrier, limits, memory};
-use crate::pool::{self, Class, Fit, Policy, Pool, Purpose, Shape, Tables, Want, Zone};
+use crate::pool::{self, Class, Fit, Policy, Pool, Purpose, Shape, Tables, Thrift, Want, Zone};
 use crate::settings::{Pages, Settings};
 use crate::space::{Failure, GRAIN, PageSource, Space};
 use crate::watch::{self, Mode, Quarantine};
+use budget::Budget;
 use cache::ThreadCache;
 use depot::Depot;
 use home::{Home, Nodes};
 use lanes::Lanes;
-use sweep::Budget;
 use threads::Threads;
 
 /// Under a memlock limit this low, one grain that stays pinned for a stray block is a large share of it.
@@ -286,6 +287,8 @@ impl Global {
         if self.budget.is_exceeded() {
             self.sweep_if_due();
             self.settle();
+        } else if self.budget.thrift() != Thrift::NONE && cache.is_some_and(ThreadCache::counts_to_a_review) {
+            self.ease_budget_if_due();
         }
         // SAFETY: the heap is not at address 0.
         let block = unsafe { NonNull::new_unchecked(memory::pointer(address)) };

@@ -1,4 +1,4 @@
-//! Freed blocks of over 1 MiB, in sizes that their thread asks for again and again.
+//! Freed blocks that are too large for the extent cache, in sizes that their thread asks for again and again.
 //!
 //! Such sizes are too many for a stack each, and such blocks too large to keep on speculation. So each request
 //! that misses takes over one of a few slots, and the slot keeps a block only if another had that size already.
@@ -33,7 +33,7 @@ impl Repeats {
     /// Whether extents of this length are kept at all.
     #[inline]
     pub(super) fn suits(units: usize) -> bool {
-        !ExtentCache::suits(units) && units <= Self::CAP / UNIT
+        units <= Self::CAP / UNIT
     }
 
     fn held(&self) -> impl Iterator<Item = &Slot> {
@@ -45,7 +45,9 @@ impl Repeats {
         if let Some(slot) = self.held().find(|slot| slot.units.get() == units) {
             return slot.take();
         }
-        let is_repeat = self.slots.iter().any(|slot| slot.units.get() == units);
+        // Lengths up to 1 MiB are rounded to a few sizes, so two of them are often equal by chance.
+        let enough = if ExtentCache::suits(units) { 2 } else { 1 };
+        let is_repeat = self.slots.iter().filter(|slot| slot.units.get() == units).count() >= enough;
         let slot = &self.slots[usize::from(self.oldest.get()) % SLOTS];
         self.oldest.set(self.oldest.get().wrapping_add(1));
         slot.units.set(units);

@@ -13,15 +13,19 @@
 //! block above those that were taken, for the next sweep or for the owner when it opens the stacks again.
 
 use crate::os::{Relaxed8, RelaxedUsize, Zeroable, barrier};
-use crate::pool::{CLASSES, Class};
+use crate::pool::{CLASSES, Class, Thrift};
 use crate::size::KIB;
 
 const DEEPEST: usize = 1024;
 
 /// The most blocks of a class that one cache holds.
 pub(super) const fn deepest(class: Class) -> usize {
-    let blocks = if class.size() <= KIB { 256 * KIB } else { 128 * KIB } / class.size();
+    let blocks = most_bytes(class) / class.size();
     if blocks > DEEPEST { DEEPEST } else { blocks }
+}
+
+const fn most_bytes(class: Class) -> usize {
+    if class.size() <= KIB { 256 * KIB } else { 128 * KIB }
 }
 
 /// Where each class's slots begin, and in the last place where they all end.
@@ -184,9 +188,13 @@ impl Stacks {
 
     /// Doubles the depth, from a start that keeps a thread that allocates little small. Returns how many
     /// bytes more the stack can hold. Only the owner may.
-    pub(super) fn deepen(&self, class: Class) -> usize {
+    pub(super) fn deepen(&self, class: Class, thrift: Thrift) -> usize {
         let old = self.depth(class);
-        let depth = (2 * old).max(deepest(class) / 32).clamp(2, deepest(class));
+        if old == deepest(class) {
+            return 0;
+        }
+        let most = (thrift.of(most_bytes(class)) / class.size()).clamp(1, DEEPEST);
+        let depth = (2 * old).max(deepest(class) / 32).max(2).min(most).max(old);
         self.depths[class.index()].set(depth);
         self.ceilings[class.index()].set(FIRST_SLOT[class.index()] + depth);
         (depth - old) * class.size()

@@ -1,54 +1,12 @@
-//! Taking back what threads have cached, with no help from them, and the one budget that says when.
-//!
-//! The budget bounds the caches' capacity, which changes seldom, and not their contents. When it is passed,
-//! every cache is emptied. Those whose threads then go on allocating get room on top of the budget, so
-//! busy threads soon stop being swept, and idle ones keep nothing.
+//! Taking back what threads have cached, with no help from them. The [budget](super::budget) says when.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::Global;
+use super::budget::BUDGET;
 use super::cache::Cache;
 use super::threads::Threads;
-use crate::os::{UPKEEP, barrier, fork, notice};
-use crate::size::MIB;
-
-const BUDGET: usize = 8 * MIB;
-
-/// In bytes.
-#[derive(Default)]
-pub(super) struct Budget {
-    /// The sum of all caches' capacities.
-    capacity: AtomicUsize,
-    /// The room for the threads that have come back since the last sweep.
-    extra: AtomicUsize,
-}
-
-impl Budget {
-    pub(super) fn borrow(&self, bytes: usize) {
-        // Upkeep goes to sleep while the caches are too small to matter.
-        if self.capacity.fetch_add(bytes, Relaxed) == 0 || bytes >= BUDGET {
-            UPKEEP.raise();
-        }
-    }
-
-    pub(super) fn repay(&self, bytes: usize) {
-        self.capacity.fetch_sub(bytes, Relaxed);
-    }
-
-    pub(super) fn reset(&self, capacity: usize) {
-        self.capacity.store(capacity, Relaxed);
-    }
-
-    /// Twice over, so that caches which are still growing are swept only a few times.
-    pub(super) fn make_room_again(&self, bytes: usize) {
-        self.extra.fetch_add(2 * bytes, Relaxed);
-    }
-
-    #[inline]
-    pub(super) fn is_exceeded(&self) -> bool {
-        self.capacity.load(Relaxed) > BUDGET + self.extra.load(Relaxed)
-    }
-}
+use crate::os::{barrier, fork, notice};
 
 impl Global {
     /// Empties every thread's cache, and the depot. Call it with no lock held, but perhaps `reshaping`.
@@ -69,7 +27,8 @@ impl Global {
 
     fn sweep_if(&'static self, is_due: impl FnOnce() -> bool) {
         let _one_at_a_time = self.sweeping.lock();
-        if !is_due() {
+        let has_tightened = self.tighten_budget();
+        if !has_tightened && !is_due() {
             return;
         }
         self.homes().for_each(|home| home.swept_drains.set(home.zone.drains()));

@@ -206,7 +206,7 @@ impl Threads {
             self.lists.lock().vacate(cache);
         }
         // One of them may have been between raising its capacity and borrowing it.
-        global.budget.reset(own.map_or(0, Cache::capacity));
+        global.budget.reset(own.map(Cache::loan).unwrap_or_default());
     }
 }
 
@@ -242,7 +242,7 @@ unsafe extern "C" fn on_exit(_cache: *mut c_void) {
 mod tests {
     use super::*;
     use crate::global::stacks::deepest;
-    use crate::pool::Class;
+    use crate::pool::{Class, Thrift};
 
     #[test]
     fn stacks_at_their_deepest_leave_each_other_alone() {
@@ -251,7 +251,7 @@ mod tests {
         let blocks = |class: Class| (1..=deepest(class)).map(move |number| number << 8 | class.index());
         stacks.open();
         for class in Class::all() {
-            (0..12).for_each(|_| _ = stacks.deepen(class));
+            (0..12).for_each(|_| _ = stacks.deepen(class, Thrift::NONE));
             // SAFETY: no other thread has them.
             let push = |block| unsafe { stacks.push(class, block) };
             assert!(blocks(class).all(push) && !push(1));

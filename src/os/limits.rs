@@ -19,8 +19,16 @@ fn limit(resource: i32) -> Limit {
     Limit { soft: limit.rlim_cur as usize, hard: limit.rlim_max as usize }
 }
 
+/// Lets a test that pins nothing have the same heap whoever runs it. Set it before the heap starts.
+#[cfg(test)]
+pub(crate) static IGNORES_MEMLOCK: std::sync::atomic::AtomicBool = std::sync::atomic::AtomicBool::new(false);
+
 /// The limit on pinned memory, if one binds this process.
 pub(crate) fn memlock() -> Option<Limit> {
+    #[cfg(test)]
+    if IGNORES_MEMLOCK.load(std::sync::atomic::Ordering::Relaxed) {
+        return None;
+    }
     Some(limit(libc::RLIMIT_MEMLOCK as i32))
         .filter(|limit| limit.soft != usize::MAX && !may_lock_any_amount())
 }

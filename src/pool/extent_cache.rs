@@ -60,14 +60,20 @@ impl ExtentCache {
         Some(self.addresses[size][usize::from(top)].get())
     }
 
-    /// Keeps an extent, if it is of a size that is kept. `evict` gets any that make room for it.
+    /// Keeps an extent, if it is of a size that is kept and fits in `room` bytes. `evict` gets any that make way.
     #[inline]
-    pub(crate) fn put(&self, address: usize, units: usize, mut evict: impl FnMut(usize)) -> bool {
+    pub(crate) fn put(
+        &self,
+        address: usize,
+        units: usize,
+        room: usize,
+        mut evict: impl FnMut(usize),
+    ) -> bool {
         let size = bin_of(units);
-        if !Self::suits(units) || usize::from(self.counts[size].get()) == DEPTH {
+        if !Self::suits(units) || units * UNIT > room || usize::from(self.counts[size].get()) == DEPTH {
             return false;
         }
-        while self.bytes.get() + units * UNIT > Self::CAP
+        while self.bytes.get() + units * UNIT > room
             && let Some(victim) = self.pop_any()
         {
             evict(victim);

@@ -16,6 +16,7 @@ mod shares;
 mod slab;
 pub(crate) mod slab_map;
 mod tables;
+mod thrift;
 mod tree;
 mod zone;
 
@@ -28,6 +29,7 @@ pub use page_map::Misuse;
 pub(crate) use page_map::{Owner, Shape};
 pub(crate) use shares::Shares;
 pub(crate) use tables::Tables;
+pub(crate) use thrift::{Thrift, cache_allowance};
 pub(crate) use zone::{
     Claim, Growth, Pin, Policy, Purpose, Reshaping, State, Urgency, Want, Zone, detour_for_good, may_cache,
     may_cache_after_detour, tag_for,
