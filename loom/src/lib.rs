@@ -24,6 +24,7 @@ mod pool;
 
 mod size {
     pub const KIB: usize = 1024;
+    pub const MIB: usize = 1024 * KIB;
 }
 
 mod arena_wake_ups;

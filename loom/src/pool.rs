@@ -2,6 +2,11 @@
 
 use crate::os::Lock;
 
+#[path = "../../src/pool/thrift.rs"]
+mod thrift;
+pub(crate) use thrift::{Thrift, cache_allowance};
+
+pub const UNIT: usize = 4096;
 pub const CLASSES: usize = 1;
 
 #[derive(Clone, Copy)]
@@ -37,6 +42,10 @@ pub struct Fit;
 pub struct Pool(pub Lock<Vec<usize>>);
 
 impl Pool {
+    pub fn handed_out(&self) -> usize {
+        0
+    }
+
     pub fn take_blocks<'a>(&self, _: Class, out: &'a mut [usize], _tidy: bool) -> &'a [usize] {
         let mut free = self.0.lock();
         let count = out.len().min(free.len());
@@ -56,11 +65,13 @@ impl Pool {
 pub struct ExtentCache;
 
 impl ExtentCache {
+    pub const CAP: usize = 0;
+
     pub fn take(&self, _: Fit) -> Option<usize> {
         None
     }
 
-    pub fn put(&self, _: usize, _: usize, _: impl FnMut(usize)) -> bool {
+    pub fn put(&self, _: usize, _: usize, _: usize, _: impl FnMut(usize)) -> bool {
         false
     }
 

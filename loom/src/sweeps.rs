@@ -9,7 +9,7 @@ use loom::thread::spawn;
 
 use crate::gate::{Busy, Gate};
 use crate::os::{Lock, barrier, fork::Phase};
-use crate::pool::Class;
+use crate::pool::{Class, Thrift};
 use crate::stacks::Stacks;
 
 struct Cache {
@@ -31,7 +31,7 @@ impl Cache {
         if is_diverted {
             cache.stacks.divert();
         }
-        cache.stacks.deepen(Class);
+        cache.stacks.deepen(Class, Thrift::NONE);
         cache.stock(&busy, &[1, 2]);
         drop(busy);
         Rc::new(cache)
@@ -45,7 +45,7 @@ impl Cache {
     }
 
     fn stock(&self, _: &Busy<'_>, blocks: &[usize]) {
-        self.stacks.deepen(Class);
+        self.stacks.deepen(Class, Thrift::NONE);
         let add = |slots: &mut [usize], len: usize| {
             slots[len..][..blocks.len()].copy_from_slice(blocks);
             len + blocks.len()

@@ -18,6 +18,8 @@ mod allocator;
 mod block;
 mod buffer;
 mod builder;
+#[cfg(test)]
+mod crowds;
 mod equality;
 mod exposed;
 mod fork;

@@ -23,7 +23,7 @@ pub(super) struct Shards {
     /// A bit for each shard that may be open. It is set under that shard's lock. Relaxed: its readers can
     /// afford to miss a shard that is being opened.
     in_use: AtomicUsize,
-    /// How many shards the last drain found open. Most of them will be again.
+    /// How many shards the last drains found open, fading with each. Most of them will be open again.
     lately_in_use: Relaxed8,
 }
 
@@ -241,7 +241,8 @@ impl Shards {
     /// # Safety
     /// The shards cache for this pool.
     unsafe fn drain_some(&self, pool: &Pool, chosen: usize) {
-        self.lately_in_use.set(self.in_use.load(Relaxed).count_ones() as u8);
+        let in_use = self.in_use.load(Relaxed).count_ones() as u8;
+        self.lately_in_use.set(in_use.max(self.lately_in_use.get() / 4 * 3));
         for (number, shard) in self.table.iter().enumerate().filter(|(number, _)| chosen & 1 << number != 0) {
             let mut stacks = shard.stacks.lock();
             if !stacks.is_open() {
@@ -284,51 +285,5 @@ impl Shards {
 
     pub(super) fn around_fork(&self, phase: Phase) {
         self.table.iter().for_each(|shard| phase.hold(&shard.stacks));
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use rdma_heap_test_support::{Random, alone};
-
-    use super::*;
-    use crate::Arena;
-    use crate::pool::Want;
-
-    #[test]
-    fn many_shards_together_keep_little_but_each_keeps_a_size_that_it_repeats() {
-        alone().set("INITIAL", "256M").set("UPKEEP", "0").run(|| {
-            let arena = Arena::builder().reserve(200 * MIB).build().unwrap();
-            let (shards, pool) = (&Shards::new(64).unwrap(), &*arena.store.pool);
-            let cycle = |size: usize| {
-                let (block, shape) = match Class::of(size, 8) {
-                    Some(class) => (shards.refill(pool, class, false, || false), Shape::Small(class)),
-                    None => {
-                        let fit = Fit::block(std::alloc::Layout::from_size_align(size, 8).unwrap());
-                        let taken =
-                            shards.take_extent(fit).or_else(|| pool.take_extent(&Want::new(fit, false)));
-                        (taken, Shape::Large(fit.units as u32))
-                    }
-                };
-                // SAFETY: the block has just been taken from this pool, in this shape.
-                unsafe { shards.give(pool, block.unwrap(), shape, true, || false) };
-                shards.holds(block.unwrap(), shape)
-            };
-            let work = |mut random: Random| {
-                cycle(MIB);
-                assert!(cycle(MIB));
-                (0..2000).for_each(|_| _ = cycle(random.size(20)));
-                cycle(33 * KIB);
-            };
-            // The first round shows how many shards are in use.
-            for is_first in [true, false] {
-                for seed in 1..=64 {
-                    std::thread::scope(|scope| _ = scope.spawn(|| work(Random(seed))));
-                }
-                assert!(shards.bytes() < if is_first { 48 * MIB } else { 24 * MIB }, "{}", shards.bytes());
-                // SAFETY: the shards cache for this pool.
-                unsafe { shards.drain(pool) };
-            }
-        });
     }
 }

@@ -46,6 +46,8 @@ pub(super) struct Cache {
     /// The bytes that it may hold at its present depths, and what that was when it was last swept.
     capacity: RelaxedUsize,
     lost: RelaxedUsize,
+    /// See [`Loan::claimed`].
+    claimed: RelaxedUsize,
     /// The part of its capacity that is for `extents`. A thread that only frees has none.
     extent_room: RelaxedUsize,
     /// A bit for each [`Part`] that its capacity counts.
@@ -101,8 +103,7 @@ impl Cache {
     }
 
     pub(super) fn loan(&self) -> Loan {
-        let for_repeats = if self.uses(Part::Repeats) { Repeats::CAP } else { 0 };
-        Loan { capacity: self.capacity.get(), for_repeats }
+        Loan { capacity: self.capacity.get(), claimed: self.claimed.get() }
     }
 
     /// Gives everything back to the pool.
@@ -127,6 +128,7 @@ impl Cache {
         self.extent_room.set(0);
         if loan.capacity != 0 {
             self.capacity.set(0);
+            self.claimed.set(0);
             self.lost.set(loan.capacity);
             global.budget.repay(loan);
         }
@@ -179,6 +181,7 @@ impl ThreadCache {
     fn borrow(self, _: &Busy<'_>, loan: Loan) {
         if loan.capacity != 0 {
             self.cache.capacity.set(self.cache.capacity.get() + loan.capacity);
+            self.cache.claimed.set(self.cache.claimed.get() + loan.claimed);
             self.global.budget.borrow(loan);
         }
     }
@@ -186,18 +189,14 @@ impl ThreadCache {
     #[inline]
     fn deepen(self, busy: &Busy<'_>, class: Class) {
         let capacity = self.cache.stacks.deepen(class, self.global.budget.thrift());
-        self.borrow(busy, Loan { capacity, for_repeats: 0 });
+        self.borrow(busy, Loan { capacity, claimed: capacity });
     }
 
     #[inline]
-    fn begin_using(self, busy: &Busy<'_>, part: Part) {
+    fn begin_using(self, busy: &Busy<'_>, part: Part, capacity: usize) {
         if !self.cache.uses(part) {
             self.cache.parts.set(self.cache.parts.get() | part as u8);
-            let loan = match part {
-                Part::Repeats => Loan { capacity: Repeats::CAP, for_repeats: Repeats::CAP },
-                Part::Outbox => Loan { capacity: Outbox::CAP, for_repeats: 0 },
-            };
-            self.borrow(busy, loan);
+            self.borrow(busy, Loan { capacity, claimed: 0 });
         }
     }
 
@@ -346,7 +345,7 @@ impl ThreadCache {
     /// # Safety
     /// The block is another home's, of this class, and unused.
     unsafe fn send_home(self, busy: &Busy<'_>, class: Class, block: usize) {
-        self.begin_using(busy, Part::Outbox);
+        self.begin_using(busy, Part::Outbox, Outbox::CAP);
         let send = |home: &Home, blocks: &[usize]| {
             if !home.depot.put(self.cache.shard.get(), class, blocks) {
                 // SAFETY: the outbox holds only free blocks, and these are of this home.
@@ -368,29 +367,39 @@ impl ThreadCache {
         move |address| unsafe { self.global.give_extent(address) }
     }
 
-    /// The room that `extents` may have, if it is for an extent of this length.
+    /// Whether an extent of this length goes to `extents`. If not, it may be a repeat.
     #[inline]
-    fn room_for_extent(self, units: usize) -> Option<usize> {
-        let room = self.global.budget.thrift().extent_room();
-        (ExtentCache::suits(units) && units * UNIT <= room).then_some(room)
+    fn has_room_for(self, units: usize) -> bool {
+        ExtentCache::suits(units) && units * UNIT <= self.global.budget.thrift().extent_room()
     }
 
     #[inline]
     pub(super) fn take_extent(self, fit: Fit) -> Option<usize> {
-        if let Some(room) = self.room_for_extent(fit.units) {
-            let busy = self.enter();
-            self.claim_what_was_lost(&busy);
-            if let Some(capacity @ 1..) = room.checked_sub(self.cache.extent_room.get()) {
-                self.cache.extent_room.set(room);
-                self.borrow(&busy, Loan { capacity, for_repeats: 0 });
-            }
+        let may_repeat = self.keeps_repeats_of(fit.units) && fit.align == 1;
+        if !ExtentCache::suits(fit.units) && !may_repeat {
+            return None;
+        }
+        let busy = self.enter();
+        self.claim_what_was_lost(&busy);
+        if ExtentCache::suits(fit.units) {
+            // Even if this one does not fit, so that the budget sees what less thrift would cost.
+            self.claim_extent_room(&busy);
+        }
+        if self.has_room_for(fit.units) {
             self.cache.extents.take(fit)
-        } else if self.keeps_repeats_of(fit.units) && fit.align == 1 {
-            let busy = self.enter();
-            self.claim_what_was_lost(&busy);
+        } else if may_repeat {
             self.cache.repeats.take(fit.units, self.evict())
         } else {
             None
+        }
+    }
+
+    #[inline]
+    fn claim_extent_room(self, busy: &Busy<'_>) {
+        let room = self.global.budget.thrift().extent_room();
+        if let Some(capacity @ 1..) = room.checked_sub(self.cache.extent_room.get()) {
+            self.cache.extent_room.set(room);
+            self.borrow(busy, Loan { capacity, claimed: capacity });
         }
     }
 
@@ -400,14 +409,14 @@ impl ThreadCache {
     /// The extent is one of the homes', of this length, and unused.
     #[inline]
     pub(super) unsafe fn keep_extent(self, address: usize, units: usize) -> bool {
-        if self.room_for_extent(units).is_some() && self.is_in_a_lane_of_ours(address) {
+        if self.has_room_for(units) && self.is_in_a_lane_of_ours(address) {
             let _busy = self.enter();
             self.cache.extents.put(address, units, self.cache.extent_room.get(), self.evict())
         } else if self.keeps_repeats_of(units) && self.is_in_a_lane_of_ours(address) {
             let busy = self.enter();
             let is_kept = self.cache.repeats.put(address, units);
             if is_kept {
-                self.begin_using(&busy, Part::Repeats);
+                self.begin_using(&busy, Part::Repeats, Repeats::CAP);
                 self.global.watch_repeats();
             }
             is_kept

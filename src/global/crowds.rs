@@ -171,6 +171,7 @@ fn the_caches_of_many_busy_threads_keep_within_the_promise_and_grow_again_when_t
         let baseline = resident();
         Crowd { threads: 64, blocks, sizes, nic }.run(|_| {
             eventually("all have begun", || global().threads.all().count() >= 64);
+            eventually("their caches are thrifty", || global().budget.thrift() != Thrift::NONE);
             std::thread::sleep(Duration::from_secs(1));
             eventually("the promise holds for a whole second", || {
                 (0..10).all(|_| {
@@ -179,7 +180,6 @@ fn the_caches_of_many_busy_threads_keep_within_the_promise_and_grow_again_when_t
                 })
             });
         });
-        assert_ne!(global().budget.thrift(), Thrift::NONE);
         eventually("one thread has all its room", || {
             (0..1000).for_each(|_| drop(Block::new(100 * KIB, nic)));
             global().budget.thrift() == Thrift::NONE
@@ -190,6 +190,39 @@ fn the_caches_of_many_busy_threads_keep_within_the_promise_and_grow_again_when_t
         alone().with_defaults().case((name, "attached")).run(|| {
             overrule_memlock();
             check(blocks, sizes, &nic_on(2));
+        });
+    }
+}
+
+#[test]
+fn thrift_is_steady_under_steady_traffic_and_ends_when_the_crowd_falls_idle() {
+    const LARGEST_CACHED: Sizes = |_| MIB;
+    for (name, blocks, sizes) in [("small", 32, SMALL), ("one size", 1, LARGEST_CACHED)] {
+        alone().with_defaults().case(name).run(|| {
+            static PAUSE: RwLock<()> = RwLock::new(());
+            overrule_memlock();
+            for mut random in (1..=32).map(Random) {
+                std::thread::spawn(move || {
+                    loop {
+                        let _working = PAUSE.read();
+                        drop(Vec::from_iter((0..blocks).map(|_| Block::new(sizes(&mut random), &None))));
+                    }
+                });
+            }
+            let thrift = || global().budget.thrift();
+            eventually("thrift stays the same for 4 s", || {
+                let first = thrift();
+                let stays = |_| {
+                    std::thread::sleep(Duration::from_millis(10));
+                    thrift() == first
+                };
+                (0..400).all(stays) && first != Thrift::NONE
+            });
+            let _paused = PAUSE.write();
+            eventually("the one busy thread has all its room", || {
+                (0..1000).for_each(|_| drop(Block::new(100 * KIB, &None)));
+                thrift() == Thrift::NONE
+            });
         });
     }
 }
