@@ -199,23 +199,43 @@ fn threads_that_made_and_freed_a_burst_and_then_idle_keep_none_of_it() {
     }
 }
 
+/// Keeps `bytes` live while the values, in a random order, give way to values of each of these sizes in turn.
+fn drift(server: &Server, bytes: usize, sizes: [usize; 3]) -> Vec<Value> {
+    let mut random = Random(2);
+    let mut values = server.burst(bytes, |_| 1000, &mut random);
+    for size in sizes {
+        random.shuffle(&mut values);
+        let (mut next, mut room) = (Vec::with_capacity(bytes / size), 0);
+        while let Some(old) = values.pop() {
+            room += old.place().1;
+            drop(old);
+            next.extend((0..room / size).map(|_| server.make(size)));
+            room %= size;
+        }
+        values = next;
+    }
+    values
+}
+
 #[test]
 fn a_mix_of_sizes_that_drifts_leaves_nothing_behind() {
     for kind in [Kind::Heap, Kind::Unattached, Kind::Arena] {
         alone().with_defaults().case(kind).run(|| {
-            let (server, mut random) = (Server::new(kind), Random(2));
-            let mut values = server.burst(150 * MIB, |_| 1000, &mut random);
-            for size in [6000, 100 * KIB, 2000] {
-                random.shuffle(&mut values);
-                let (mut next, mut room) = (Vec::with_capacity(150 * MIB / size), 0);
-                while let Some(old) = values.pop() {
-                    room += old.place().1;
-                    drop(old);
-                    next.extend((0..room / size).map(|_| server.make(size)));
-                    room %= size;
-                }
-                values = next;
-            }
+            let server = Server::new(kind);
+            server.settles(&mut drift(&server, 150 * MIB, [6000, 100 * KIB, 2000]));
+        });
+    }
+}
+
+/// Slabs of small values empty only at the very end, one here and one there, and the last new values fall into the gaps.
+#[test]
+fn values_that_a_drift_has_scattered_gather_when_they_are_replaced() {
+    for kind in [Kind::Heap, Kind::Unattached, Kind::Arena] {
+        alone().with_defaults().case(kind).run(|| {
+            let server = Server::new(kind);
+            let mut values = drift(&server, 300 * MIB, [300 * KIB, 500, 40 * KIB]);
+            Random(3).shuffle(&mut values);
+            values.iter_mut().for_each(|value| *value = server.make(40 * KIB));
             server.settles(&mut values);
         });
     }
