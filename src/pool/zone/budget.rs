@@ -28,12 +28,23 @@ pub(super) struct Budget {
     period: u64,
     /// Idle grains that the last purge had to leave, and that should not set off the next.
     exempt: usize,
+    /// The frees that have emptied a grain. It wraps.
+    emptyings: usize,
 }
 
 impl Budget {
     pub(super) fn note_purged(&mut self, grains: usize) {
         self.fade();
         self.purged += grains;
+    }
+
+    #[inline]
+    pub(super) fn note_emptying(&mut self) {
+        self.emptyings = self.emptyings.wrapping_add(1);
+    }
+
+    pub(super) fn emptyings(&self) -> usize {
+        self.emptyings
     }
 
     /// Records that grains without pages were handed out, which may show that a purge was a waste.
@@ -88,7 +99,8 @@ impl State {
     }
 
     /// Records that a purge has taken all that it could, so that what is left does not set off another.
-    pub(super) fn exempt_what_is_left(&mut self) {
-        self.budget.exempt = self.excess();
+    /// `unmet` is how many more grains it wanted.
+    pub(super) fn exempt_what_is_left(&mut self, unmet: usize) {
+        self.budget.exempt = self.excess().min(unmet);
     }
 }

@@ -412,6 +412,7 @@ impl State {
             }
         }
         if emptied != 0 {
+            self.budget.note_emptying();
             self.counts.used -= emptied;
             self.counts.idle += idle;
             self.zone().call_upkeep();

@@ -57,6 +57,10 @@ struct Progress {
     /// The grains that have been empty since this time or longer may go.
     empty_since: u64,
     met_young_grains: bool,
+    /// The kernel has refused a purge.
+    has_failed: bool,
+    /// The zone's count of them when the release began.
+    emptyings: usize,
 }
 
 impl Zone {
@@ -92,14 +96,17 @@ impl Zone {
     }
 
     fn begin_release(&self, urgency: Urgency) -> Progress {
+        let state = self.lock();
         Progress {
             below: usize::MAX / UNITS_PER_GRAIN,
-            wanted: if urgency == Urgency::Excess { self.lock().excess() } else { usize::MAX },
+            wanted: if urgency == Urgency::Excess { state.excess() } else { usize::MAX },
             empty_since: match urgency {
                 Urgency::Stale => clock::millis().saturating_sub(STALE_MS),
                 Urgency::Excess | Urgency::All => u64::MAX,
             },
             met_young_grains: false,
+            has_failed: false,
+            emptyings: state.budget.emptyings(),
         }
     }
 
@@ -109,8 +116,10 @@ impl Zone {
         let mut state = self.lock();
         let idle_before = state.counts.idle;
         let Some(Run { grains, action }) = state.take_run(urgency, progress) else {
-            if !progress.met_young_grains {
-                state.exempt_what_is_left();
+            // A grain that another thread has emptied meanwhile may lie where this release had already looked.
+            let has_seen_all = !progress.met_young_grains && state.budget.emptyings() == progress.emptyings;
+            if has_seen_all && !progress.has_failed {
+                state.exempt_what_is_left(progress.wanted);
             }
             return false;
         };
@@ -137,7 +146,8 @@ impl Zone {
         }
         state.add_free(units_of(&grains));
         if !is_purged {
-            state.exempt_what_is_left();
+            state.exempt_what_is_left(usize::MAX);
+            progress.has_failed = true;
         }
         true
     }
@@ -286,5 +296,48 @@ impl Tables {
         mark(false);
         drop(state);
         is_purged.then(|| self.space.addresses(run))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rdma_heap_test_support::alone;
+
+    use super::super::{Growth, Policy, Purpose};
+    use super::*;
+    use crate::Pages;
+    use crate::pool::{Fit, Pool, Want};
+    use crate::size::GIB;
+    use crate::space::PageSource;
+
+    #[test]
+    fn what_is_freed_during_a_release_is_not_taken_for_memory_that_cannot_go() {
+        // With no upkeep thread, which another test might start.
+        alone().run(|| {
+            for urgency in [Urgency::Excess, Urgency::All] {
+                let tables = Box::leak(Box::new(Tables::new(Some(GIB), None, None).unwrap()));
+                let source = PageSource { pages: Pages::Base, numa_node: None, is_limited: false };
+                let zone = Zone::create(tables, Policy::new(Purpose::Local, source)).unwrap();
+                let (pool, fit) = (Pool::in_zone(zone), Fit { units: 64 * UNITS_PER_GRAIN, align: 1 });
+                let reshaping = zone.reshape();
+                let mut blocks = [(); 2].map(|()| {
+                    zone.grow(&reshaping, Growth { fit, wanted: 64 * GRAIN, offset: None }).unwrap();
+                    pool.take_extent(&Want::new(fit, false)).unwrap()
+                });
+                blocks.sort_unstable();
+                // SAFETY: each block is this pool's, and is given back once.
+                let free = |block| unsafe { pool.give_extent(block) };
+
+                free(blocks[0]);
+                let mut progress = zone.begin_release(urgency);
+                assert!(zone.release_run(&reshaping, urgency, &mut progress));
+                free(blocks[1]);
+                while zone.release_run(&reshaping, urgency, &mut progress) {}
+                assert!(zone.lock().keeps_more_than_promised());
+
+                zone.release_while(&reshaping, urgency);
+                assert!(zone.lock().counts.idle <= 2);
+            }
+        });
     }
 }
