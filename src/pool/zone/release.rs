@@ -59,7 +59,7 @@ struct Progress {
     met_young_grains: bool,
     /// The kernel has refused a purge.
     has_failed: bool,
-    /// The zone's count of them when the release began.
+    /// How many frees had emptied a grain of the zone when the release began.
     emptyings: usize,
 }
 
