@@ -57,6 +57,10 @@ fn a_low_memlock_limit_gets_the_numbers_and_every_fix() {
     assert_problem(&doctor(&user, "--size 64M"), &phrases);
     let small = doctor(&user, "");
     assert_eq!((&small["ok"], &check(&small, "memlock")["status"]), (&json!(true), &json!("warning")));
+    assert_has(check(&small, "memlock"), &["limits.conf"]);
+    let in_a_job = doctor(&format!("export SLURM_JOB_ID=1; {user}"), "");
+    assert_has(check(&in_a_job, "memlock"), &["for slurmd", "slurm.conf"]);
+    assert!(!in_a_job.to_string().contains("limits.conf"), "{in_a_job:#}");
     let raisable = doctor(&format!("prlimit --memlock={}:unlimited {AS_USER}", 8 * MIB), "--size 16M");
     assert_problem(&raisable, &["[\"shell:    ulimit -l hard"]);
 }

@@ -1,6 +1,6 @@
 //! How much memory may be pinned, and which huge pages are to be had.
 
-use std::fs;
+use std::{env, fs};
 
 use rdma_heap::Size;
 use rdma_heap::internal::system;
@@ -41,7 +41,13 @@ pub(super) fn memlock(devices: usize) -> Finding {
     } else {
         finding = finding.fix("With no root: keep the heap under it, which RDMA_HEAP_LIMIT enforces");
     }
-    if hard < AMPLE_MEMLOCK {
+    if env::var_os("SLURM_JOB_ID").is_some() {
+        // A job has slurmd's hard limit, and by default the soft limit of the shell that submitted it.
+        finding = finding.fix(
+            "As root, for Slurm's jobs: LimitMEMLOCK=infinity for slurmd, and \
+             PropagateResourceLimitsExcept=MEMLOCK in slurm.conf",
+        );
+    } else if hard < AMPLE_MEMLOCK {
         finding = finding.fix(
             "As root: `* - memlock unlimited` in /etc/security/limits.conf, and log in again. \
              `rdma-heap doctor --size 1G` gives the fix for systemd, Docker and Slurm",
