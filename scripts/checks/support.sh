@@ -49,6 +49,13 @@ count_registrations() {
     chmod a+rX $tracing $tracing/kprobe_profile
 }
 
+# In the guest: has MPICH and Open MPI send through UCX on rxe0, also between the ranks of one node.
+send_over_soft_roce() {
+    export UCX_TLS=rc_verbs,ud_verbs,self UCX_NET_DEVICES=rxe0:1 UCX_IB_GID_INDEX=1 UCX_UD_VERBS_ETH_DGID_CHECK=n
+    export MPIR_CVAR_NOLOCAL=1 MPIR_CVAR_CH4_NETMOD=ucx
+    export OMPI_MCA_{pml,osc}=ucx OMPI_MCA_btl=self OMPI_MCA_{pml,opal_common}_ucx_{tls,devices}=any
+}
+
 # Installs the libraries into an empty folder, and has pkg-config look there.
 install_into() {
     rm -rf "$1"
