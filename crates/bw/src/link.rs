@@ -6,6 +6,7 @@ use std::{hint, thread};
 use ibverbs::{
     CompletionQueue, Gid, QueuePair, QueuePairEndpoint, ibv_qp_type, ibv_wc, ibv_wc_status as status,
 };
+use ibverbs_sys::ibv_gid;
 use rdma_heap::Attachment;
 use rdma_heap::ibverbs::Domain;
 use rdma_heap::survey::{self, Route};
@@ -76,8 +77,8 @@ impl Port {
             .build()
             .map_err(|error| self.refused("make a queue pair", error))?;
         let num = protocol::pair(channel, prepared.endpoint().num)?;
-        let mut gid = Gid::default();
-        gid.as_mut().raw = theirs.gid.octets();
+        // Not through `Gid::as_mut`, which makes a reference that may be misaligned.
+        let gid = Gid::from(ibv_gid { raw: theirs.gid.octets() });
         let pair = prepared.handshake(QueuePairEndpoint { num, lid: theirs.lid, gid: Some(gid) });
         let pair = pair.map_err(|error| format!("{} cannot reach {theirs}: {error}. {NO_PATH}", self.end))?;
         // A software device needs the CPU that we would spin on.

@@ -8,6 +8,7 @@ use ibverbs::{
     CompletionQueue, Gid, QueuePair, QueuePairEndpoint, ibv_access_flags as flags, ibv_qp_type, ibv_wc,
     ibv_wc_status as status,
 };
+use ibverbs_sys::ibv_gid;
 use rdma_heap::ibverbs::{Domain, QueuePairExt};
 use rdma_heap::survey::{self, Route};
 use rdma_heap::{Descriptor, Sink, Source, Verbs};
@@ -62,8 +63,8 @@ impl Port {
             let gid = ours.gid.unwrap_or_default();
             let [num, lid, high, low] =
                 peer.exchange([ours.num.into(), ours.lid.into(), gid.subnet_prefix(), gid.interface_id()])?;
-            let mut gid = Gid::default();
-            gid.as_mut().raw = (u128::from(high) << 64 | u128::from(low)).to_be_bytes();
+            // Not through `Gid::as_mut`, which makes a reference that may be misaligned.
+            let gid = Gid::from(ibv_gid { raw: (u128::from(high) << 64 | u128::from(low)).to_be_bytes() });
             Ok(QueuePairEndpoint { num: num as u32, lid: lid as u16, gid: Some(gid) })
         })?;
         // Nothing may be sent until both ends are ready for it.
