@@ -1,7 +1,7 @@
 //! Writing profiles, in the text format of gperftools' heap profiler, which `pprof` reads.
 //!
-//! A file appears whole or not at all. This is the only part of the layer that allocates, and it does so with
-//! no lock held.
+//! A file appears whole or not at all. Only this file and `memory_map` allocate in this layer, and they do so
+//! with no lock held.
 
 use std::ffi::{CStr, OsStr};
 use std::fs::{self, File};
@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::profile::{Count, Moment, Row};
 use super::trace::Trace;
-use super::{records, sampler};
+use super::{memory_map, records, sampler};
 use crate::os::{Errno, Essential, UnhookedVec, limits, notice};
 use crate::settings::{self, PROFILE_VARIABLE};
 
@@ -130,8 +130,7 @@ fn print(mut out: impl Write, rows: &[Row]) -> io::Result<()> {
         writeln!(out)?;
     }
     out.write_all(b"\nMAPPED_LIBRARIES:\n")?;
-    // Not /proc/self, which is empty once the first thread has exited.
-    out.write_all(&fs::read("/proc/thread-self/maps")?)?;
+    out.write_all(&memory_map::read()?)?;
     out.flush()
 }
 

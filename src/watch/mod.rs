@@ -8,6 +8,7 @@
 mod check;
 mod files;
 mod map;
+mod memory_map;
 mod profile;
 mod report;
 pub(crate) mod sampler;
@@ -20,6 +21,7 @@ use crate::os::sanitizers;
 pub(crate) use crate::os::sanitizers::Unobserved;
 pub(crate) use check::{QUARANTINE, Quarantine, expect_live};
 pub(crate) use files::write_profile;
+pub(crate) use memory_map::remember_loaded_code;
 pub(crate) use profile::may_be_sampled;
 
 use crate::os::fork::Phase;
