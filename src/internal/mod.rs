@@ -13,8 +13,3 @@ pub fn take_over_report() -> Report {
     crate::stats::REPORT_IS_DUE.store(false, std::sync::atomic::Ordering::Relaxed);
     crate::settings().map_or(Report::Off, |settings| settings.report)
 }
-
-/// Lets heap profiles name the code that is loaded now, even if it is unloaded before they are written.
-pub fn remember_loaded_code() {
-    crate::watch::remember_loaded_code();
-}

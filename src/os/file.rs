@@ -1,9 +1,11 @@
-//! Reading `/proc` and `/sys` through a buffer on the stack.
+//! Reading `/proc` and `/sys` without allocating.
 
 use std::ffi::CStr;
 use std::fs::File;
 use std::io::{ErrorKind, Read};
 use std::os::fd::FromRawFd;
+
+use super::{Errno, UnhookedVec};
 
 /// Calls `each` with the lines of a file until it returns `Some`. Very long lines are cut short.
 pub(crate) fn find_line<T>(path: &CStr, each: impl FnMut(&str) -> Option<T>) -> Option<T> {
@@ -36,6 +38,31 @@ fn read_lines<T>(path: &CStr, mut each: impl FnMut(&str) -> Option<T>) -> Option
                 *slot = byte;
                 len += 1;
             }
+        }
+    }
+}
+
+/// Reads a whole file, by system calls that no other library hooks, so a lock may be held.
+pub(crate) fn read_unhooked(path: &CStr) -> Result<UnhookedVec<u8>, Errno> {
+    let (folder, flags) = (libc::AT_FDCWD as i64, (libc::O_RDONLY | libc::O_CLOEXEC) as i64);
+    // SAFETY: the path is terminated.
+    let descriptor = unsafe { libc::syscall(libc::SYS_openat, folder, path.as_ptr(), flags) };
+    Errno::check(descriptor)?;
+    let text = read_to_end(descriptor);
+    // SAFETY: the descriptor was opened above, and nothing else has it.
+    unsafe { libc::syscall(libc::SYS_close, descriptor) };
+    text
+}
+
+fn read_to_end(descriptor: i64) -> Result<UnhookedVec<u8>, Errno> {
+    let (mut text, mut chunk) = (UnhookedVec::new(), [0u8; 1024]);
+    loop {
+        // SAFETY: the buffer is as long as we say.
+        let read = unsafe { libc::syscall(libc::SYS_read, descriptor, chunk.as_mut_ptr(), chunk.len()) };
+        Errno::check(read)?;
+        match chunk.get(..read as usize) {
+            None | Some([]) => return Ok(text),
+            Some(bytes) => text.extend(bytes.len())?.copy_from_slice(bytes),
         }
     }
 }

@@ -20,6 +20,7 @@ pub(crate) mod memfd;
 pub(crate) mod memory;
 pub(crate) mod notice;
 pub(crate) mod numa;
+pub(crate) mod objects;
 pub(crate) mod pagemap;
 pub(crate) mod pages;
 mod relaxed;

@@ -13,6 +13,8 @@ pub(crate) unsafe trait Zeroable {}
 unsafe impl<T: Zeroable, const N: usize> Zeroable for [T; N] {}
 // SAFETY: zero is an integer.
 unsafe impl Zeroable for usize {}
+// SAFETY: an integer.
+unsafe impl Zeroable for u8 {}
 // SAFETY: it has no bytes.
 unsafe impl Zeroable for () {}
 // SAFETY: zero is the null pointer.

@@ -14,7 +14,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use super::profile::{Count, Moment, Row};
 use super::trace::Trace;
 use super::{memory_map, records, sampler};
-use crate::os::{Errno, Essential, UnhookedVec, limits, notice};
+use crate::os::{Errno, Essential, UnhookedVec, file, limits, notice};
 use crate::settings::{self, PROFILE_VARIABLE};
 
 /// Where launchers put a process's rank. Slurm's comes last, since a launcher that it starts has one too.
@@ -90,10 +90,14 @@ pub(crate) fn write_profile(path: &Path) -> io::Result<()> {
     write(path, &snapshot(Moment::Now)?)
 }
 
+fn io_error(Errno(errno): Errno) -> io::Error {
+    io::Error::from_raw_os_error(errno)
+}
+
 fn snapshot(moment: Moment) -> io::Result<UnhookedVec<Row>> {
     let (records, mut rows) = (records(), UnhookedVec::new());
     for row in records.profile.rows(moment) {
-        rows.extend(1).map_err(|Errno(errno)| io::Error::from_raw_os_error(errno))?.fill(row);
+        rows.extend(1).map_err(io_error)?.fill(row);
     }
     Ok(rows)
 }
@@ -130,7 +134,9 @@ fn print(mut out: impl Write, rows: &[Row]) -> io::Result<()> {
         writeln!(out)?;
     }
     out.write_all(b"\nMAPPED_LIBRARIES:\n")?;
-    out.write_all(&memory_map::read()?)?;
+    let kept = records().libraries.lines().map_err(io_error)?;
+    let now = file::read_unhooked(memory_map::KERNEL_MAP).map_err(io_error)?;
+    out.write_all(&memory_map::merge(&now, &kept))?;
     out.flush()
 }
 

@@ -1,79 +1,56 @@
-//! The memory map that ends a profile, from which a reader learns the file of each address.
-//!
-//! Code that was unloaded is not in the kernel's map any more, although stacks still have its addresses. Open MPI
-//! unloads its transports in `MPI_Finalize`, so the MPI library has the map of code remembered just before that.
+//! The memory map that ends a profile: the kernel's, with the lines that `libraries` has kept.
 
+use std::ffi::CStr;
 use std::ops::Range;
-use std::sync::OnceLock;
-use std::{fs, io};
-
-use super::Mode;
-use crate::os::Essential;
 
 /// Not /proc/self, which is empty once the first thread has exited.
-const KERNEL_MAP: &str = "/proc/thread-self/maps";
+pub(super) const KERNEL_MAP: &CStr = c"/proc/thread-self/maps";
 
-/// The lines of the kernel's map that were code when it was remembered.
-static REMEMBERED: OnceLock<Vec<u8>> = OnceLock::new();
-
-struct Line<'a> {
-    text: &'a [u8],
-    addresses: Range<u64>,
-    is_code: bool,
+pub(super) struct Line<'a> {
+    pub(super) text: &'a [u8],
+    pub(super) addresses: Range<usize>,
+    pub(super) after_addresses: &'a [u8],
+    pub(super) is_code: bool,
+    /// The device, the inode, and the address that the file's first byte would have. The pieces into which
+    /// `mprotect` cuts a mapping all have the same.
+    source: (&'a [u8], &'a [u8], usize),
 }
 
 impl<'a> Line<'a> {
-    /// A line begins as `7f00-7f80 r-xp`. The path at its end need not be UTF-8.
+    /// A line begins as `7f00-7f80 r-xp 00001000 fe:00 5482677`. The path at its end need not be UTF-8.
     fn parse(text: &'a [u8]) -> Option<Self> {
-        let mut fields = text.split(|&byte| byte == b' ');
-        let (start, end) = str::from_utf8(fields.next()?).ok()?.split_once('-')?;
-        let addresses = u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?;
-        Some(Self { text, addresses, is_code: fields.next()?.contains(&b'x') })
+        let hex = |digits: &[u8]| usize::from_str_radix(str::from_utf8(digits).ok()?, 16).ok();
+        let mut fields = text.split(u8::is_ascii_whitespace);
+        let range = fields.next()?;
+        let mut ends = range.split(|&byte| byte == b'-');
+        let addresses = hex(ends.next()?)?..hex(ends.next()?)?;
+        let is_code = fields.next()?.contains(&b'x');
+        let first_byte = addresses.start.wrapping_sub(hex(fields.next()?)?);
+        let source = (fields.next()?, fields.next()?, first_byte);
+        Some(Self { text, addresses, after_addresses: text.get(range.len()..)?, is_code, source })
     }
 
-    fn overlaps(&self, other: &Self) -> bool {
-        self.addresses.start < other.addresses.end && other.addresses.start < self.addresses.end
+    pub(super) fn overlaps(&self, other: &Range<usize>) -> bool {
+        self.addresses.start < other.end && other.start < self.addresses.end
     }
 }
 
-fn lines(map: &[u8]) -> impl Iterator<Item = Line<'_>> {
+/// Does not allocate.
+pub(super) fn lines(map: &[u8]) -> impl Iterator<Item = Line<'_>> {
     map.split_inclusive(|&byte| byte == b'\n').filter_map(Line::parse)
 }
 
-fn join<'a>(lines: impl Iterator<Item = Line<'a>>) -> Vec<u8> {
-    lines.flat_map(|line| line.text).copied().collect()
-}
-
-/// Keeps the names of the code that is loaded now for later profiles. Only the first call counts.
-pub(crate) fn remember_loaded_code() {
-    if !Mode::Profiling.is_on() {
-        return;
-    }
-    let _essential = Essential::begin();
-    if let Ok(map) = fs::read(KERNEL_MAP) {
-        _ = REMEMBERED.set(join(lines(&map).filter(|line| line.is_code)));
-    }
-}
-
-/// The kernel's map, with the remembered code put back.
-pub(super) fn read() -> io::Result<Vec<u8>> {
-    let now = fs::read(KERNEL_MAP)?;
-    Ok(match REMEMBERED.get() {
-        Some(remembered) => merge(&now, remembered),
-        None => now,
-    })
-}
-
-/// Readers need lines that do not overlap. Code that is there now wins over remembered code, and that over data.
-fn merge(now: &[u8], remembered: &[u8]) -> Vec<u8> {
-    let (mut kept, mut data): (Vec<_>, Vec<_>) = lines(now).partition(|line| line.is_code);
-    let unloaded: Vec<_> =
-        lines(remembered).filter(|old| !kept.iter().any(|code| code.overlaps(old))).collect();
-    data.retain(|data| !unloaded.iter().any(|old| old.overlaps(data)));
-    kept.extend(unloaded);
-    kept.extend(data);
-    kept.sort_by_key(|line| line.addresses.start);
-    join(kept.into_iter())
+/// Readers need lines that do not overlap. A kept line wins over whatever has its addresses now, since the stacks
+/// mean the kept one. Where the code is still in place, the kernel's line stays: it knows if the file was deleted.
+pub(super) fn merge(now: &[u8], kept: &[u8]) -> Vec<u8> {
+    let mut merged: Vec<_> = lines(now).collect();
+    let is_in_place = |old: &Line| merged.iter().any(|line| line.is_code && line.source == old.source);
+    let missing: Vec<_> = lines(kept).filter(|old| !is_in_place(old)).collect();
+    merged.retain(|line| !missing.iter().any(|old| old.overlaps(&line.addresses)));
+    // A reader takes a map that reaches the stack to be whole.
+    let stack = merged.iter().rposition(|line| line.text.ends_with(b" [stack]\n")).unwrap_or(merged.len());
+    merged.splice(stack..stack, missing);
+    merged.iter().flat_map(|line| line.text).copied().collect()
 }
 
 #[cfg(test)]
@@ -81,22 +58,24 @@ mod tests {
     use super::merge;
 
     #[test]
-    fn unloaded_code_comes_back_unless_other_code_has_its_place() {
-        let remembered = b"1000-2000 r-xp 0 /stays\n\
-                           3000-4000 r-xp 0 /gone \xff\n\
-                           5000-6000 r-xp 0 /under-data\n\
-                           7000-8000 r-xp 0 /under-code\n";
-        let now = b"1000-2000 r-xp 0 /stays\n\
-                    2000-3000 rw-p 0 /stays\n\
-                    4000-5800 rw-p 0\n\
-                    7800-9000 r-xp 0 /new\n\
-                    f000-10000 rw-p 0 [stack]\n";
-        let merged = b"1000-2000 r-xp 0 /stays\n\
-                       2000-3000 rw-p 0 /stays\n\
-                       3000-4000 r-xp 0 /gone \xff\n\
-                       5000-6000 r-xp 0 /under-data\n\
-                       7800-9000 r-xp 0 /new\n\
-                       f000-10000 rw-p 0 [stack]\n";
-        assert_eq!(merge(now, remembered).escape_ascii().to_string(), merged.escape_ascii().to_string());
+    fn kept_code_comes_back_before_the_stack_unless_it_is_still_in_place() {
+        let kept = b"1000-3000 r-xp 1000 fe:00 1 /split\n\
+                     4000-5000 r-xp 0 fe:00 2 /gone \xff\n\
+                     6000-7000 r-xp 0 fe:00 3 /under-data\n\
+                     8000-9000 r-xp 0 fe:00 4 /under-code\n\
+                     100000-101000 r-xp 0 fe:00 5 /moved\n";
+        let now = b"1000-2000 r-xp 1000 fe:00 1 /split (deleted)\n\
+                    2000-3000 rwxp 2000 fe:00 1 /split (deleted)\n\
+                    5000-6800 rw-p 0 00:00 0\n\
+                    8000-9000 r-xp 0 fe:00 5 /moved\n\
+                    f000-10000 rw-p 0 00:00 0 [stack]\n";
+        let merged = b"1000-2000 r-xp 1000 fe:00 1 /split (deleted)\n\
+                       2000-3000 rwxp 2000 fe:00 1 /split (deleted)\n\
+                       4000-5000 r-xp 0 fe:00 2 /gone \xff\n\
+                       6000-7000 r-xp 0 fe:00 3 /under-data\n\
+                       8000-9000 r-xp 0 fe:00 4 /under-code\n\
+                       100000-101000 r-xp 0 fe:00 5 /moved\n\
+                       f000-10000 rw-p 0 00:00 0 [stack]\n";
+        assert_eq!(merge(now, kept).escape_ascii().to_string(), merged.escape_ascii().to_string());
     }
 }

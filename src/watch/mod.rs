@@ -7,6 +7,7 @@
 
 mod check;
 mod files;
+mod libraries;
 mod map;
 mod memory_map;
 mod profile;
@@ -21,11 +22,10 @@ use crate::os::sanitizers;
 pub(crate) use crate::os::sanitizers::Unobserved;
 pub(crate) use check::{QUARANTINE, Quarantine, expect_live};
 pub(crate) use files::write_profile;
-pub(crate) use memory_map::remember_loaded_code;
 pub(crate) use profile::may_be_sampled;
 
 use crate::os::fork::Phase;
-use crate::os::{Guard, Lock, notice};
+use crate::os::{Guard, Lock, notice, objects};
 use crate::settings::Settings;
 use trace::{DEEPEST, Trace, Traces};
 
@@ -62,12 +62,14 @@ pub(crate) fn is_on() -> bool {
 
 struct Records {
     traces: Traces,
+    libraries: libraries::Libraries,
     profile: profile::Profile,
     blocks: check::Blocks,
 }
 
 static RECORDS: Lock<Records> = Lock::new(Records {
     traces: Traces::new(),
+    libraries: libraries::Libraries::new(),
     profile: profile::Profile::new(),
     blocks: check::Blocks::new(),
 });
@@ -124,13 +126,36 @@ pub(crate) fn is_due(size: usize) -> bool {
 
 /// Puts a block in the profile. Its free must come to [`freed`]. Call it with no lock held.
 pub(crate) fn sample(address: usize, size: usize) {
-    let (_unobserved, trace) = (Unobserved::begin(), Trace::here(DEEPEST));
+    let (_unobserved, mut trace) = (Unobserved::begin(), Trace::here(DEEPEST));
+    // SAFETY: these are the calls that this thread is in.
+    unsafe { move_to_places(trace.frames_mut()) };
     let Records { traces, profile, .. } = &mut *records();
     if let Err(errno) = traces.keep(&trace).and_then(|trace| profile.add(address, size, trace)) {
         notice::once!(
             Other,
             "the heap profile has no memory for its records ({errno}), and will show too little."
         );
+    }
+}
+
+/// Turns return addresses into those that the profile has for the same code. See [`libraries`].
+///
+/// # Safety
+/// They are of calls that have not returned.
+unsafe fn move_to_places(frames: &mut [usize]) {
+    let (mut addresses, mut shift) = (0..0, 0);
+    for frame in frames {
+        // The byte before a return address is in the call.
+        let call = frame.wrapping_sub(1);
+        if !addresses.contains(&call) {
+            // SAFETY: code that a call will return to stays loaded.
+            let Some(object) = (unsafe { objects::at(call) }) else { continue };
+            let is_program = object.name.is_empty();
+            // With no descriptor or memory to spare, the true address is the best that there is.
+            shift = if is_program { 0 } else { records().libraries.shift(&object).unwrap_or(0) };
+            addresses = object.addresses;
+        }
+        *frame = frame.wrapping_add(shift);
     }
 }
 

@@ -51,8 +51,7 @@ impl Trace {
     }
 
     /// At most `wanted` frames of the calling thread's. An allocation by the unwinder itself, or beside a
-    /// `fork`, gets none. Call it
-    /// with no lock held.
+    /// `fork`, gets none. Call it with no lock held.
     #[inline(never)]
     #[unsafe(link_section = "rdma_heap_calls")]
     pub(super) fn here(wanted: usize) -> Self {
@@ -71,6 +70,10 @@ impl Trace {
 
     pub(super) fn frames(&self) -> &[usize] {
         self.frames.get(..self.len).unwrap_or_default()
+    }
+
+    pub(super) fn frames_mut(&mut self) -> &mut [usize] {
+        self.frames.get_mut(..self.len).unwrap_or_default()
     }
 }
 

@@ -152,19 +152,10 @@ entry!(
 entry!(
     [MPI_Finalize c"MPI_Finalize", PMPI_Finalize c"PMPI_Finalize"] (),
     real => {
-        before_finalize();
+        _ = guarded(|| { report::before_finalize(); Ok(()) });
         real()
     }
 );
-
-/// Does what needs MPI and its plug-ins to be still there.
-fn before_finalize() {
-    _ = guarded(|| {
-        rdma_heap::internal::remember_loaded_code();
-        report::before_finalize();
-        Ok(())
-    });
-}
 
 /// Does our own setting up, if the real `MPI_Init` returned success. Passes its `code` on.
 fn after_init(code: c_int) -> c_int {
