@@ -5,8 +5,10 @@
 use std::ffi::{c_char, c_int};
 use std::ops::Range;
 
-// Stable Rust has no weak symbols. The table is weak too, since a program may have two versions of this crate.
+// Stable Rust has no weak symbols. The table is weak too, since a program may have two versions of this crate, and
+// is behind `.ifndef`, since full LTO assembles both as one file.
 std::arch::global_asm!(
+    ".ifndef rdma_heap_sanitizer_hooks",
     ".pushsection .data.rel.ro.rdma_heap_sanitizer_hooks, \"aw\"",
     ".balign 8",
     ".weak rdma_heap_sanitizer_hooks",
@@ -18,6 +20,7 @@ std::arch::global_asm!(
     ".quad \\hook",
     ".endr",
     ".popsection",
+    ".endif",
 );
 
 /// None of these reads or writes the memory that it is told about.
