@@ -62,7 +62,7 @@ fn read_to_end(descriptor: i64) -> Result<UnhookedVec<u8>, Errno> {
         Errno::check(read)?;
         match chunk.get(..read as usize) {
             None | Some([]) => return Ok(text),
-            Some(bytes) => text.extend(bytes.len())?.copy_from_slice(bytes),
+            Some(bytes) => text.append(bytes)?,
         }
     }
 }

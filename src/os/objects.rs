@@ -5,27 +5,18 @@
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ops::Range;
-use std::{ptr, slice};
+use std::sync::OnceLock;
+use std::{mem, ptr, slice};
 
 use super::fork::NoFork;
+use super::memory;
 
-// Stable Rust has no weak symbols. The pointer is weak too, since a program may have two versions of this crate.
-std::arch::global_asm!(
-    ".pushsection .data.rel.ro.rdma_heap_find_object, \"aw\"",
-    ".balign 8",
-    ".weak rdma_heap_find_object",
-    ".hidden rdma_heap_find_object",
-    ".weak _dl_find_object",
-    "rdma_heap_find_object:",
-    ".quad _dl_find_object",
-    ".popsection",
-);
+/// An object's first bytes have its ELF headers and its build ID, so they tell one build from another.
+pub(crate) const HEAD: usize = 1024;
 
 type FindObject = unsafe extern "C" fn(address: usize, found: *mut Found) -> c_int;
 
-unsafe extern "C" {
-    safe static rdma_heap_find_object: Option<FindObject>;
-}
+static FIND_OBJECT: OnceLock<FindObject> = OnceLock::new();
 
 /// `struct dl_find_object` of <dlfcn.h>, as it is on x86-64 and aarch64.
 #[repr(C)]
@@ -46,20 +37,48 @@ struct LinkMap {
 
 #[derive(Debug, PartialEq)]
 pub(crate) struct Object<'a> {
-    pub(crate) addresses: Range<usize>,
+    addresses: Range<usize>,
     /// The path by which it was loaded, which is empty for the program.
     pub(crate) name: &'a CStr,
 }
 
-/// The object that has this address. Call it with no lock held.
+impl Object<'_> {
+    pub(crate) fn addresses(&self) -> Range<usize> {
+        self.addresses.clone()
+    }
+
+    /// For a library, these are the first bytes of its file.
+    pub(crate) fn head(&self) -> &[u8; HEAD] {
+        // SAFETY: rounded down, they lie in the first page of an object that is loaded while `self` lives. That
+        // page has the headers, which the loader reads too and which nothing writes.
+        unsafe { &*memory::pointer(self.addresses.start / HEAD * HEAD).cast() }
+    }
+}
+
+/// Looks for `_dl_find_object`. Linking to it, even weakly, would keep our libraries from loading on an older
+/// glibc. Call it with no lock held; it may allocate.
+pub(crate) fn prepare() {
+    // SAFETY: `RTLD_DEFAULT` is always valid, and the name is terminated.
+    let symbol = unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"_dl_find_object".as_ptr()) };
+    if symbol.is_null() {
+        // SAFETY: takes nothing. This keeps our failure from the program's next `dlerror`.
+        unsafe { libc::dlerror() };
+    } else {
+        // SAFETY: <dlfcn.h> gives the function this type.
+        _ = FIND_OBJECT.set(unsafe { mem::transmute::<*mut c_void, FindObject>(symbol) });
+    }
+}
+
+/// The object that has this address. Call it with no lock held, and with no `fork` under way, since a child would
+/// find the loader's lock taken.
 ///
 /// # Safety
 /// If there is one, it stays loaded for `'a`.
-pub(crate) unsafe fn at<'a>(address: usize) -> Option<Object<'a>> {
+pub(crate) unsafe fn at<'a>(address: usize, _: &NoFork) -> Option<Object<'a>> {
     // SAFETY: both need only that the object stays loaded, which the caller sees to.
     unsafe {
-        match rdma_heap_find_object {
-            Some(find_object) => look_up(find_object, address),
+        match FIND_OBJECT.get() {
+            Some(&find_object) => look_up(find_object, address),
             None => search(address),
         }
     }
@@ -105,8 +124,6 @@ unsafe fn search<'a>(address: usize) -> Option<Object<'a>> {
         search.found.is_some().into()
     }
 
-    // A forked child would find the loader's lock taken.
-    let _no_fork = NoFork::try_new()?;
     let mut search = Search { address, found: None };
     // SAFETY: the callback gets the search that it expects, which outlives the call.
     unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut search).cast()) };
@@ -119,19 +136,18 @@ mod tests {
 
     #[test]
     fn both_ways_of_asking_find_the_program_a_library_and_nothing_for_the_stack() {
-        let on_stack = 0;
-        // SAFETY: neither the program nor libc is ever unloaded, and the name is terminated.
-        unsafe {
-            let in_libc = libc::dlsym(libc::RTLD_DEFAULT, c"getppid".as_ptr()).addr();
-            let library = at(in_libc).unwrap();
-            assert!(
-                library.addresses.contains(&in_libc) && library.name.to_str().unwrap().contains("libc.so")
-            );
-            assert_eq!(search(in_libc), Some(library));
-            for ask in [at, search] {
-                assert_eq!(ask((at as *const ()).addr()).unwrap().name, c"");
-                assert_eq!(ask((&raw const on_stack).addr()), None);
-            }
-        }
+        prepare();
+        let (on_stack, no_fork) = (0, NoFork::new());
+        // SAFETY: the name is terminated.
+        let in_libc = unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"getppid".as_ptr()) }.addr();
+        // SAFETY: neither the program nor libc is ever unloaded.
+        let both = |address| unsafe { [at(address, &no_fork), search(address)] };
+
+        let [library, searched] = both(in_libc).map(Option::unwrap);
+        assert_eq!(library, searched);
+        assert!(library.addresses.contains(&in_libc));
+        assert!(std::fs::read(library.name.to_str().unwrap()).unwrap().starts_with(library.head()));
+        assert_eq!(both((prepare as *const ()).addr()).map(|program| program.unwrap().name), [c"", c""]);
+        assert_eq!(both((&raw const on_stack).addr()), [None, None]);
     }
 }

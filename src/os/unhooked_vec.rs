@@ -35,6 +35,14 @@ impl<T: Zeroable> UnhookedVec<T> {
         Ok(self.get_mut(old..).unwrap_or_default())
     }
 
+    pub(crate) fn append(&mut self, entries: &[T]) -> Result<(), Errno>
+    where
+        T: Copy,
+    {
+        self.extend(entries.len())?.copy_from_slice(entries);
+        Ok(())
+    }
+
     /// Maps the first `bytes`, or grows the mapping to that, moving it if need be.
     fn map(&mut self, bytes: usize) -> Result<(), Errno> {
         let address = if self.mapped == 0 {

@@ -134,7 +134,7 @@ fn print(mut out: impl Write, rows: &[Row]) -> io::Result<()> {
         writeln!(out)?;
     }
     out.write_all(b"\nMAPPED_LIBRARIES:\n")?;
-    let kept = records().libraries.lines().map_err(io_error)?;
+    let kept = records().libraries.kept().map_err(io_error)?;
     let now = file::read_unhooked(memory_map::KERNEL_MAP).map_err(io_error)?;
     out.write_all(&memory_map::merge(&now, &kept))?;
     out.flush()

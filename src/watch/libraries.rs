@@ -7,14 +7,18 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::Write;
+use std::ops::Range;
 
 use super::map::Map;
-use super::memory_map::{self, KERNEL_MAP};
+use super::memory_map::{self, KERNEL_MAP, Line};
 use crate::os::objects::Object;
 use crate::os::{Errno, UnhookedVec, Zeroable, file};
 
 /// No process has code from here up.
 const FIRST_SPARE: usize = 1 << 56;
+
+/// Moves an address above every place, where it has no name.
+const TO_NOWHERE: usize = 1 << 60;
 
 /// A multiple of every page size. It keeps the rounded lines of two places apart.
 const GAP: usize = 2 << 20;
@@ -29,59 +33,77 @@ struct Place {
 unsafe impl Zeroable for Place {}
 
 pub(super) struct Libraries {
-    /// By name and length, so a library that is loaded again and again has one place.
+    /// By name, length and build, so a library that is loaded again and again has one place.
     places: Map<Place>,
     next_spare: usize,
-    /// The lines of the kernel's map that were their code, moved to their places.
-    lines: UnhookedVec<u8>,
+    /// The lines of the kernel's map that were their code, moved to their places. Each has the fingerprint of its
+    /// library in front, as `memory_map::merge` takes them.
+    kept: UnhookedVec<u8>,
 }
 
 impl Libraries {
     pub(super) const fn new() -> Self {
-        Self { places: Map::new(), next_spare: FIRST_SPARE, lines: UnhookedVec::new() }
+        Self { places: Map::new(), next_spare: FIRST_SPARE, kept: UnhookedVec::new() }
     }
 
-    /// What to add to an address in `library`, with wrapping, to get its address in the profile.
-    pub(super) fn shift(&mut self, library: &Object) -> Result<usize, Errno> {
-        let (start, end, len) = (library.addresses.start, library.addresses.end, library.addresses.len());
-        let mut hasher = DefaultHasher::new();
-        (library.name, len).hash(&mut hasher);
-        let key = hasher.finish() as usize | 1;
-        if let Some(place) = self.places.get_mut(key) {
-            return Ok(place.start.wrapping_sub(start));
-        }
-
-        let kernel_map = file::read_unhooked(KERNEL_MAP)?;
-        let mut place = Place { start, end };
-        if self.places.iter().any(|(_, other)| other.start < end && start < other.end) {
-            place = Place { start: self.next_spare, end: self.next_spare + len };
-            self.next_spare = place.end.next_multiple_of(GAP) + GAP;
-        }
-        self.places.get_or_insert(key, place)?;
-
-        let shift = place.start.wrapping_sub(start);
-        for line in memory_map::lines(&kernel_map) {
-            if line.is_code && line.overlaps(&library.addresses) {
-                self.keep(&line, shift)?;
+    /// What to add to an address in `object`, with wrapping, to get its address in the profile. It comes after the
+    /// addresses for which it holds as well.
+    pub(super) fn shift_at(&mut self, address: usize, object: Option<Object>) -> (Range<usize>, usize) {
+        if let Some(object) = object {
+            let is_program = object.name.is_empty();
+            if let Ok(shift) = if is_program { Ok(0) } else { self.shift_of(&object) } {
+                return (object.addresses(), shift);
             }
         }
+        // Code without a place must not get the name of a library that had its address.
+        let alone = address..address.saturating_add(1);
+        let shift = if self.is_taken(&alone) { TO_NOWHERE } else { 0 };
+        (alone, shift)
+    }
+
+    /// Fails if a new library finds no descriptor or memory to spare.
+    fn shift_of(&mut self, library: &Object) -> Result<usize, Errno> {
+        let (addresses, fingerprint) = (library.addresses(), memory_map::fingerprint(library.head()));
+        let mut hasher = DefaultHasher::new();
+        (library.name, addresses.len(), fingerprint).hash(&mut hasher);
+        let key = hasher.finish() as usize | 1;
+        if let Some(place) = self.places.get_mut(key) {
+            return Ok(place.start.wrapping_sub(addresses.start));
+        }
+
+        let start = if self.is_taken(&addresses) { self.next_spare } else { addresses.start };
+        let (place, shift) =
+            (Place { start, end: start + addresses.len() }, start.wrapping_sub(addresses.start));
+        let (kernel_map, mut lines) = (file::read_unhooked(KERNEL_MAP)?, UnhookedVec::new());
+        for line in memory_map::lines(&kernel_map) {
+            if line.is_code && line.overlaps(&addresses) {
+                append(&mut lines, fingerprint, &line, shift)?;
+            }
+        }
+        // A place and its lines exist together or not at all.
+        self.places.get_or_insert(key, place)?;
+        self.kept.append(&lines).inspect_err(|_| _ = self.places.remove(key))?;
+        self.next_spare = self.next_spare.max(place.end.next_multiple_of(GAP) + GAP);
         Ok(shift)
     }
 
-    fn keep(&mut self, line: &memory_map::Line, shift: usize) -> Result<(), Errno> {
-        const ADDRESSES: usize = "0123456789abcdef-0123456789abcdef".len();
-        let (start, end) = (line.addresses.start.wrapping_add(shift), line.addresses.end.wrapping_add(shift));
-        let mut room = self.lines.extend(ADDRESSES + line.after_addresses.len())?;
-        let written =
-            write!(room, "{start:016x}-{end:016x}").and_then(|()| room.write_all(line.after_addresses));
-        debug_assert!(written.is_ok() && room.is_empty());
-        Ok(())
+    fn is_taken(&self, addresses: &Range<usize>) -> bool {
+        self.places.iter().any(|(_, place)| place.start < addresses.end && addresses.start < place.end)
     }
 
     /// A copy, which outlasts the lock.
-    pub(super) fn lines(&self) -> Result<UnhookedVec<u8>, Errno> {
+    pub(super) fn kept(&self) -> Result<UnhookedVec<u8>, Errno> {
         let mut copy = UnhookedVec::new();
-        copy.extend(self.lines.len())?.copy_from_slice(&self.lines);
+        copy.append(&self.kept)?;
         Ok(copy)
     }
+}
+
+fn append(lines: &mut UnhookedVec<u8>, fingerprint: usize, line: &Line, shift: usize) -> Result<(), Errno> {
+    let (start, end) = (line.addresses.start.wrapping_add(shift), line.addresses.end.wrapping_add(shift));
+    let mut numbers = [0; 3 * 16 + 2];
+    let written = write!(numbers.as_mut_slice(), "{fingerprint:016x} {start:016x}-{end:016x}");
+    debug_assert!(written.is_ok());
+    lines.append(&numbers)?;
+    lines.append(line.after_addresses)
 }

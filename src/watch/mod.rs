@@ -24,7 +24,7 @@ pub(crate) use check::{QUARANTINE, Quarantine, expect_live};
 pub(crate) use files::write_profile;
 pub(crate) use profile::may_be_sampled;
 
-use crate::os::fork::Phase;
+use crate::os::fork::{NoFork, Phase};
 use crate::os::{Guard, Lock, notice, objects};
 use crate::settings::Settings;
 use trace::{DEEPEST, Trace, Traces};
@@ -95,7 +95,8 @@ pub(crate) fn start(settings: &Settings, heap: Range<usize>) {
     sanitizers::add_roots(heap);
 }
 
-/// Has the profiles written and the quarantines read as this process exits, and as its forks do.
+/// Has the profiles written and the quarantines read as this process exits, and as its forks do. It also does the
+/// part of starting that may allocate.
 pub(crate) fn finish_at_exit() {
     static IS_ARRANGED: AtomicBool = AtomicBool::new(false);
     extern "C" fn finish() {
@@ -106,6 +107,9 @@ pub(crate) fn finish_at_exit() {
     if is_on() && !IS_ARRANGED.swap(true, Relaxed) {
         // SAFETY: the function takes nothing, and this code is never unloaded.
         unsafe { libc::atexit(finish) };
+        if Mode::Profiling.is_on() {
+            objects::prepare();
+        }
     }
 }
 
@@ -126,9 +130,7 @@ pub(crate) fn is_due(size: usize) -> bool {
 
 /// Puts a block in the profile. Its free must come to [`freed`]. Call it with no lock held.
 pub(crate) fn sample(address: usize, size: usize) {
-    let (_unobserved, mut trace) = (Unobserved::begin(), Trace::here(DEEPEST));
-    // SAFETY: these are the calls that this thread is in.
-    unsafe { move_to_places(trace.frames_mut()) };
+    let (_unobserved, trace) = (Unobserved::begin(), stack_in_profile());
     let Records { traces, profile, .. } = &mut *records();
     if let Err(errno) = traces.keep(&trace).and_then(|trace| profile.add(address, size, trace)) {
         notice::once!(
@@ -138,25 +140,23 @@ pub(crate) fn sample(address: usize, size: usize) {
     }
 }
 
-/// Turns return addresses into those that the profile has for the same code. See [`libraries`].
-///
-/// # Safety
-/// They are of calls that have not returned.
-unsafe fn move_to_places(frames: &mut [usize]) {
+/// This thread's stack, by the addresses that the profile has for its code. See [`libraries`].
+#[inline(always)]
+fn stack_in_profile() -> Trace {
+    let Some(no_fork) = NoFork::try_new() else { return Trace::of(&[]) };
+    let mut trace = Trace::here(DEEPEST);
     let (mut addresses, mut shift) = (0..0, 0);
-    for frame in frames {
+    for frame in trace.frames_mut() {
         // The byte before a return address is in the call.
         let call = frame.wrapping_sub(1);
         if !addresses.contains(&call) {
-            // SAFETY: code that a call will return to stays loaded.
-            let Some(object) = (unsafe { objects::at(call) }) else { continue };
-            let is_program = object.name.is_empty();
-            // With no descriptor or memory to spare, the true address is the best that there is.
-            shift = if is_program { 0 } else { records().libraries.shift(&object).unwrap_or(0) };
-            addresses = object.addresses;
+            // SAFETY: this thread will return to that code, so it stays loaded.
+            let object = unsafe { objects::at(call, &no_fork) };
+            (addresses, shift) = records().libraries.shift_at(call, object);
         }
         *frame = frame.wrapping_add(shift);
     }
+    trace
 }
 
 /// Takes a block out of the profile, if it is there.

@@ -134,7 +134,7 @@ impl Traces {
             hash = hash.wrapping_add(2);
         }
         let start = self.frames.len().try_into().or(Err(Errno(libc::ENOMEM)))?;
-        self.frames.extend(frames.len())?.copy_from_slice(frames);
+        self.frames.append(frames)?;
         self.by_hash.get_or_insert(hash, TraceId { start, len: frames.len() as u32 }).copied()
     }
 

@@ -1,8 +1,11 @@
-/* Loads each library that it is given, has it take memory, and unloads it, many times over. The last one only
- * takes the others' addresses. With NAME and MIB defined, this is such a library. */
+/* Has libraries take memory, and unloads them, so that others get their addresses. It runs in a folder that has
+ * first/lib.so, second/lib.so and third/lib.so, and its argument names one of the cases below. With NAME and MIB
+ * defined, this is such a library. */
 #include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #ifdef NAME
@@ -10,26 +13,43 @@ static void *NAME(void) { return malloc(MIB << 20); }
 
 void *entry(void) { return NAME(); }
 #else
-enum { ROUNDS = 200 };
+#define CHECK(condition) ((condition) ? (void)0 : (fprintf(stderr, "failed: %s\n", #condition), exit(1)))
 
-int main(int count, char **paths) {
-    int reused = 0;
-    void *(*previous)(void) = NULL;
-    for (int round = 1; round <= ROUNDS; round++) {
-        for (int index = 1; index < count - 1; index++) {
-            void *library = dlopen(paths[index], RTLD_NOW);
-            if (!library) return 1;
-            void *(*entry)(void) = dlsym(library, "entry");
-            reused += entry == previous;
-            previous = entry;
-            void *block = entry();
-            if (round < ROUNDS) free(block);
-            dlclose(library);
+static void *library, *(*entry)(void);
+
+/* Replaces the loaded library. The test means nothing unless the new one gets the same addresses. */
+static void load(const char *folder) {
+    void *previous = entry;
+    CHECK(!library || dlclose(library) == 0);
+    CHECK(chdir(folder) == 0 && (library = dlopen("./lib.so", RTLD_NOW)) && chdir("..") == 0);
+    entry = dlsym(library, "entry");
+    CHECK(!previous || entry == previous);
+}
+
+int main(int count, char **arguments) {
+    CHECK(count == 2);
+    /* The profile's own records are mapped now, and so not where a library has been. */
+    free(malloc(16 << 20));
+    load("first");
+    entry();
+    load("second");
+    if (strcmp(arguments[1], "reloaded") == 0) {
+        entry();
+        for (int round = 0; round < 400; round++) {
+            load(round % 2 ? "first" : "second");
+            free(entry());
         }
+        load("third");
+    } else if (strcmp(arguments[1], "no-descriptor") == 0) {
+        struct rlimit limit;
+        CHECK(getrlimit(RLIMIT_NOFILE, &limit) == 0);
+        CHECK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){0, limit.rlim_max}) == 0);
+        entry();
+        CHECK(setrlimit(RLIMIT_NOFILE, &limit) == 0);
+    } else {
+        CHECK(strcmp(arguments[1], "rebuilt") == 0 && rename("third/lib.so", "first/lib.so") == 0);
+        load("first");
+        entry();
     }
-    void *last = dlopen(paths[count - 1], RTLD_NOW);
-    if (reused && last && dlsym(last, "entry") == previous) puts("the libraries had the same addresses");
-    /* Their paths may be relative. */
-    return chdir("/");
 }
 #endif
