@@ -1,7 +1,7 @@
 //! Asking the dynamic loader which program or library has an address.
 //!
-//! It asks as the unwinder does, and so takes no lock that taking a stack has not already taken: through
-//! `_dl_find_object`, which has none, or before glibc 2.35 through `dl_iterate_phdr`.
+//! It asks through `_dl_find_object`, which takes no lock, once [`prepare`] has found that. Otherwise it asks through
+//! `dl_iterate_phdr`, which takes one of the loader's, as the unwinder itself does before glibc 2.35.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ops::Range;

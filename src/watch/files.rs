@@ -97,7 +97,7 @@ fn io_error(Errno(errno): Errno) -> io::Error {
 fn snapshot(moment: Moment) -> io::Result<UnhookedVec<Row>> {
     let (records, mut rows) = (records(), UnhookedVec::new());
     for row in records.profile.rows(moment) {
-        rows.extend(1).map_err(io_error)?.fill(row);
+        rows.append(&[row]).map_err(io_error)?;
     }
     Ok(rows)
 }

@@ -35,7 +35,6 @@ unsafe impl Zeroable for Place {}
 pub(super) struct Libraries {
     /// By name, length and build, so a library that is loaded again and again has one place.
     places: Map<Place>,
-    next_spare: usize,
     /// The lines of the kernel's map that were their code, moved to their places. Each has the fingerprint of its
     /// library in front, as `memory_map::merge` takes them.
     kept: UnhookedVec<u8>,
@@ -43,7 +42,7 @@ pub(super) struct Libraries {
 
 impl Libraries {
     pub(super) const fn new() -> Self {
-        Self { places: Map::new(), next_spare: FIRST_SPARE, kept: UnhookedVec::new() }
+        Self { places: Map::new(), kept: UnhookedVec::new() }
     }
 
     /// What to add to an address in `object`, with wrapping, to get its address in the profile. It comes after the
@@ -71,7 +70,7 @@ impl Libraries {
             return Ok(place.start.wrapping_sub(addresses.start));
         }
 
-        let start = if self.is_taken(&addresses) { self.next_spare } else { addresses.start };
+        let start = if self.is_taken(&addresses) { self.next_spare() } else { addresses.start };
         let (place, shift) =
             (Place { start, end: start + addresses.len() }, start.wrapping_sub(addresses.start));
         let (kernel_map, mut lines) = (file::read_unhooked(KERNEL_MAP)?, UnhookedVec::new());
@@ -83,8 +82,14 @@ impl Libraries {
         // A place and its lines exist together or not at all.
         self.places.get_or_insert(key, place)?;
         self.kept.append(&lines).inspect_err(|_| _ = self.places.remove(key))?;
-        self.next_spare = self.next_spare.max(place.end.next_multiple_of(GAP) + GAP);
         Ok(shift)
+    }
+
+    fn next_spare(&self) -> usize {
+        self.places
+            .iter()
+            .map(|(_, place)| place.end.next_multiple_of(GAP) + GAP)
+            .fold(FIRST_SPARE, usize::max)
     }
 
     fn is_taken(&self, addresses: &Range<usize>) -> bool {

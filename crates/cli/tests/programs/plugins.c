@@ -1,20 +1,17 @@
 /* Has libraries take memory, and unloads them, so that others get their addresses. It runs in a folder that has
- * first/lib.so, second/lib.so and third/lib.so, and its argument names one of the cases below. With NAME and MIB
+ * first/lib.so, second/lib.so and third/lib.so, and its argument names one of the cases below. With NAME and SIZE
  * defined, this is such a library. */
 #include <dlfcn.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include "check.h"
+
 #ifdef NAME
-static void *NAME(void) { return malloc(MIB << 20); }
+static void *NAME(void) { return malloc(SIZE * MIB); }
 
 void *entry(void) { return NAME(); }
 #else
-#define CHECK(condition) ((condition) ? (void)0 : (fprintf(stderr, "failed: %s\n", #condition), exit(1)))
-
 static void *library, *(*entry)(void);
 
 /* Replaces the loaded library. The test means nothing unless the new one gets the same addresses. */
@@ -29,7 +26,7 @@ static void load(const char *folder) {
 int main(int count, char **arguments) {
     CHECK(count == 2);
     /* The profile's own records are mapped now, and so not where a library has been. */
-    free(malloc(16 << 20));
+    free(malloc(16 * MIB));
     load("first");
     entry();
     load("second");
