@@ -4,7 +4,7 @@ use std::path::Path;
 use std::ptr::NonNull;
 
 use crate::arena::{Arena, ArenaBuilder};
-use crate::attach::{Attachment, Terms};
+use crate::attach::{Attachment, ExposedAttachment, Terms};
 use crate::device::{Access, Device};
 use crate::error::{Error, ErrorKind};
 use crate::global::Global;
@@ -40,8 +40,9 @@ use crate::{start, upkeep, watch};
 /// If that cannot be registered, most often for [`Memlock`](ErrorKind::Memlock). Nothing stays
 /// registered then, and allocation goes on.
 pub fn attach<D: Device>(device: D) -> Result<Attachment<D>, Error> {
+    let terms = Terms { access: Access::LOCAL_WRITE, lazy: false, for_library: false };
     // SAFETY: only remote rights put a condition on the caller, and these are local.
-    unsafe { attach_exposed(device, Access::LOCAL_WRITE) }
+    unsafe { Attachment::new(start::heap_with_upkeep()?, device, terms) }
 }
 
 /// Like [`attach`], but registers nothing until it is asked, so that a protection domain for each tenant costs
@@ -81,22 +82,27 @@ pub fn attach_lazily<D: Device>(device: D) -> Result<Attachment<D>, Error> {
 /// // SAFETY: a test device has no peers.
 /// let nic = unsafe { rdma_heap::attach_exposed(TestDevice::new(), Access::REMOTE_READ) }?;
 /// let table = Arena::builder().build()?.alloc_zeroed(4096)?;
-/// let descriptor = nic.locate(&table)?.descriptor();
+/// let descriptor = nic.descriptor(&table)?;
 /// assert!(nic.device().check_remote(&descriptor, Access::REMOTE_READ).is_ok());
 /// # Ok::<(), rdma_heap::Error>(())
 /// ```
 ///
 /// # Errors
-/// If the first region or an arena cannot be registered, most often for [`Memlock`](ErrorKind::Memlock).
+/// If `access` has no remote right, or the first region or an arena cannot be registered, most often for
+/// [`Memlock`](ErrorKind::Memlock).
 ///
 /// # Safety
 /// One rkey reaches a whole registration, with the program's every secret and pointer in it. Peers must
 /// read and write only memory that the program has set aside for that, while it is set aside.
-pub unsafe fn attach_exposed<D: Device>(device: D, access: Access) -> Result<Attachment<D>, Error> {
+pub unsafe fn attach_exposed<D: Device>(device: D, access: Access) -> Result<ExposedAttachment<D>, Error> {
+    if !access.is_remote() {
+        let text = format_args!("{access:?} gives peers nothing. Name a remote right, or call `attach`.");
+        return Err(Error::new(ErrorKind::InvalidInput, text));
+    }
     let terms = Terms { access: access | Access::LOCAL_WRITE, lazy: false, for_library: false };
     // SAFETY: peers get `access` to whole registrations, and the caller answers for their touching only what is set
     // aside.
-    unsafe { Attachment::new(start::heap_with_upkeep()?, device, terms) }
+    unsafe { Attachment::new(start::heap_with_upkeep()?, device, terms) }.map(ExposedAttachment)
 }
 
 impl<B> ArenaBuilder<B> {

@@ -82,7 +82,7 @@ pub use arena::TypedBuffer;
 pub use arena::{
     Arena, ArenaBuilder, ArenaStats, ArenaView, Buffer, BufferKind, ExposedArena, ExposedBuffer, SharedBuffer,
 };
-pub use attach::Attachment;
+pub use attach::{Attachment, ExposedAttachment};
 pub use cache::{
     AdoptError, Adoptable, Adopted, CacheBuilder, CacheMode, CacheStats, OwnedSinkGuard, OwnedSourceGuard,
     RawGuard, RegistrationCache, SinkGuard, SourceGuard, Unwatchable,

@@ -108,7 +108,7 @@ fn a_key_that_cannot_be_ended_keeps_its_buffer_for_ever() {
         assert_mentions(&error, &["refused", "never freed"]);
         drop(dropped);
         assert!(!first.load(SeqCst) && !second.load(SeqCst));
-        assert_eq!(nic.try_detach().unwrap_err().kind(), ErrorKind::Device);
+        assert_eq!(nic.detach().unwrap_err().kind(), ErrorKind::Device);
     });
 }
 
@@ -232,22 +232,23 @@ fn a_forked_child_neither_makes_nor_ends_a_key() {
 
 #[test]
 fn detaching_under_a_cache_does_not_pass_for_having_shut_peers_out() {
-    alone().run_saying(&["detach", "still attached", "keys that peers can use: 1"], || {
+    alone().run(|| {
         let (device, nic) = attached_with(|_| ());
         let cache = RegistrationCache::new(&nic).unwrap();
-        // With no key for peers, there is nothing to say.
-        nic.clone().detach().unwrap();
+        assert_eq!(nic.clone().detach().unwrap_err().kind(), ErrorKind::InvalidInput);
         let arena = Arena::builder().expose(&nic, WRITE).build().unwrap();
         let mailbox = arena.alloc_zeroed(64).unwrap();
         let remote = mailbox.descriptor(&nic).unwrap();
 
-        assert_mentions(&nic.clone().try_detach().unwrap_err(), &["other handles: 2", "cache"]);
-        nic.detach().unwrap();
+        assert_mentions(
+            &nic.detach().unwrap_err(),
+            &["other handles: 1", "keys that peers can use: 1", "cache"],
+        );
         device.check_remote(&remote, WRITE).unwrap();
 
         let last = cache.attachment().clone();
         drop(cache);
-        last.try_detach().unwrap();
+        last.detach().unwrap();
         assert_eq!(device.check_remote(&remote, WRITE), Err(Fault::UnknownKey));
     });
 }

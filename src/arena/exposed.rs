@@ -176,7 +176,8 @@ impl ExposedBuffer {
         D: Device<Key: RemoteKey>,
     {
         self.block.store().check_reachable(on)?;
-        Ok(self.source(on, ..)?.descriptor())
+        let (address, len, key) = self.locate(on, ..)?;
+        Ok(key.describe(address as u64, len as u64))
     }
 
     /// The segment for sending part of it (`..` for all).

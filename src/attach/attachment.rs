@@ -11,9 +11,9 @@ use super::lifetime::Attached;
 use super::registrar::Registrar;
 use super::slot::Slot;
 use super::terms::{Asker, Terms};
-use super::{refusal, registry, workers};
+use super::{registry, workers};
 use crate::device::verbs::Verbs;
-use crate::device::{Device, RightsCheck, Sink, Source};
+use crate::device::{Device, Sink, Source};
 use crate::error::{Error, ErrorKind};
 use crate::global::Global;
 use crate::os::fork::NoFork;
@@ -44,7 +44,6 @@ pub struct Attachment<D: Device = Verbs> {
     /// from it, so their `'static` is true only while it lives.
     base: usize,
     slots: SparseRef<'static, Slot<D::Key>>,
-    check: RightsCheck,
     pub(super) attached: Arc<Attached<D>>,
 }
 
@@ -58,8 +57,7 @@ impl<D: Device> Attachment<D> {
         // SAFETY: the slots live as long as `attached`, which is kept beside them, and no borrow of them
         // leaves a method.
         let slots = unsafe { &*std::ptr::from_ref(&attached.table.slots) }.borrow();
-        let check = (!terms.access.is_remote()).then_some(refusal::warn_unless_exposed as _);
-        Ok(Self { base: global.space().base(), slots, check, attached })
+        Ok(Self { base: global.space().base(), slots, attached })
     }
 
     /// The device. If one with the same [identity](Device::identity) was attached already, it is that one.
@@ -211,7 +209,7 @@ impl<D: Device> Attachment<D> {
         let (address, len) = (data.as_ptr().expose_provenance(), size_of_val(data));
         // SAFETY: a slice does not wrap around, and this future borrows it, which keeps its block live.
         let key = unsafe { self.key_async(address, len) }.await?;
-        Ok(Source::new(address, len, key).with_check(self.check))
+        Ok(Source::new(address, len, key))
     }
 
     /// Like [`locate_mut`](Self::locate_mut), in the manner of [`locate_async`](Self::locate_async).
@@ -225,7 +223,7 @@ impl<D: Device> Attachment<D> {
         let (address, len) = (data.as_mut_ptr().expose_provenance(), size_of_val(data));
         // SAFETY: a slice does not wrap around, and this future borrows it, which keeps its block live.
         let key = unsafe { self.key_async(address, len) }.await?;
-        Ok(Sink::new(address, len, key).with_check(self.check))
+        Ok(Sink::new(address, len, key))
     }
 
     /// The key for a range, after having a worker register it if need be.
@@ -247,7 +245,7 @@ impl<D: Device> Attachment<D> {
         let (address, len) = (data.as_ptr().expose_provenance(), size_of_val(data));
         // SAFETY: a slice does not wrap around, and the borrow keeps its block live.
         let key = unsafe { self.key(address, len, asker) }?;
-        Ok(Source::new(address, len, key).with_check(self.check))
+        Ok(Source::new(address, len, key))
     }
 
     #[inline(always)]
@@ -255,7 +253,7 @@ impl<D: Device> Attachment<D> {
         let (address, len) = (data.as_mut_ptr().expose_provenance(), size_of_val(data));
         // SAFETY: a slice does not wrap around, and the borrow keeps its block live.
         let key = unsafe { self.key(address, len, asker) }?;
-        Ok(Sink::new(address, len, key).with_check(self.check))
+        Ok(Sink::new(address, len, key))
     }
 
     /// The key for a range, after registering it if need be and the asker allows.
@@ -359,7 +357,7 @@ impl<D: Device> Attachment<D> {
 
 impl<D: Device> Clone for Attachment<D> {
     fn clone(&self) -> Self {
-        Self { base: self.base, slots: self.slots, check: self.check, attached: self.attached.clone() }
+        Self { base: self.base, slots: self.slots, attached: self.attached.clone() }
     }
 }
 

@@ -11,13 +11,14 @@
 //! 4. One attachment's registrations, and ending them: `table`, `slack`, `withdraw`.
 //! 5. All attachments together: `registry`, `revoke`.
 //! 6. Making registrations: `cover`, `reserve`, `workers`.
-//! 7. What callers use: `fork`, `lifetime`, `attachment`, `detach`, `library`.
+//! 7. What callers use: `fork`, `lifetime`, `attachment`, `detach`, `exposed`, `library`.
 
 mod attachment;
 mod counters;
 mod cover;
 mod detach;
 pub(crate) mod exact;
+mod exposed;
 mod fork;
 mod library;
 mod lifetime;
@@ -40,6 +41,7 @@ mod workers;
 
 pub use attachment::Attachment;
 pub(crate) use counters::{Counters, TOTALS};
+pub use exposed::ExposedAttachment;
 pub(crate) use fork::watch_forks;
 pub(crate) use own_request::{is_own_request, nest_own_request};
 pub(crate) use reentry::{is_in_device, refuse_if_in_device};

@@ -6,9 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::counters::{Counters, TOTALS};
 use crate::device::Limits;
 use crate::error::{Error, ErrorKind};
-use crate::global::Global;
 use crate::os::limits::{self, Limit};
-use crate::os::notice;
 use crate::size::Size;
 use crate::space::GRAIN;
 
@@ -137,17 +135,4 @@ pub(super) fn cannot_deregister(name: &str, len: usize, error: &io::Error) -> Er
         Size(len)
     );
     Error::new(ErrorKind::Device, text).with_errno(error.raw_os_error())
-}
-
-/// Warns, once, when a descriptor is made of memory that peers have no right to. The peer would see only a
-/// remote access error, and lose its connection over it.
-pub(super) fn warn_unless_exposed(address: usize) {
-    let zone = Global::get().and_then(|global| global.tables.zone_at(address));
-    if zone.is_some_and(|zone| !zone.lock().is_exposed()) {
-        notice::once!(
-            Other,
-            "`descriptor` was called on memory that `locate` found, and to which peers were given no right. A NIC \
-             refuses that rkey. Put the data in an exposed arena, or make a grant of it."
-        );
-    }
 }

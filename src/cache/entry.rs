@@ -32,12 +32,16 @@ impl Scope {
         Self { range, rights: access.ibv_bits() as u8 }
     }
 
+    #[inline(always)]
+    pub(super) fn is_remote(&self) -> bool {
+        u32::from(self.rights) > Access::LOCAL_WRITE.ibv_bits()
+    }
+
     /// Whether a registration for this scope serves `wanted`. Local rights cover any part of the range. Remote
     /// rights cover only the very scope that they were made for.
     #[inline(always)]
     pub(super) fn covers(&self, wanted: &Self) -> bool {
-        const MOST_LOCAL: u8 = Access::LOCAL_WRITE.ibv_bits() as u8;
-        if self.rights > MOST_LOCAL {
+        if self.is_remote() {
             self == wanted
         } else {
             wanted.rights <= self.rights

@@ -9,8 +9,8 @@ use std::sync::Arc;
 use super::entry::EntryHold;
 use super::obtain::Shared;
 use crate::device::verbs::Verbs;
-use crate::device::{Device, Sink, Source};
-use crate::error::Error;
+use crate::device::{Descriptor, Device, RemoteKey, Sink, Source};
+use crate::error::{Error, ErrorKind};
 
 /// Keeps a key valid for memory that the caller answers for.
 /// From [`RegistrationCache::register_raw`](crate::RegistrationCache::register_raw).
@@ -53,6 +53,38 @@ impl<D: Device> RawGuard<'_, D> {
     #[inline]
     pub fn sink(&mut self) -> Sink<'_, D::Key> {
         Sink::new(self.address, self.len, self.key)
+    }
+
+    /// What a peer needs to reach the bytes.
+    ///
+    /// ```
+    /// # let nic = rdma_heap::attach(rdma_heap::testing::TestDevice::new())?;
+    /// # let cache = rdma_heap::RegistrationCache::new(&nic)?;
+    /// use rdma_heap::Access;
+    ///
+    /// let text = b"for a peer to read";
+    /// // SAFETY: a literal keeps its pages for ever, and peers may only read it.
+    /// let held = unsafe { cache.register_raw(text.as_ptr(), text.len(), Access::REMOTE_READ) }?;
+    /// let descriptor = held.descriptor()?;
+    /// assert!(nic.device().check_remote(&descriptor, Access::REMOTE_READ).is_ok());
+    /// held.release()?;
+    /// assert!(nic.device().check_remote(&descriptor, Access::REMOTE_READ).is_err());
+    /// # Ok::<(), rdma_heap::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if there are bytes, and they were registered with no remote right.
+    pub fn descriptor(&self) -> Result<Descriptor<<D::Key as RemoteKey>::Rkey>, Error>
+    where
+        D::Key: RemoteKey,
+    {
+        const LOCAL: &str = "peers have no right to this guard's bytes. Give `register_raw` a remote right, or make \
+                             a grant of the buffer.";
+        let is_remote = self.hold.as_ref().is_some_and(|hold| hold.entry().scope().is_remote());
+        if !is_remote && self.len != 0 {
+            return Err(Error::fixed(ErrorKind::InvalidInput, LOCAL));
+        }
+        Ok(self.key.describe(self.address as u64, self.len as u64))
     }
 
     /// A guard that keeps the cache alive instead of borrowing it.

@@ -60,53 +60,14 @@ impl<D: Device> RegistrationCache<D> {
         unsafe { self.register_borrowed(std::ptr::from_mut(data), Access::LOCAL_WRITE) }.map(SinkGuard)
     }
 
-    /// Lets peers read exactly `data`, until the guard is dropped. Give them its source's
-    /// [`descriptor`](crate::Source::descriptor). Each call costs a registration, even for the heap.
-    /// If the guard is forgotten, they can read those pages for as long as the cache lives. On a device that
-    /// does not [pin](crate::Limits::pins), that is whatever comes to be at those addresses.
-    ///
-    /// ```
-    /// # let nic = rdma_heap::attach(rdma_heap::testing::TestDevice::new())?;
-    /// # let cache = rdma_heap::RegistrationCache::new(&nic)?;
-    /// use rdma_heap::Access;
-    ///
-    /// let held = cache.expose(b"for a peer to read")?;
-    /// let descriptor = held.source().descriptor();
-    /// assert!(nic.device().check_remote(&descriptor, Access::REMOTE_READ).is_ok());
-    /// held.release()?;
-    /// assert!(nic.device().check_remote(&descriptor, Access::REMOTE_READ).is_err());
-    /// # Ok::<(), rdma_heap::Error>(())
-    /// ```
-    ///
-    /// # Errors
-    /// As for [`register`](Self::register).
-    pub fn expose<'a, T: Copy>(&'a self, data: &'a [T]) -> Result<SourceGuard<'a, D>, Error> {
-        // SAFETY: the guard borrows the memory, and nothing may write it.
-        unsafe { self.register_borrowed(data, Access::REMOTE_READ) }.map(SourceGuard)
-    }
-
-    /// Gives peers `access` to exactly `data`, until the guard is dropped. See [`expose`](Self::expose).
-    ///
-    /// # Errors
-    /// As for [`register`](Self::register).
-    ///
-    /// # Safety
-    /// What peers write is valid for `T`. They write nothing once the borrow has ended, which the device
-    /// enforces unless the guard is forgotten or its [`release`](SinkGuard::release) fails.
-    pub unsafe fn expose_mut<'a, T: Copy>(
-        &'a self,
-        data: &'a mut [T],
-        access: Access,
-    ) -> Result<SinkGuard<'a, D>, Error> {
-        // SAFETY: the guard borrows the memory uniquely, and the caller answers for the peers.
-        unsafe { self.register_borrowed(std::ptr::from_mut(data), access | Access::LOCAL_WRITE) }
-            .map(SinkGuard)
-    }
-
     /// Makes `len` bytes at `start` ready for `access`, local or remote.
     ///
     /// While a guard with local rights lives, any part of its bytes is a hit, even where they cannot be
     /// watched. That is adoption, for callers who have only a pointer.
+    ///
+    /// With remote rights, each call registers exactly these bytes, even in the heap, and peers reach them until the
+    /// guard is dropped. Give them its [`descriptor`](RawGuard::descriptor). For a buffer that you own, a
+    /// [grant](Attachment::grant) does the same with no `unsafe`.
     ///
     /// # Errors
     /// [`InvalidInput`](ErrorKind::InvalidInput) for a null or impossible range, or for writing to
@@ -134,7 +95,7 @@ impl<D: Device> RegistrationCache<D> {
     /// Makes a borrowed slice ready for `access`.
     ///
     /// # Safety
-    /// `data` is borrowed for as long as the guard, and the caller may grant `access` to it.
+    /// `data` is borrowed for as long as the guard, and uniquely if `access`, which is local, allows writing.
     #[inline(always)]
     unsafe fn register_borrowed<T>(
         &self,

@@ -29,6 +29,9 @@ impl RemoteKey for Keys {
 
 /// What a peer needs to read or write some memory. Send it over any channel.
 ///
+/// Only what has remote rights gives one: a [`Grant`](crate::Grant), an [`ExposedBuffer`](crate::ExposedBuffer), an
+/// [`ExposedAttachment`](crate::ExposedAttachment), or a [`RawGuard`](crate::RawGuard) that asked for them.
+///
 /// The length is advice, not protection: **an rkey reaches its whole registration**, which for an
 /// arena's buffer takes in its neighbours, and it goes on working after the buffer is freed. Only a
 /// [`Grant`](crate::Grant)'s is exact and ends. Any rkey works from every connection in its protection domain.

@@ -25,7 +25,7 @@ use std::ptr::NonNull;
 
 pub use access::Access;
 pub use keys::{Descriptor, Keys, RemoteKey};
-pub(crate) use segment::{RightsCheck, within};
+pub(crate) use segment::within;
 pub use segment::{Sink, Source};
 
 /// Something that must be told of memory before it can use it: a NIC, a ring, a GPU.

@@ -1,15 +1,13 @@
 //! Segments: a range of memory with the key that covers it.
 //!
-//! A segment borrows its memory and its registration, so neither can end while it exists.
+//! A segment borrows its memory and its registration, so neither can end while it exists. It is the local side of
+//! a transfer, and so has no descriptor: those come only from what has remote rights.
 
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Range, RangeBounds};
 
-use super::{Descriptor, Keys, RemoteKey};
-
-/// Called with the address when a descriptor is made of a segment that peers may have no right to.
-pub(crate) type RightsCheck = Option<fn(usize)>;
+use super::Keys;
 
 /// Memory that a device may read: the local side of a send or an RDMA write.
 ///
@@ -34,7 +32,6 @@ pub struct Source<'a, K = Keys> {
     address: usize,
     len: usize,
     key: K,
-    check: RightsCheck,
     borrow: PhantomData<&'a [u8]>,
 }
 
@@ -57,7 +54,6 @@ pub struct Sink<'a, K = Keys> {
     address: usize,
     len: usize,
     key: K,
-    check: RightsCheck,
     borrow: PhantomData<&'a mut [u8]>,
 }
 
@@ -67,12 +63,7 @@ macro_rules! segment {
             /// Makes a segment. The caller ties its lifetime to the memory and to the registration behind `key`.
             #[inline]
             pub(crate) fn new(address: usize, len: usize, key: K) -> Self {
-                Self { address, len, key, check: None, borrow: PhantomData }
-            }
-
-            #[inline]
-            pub(crate) fn with_check(self, check: RightsCheck) -> Self {
-                Self { check, ..self }
+                Self { address, len, key, borrow: PhantomData }
             }
 
             /// Some of its bytes, if `range` is inside. The caller keeps the parts of a sink from overlapping.
@@ -111,21 +102,6 @@ macro_rules! segment {
             #[inline]
             pub fn key(&self) -> K {
                 self.key
-            }
-
-            /// What a peer needs, if the memory was registered with remote rights.
-            ///
-            /// **[`attach`](crate::attach) gives peers none**, so the descriptor of a `Vec` that was merely
-            /// located opens nothing, and making one prints a line that says so, once. Use an
-            /// [exposed arena](crate::ArenaBuilder::expose), or a grant.
-            pub fn descriptor(&self) -> Descriptor<K::Rkey>
-            where
-                K: RemoteKey,
-            {
-                if let Some(check) = self.check {
-                    check(self.address);
-                }
-                self.key.describe(self.addr(), self.len as u64)
             }
         }
 

@@ -20,7 +20,8 @@
 //!     device.check_source(&source)?;
 //!     assert_eq!(device.registrations(), 1);
 //!
-//!     let by_a_peer = device.check_remote(&source.descriptor(), Access::REMOTE_READ);
+//!     let grant = nic.grant(message, Access::REMOTE_READ)?;
+//!     let by_a_peer = device.check_remote(&grant.descriptor(), Access::REMOTE_WRITE);
 //!     assert!(matches!(by_a_peer, Err(Fault::AccessDenied(_))));
 //!     Ok(())
 //! }

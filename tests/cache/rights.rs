@@ -1,9 +1,16 @@
 //! What a key covers and allows, and for how long.
 
+use std::mem;
+
 use rdma_heap::testing::{Fault, TestDevice};
 use rdma_heap::{Access, ErrorKind, Limits, RawGuard, RegistrationCache};
 
 use crate::support::*;
+
+fn expose<'a>(cache: &'a RegistrationCache<TestDevice>, data: &'a [u8]) -> RawGuard<'a, TestDevice> {
+    // SAFETY: the guard borrows the bytes, no test forgets it, and there is no peer.
+    unsafe { cache.register_raw(data.as_ptr(), data.len(), Access::REMOTE_READ) }.unwrap()
+}
 
 #[test]
 fn any_part_of_an_entry_is_a_hit_and_nothing_beyond_it() {
@@ -66,21 +73,22 @@ fn remote_rights_are_exact_and_end_with_the_guard() {
     alone_in(&[Setup::Malloc, Setup::Heap], |_| {
         let ((cache, device), mut data) = (cache(), vec![0u8; 9000]);
         drop(cache.register_mut(&mut data).unwrap());
-        let readable = cache.expose(&data[100..200]).unwrap();
-        let target = readable.source().descriptor();
+        let readable = expose(&cache, &data[100..200]);
+        let target = readable.descriptor().unwrap();
         device.check_remote(&target, Access::REMOTE_READ).unwrap();
         assert!(matches!(device.check_remote(&target, Access::REMOTE_WRITE), Err(Fault::AccessDenied(_))));
         let granted = *device.live().last().unwrap();
         assert_eq!((granted.address, granted.len), (target.address, 100));
         // No other caller is handed that rkey.
         assert_ne!(cache.register(&data[100..200]).unwrap().source().key(), granted.keys);
-        assert_ne!(cache.expose(&data[100..200]).unwrap().source().key(), granted.keys);
+        assert_ne!(expose(&cache, &data[100..200]).source().key(), granted.keys);
         drop(readable);
         assert_eq!(device.check_remote(&target, Access::REMOTE_READ), Err(Fault::UnknownKey));
 
         // SAFETY: there is no peer.
-        let mut writable = unsafe { cache.expose_mut(&mut data, Access::REMOTE_WRITE) }.unwrap();
-        let target = writable.sink().descriptor();
+        let writable =
+            unsafe { cache.register_raw(data.as_mut_ptr(), data.len(), Access::REMOTE_WRITE) }.unwrap();
+        let target = writable.descriptor().unwrap();
         device.check_remote(&target, Access::REMOTE_WRITE).unwrap();
         writable.release().unwrap();
         assert_eq!(device.check_remote(&target, Access::REMOTE_WRITE), Err(Fault::UnknownKey));
@@ -94,7 +102,7 @@ fn kept_remote_rights_serve_only_the_same_request_and_never_the_heap() {
         let (cache, device) =
             cache_with(unsafe { RegistrationCache::builder().keep_remote() }, TestDevice::new());
         let (mut pages, ours) = (Pages::new(1), vec![0u8; 100]);
-        let key = |data: &[u8]| cache.expose(data).unwrap().source().key();
+        let key = |data: &[u8]| expose(&cache, data).source().key();
         let kept = key(&pages[8..72]);
         assert_eq!(key(&pages[8..72]), kept);
         assert_ne!(key(&pages[8..71]), kept);
@@ -109,7 +117,7 @@ fn kept_remote_rights_serve_only_the_same_request_and_never_the_heap() {
 fn a_refusal_to_end_remote_rights_reaches_the_caller() {
     alone(|| {
         let ((cache, device), data) = (cache(), [0u8; 8]);
-        let exposed = cache.expose(&data).unwrap();
+        let exposed = expose(&cache, &data);
         device.fail_deregistrations(1, libc::EBUSY);
         assert_eq!(exposed.release().unwrap_err().raw_os_error(), Some(libc::EBUSY));
     });
@@ -175,5 +183,39 @@ fn an_owned_guard_outlives_its_cache_and_moves_between_threads() {
         device.check_sink(&guard.sink()).unwrap();
         std::thread::spawn(|| drop(guard)).join().unwrap();
         assert_eq!(device.live(), []);
+    });
+}
+
+#[test]
+fn a_guard_with_local_rights_has_no_descriptor() {
+    alone_in(&[Setup::Malloc, Setup::Heap], |_| {
+        let ((cache, _), data) = (cache(), vec![0u8; 100]);
+        let _beside = expose(&cache, &data);
+        for access in [Access::LOCAL_READ, Access::LOCAL_WRITE] {
+            // SAFETY: the bytes outlive the guard, and nothing is posted.
+            let local = unsafe { cache.register_raw(data.as_ptr(), data.len(), access) }.unwrap();
+            assert_eq!(local.descriptor().unwrap_err().kind(), ErrorKind::InvalidInput);
+        }
+        assert_eq!(expose(&cache, &[]).descriptor().unwrap().length, 0);
+    });
+}
+
+#[test]
+fn no_guard_that_safe_code_can_forget_lets_peers_in() {
+    alone_in(&[Setup::Malloc, Setup::Heap], |_| {
+        for pins in [true, false] {
+            let mut limits = Limits::new();
+            limits.pins = pins;
+            let (cache, device) =
+                cache_with(RegistrationCache::builder(), TestDevice::new().with_limits(limits));
+            let (mut data, mut pages) = (vec![0u8; 3000], Pages::new(1));
+            for bytes in [&mut data[..], &mut pages] {
+                mem::forget(cache.register(bytes).unwrap());
+                mem::forget(cache.register_mut(bytes).unwrap());
+            }
+            mem::forget(cache.register_owned_mut(data).unwrap());
+            mem::forget(cache.adopt_mut(memmap2::MmapMut::map_anon(8).unwrap()).unwrap());
+            assert!(device.live().len() > 2 && device.live().iter().all(|it| !it.access.is_remote()));
+        }
     });
 }

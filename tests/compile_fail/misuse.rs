@@ -86,8 +86,15 @@ pub fn receive_into_a_static(cache: &RegistrationCache) {
     _ = cache.register_mut(&mut GREETING); //~ E0596
 }
 
-pub fn let_peers_write_a_slice(cache: &RegistrationCache, data: &mut [u8]) {
-    _ = cache.expose_mut(data, Access::REMOTE_WRITE); //~ E0133
+pub fn let_peers_read_a_borrowed_slice(cache: &RegistrationCache, data: &[u8]) {
+    _ = cache.register_raw(data.as_ptr(), data.len(), Access::REMOTE_READ); //~ E0133
+}
+
+pub fn describe_what_peers_cannot_reach(nic: &Attachment, cache: &RegistrationCache, data: &mut [u8]) {
+    nic.descriptor(data); //~ E0599
+    nic.locate(data).unwrap().descriptor(); //~ E0599
+    nic.locate_mut(data).unwrap().descriptor(); //~ E0599
+    cache.register(data).unwrap().descriptor(); //~ E0599
 }
 
 pub fn get_a_plain_buffer_from_a_shared_arena() -> Arena {

@@ -1,7 +1,7 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use rdma_heap::testing::TestDevice;
-use rdma_heap::{Access, Attachment, ErrorKind, Limits, attach, attach_exposed, stats, trim};
+use rdma_heap::{Access, Attachment, ErrorKind, Limits, RemoteKey, attach, attach_exposed, stats, trim};
 use rdma_heap_test_support::*;
 
 fn attached() -> (TestDevice, Attachment<TestDevice>) {
@@ -192,7 +192,7 @@ fn only_the_last_handle_deregisters() {
     alone().run(|| {
         let (device, nic) = attached();
         let clone = nic.clone();
-        nic.detach().unwrap();
+        assert_error(nic.detach(), ErrorKind::InvalidInput, &["other handles: 1"]);
         device.check_source(&clone.locate(&vec![1u8; 9]).unwrap()).unwrap();
         drop(clone);
         assert!(device.live().is_empty() && stats().devices.is_empty());
@@ -221,7 +221,8 @@ fn remote_rights_over_the_heap_are_given_only_when_asked_for() {
             (attached().1, unsafe { attach_exposed(TestDevice::new(), Access::REMOTE_READ) }.unwrap());
         let data = vec![1u8; 100];
         let peer = |nic: &Attachment<TestDevice>, access| {
-            nic.device().check_remote(&nic.locate(&data).unwrap().descriptor(), access)
+            let source = nic.locate(&data).unwrap();
+            nic.device().check_remote(&source.key().describe(source.addr(), 100), access)
         };
         assert!(peer(&closed, Access::REMOTE_READ).is_err());
         assert!(peer(&open, Access::REMOTE_READ).is_ok() && peer(&open, Access::REMOTE_WRITE).is_err());

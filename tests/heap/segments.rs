@@ -37,22 +37,18 @@ fn a_part_of_a_segment_keeps_its_key_and_cannot_leave_it() {
 }
 
 #[test]
-fn a_descriptor_that_cannot_work_is_reported_once_and_one_that_can_never() {
-    alone().run_saying(&["descriptor", "no right", "exposed arena"], || {
-        let (nic, data) = (attach(TestDevice::new()).unwrap(), vec![0u8; 64]);
+fn an_exposed_heap_gives_no_descriptor_that_a_nic_would_refuse() {
+    alone().run(|| {
         // SAFETY: the test device has no peers.
-        let open = unsafe { rdma_heap::attach_exposed(TestDevice::new(), Access::REMOTE_READ) }.unwrap();
-        let mailbox = Arena::builder().expose(&nic, Access::REMOTE_READ).build().unwrap().alloc(64).unwrap();
-        // SAFETY: nothing writes the mailbox.
-        for (nic, data) in [(&open, &data[..]), (&nic, unsafe { mailbox.as_slice() })] {
-            nic.device().check_remote(&nic.locate(data).unwrap().descriptor(), Access::REMOTE_READ).unwrap();
-        }
-        assert!(rdma_heap::stats().notices.is_empty());
+        let expose = |access| unsafe { rdma_heap::attach_exposed(TestDevice::new(), access) };
+        assert_eq!(expose(Access::LOCAL_WRITE).unwrap_err().kind(), ErrorKind::InvalidInput);
+        let (nic, data) = (expose(Access::REMOTE_READ).unwrap(), vec![0u8; 64]);
+        nic.device().check_remote(&nic.descriptor(&data[8..]).unwrap(), Access::REMOTE_READ).unwrap();
 
-        for _ in 0..2 {
-            let useless = nic.locate(&data).unwrap().slice(8..).unwrap().descriptor();
-            nic.device().check_remote(&useless, Access::REMOTE_READ).unwrap_err();
-        }
+        let arena = Arena::builder().expose(&nic, Access::REMOTE_READ).build().unwrap();
+        let mailbox = arena.alloc(64).unwrap();
+        arena.revoke().unwrap();
+        assert_eq!(nic.descriptor(&mailbox.into_buffer().unwrap()).unwrap_err().kind(), ErrorKind::Revoked);
     });
 }
 

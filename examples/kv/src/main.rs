@@ -87,7 +87,7 @@ fn serve(listener: TcpListener, device: Device) -> Result {
     drop(runtime);
 
     // This would fail if any lease had outlived its connection.
-    device.nic.try_detach()?;
+    device.nic.detach()?;
     println!("server: stopped, with {} bytes registered", rdma_heap::stats().registered.current);
     Ok(())
 }

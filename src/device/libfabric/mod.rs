@@ -100,7 +100,7 @@ impl Key {
     }
 
     /// The `key` argument of a peer's `fi_read` or `fi_write`. Take the address that goes with it from
-    /// the segment's [`descriptor`](crate::Source::descriptor), since it may be an offset.
+    /// a [`Descriptor`], since it may be an offset.
     #[inline]
     pub fn rkey(&self) -> u64 {
         self.rkey

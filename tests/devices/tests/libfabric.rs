@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use rdma_heap::libfabric::{Domain, survey::Survey};
 use rdma_heap::{
-    Access, Arena, Attachment, Descriptor, Device, ErrorKind, RdmaHeap, RegistrationCache, attach,
+    Access, Arena, Attachment, Descriptor, Device, ErrorKind, RdmaHeap, RegistrationCache, RemoteKey, Source,
+    attach,
 };
 use rdma_heap_device_tests::fabric::{Side, ffi::*};
 use rdma_heap_device_tests::turn;
@@ -63,6 +64,11 @@ fn writes_and_reads_reach_the_right_bytes_in_every_mode() {
     }
 }
 
+/// What a peer would try if it learnt the key of memory that it was not given.
+fn guess_descriptor<K: RemoteKey + Copy>(source: Source<'_, K>) -> Descriptor<K::Rkey> {
+    source.key().describe(source.addr(), source.len() as u64)
+}
+
 #[test]
 fn a_vec_is_sent_but_peers_cannot_reach_it() {
     let _turn = turn();
@@ -70,7 +76,7 @@ fn a_vec_is_sent_but_peers_cannot_reach_it() {
     let (sent, mut received, mut stolen) = (message(), vec![0; LEN], vec![0u8; 64]);
     assert!(near.send(here.locate(&sent).unwrap(), &far, there.locate_mut(&mut received).unwrap()));
 
-    let remote = there.locate(&received[..64]).unwrap().descriptor();
+    let remote = guess_descriptor(there.locate(&received[..64]).unwrap());
     assert!(!near.read(here.locate_mut(&mut stolen).unwrap(), &far, remote));
     assert!(!near.write(here.locate(&stolen).unwrap(), &far, remote));
     assert!(received == sent && stolen == [0; 64]);
@@ -111,8 +117,10 @@ fn an_offset_into_foreign_memory_counts_from_the_bytes_exposed() {
     let _turn = turn();
     let ((near, here), (far, there)) = (attached(tcp()), attached(tcp()));
     let (cache, mut local) = (RegistrationCache::new(&there).unwrap(), vec![0u8; 7]);
-    let held = cache.expose(&b"not the heap's, and read-only"[8..]).unwrap();
-    let remote = held.source().descriptor().slice(0, 7).unwrap();
+    let text = &b"not the heap's, and read-only"[8..];
+    // SAFETY: a literal keeps its pages for ever, and the peer only reads it.
+    let held = unsafe { cache.register_raw(text.as_ptr(), text.len(), Access::REMOTE_READ) }.unwrap();
+    let remote = held.descriptor().unwrap().slice(0, 7).unwrap();
     assert!(near.read(here.locate_mut(&mut local).unwrap(), &far, remote));
     assert_eq!((remote.address, &local[..]), (0, &b"heap's,"[..]));
     drop(held);
@@ -137,7 +145,7 @@ fn rights_that_rendezvous_would_add_must_be_accepted() {
     assert!(far.read(
         there.locate_mut(&mut received).unwrap(),
         &near,
-        here.locate(&sent).unwrap().descriptor()
+        guess_descriptor(here.locate(&sent).unwrap())
     ));
     assert!(received == sent);
 }

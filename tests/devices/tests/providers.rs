@@ -50,8 +50,9 @@ fn a_cxi_key_is_read_only_after_its_region_is_bound_and_enabled() {
         assert_eq!(bytes, [7; 7]);
 
         let cache = RegistrationCache::new(&there).unwrap();
-        let held = cache.expose(&b"foreign"[..]).unwrap();
-        assert!(near.read(here.locate_mut(&mut bytes).unwrap(), &far, held.source().descriptor()));
+        // SAFETY: a literal keeps its pages for ever, and the peer only reads it.
+        let held = unsafe { cache.register_raw(b"foreign".as_ptr(), 7, Access::REMOTE_READ) }.unwrap();
+        assert!(near.read(here.locate_mut(&mut bytes).unwrap(), &far, held.descriptor().unwrap()));
         assert_eq!(bytes, b"foreign");
     }
 }

@@ -19,6 +19,12 @@ struct Rig {
 }
 
 impl Rig {
+    fn expose_briefly(&self, data: &[u8]) {
+        // SAFETY: the bytes outlive the guard, and no peer is told of them.
+        let guard = unsafe { self.cache.register_raw(data.as_ptr(), data.len(), Access::REMOTE_READ) };
+        guard.unwrap().release().unwrap();
+    }
+
     fn new() -> Self {
         Self::with(RegistrationCache::builder())
     }
@@ -188,8 +194,9 @@ fn a_peer_reaches_exactly_the_exposed_bytes_and_only_while_the_guard_lives() {
         // SAFETY: any bytes are valid bytes, and the target is not in use during a write that succeeds.
         let write = |remote| unsafe { rig.port.loopback().unwrap().write(source.source(), remote) };
         // SAFETY: the peer may write any bytes, and the target is not read until the guard has gone.
-        let exposed = unsafe { rig.cache.expose_mut(&mut target[100..200], Access::REMOTE_WRITE) }.unwrap();
-        let remote = exposed.source().descriptor();
+        let exposed =
+            unsafe { rig.cache.register_raw(target[100..].as_mut_ptr(), 100, Access::REMOTE_WRITE) }.unwrap();
+        let remote = exposed.descriptor().unwrap();
         write(remote).unwrap();
         for address in [remote.address - 1, remote.address + 1] {
             write(rdma_heap::Descriptor { address, ..remote }).unwrap_err();
@@ -226,7 +233,7 @@ fn after_ibv_fork_init_parts_of_an_untouched_mapping_leave_it_in_one_piece() {
             for memory in [&kept[..], &only_read, &file] {
                 rig.send(&memory[part.clone()]);
             }
-            rig.cache.expose(&exposed[part]).unwrap().release().unwrap();
+            rig.expose_briefly(&exposed[part]);
         }
         let all = [&kept[..], &exposed, &only_read, &file];
         assert_eq!(all.map(pieces), [1; 4]);
@@ -265,7 +272,7 @@ fn parts_of_huge_pages_after_fork_init(knows_huge_pages: bool) {
         let before = kernel::registrations();
         (0..3).for_each(|seed| rig.fill_and_send(&mut huge[5000..9000], seed));
         assert_eq!(kernel::registrations() - before, 1);
-        rig.cache.expose(&huge[5000..9000]).unwrap().release().unwrap();
+        rig.expose_briefly(&huge[5000..9000]);
 
         let mut cached = vec![0; 100];
         rig.fill_and_send(&mut cached, 7);

@@ -186,7 +186,7 @@ fn closed_windows_keep_neither_memory_nor_the_domain() {
         drop(grant);
         rdma_heap::trim();
         assert_eq!(kernel::pinned(), 4 * MIB);
-        nic.try_detach().unwrap();
+        nic.detach().unwrap();
         assert_eq!((kernel::pinned(), objects()), (0, before));
     });
 }

@@ -1,26 +1,26 @@
 //! Every operation of `QueuePairExt`, and the `ibverbs` domain under it.
 
 use rdma_heap::ibverbs::{QueuePairExt, raw_pd};
-use rdma_heap::{Access, Descriptor, ErrorKind};
+use rdma_heap::{Access, Descriptor, ErrorKind, ExposedAttachment, RemoteKey};
 use rdma_heap_guest_tests::kernel::Change;
-use rdma_heap_guest_tests::{Port, Rig, assert_denied, fresh, is_pattern, pattern, port};
+use rdma_heap_guest_tests::{Loopback, Port, Rig, assert_denied, fresh, is_pattern, pattern, port};
 use rdma_heap_test_support::{assert_error, eventually};
 
 use crate::preallocated;
 
-fn exposed() -> Rig {
+fn exposed() -> (Loopback, ExposedAttachment) {
     let (port, access) = (port("rxe0"), Access::REMOTE_READ | Access::REMOTE_WRITE | Access::REMOTE_ATOMIC);
     // SAFETY: the only peer is the test, which touches only what it has set aside.
     let nic = unsafe { rdma_heap::attach_exposed(port.verbs().unwrap(), access) }.unwrap();
-    Rig { wire: port.loopback().unwrap(), nic, port }
+    (port.loopback().unwrap(), nic)
 }
 
 #[test]
 fn rdma_writes_and_reads_reach_an_exposed_heap() {
     preallocated("8M").run(|| {
-        let Rig { wire, nic, .. } = exposed();
+        let (wire, nic) = exposed();
         let (message, mut target, mut copy) = (pattern(1, 70_000), vec![0u8; 70_000], vec![0u8; 70_000]);
-        let remote = nic.locate_mut(&mut target).unwrap().descriptor();
+        let remote = nic.descriptor_mut(&mut target).unwrap();
         // SAFETY: all three are bytes, and nothing else is using them.
         unsafe {
             wire.write(nic.locate(&message).unwrap(), remote).unwrap();
@@ -35,7 +35,8 @@ fn a_heap_that_is_not_exposed_refuses_peers() {
     preallocated("8M").run(|| {
         let Rig { nic, port, .. } = Rig::new("rxe0");
         let (mut secret, mut other) = (pattern(1, 64), vec![0u8; 64]);
-        let remote = nic.locate_mut(&mut secret).unwrap().descriptor();
+        let sink = nic.locate_mut(&mut secret).unwrap();
+        let remote = sink.key().describe(sink.addr(), 64);
         // SAFETY: both are bytes, and nothing else is using them.
         unsafe {
             assert_denied(port.loopback().unwrap().write(nic.locate(&other).unwrap(), remote));
@@ -48,9 +49,9 @@ fn a_heap_that_is_not_exposed_refuses_peers() {
 #[test]
 fn atomics_change_the_word_and_give_its_old_value() {
     preallocated("8M").run(|| {
-        let Rig { wire, nic, .. } = exposed();
+        let (wire, nic) = exposed();
         let (mut word, mut old) = (Box::new([40u64]), Box::new([0u64]));
-        let remote = nic.locate_mut(&mut word[..]).unwrap().descriptor();
+        let remote = nic.descriptor_mut(&mut word[..]).unwrap();
         // With no value to expect, it is an addition.
         for (expected, operand, before, after) in
             [(None, 2, 40, 42), (Some(41), 7, 42, 42), (Some(42), 7, 42, 7)]
@@ -72,9 +73,9 @@ fn atomics_change_the_word_and_give_its_old_value() {
 #[test]
 fn a_request_that_cannot_work_is_refused_and_the_connection_lives() {
     preallocated("8M").run(|| {
-        let rig = exposed();
-        let (near, nic, mut words) = (&rig.wire.near, &rig.nic, vec![0u64; 4]);
-        let remote = nic.locate(&words[..2]).unwrap().descriptor();
+        let (wire, nic) = exposed();
+        let (near, mut words) = (&wire.near, vec![0u64; 4]);
+        let remote = nic.descriptor(&words[..2]).unwrap();
         let askew = Descriptor { address: remote.address + 1, ..remote };
         let invalid = |result, phrase| assert_error(result, ErrorKind::InvalidInput, &[phrase]);
         // SAFETY: none of them is posted.
@@ -87,7 +88,10 @@ fn a_request_that_cannot_work_is_refused_and_the_connection_lives() {
                 "multiple of 8",
             );
         }
-        rig.carry(1, 100);
+        let (message, mut received) = (pattern(1, 100), vec![0u8; 100]);
+        // SAFETY: both are bytes, and nothing else is using them.
+        unsafe { wire.send(nic.locate(&message).unwrap(), nic.locate_mut(&mut received).unwrap()) }.unwrap();
+        assert_eq!(received, message);
 
         // SAFETY: they are empty.
         let full = (0..10_000)

@@ -118,7 +118,7 @@ fn attaching_one_domain_twice_shares_its_registration() {
         let rig = Rig::new("rxe0");
         let again = rdma_heap::attach(rig.port.verbs().unwrap()).unwrap();
         assert_eq!(kernel::registrations() - before, 1);
-        again.detach().unwrap();
+        again.detach().expect_err("the first handle is left");
         rig.carry(1, 5000);
         rig.nic.detach().unwrap();
         assert_eq!(kernel::pinned(), 0);
