@@ -9,7 +9,7 @@ use super::exposed::ExposedBuffer;
 use super::handle::Arena;
 use super::open::OpenStore;
 use super::plan::{Fixed, Plan};
-use crate::attach::{Attachment, Audience};
+use crate::attach::{self, Attachment, Audience};
 use crate::device::{Access, Device};
 use crate::error::{Error, ErrorKind};
 use crate::global::Global;
@@ -51,6 +51,7 @@ impl ArenaBuilder {
             fixed: None,
             audience: Audience::Everyone,
             is_shared: false,
+            is_apart: false,
         };
         Self { plan, buffers: PhantomData }
     }
@@ -164,7 +165,7 @@ impl<B> ArenaBuilder<B> {
     pub(crate) fn build_in(self, global: &'static Global) -> Result<Arena<B>, Error> {
         static UNNAMED: AtomicUsize = AtomicUsize::new(1);
         let _essential = Essential::begin();
-        let mut plan = self.plan;
+        let mut plan = Plan { is_apart: attach::wants_arenas_apart(), ..self.plan };
         if plan.name.is_empty() {
             plan.name = format!("arena-{}", UNNAMED.fetch_add(1, Relaxed)).into();
         }

@@ -18,6 +18,8 @@ pub(super) struct Plan {
     pub(super) fixed: Option<Fixed>,
     pub(super) audience: Audience,
     pub(super) is_shared: bool,
+    /// A device was attached that registers no memory which the heap's own blocks may share.
+    pub(super) is_apart: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -31,16 +33,15 @@ impl Plan {
         match &self.audience {
             Audience::Named(names) if names.is_empty() => Purpose::ExposedLazily,
             Audience::Named(_) => Purpose::Exposed,
-            Audience::Everyone
-                if self.pages.is_none()
-                    && self.numa_node.is_none()
-                    && self.fixed.is_none()
-                    && !self.is_shared =>
-            {
-                Purpose::Local
-            }
+            Audience::Everyone if self.is_plain() && !self.is_apart => Purpose::Local,
             Audience::Everyone => Purpose::Placed,
         }
+    }
+
+    /// Whether the builder asked for no memory in particular.
+    fn is_plain(&self) -> bool {
+        let is_placed = self.pages.is_some() || self.numa_node.is_some() || self.fixed.is_some();
+        matches!(self.audience, Audience::Everyone) && !is_placed && !self.is_shared
     }
 
     /// What a zone of the arena's own is like.
@@ -61,7 +62,7 @@ impl Plan {
             // Before Linux 5.12, a page that a child shares is no longer the one that the NIC has, once the
             // parent writes it. An MPI then hides what it registers from children, and relies on that.
             hides_from_children: is_lazy && !kernel::copies_pinned_pages_on_fork(),
-            ..Policy::new(purpose, PageSource { pages, numa_node, is_limited: purpose == Purpose::Local })
+            ..Policy::new(purpose, PageSource { pages, numa_node, is_limited: self.is_plain() })
         }
     }
 }

@@ -149,6 +149,7 @@ impl<D: Device> KeyTable<D> {
             let Some(mut zone) = tables.lock_zone_at(range.start).filter(|zone| !zone.is_closed()) else {
                 return Err(Error::not_in_heap(range.start, range.len(), false));
             };
+            refusal::check_purpose(self.registrar.limits, zone.policy.purpose)?;
             let block = zone.block_grains(range).ok_or(Error::not_in_heap(range.start, range.len(), true))?;
             let slice = zone.whole_pages(tables.space.grains_of(range));
             match self.find(&records, &zone, range, &block, &slice, largest == Cut::Slice) {

@@ -13,12 +13,15 @@ use super::slack::Slack;
 use super::table::{KeyTable, Stage};
 use super::terms::{Asker, Terms};
 use super::withdraw::{Cause, Withdrawn};
-use crate::device::Device;
+use crate::device::{Device, Limits};
 use crate::error::{Error, ErrorKind};
 use crate::global::Global;
 use crate::os::fork::NoFork;
 use crate::os::{Essential, back_off, notice};
 use crate::pool::{Purpose, Zone};
+
+const OTHER_TERMS: &str = "this device is attached already with other options, and it registers a byte only once. \
+                           Attach it the same way each time, or detach it first.";
 
 /// What the clones of an attachment share. Only they hold it, so the last of them deregisters then and there.
 /// The registry holds just the table.
@@ -36,12 +39,16 @@ impl<D: Device> Attached<D> {
         let _no_fork = NoFork::new();
         let identity = device.identity().map(|identity| (TypeId::of::<D>(), identity));
         let table = Arc::new(KeyTable::new(global, device, terms)?);
+        let Limits { keyed, arenas_only, .. } = table.registrar.limits;
 
         let mut registry = REGISTRY.lock();
-        let is_same =
-            |listing: &&Listing| identity.is_some() && (listing.identity, listing.terms) == (identity, terms);
-        let existing =
-            registry.listings.iter().filter(is_same).find_map(|listing| listing.attached.upgrade());
+        let same_device =
+            registry.listings.iter().filter(|listing| identity.is_some() && listing.identity == identity);
+        let has_our_terms = |listing: &&Listing| (listing.terms, listing.arenas_only) == (terms, arenas_only);
+        if !keyed && same_device.clone().any(|listing| !has_our_terms(&listing)) {
+            return Err(Error::fixed(ErrorKind::InvalidInput, OTHER_TERMS));
+        }
+        let existing = same_device.filter(has_our_terms).find_map(|listing| listing.attached.upgrade());
         let attached = match existing.and_then(|attached| attached.downcast().ok()) {
             Some(attached) => attached,
             None => {
@@ -52,6 +59,7 @@ impl<D: Device> Attached<D> {
                     serial,
                     identity,
                     terms,
+                    arenas_only,
                     name: registrar.name.clone(),
                     counters: registrar.counters.clone(),
                     attached: Arc::<Self>::downgrade(&attached),
@@ -65,7 +73,9 @@ impl<D: Device> Attached<D> {
 
         // Also for an existing attachment, since the thread that made it may still be at this.
         if !terms.lazy {
-            attached.register_ahead(global.first_region()?.range.clone())?;
+            if !arenas_only {
+                attached.register_ahead(global.first_region()?.range.clone())?;
+            }
             for zone in global.tables.zones.all() {
                 attached.register_for_arenas(zone)?;
             }
@@ -87,8 +97,11 @@ impl<D: Device> Attached<D> {
         let mut from = 0;
         loop {
             let state = zone.lock();
-            let is_local = matches!(state.policy.purpose, Purpose::Local | Purpose::Placed);
-            let Some(grain) = state.next_ready(from).filter(|_| is_local) else { return Ok(()) };
+            let is_wanted = match state.policy.purpose {
+                Purpose::Local => !self.table.registrar.limits.arenas_only,
+                purpose => purpose == Purpose::Placed,
+            };
+            let Some(grain) = state.next_ready(from).filter(|_| is_wanted) else { return Ok(()) };
             let range = state.blocks_of(grain);
             drop(state);
             // A block that straddles the end of that registration needs one more.

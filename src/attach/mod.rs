@@ -47,7 +47,7 @@ pub(crate) use own_request::{is_own_request, nest_own_request};
 pub(crate) use reentry::{is_in_device, refuse_if_in_device};
 pub(crate) use registrar::Registration;
 pub(crate) use registry::{
-    Audience, IdleIn, for_each_device, is_any_busy, make_ready, on_shortage, withdraw,
+    Audience, IdleIn, for_each_device, is_any_busy, make_ready, on_shortage, wants_arenas_apart, withdraw,
 };
 pub(crate) use revoke::{KEYS_LINGER, revoke};
 pub(crate) use slack::Slack;

@@ -7,6 +7,7 @@ use super::counters::{Counters, TOTALS};
 use crate::device::Limits;
 use crate::error::{Error, ErrorKind};
 use crate::os::limits::{self, Limit};
+use crate::pool::Purpose;
 use crate::size::Size;
 use crate::space::GRAIN;
 
@@ -40,6 +41,17 @@ pub(super) fn check_limits(
             limits.max_registrations
         );
         return Err(Error::new(ErrorKind::Device, text).with_errno(Some(libc::ENOMEM)));
+    }
+    Ok(())
+}
+
+/// Refuses memory that ordinary blocks may share, on a device that takes only arenas'.
+pub(super) fn check_purpose(limits: Limits, purpose: Purpose) -> Result<(), Error> {
+    const SHARED: &str = "a GPU pins only arenas' own memory, since pinning changes when other code's copies happen. \
+        Take the buffer from an arena that was built after the GPU was attached, or hold it in a `RegistrationCache` \
+        (`register_owned`, `adopt`).";
+    if limits.arenas_only && purpose == Purpose::Local {
+        return Err(Error::fixed(ErrorKind::NotRegistered, SHARED));
     }
     Ok(())
 }

@@ -18,7 +18,7 @@ use crate::error::{Error, ErrorKind};
 use crate::global::Global;
 use crate::os::fork::NoFork;
 use crate::os::{Essential, Lock, notice};
-use crate::pool::Claim;
+use crate::pool::{Claim, Purpose};
 
 /// An attachment's `KeyTable`, whatever its device.
 pub(super) trait AnyTable: Send + Sync {
@@ -60,6 +60,7 @@ pub(super) struct Listing {
     pub(super) serial: u64,
     pub(super) identity: Option<(TypeId, u128)>,
     pub(super) terms: Terms,
+    pub(super) arenas_only: bool,
     pub(super) name: Arc<str>,
     pub(super) counters: Arc<Counters>,
     pub(super) table: Arc<dyn AnyTable>,
@@ -132,8 +133,10 @@ pub(crate) fn make_ready(
     let serial_at_start = REGISTRY.lock().next_serial;
     // The grains that every device so far has registered around the claim.
     let mut covered: Option<Range<usize>> = None;
+    let is_local = claim.pin().zone().lock().policy.purpose == Purpose::Local;
     let visited = visit(|listing| {
-        let Some(access) = audience.access(listing) else { return Ok(()) };
+        let access = audience.access(listing).filter(|_| !(listing.arenas_only && is_local));
+        let Some(access) = access else { return Ok(()) };
         let asker = asker(access);
         match listing.table.cover_range(&claim.range, asker)? {
             Some(grains) => {
@@ -159,6 +162,11 @@ pub(crate) fn make_ready(
         claim.pin().zone().lock().set_ready(covered.unwrap_or(ahead));
     }
     Ok(())
+}
+
+/// Whether some device [takes only arenas' memory](crate::Limits::arenas_only), so that a new arena needs its own.
+pub(crate) fn wants_arenas_apart() -> bool {
+    REGISTRY.lock().listings.iter().any(|listing| listing.arenas_only)
 }
 
 /// Whether a registration for this audience might have to wait for another thread's.

@@ -130,6 +130,7 @@ impl<D: Device> RegistrationCache<D> {
         }
         let wanted = Scope::new(address..address + len, access);
         if len != 0
+            && shared.may_hold(kept_by)
             && shared.entries.process.is_current()
             && let Some(hold) = shared.entries.table.find_anchored(&wanted)
         {

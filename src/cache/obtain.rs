@@ -44,7 +44,16 @@ fn widen(range: &Range<usize>, page: usize) -> Range<usize> {
     range.start / page * page..range.end.next_multiple_of(page)
 }
 
+const BORROWED: &str = "this device finds memory by its address, so a borrowed guard that was forgotten would catch \
+                        whatever came to be there. Hand the buffer over, with `register_owned` or `adopt`.";
+
 impl<D: Device> Shared<D> {
+    /// Whether such a guard may hold an entry. With no key, an entry is harmless only while its memory lasts.
+    #[inline]
+    pub(super) fn may_hold(&self, kept_by: KeptBy) -> bool {
+        kept_by != KeptBy::Borrow || self.nic.registrar().limits.keyed
+    }
+
     /// The key for a range: the heap's own, an entry's, or that of a new registration.
     ///
     /// # Safety
@@ -68,6 +77,9 @@ impl<D: Device> Shared<D> {
                 // A lasting registration does not fit, but one of the caller's bytes may.
                 Err(_) => {}
             }
+        }
+        if !self.may_hold(kept_by) {
+            return Err(Error::fixed(ErrorKind::InvalidInput, BORROWED));
         }
         // An adoption needs an entry of its own to anchor.
         if kept_by != KeptBy::Ownership

@@ -151,7 +151,7 @@ pub struct Limits {
     /// Whether registering faults the pages in and pins them. On-demand paging does not.
     pub pins: bool,
     /// Whether a transfer names its registration by key. If not, the device finds it by address, so a
-    /// registration of foreign memory must cover exactly the bytes asked for and end with its guard.
+    /// registration of foreign memory must cover exactly the bytes asked for and end with a guard that owns them.
     pub keyed: bool,
     /// Whether the heap's own threads may deregister idle memory, at any moment. If not, that waits for a
     /// call of the program's, such as [`trim`](crate::trim).
@@ -161,6 +161,9 @@ pub struct Limits {
     /// Whether peers lose their access when memory is deregistered. If not, as under a provider that caches
     /// its keys, grants are refused and revoking an arena fails.
     pub ends_keys: bool,
+    /// Whether registering changes how memory behaves for code that never asked, as it does with CUDA. Such a
+    /// device gets only arenas' memory and what a guard holds, and arenas then share no memory with the heap.
+    pub arenas_only: bool,
 }
 
 impl Limits {
@@ -174,6 +177,7 @@ impl Limits {
             releases_in_background: true,
             has_windows: false,
             ends_keys: true,
+            arenas_only: false,
         }
     }
 }

@@ -62,11 +62,15 @@ fn a_device_that_goes_by_address_gets_exact_registrations_that_nothing_shares() 
         limits.keyed = false;
         let (cache, device) = cache_with(RegistrationCache::builder(), TestDevice::new().with_limits(limits));
         let pages = Pages::new(1);
-        assert_unwatched(&cache, &pages, Unwatchable::UnkeyedDevice);
-        // SAFETY: the pages outlive the guard.
-        let _held = unsafe { cache.register_raw(pages.at(0), 100, Access::LOCAL_READ) }.unwrap();
-        assert_eq!(device.live()[1].len, 100);
-        assert!(!is_hit(&cache, &pages[..100]) && is_hit(&cache, &cache.adopt(vec![0; 8]).unwrap()));
+        assert_eq!(cache.stats().mode, CacheMode::Unwatched(Unwatchable::UnkeyedDevice));
+        // SAFETY: the pages outlive the guards.
+        let held =
+            [(); 2].map(|()| unsafe { cache.register_raw(pages.at(0), 100, Access::LOCAL_READ) }.unwrap());
+        assert_eq!(Vec::from_iter(device.live()[1..].iter().map(|it| it.len)), [100, 100]);
+        drop(held);
+        assert_eq!(device.live().len(), 1);
+        // Nothing could end a borrowed guard that was forgotten.
+        assert_eq!(cache.register(&pages).unwrap_err().kind(), rdma_heap::ErrorKind::InvalidInput);
     });
 }
 

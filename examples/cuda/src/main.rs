@@ -4,18 +4,16 @@
 //! cargo run --release -p cuda-example [MIB_IN_EACH_BUFFER]
 //! ```
 //!
-//! Copies overlap only from pinned memory. The same three `Vec`s are timed before and after the heap is
-//! attached, and then managed memory, which overlaps when the driver sees fit.
+//! Copies overlap only from pinned memory. It times `Vec`s, which are pageable, an arena's buffers, the driver's
+//! own pinned memory, and managed memory, which overlaps when the driver sees fit.
 
+use std::ops::DerefMut;
 use std::process::ExitCode;
 use std::time::Instant;
 
 use cudarc::driver::result::{self, DriverError, stream::StreamKind};
 use cudarc::driver::sys::{self, CUdevice_attribute, CUdeviceptr, CUmemAttach_flags, CUstream};
-use rdma_heap::{RdmaHeap, cuda::Gpu};
-
-#[global_allocator]
-static HEAP: RdmaHeap = RdmaHeap::new();
+use rdma_heap::{Arena, cuda::Gpu};
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -33,35 +31,46 @@ fn run() -> Result {
         _ => return Err("the argument is the MiB in each buffer, from 1 to 65535".into()),
     };
     // First, since `cudarc` panics where there is no driver.
-    let gpu = Gpu::open(0)?;
-    // SAFETY: the context lasts as long as `gpu`, and then the attachment.
-    unsafe { result::ctx::set_current(gpu.raw_context().cast()) }?;
+    let gpu = rdma_heap::attach(Gpu::open(0)?)?;
+    // SAFETY: the context lasts as long as `gpu`.
+    unsafe { result::ctx::set_current(gpu.device().raw_context().cast()) }?;
     let device = result::device::get(0)?;
     println!("{BUFFERS} buffers of {} MiB, to and from {}", len >> 20, result::device::get_name(device)?);
 
     let streams = each(|_| result::stream::create(StreamKind::NonBlocking))?;
-    let mut buffers: Vec<_> = (0..BUFFERS).map(|index| vec![mark(index); len]).collect();
-    report("pageable", copy(&mut buffers, &streams)?);
+    report("pageable", copy(&mut vec![vec![0; len]; BUFFERS], &streams)?);
 
-    let gpu = rdma_heap::attach(gpu)?;
-    for buffer in &mut buffers {
-        gpu.locate_mut(buffer)?;
-    }
+    let arena = Arena::builder().build()?;
+    let mut buffers =
+        (0..BUFFERS).map(|_| arena.alloc_zeroed(len)).collect::<std::result::Result<Vec<_>, _>>()?;
     report("rdma-heap", copy(&mut buffers, &streams)?);
+    drop((buffers, arena));
 
-    drop(buffers);
-    rdma_heap::trim();
+    // SAFETY: each slice is all of one allocation, which is written before it is borrowed, and freed after its last use.
+    unsafe {
+        let mut buffers = each(|_| {
+            let start = result::malloc_host(len, 0)?.cast::<u8>();
+            start.write_bytes(0, len);
+            Ok(std::slice::from_raw_parts_mut(start, len))
+        })?;
+        report("cuMemHostAlloc", copy(&mut buffers, &streams)?);
+        each(|index| result::free_host(buffers[index].as_mut_ptr().cast()))?;
+    }
+
     let prefetches = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS;
     // SAFETY: the driver gave us this device.
     match unsafe { result::device::get_attribute(device, prefetches) }? {
-        0 => println!("managed    this GPU cannot prefetch managed memory"),
+        0 => println!("managed        this GPU cannot prefetch managed memory"),
         _ => report("managed", migrate(len, device, &streams)?),
     }
     Ok(())
 }
 
 /// Copies each buffer up and down on its own stream, and gives the bytes moved in a second.
-fn copy(buffers: &mut [Vec<u8>], streams: &[CUstream]) -> Result<f64> {
+fn copy(buffers: &mut [impl DerefMut<Target = [u8]>], streams: &[CUstream]) -> Result<f64> {
+    for (index, buffer) in buffers.iter_mut().enumerate() {
+        buffer.fill(mark(index));
+    }
     let len = buffers[0].len();
     // SAFETY: the two sides have one length, and we wait for the copies before touching or freeing either.
     unsafe {
@@ -125,5 +134,5 @@ fn mark(index: usize) -> u8 {
 }
 
 fn report(memory: &str, bytes_per_second: f64) {
-    println!("{memory:<10} {:6.1} GB/s, both directions together", bytes_per_second / 1e9);
+    println!("{memory:<14} {:6.1} GB/s, both directions together", bytes_per_second / 1e9);
 }

@@ -1,23 +1,19 @@
-//! The heap as CUDA pinned memory, so that copies to and from any block are asynchronous.
+//! Arenas as CUDA pinned memory, so that copies to and from their buffers overlap other work.
 //!
 //! The driver is loaded at run time, so this builds without the toolkit and works beside any binding.
-//! It is tested against a stand-in for the driver, and **has not yet run on a GPU**.
 //!
 //! ```no_run
-//! use rdma_heap::cuda::Gpu;
+//! use rdma_heap::{Arena, cuda::Gpu};
 //!
-//! #[global_allocator]
-//! static HEAP: rdma_heap::RdmaHeap = rdma_heap::RdmaHeap::new();
-//!
-//! fn main() -> Result<(), rdma_heap::Error> {
-//!     let gpu = rdma_heap::attach(Gpu::open(0)?)?;
-//!     let batch = vec![0f32; 1 << 26];
-//!     let pinned = gpu.locate(&batch)?; // pins the region, if this is its first use
-//!     let (host, bytes) = (pinned.as_ptr(), pinned.len()); // for cuMemcpyHtoDAsync
-//!     assert_eq!((host, bytes), (batch.as_ptr().cast(), 4 << 26));
-//!     Ok(())
-//! }
+//! let gpu = rdma_heap::attach(Gpu::open(0)?)?;
+//! let batches = Arena::builder().build()?;
+//! let batch = batches.alloc_zeroed(1 << 28)?; // pinned: ready for cuMemcpyHtoDAsync
+//! assert!(gpu.try_locate(&batch).is_ok());
+//! # Ok::<(), rdma_heap::Error>(())
 //! ```
+//!
+//! An "async" copy has finished with pageable memory when it returns, and safe bindings and NVIDIA's own libraries
+//! rely on that. From pinned memory it has not. So nothing is pinned that the program did not ask to be.
 
 mod driver;
 mod ffi;
@@ -37,8 +33,9 @@ use ffi::*;
 /// Memory is pinned for every context and every GPU of the process, so attach just one: attaching
 /// another shares the first one's registrations. No thread's current context is changed.
 ///
-/// The driver knows pinned memory by its address, so the key is `()`. A block never straddles two
-/// regions, and so a copy never spans two registrations, which the driver would refuse.
+/// It pins the arenas that are built after it is attached, any earlier ones that have memory of their own, and what
+/// a [`RegistrationCache`](crate::RegistrationCache) holds. The driver knows pinned memory by its address, so the
+/// key is `()`.
 ///
 /// ```no_run
 /// use rdma_heap::{Device, cuda::Gpu};
@@ -53,6 +50,7 @@ pub struct Gpu {
     device: c_int,
     context: *mut c_void,
     name: String,
+    pins_whole_heap: bool,
 }
 
 // SAFETY: the driver is thread-safe, and a context may be current on several threads at once.
@@ -99,7 +97,29 @@ impl Gpu {
         let mut context = ptr::null_mut();
         // SAFETY: it writes one pointer.
         driver.check("cuDevicePrimaryCtxRetain", unsafe { (driver.retain_context)(&mut context, device) })?;
-        Ok(Self { driver, device, context, name })
+        Ok(Self { driver, device, context, name, pins_whole_heap: false })
+    }
+
+    /// Pins the heap as a NIC would: the first region at once, and any other block, with its neighbours, when it is
+    /// [located](crate::Attachment::locate). Any `Vec` in the process may then be pinned.
+    ///
+    /// ```no_run
+    /// # #[global_allocator]
+    /// # static HEAP: rdma_heap::RdmaHeap = rdma_heap::RdmaHeap::new();
+    /// # fn main() -> Result<(), rdma_heap::Error> {
+    /// // SAFETY: this program waits for each copy before it touches or frees the host's side.
+    /// let gpu = rdma_heap::attach(unsafe { rdma_heap::cuda::Gpu::open(0)?.with_whole_heap() })?;
+    /// gpu.locate(&vec![0f32; 1 << 26])?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Safety
+    /// All code in the process waits for an asynchronous copy before it reads, changes or frees the host memory.
+    /// `cudarc`'s safe copies of slices do not.
+    #[must_use]
+    pub unsafe fn with_whole_heap(mut self) -> Self {
+        self.pins_whole_heap = true;
+        self
     }
 
     /// The `CUcontext`. It is valid while `self` lives.
@@ -137,8 +157,7 @@ impl Gpu {
             ),
             CUDA_ERROR_OUT_OF_MEMORY => (
                 ErrorKind::OutOfMemory,
-                "The machine or the driver can pin no more. Lower RDMA_HEAP_INITIAL and arenas' reserves, or \
-                 free pinned memory.",
+                "The machine or the driver can pin no more. Lower arenas' reserves, or free pinned memory.",
             ),
             CUDA_ERROR_INVALID_VALUE => (
                 ErrorKind::InvalidInput,
@@ -163,7 +182,12 @@ impl Device for Gpu {
 
     fn limits(&self) -> Limits {
         // Unpinning synchronises the GPU, and at a moment of our choosing that can hang a collective.
-        Limits { keyed: false, releases_in_background: false, ..Limits::new() }
+        Limits {
+            keyed: false,
+            releases_in_background: false,
+            arenas_only: !self.pins_whole_heap,
+            ..Limits::new()
+        }
     }
 
     fn identity(&self) -> Option<u128> {
@@ -231,7 +255,7 @@ pub(crate) fn refuse_gpu_memory(address: usize) -> Result<(), Error> {
     };
     let text = format_args!(
         "{address:#x} is CUDA {what} memory, as from {maker}, and only host memory can be registered. Copy it \
-         to a block of the heap first."
+         to a buffer of an arena first."
     );
     Err(Error::new(ErrorKind::InvalidInput, text))
 }

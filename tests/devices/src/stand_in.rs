@@ -20,7 +20,6 @@ pub enum State {
     PinnedBytes,
     Registrations,
     DirectCopies,
-    StagedCopies,
     Retained0,
     Retained1,
 }

@@ -1,4 +1,4 @@
-//! The CUDA device, against the stand-in driver.
+//! The CUDA device, where a test needs the stand-in's counts, its faults or its second GPU. `gpu/` has the rest.
 
 use std::ffi::CStr;
 use std::ptr::NonNull;
@@ -6,24 +6,26 @@ use std::thread;
 
 use memmap2::MmapMut;
 use rdma_heap::cuda::{Gpu, Pinned};
-use rdma_heap::testing::TestDevice;
-use rdma_heap::{
-    Access, Arena, Attachment, Device, Error, ErrorKind, RdmaHeap, RegistrationCache, Settings, attach,
-};
+use rdma_heap::{Access, Attachment, Device, Error, ErrorKind, RdmaHeap, Settings, attach};
 use rdma_heap_device_tests::stand_in::{State, call};
 use rdma_heap_device_tests::turn;
-use rdma_heap_test_support::{MIB, assert_error, in_fork};
+use rdma_heap_test_support::{MIB, assert_error};
 
 const FIRST_REGION: usize = 16 * MIB;
 
 #[global_allocator]
 static HEAP: RdmaHeap = RdmaHeap::with(Settings::new().initial(FIRST_REGION).upkeep(false));
 
-/// Attaches GPU 0, and checks that the test leaves nothing pinned and no context retained.
+fn for_whole_heap(ordinal: usize) -> Gpu {
+    // SAFETY: these tests wait for each of their copies.
+    unsafe { Gpu::open(ordinal).unwrap().with_whole_heap() }
+}
+
+/// Attaches GPU 0 to the whole heap, and checks that the test leaves nothing pinned and no context retained.
 fn with_gpu(test: impl FnOnce(&Attachment<Gpu>)) {
     let _turn = turn();
     assert_eq!(State::PinnedBytes.get(), 0);
-    let gpu = attach(Gpu::open(0).unwrap()).unwrap();
+    let gpu = attach(for_whole_heap(0)).unwrap();
     assert_eq!(State::PinnedBytes.get(), FIRST_REGION);
     // Releasing the last reference would unpin whatever had been forgotten.
     let context = Gpu::open(0).unwrap();
@@ -57,6 +59,7 @@ fn copies_directly(data: &mut [u8]) -> bool {
             call(c"cuMemcpyHtoDAsync_v2", [device, data.as_ptr().expose_provenance(), data.len(), 0]),
             0
         );
+        assert_eq!(call(c"cuCtxSynchronize", [0; 4]), 0);
         data.fill(0);
         assert_eq!(
             call(c"cuMemcpyDtoHAsync_v2", [data.as_mut_ptr().expose_provenance(), device, data.len(), 0]),
@@ -75,25 +78,6 @@ fn register(gpu: &Gpu, memory: &[u8], access: Access) -> Result<Pinned, Error> {
 }
 
 #[test]
-fn pinning_and_unpinning_leave_a_graph_capture_alone() {
-    with_gpu(|gpu| {
-        make_current(gpu.device());
-        // SAFETY: it takes a stream and a mode.
-        assert_eq!(unsafe { call(c"cuStreamBeginCapture_v2", [0; 4]) }, 0);
-        gpu.locate(&vec![0u8; 2 * FIRST_REGION]).unwrap();
-        rdma_heap::trim();
-        assert_eq!(State::PinnedBytes.get(), FIRST_REGION);
-        let mut mode = 0u32;
-        // SAFETY: the first takes a place for a mode, and the stand-in's second writes nothing.
-        unsafe {
-            call(c"cuThreadExchangeStreamCaptureMode", [(&raw mut mode).expose_provenance(), 0, 0, 0]);
-            assert_eq!(call(c"cuStreamEndCapture", [0; 4]), 0);
-        }
-        assert_eq!(mode, 0, "the thread has its own mode back");
-    });
-}
-
-#[test]
 fn no_copy_spans_two_registrations_as_the_heap_grows() {
     with_gpu(|gpu| {
         make_current(gpu.device());
@@ -109,15 +93,6 @@ fn no_copy_spans_two_registrations_as_the_heap_grows() {
         }
         assert_eq!(rdma_heap::stats().devices[0].registered.current, State::PinnedBytes.get());
         assert!((2..20).contains(&(State::Registrations.get() - before)));
-    });
-}
-
-#[test]
-fn an_arenas_buffer_is_pinned_without_a_locate() {
-    with_gpu(|gpu| {
-        make_current(gpu.device());
-        let arena = Arena::builder().build().unwrap();
-        assert!(copies_directly(&mut arena.alloc_zeroed(2 * FIRST_REGION).unwrap()));
     });
 }
 
@@ -142,7 +117,7 @@ fn a_thread_needs_no_context_and_keeps_the_one_that_it_has() {
 fn a_second_gpu_shares_the_first_ones_pins() {
     with_gpu(|_| {
         let (before, second) = (State::Registrations.get(), Gpu::open(1).unwrap());
-        let _shared = attach(Gpu::open(1).unwrap()).unwrap();
+        let _shared = attach(for_whole_heap(1)).unwrap();
         make_current(&second);
         assert!(copies_directly(&mut vec![0; 4096]));
         assert_eq!(State::Registrations.get(), before);
@@ -172,77 +147,5 @@ fn read_only_memory_is_pinned_where_the_gpu_can() {
         let _older = State::NoReadOnly.set(1);
         undo(register(gpu, &writable, Access::LOCAL_READ).unwrap());
         assert_error(register(gpu, &constant, Access::LOCAL_READ), ErrorKind::InvalidInput, &["READ_ONLY"]);
-    });
-}
-
-#[test]
-fn the_cache_pins_exactly_what_is_held_and_no_longer() {
-    with_gpu(|gpu| {
-        make_current(gpu.device());
-        let (cache, mut foreign) = (RegistrationCache::new(gpu).unwrap(), MmapMut::map_anon(MIB).unwrap());
-        let (held, neighbour) = foreign.split_at_mut(5000);
-        let guard = cache.register_mut(held).unwrap();
-        assert_eq!(State::PinnedBytes.get(), FIRST_REGION + 5000);
-        // It shares a page with the held bytes, and a copy that is partly pinned would fail.
-        assert!(!copies_directly(neighbour));
-        drop(guard);
-        assert_eq!(State::PinnedBytes.get(), FIRST_REGION);
-    });
-}
-
-#[test]
-fn a_range_that_overlaps_a_held_one_is_explained() {
-    with_gpu(|gpu| {
-        let (cache, foreign) = (RegistrationCache::new(gpu).unwrap(), MmapMut::map_anon(MIB).unwrap());
-        let _held = cache.register(&foreign[1000..5000]).unwrap();
-        for range in [0..2000, 2000..3000, 4000..6000] {
-            assert_error(cache.register(&foreign[range]), ErrorKind::InvalidInput, &["pinned already"]);
-        }
-        drop(cache.register(&foreign[5000..]).unwrap());
-    });
-}
-
-#[test]
-fn device_and_managed_memory_are_refused_by_any_devices_cache() {
-    with_gpu(|gpu| {
-        make_current(gpu.device());
-        let nic = attach(TestDevice::new()).unwrap();
-        let caches = (RegistrationCache::new(gpu).unwrap(), RegistrationCache::new(&nic).unwrap());
-        for (function, phrase) in
-            [(c"cuMemAlloc_v2", "CUDA device memory"), (c"cuMemAllocManaged", "CUDA managed memory")]
-        {
-            let inside = std::ptr::with_exposed_provenance(allocate(function, MIB) + 100);
-            // SAFETY: the memory stays allocated, and nothing is posted.
-            unsafe {
-                assert_error(
-                    caches.0.register_raw(inside, 100, Access::LOCAL_READ),
-                    ErrorKind::InvalidInput,
-                    &[phrase],
-                );
-                assert_error(
-                    caches.1.register_raw(inside, 100, Access::LOCAL_READ),
-                    ErrorKind::InvalidInput,
-                    &[phrase],
-                );
-            }
-        }
-    });
-}
-
-#[test]
-fn a_reset_gpu_detaches_cleanly() {
-    // SAFETY: it takes a device.
-    with_gpu(|_| assert_eq!(unsafe { call(c"cuDevicePrimaryCtxReset_v2", [0; 4]) }, 0));
-}
-
-#[test]
-fn a_forked_child_is_told_that_cuda_is_its_parents() {
-    with_gpu(|_| {
-        let inherited = Gpu::open(0).unwrap();
-        let status = in_fork(|| {
-            assert_error(Gpu::open(0), ErrorKind::Forked, &[]);
-            assert_error(attach(inherited), ErrorKind::Forked, &[]);
-        });
-        assert_eq!(status, 0);
     });
 }
