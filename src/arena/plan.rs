@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use crate::attach::Audience;
-use crate::os::kernel;
 use crate::pool::{Policy, Purpose};
 use crate::settings::{Pages, Settings};
 use crate::space::{GRAIN, PageSource};
@@ -59,9 +58,6 @@ impl Plan {
             usable: if is_tiny { (2 * self.limit).next_multiple_of(GRAIN / 32) } else { GRAIN },
             keeps_pages: true,
             registers_whole: !is_lazy || settings.initial.is_some(),
-            // Before Linux 5.12, a page that a child shares is no longer the one that the NIC has, once the
-            // parent writes it. An MPI then hides what it registers from children, and relies on that.
-            hides_from_children: is_lazy && !kernel::copies_pinned_pages_on_fork(),
             ..Policy::new(purpose, PageSource { pages, numa_node, is_limited: self.is_plain() })
         }
     }

@@ -2,9 +2,12 @@
 
 use std::ops::Range;
 
+use super::hiding;
 use super::registrar::Registration;
+use crate::device::verbs::library::Library;
 use crate::device::{Access, Device};
 use crate::error::{Error, ErrorKind};
+use crate::os::memory::{self, Advice};
 use crate::os::{mappings, pages};
 use crate::size::Size;
 
@@ -36,8 +39,14 @@ fn register_part_of_huge_page<D: Device>(
 ) -> Result<Registration<D>, Error> {
     let page = mappings::page_size(range.start).filter(|&page| page > pages::base_size());
     let whole = page.map(|page| range.start / page * page..range.end.next_multiple_of(page));
-    let whole = whole.filter(|whole| whole != range).ok_or(error)?;
-    let hidden = || mappings::hidden_from_children(whole.clone(), &attempt);
+    let whole =
+        whole.filter(|whole| whole != range && Library::is_loaded() && hiding::is_needless()).ok_or(error)?;
+    let hidden = || {
+        hiding::keeping_visible(&whole, || {
+            _ = memory::advise(whole.clone(), Advice::HideFromChild);
+            attempt()
+        })
+    };
     // Another thread, done with the same page, may show it again too soon for us.
     for _ in 0..RETRIES {
         if let Ok(registration) = hidden() {

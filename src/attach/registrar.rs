@@ -11,12 +11,12 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::counters::{Counters, TOTALS};
 use super::own_request::{OwnRequests, Registering};
-use super::refusal;
+use super::{hiding, refusal};
+use crate::device::verbs::library::Library;
 use crate::device::{Access, Device, Limits};
 use crate::error::{Error, ErrorKind};
 use crate::os::fork::{NoFork, Process};
-use crate::os::memory::{self, Advice};
-use crate::os::{Essential, back_off, mappings, notice, pages};
+use crate::os::{Essential, back_off, memory, notice};
 use crate::pool::{Pin, Tables};
 
 pub(crate) struct Registrar<D: Device> {
@@ -32,14 +32,18 @@ pub(crate) struct Registrar<D: Device> {
     /// The threads that are in the device's `register`.
     registering: AtomicUsize,
     own_requests: OwnRequests,
+    /// Whether its registrations may go through libibverbs, which may hide them from children.
+    may_hide: bool,
     process: Process,
 }
 
 impl<D: Device> Registrar<D> {
     pub(super) fn new(device: D, tables: &'static Tables) -> Arc<Self> {
+        let limits = device.limits();
         Arc::new(Self {
             name: device.name().into(),
-            limits: device.limits(),
+            limits,
+            may_hide: limits.may_use_libibverbs && Library::is_loaded(),
             device: ManuallyDrop::new(device),
             counters: Arc::default(),
             open_to_peers: AtomicUsize::new(0),
@@ -57,6 +61,10 @@ impl<D: Device> Registrar<D> {
     /// Whether any thread is in the device's `register`.
     pub(super) fn is_busy(&self) -> bool {
         self.registering.load(Relaxed) != 0
+    }
+
+    fn call_device<T>(&self, range: &Range<usize>, call: impl FnOnce() -> T) -> T {
+        if self.may_hide { hiding::keeping_visible(range, call) } else { call() }
     }
 
     fn count_failure(&self) {
@@ -127,13 +135,12 @@ impl<D: Device> Registrar<D> {
             start.ok_or(Error::fixed(ErrorKind::InvalidInput, "a null pointer cannot be registered."))?;
         let _essential = Essential::begin();
         let _no_fork = NoFork::new();
-        let shows_children = pin.as_ref().is_none_or(|pin| pin.zone().lock().shows_children_its_pages());
-        let unwritten = mappings::Unwritten::around(&range);
         let registering = Registering::begin(&self.registering, self.own_requests);
         // SAFETY: the range is mapped and the caller may grant `access` to it. The heap's pages are kept in place
         // by the pin, and any others by the caller for as long as the key is used.
-        let registered =
-            unsafe { self.device.register(NonNull::slice_from_raw_parts(start, range.len()), access) };
+        let register =
+            || unsafe { self.device.register(NonNull::slice_from_raw_parts(start, range.len()), access) };
+        let registered = self.call_device(&range, register);
         drop(registering);
         let (key, raw) = match registered {
             Ok(registered) => registered,
@@ -143,10 +150,6 @@ impl<D: Device> Registrar<D> {
                 return Err(error);
             }
         };
-        if shows_children {
-            unwritten.rejoin();
-            show_to_children(&range);
-        }
         for counters in [&*self.counters, &TOTALS] {
             counters.bytes.add(range.len());
             counters.live.fetch_add(1, Relaxed);
@@ -154,20 +157,6 @@ impl<D: Device> Registrar<D> {
         }
         self.open_to_peers.fetch_add(access.is_remote().into(), Relaxed);
         Ok(Registration { registrar: self.clone(), key, range, access, undo: Some((raw, pin)) })
-    }
-}
-
-/// After `ibv_fork_init`, libibverbs hides what it registers from children, who would then fault on a `Box`,
-/// their stack or `malloc`'s metadata. This undoes that.
-fn show_to_children(range: &Range<usize>) {
-    let show = |page| {
-        memory::advise(range.start / page * page..range.end.next_multiple_of(page), Advice::KeepInChild)
-    };
-    // It may have hidden the whole of a hugetlb page.
-    if show(pages::base_size()).is_err()
-        && let Some(page) = mappings::page_size(range.start)
-    {
-        _ = show(page);
     }
 }
 
@@ -209,7 +198,8 @@ impl<D: Device> Registration<D> {
             return Ok(());
         }
         // SAFETY: `raw` came from this device, and taking it out of `undo` means that it is ended only once.
-        let ended = unsafe { self.registrar.device.deregister(raw) };
+        let deregister = || unsafe { self.registrar.device.deregister(raw) };
+        let ended = self.registrar.call_device(&self.range, deregister);
         ended.map_err(|error| refusal::cannot_deregister(&self.registrar.name, self.range.len(), &error))?;
         if let Some(pin) = ManuallyDrop::into_inner(pin) {
             unpin(pin);

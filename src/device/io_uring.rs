@@ -203,7 +203,7 @@ impl Device for Ring {
     }
 
     fn limits(&self) -> Limits {
-        Limits { max_len: GIB, max_registrations: self.capacity, ..Limits::new() }
+        Limits { max_len: GIB, max_registrations: self.capacity, may_use_libibverbs: false, ..Limits::new() }
     }
 
     unsafe fn register(&self, memory: NonNull<[u8]>, _: Access) -> io::Result<(u16, Slot)> {

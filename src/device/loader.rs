@@ -22,6 +22,12 @@ impl Loader {
         if this.handle.is_null() { Err(this.unusable()) } else { Ok(this) }
     }
 
+    /// Whether the process has `file` already. If so, it stays.
+    pub(super) fn is_loaded(file: &CStr) -> bool {
+        // SAFETY: the name is terminated, and nothing is loaded.
+        !unsafe { libc::dlopen(file.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) }.is_null()
+    }
+
     /// Looks a function up.
     ///
     /// # Safety

@@ -164,6 +164,8 @@ pub struct Limits {
     /// Whether registering changes how memory behaves for code that never asked, as it does with CUDA. Such a
     /// device gets only arenas' memory and what a guard holds, and arenas then share no memory with the heap.
     pub arenas_only: bool,
+    /// False for those of our own devices that are known not to.
+    pub(crate) may_use_libibverbs: bool,
 }
 
 impl Limits {
@@ -178,6 +180,7 @@ impl Limits {
             has_windows: false,
             ends_keys: true,
             arenas_only: false,
+            may_use_libibverbs: true,
         }
     }
 }

@@ -4,6 +4,7 @@
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::Relaxed;
 
+pub use crate::attach::hiding::keeping_visible;
 pub use crate::device::verbs::survey::{
     DEVICE_VARIABLE, driver, is_management, is_software, library, named_device,
 };

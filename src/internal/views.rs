@@ -11,7 +11,7 @@ use crate::error::Error;
 use crate::global::Global;
 use crate::os::fork::Process;
 use crate::os::notice::{self, Topic};
-use crate::os::{kernel, pages};
+use crate::os::pages;
 use crate::pool::Purpose;
 pub use crate::space::Hold;
 use crate::start;
@@ -99,17 +99,10 @@ pub unsafe fn make_room<D: Device>(nics: &[Attachment<D>]) -> bool {
     TOTALS.ended.load(Relaxed) != before
 }
 
-/// Whether a fork leaves pinned pages with the parent, as it does since Linux 5.12.
+/// Whether a fork leaves pinned pages with the parent, as it does since Linux 5.12 and on RHEL 8. It may load
+/// libibverbs.
 pub fn forks_keep_pins() -> bool {
-    kernel::copies_pinned_pages_on_fork()
-}
-
-/// From now on, the [local](Owner::Local) pages that another library hides from children stay hidden.
-pub fn keep_local_pages_hidden() {
-    for zone in Global::get().into_iter().flat_map(|global| global.tables.zones.all()) {
-        let mut state = zone.lock();
-        state.policy.hides_from_children |= state.policy.purpose == Purpose::Local;
-    }
+    crate::device::verbs::library::kernel_copies_on_fork()
 }
 
 /// Installs the heap's fork handlers, which do nothing until there is a heap. Handlers that are installed

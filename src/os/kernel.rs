@@ -7,12 +7,6 @@ pub(crate) fn at_least(major: u32, minor: u32) -> bool {
     file::find_line(c"/proc/sys/kernel/osrelease", version) >= Some((major, minor))
 }
 
-/// Whether a forked child gets copies of pinned pages, as it does from Linux 5.12. Before that, the parent's next
-/// write gets the copy, and the device keeps the child's page.
-pub(crate) fn copies_pinned_pages_on_fork() -> bool {
-    at_least(5, 12)
-}
-
 fn version(release: &str) -> Option<(u32, u32)> {
     let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().ok());
     numbers.next().flatten().zip(numbers.next().flatten())

@@ -5,7 +5,6 @@ use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 
-use super::fork::NoFork;
 use super::memory::{self, Advice};
 use super::{Errno, file, pages};
 
@@ -124,14 +123,23 @@ pub(crate) fn page_size(address: usize) -> Option<usize> {
     })
 }
 
-/// Runs `work` with these pages marked `MADV_DONTFORK`, and with no fork meanwhile.
-pub(crate) fn hidden_from_children<T>(pages: Range<usize>, work: impl FnOnce() -> T) -> T {
-    let _no_fork = NoFork::new();
-    // SAFETY: it changes no byte, and no child is made while it holds.
-    unsafe { libc::madvise(memory::pointer(pages.start).cast(), pages.len(), libc::MADV_DONTFORK) };
-    let result = work();
-    _ = memory::advise(pages, Advice::KeepInChild);
-    result
+/// Calls `each` with the whole pages that `range` has in each mapping, and whether they are marked `MADV_DONTFORK`.
+/// Slow.
+pub(crate) fn for_each_part(range: &Range<usize>, mut each: impl FnMut(Range<usize>, bool)) {
+    let (mut mapping, mut page) = (0..0, pages::base_size());
+    file::find_line(c"/proc/self/smaps", |line| {
+        if let Some(next) = parse(line) {
+            mapping = next.range;
+        }
+        page = file::kilobytes(line, "KernelPageSize:").unwrap_or(page);
+        let flags = line.strip_prefix("VmFlags:")?;
+        let part =
+            mapping.start.max(range.start / page * page)..mapping.end.min(range.end.next_multiple_of(page));
+        if !part.is_empty() {
+            each(part, flags.split_whitespace().any(|flag| flag == "dc"));
+        }
+        (mapping.end >= range.end).then_some(())
+    });
 }
 
 /// The mappings at the two ends of a range, if they are private and may never have been written.
@@ -165,13 +173,14 @@ impl Unwritten {
     }
 
     /// Makes each mapping that the device has split one piece again, which children can see. Call it while
-    /// the registered piece is still hidden.
+    /// the registered piece is still hidden, and no child can be made.
     pub(crate) fn rejoin(self) {
         for whole in self.mappings.into_iter().flatten() {
             // A split anywhere else is the program's own doing.
             let piece = whole.start.max(self.pages.start)..whole.end.min(self.pages.end);
             if piece != whole && at(piece.start).is_some_and(|now| now.range == piece) {
-                hidden_from_children(whole, || ());
+                _ = memory::advise(whole.clone(), Advice::HideFromChild);
+                _ = memory::advise(whole, Advice::KeepInChild);
             }
         }
     }

@@ -137,17 +137,11 @@ pub(crate) enum Advice {
     Collapse = MADV_COLLAPSE,
     Populate = libc::MADV_POPULATE_WRITE,
     KeepInChild = libc::MADV_DOFORK,
+    HideFromChild = libc::MADV_DONTFORK,
 }
 
 /// `madvise`.
 pub(crate) fn advise(range: Range<usize>, advice: Advice) -> Result<(), Errno> {
-    if matches!(advice, Advice::KeepInChild) {
-        // This is given with the heap's locks held, so it must not reach a hook, which may allocate.
-        // SAFETY: `MADV_DOFORK` changes no byte.
-        return Errno::check(unsafe {
-            libc::syscall(libc::SYS_madvise, range.start, range.len(), advice as i32)
-        });
-    }
     // SAFETY: no `Advice` changes a byte.
     Errno::check(unsafe { libc::madvise(void(range.start), range.len(), advice as i32) })
 }

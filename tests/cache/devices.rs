@@ -160,18 +160,3 @@ fn a_stalled_device_holds_up_no_munmap_and_loses_no_event() {
         drop(gate);
     });
 }
-
-#[test]
-fn memory_that_a_library_hides_from_children_is_shown_to_them_again() {
-    alone(|| {
-        let (cache, _) = hooked(RegistrationCache::builder(), |call| {
-            if let Call::Register(start) = call {
-                // SAFETY: changes no byte. It is what libibverbs does after `ibv_fork_init`.
-                assert_eq!(unsafe { libc::madvise(start.cast(), page(), libc::MADV_DONTFORK) }, 0);
-            }
-        });
-        let pages = Pages::new(1);
-        let _held = cache.register(&pages).unwrap();
-        assert!(!has_flag(pages.as_ptr(), "dc"));
-    });
-}

@@ -64,13 +64,15 @@ fn a_child_gets_errors_from_its_parents_attachment_and_never_calls_its_device() 
 }
 
 #[test]
-fn pages_that_another_library_hid_from_children_are_there_in_the_child() {
+fn what_the_program_hid_from_children_stays_hidden() {
     alone().run(|| {
-        let data = vec![5u8; 4 * MIB];
-        let page = data.as_ptr().map_addr(|address| address.next_multiple_of(64 * KIB));
-        // SAFETY: changes no byte. This is what libibverbs does after `ibv_fork_init`.
-        assert_eq!(unsafe { libc::madvise(page.cast_mut().cast(), MIB, libc::MADV_DONTFORK) }, 0);
-        assert_eq!(in_fork(|| assert!(data.iter().all(|&byte| byte == 5))), 0);
+        let (block, foreign) = (Hidden::in_block(), Hidden::in_mapping());
+        let nic = attach(TestDevice::new()).unwrap();
+        let cache = rdma_heap::RegistrationCache::new(&nic).unwrap();
+        for memory in [block, foreign] {
+            let _held = cache.register(memory.bytes()).unwrap();
+            assert_eq!(memory.in_child(), Hidden::ONLY_THE_MIDDLE);
+        }
     });
 }
 

@@ -27,7 +27,6 @@ pub(crate) fn warn_if_kernel_is_old() {
 /// Whether the exposed heap may have views. If not, this keeps MPI's protection on it.
 pub(crate) fn allows_local_views() -> bool {
     if *KERNEL_IS_OLD {
-        views::keep_local_pages_hidden();
         say_once!(
             "this kernel is older than Linux 5.12, so MPI registers malloc's buffers one by one, which keeps them \
              safe across a fork. MPI_Alloc_mem's are still registered once."

@@ -186,6 +186,7 @@ impl Device for Gpu {
             keyed: false,
             releases_in_background: false,
             arenas_only: !self.pins_whole_heap,
+            may_use_libibverbs: false,
             ..Limits::new()
         }
     }

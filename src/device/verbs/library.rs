@@ -6,8 +6,11 @@ use std::sync::OnceLock;
 use super::ffi::{self, Context, Device, DeviceAttr, GidEntry, Mr, Pd, PortAttr, Qp, QpAttr, QpInitAttr};
 use crate::device::loader::Loader;
 use crate::error::Error;
+use crate::os::{kernel, mappings};
 
-pub(super) struct Library {
+const FILE: &CStr = c"libibverbs.so.1";
+
+pub(crate) struct Library {
     pub(super) get_device_list: unsafe extern "C" fn(*mut c_int) -> *mut *mut Device,
     pub(super) free_device_list: unsafe extern "C" fn(*mut *mut Device),
     pub(super) open_device: unsafe extern "C" fn(*mut Device) -> *mut Context,
@@ -23,10 +26,15 @@ pub(super) struct Library {
         Option<unsafe extern "C" fn(*mut Pd, *mut c_void, usize, u64, c_uint) -> *mut Mr>,
     pub(super) query_gid_table:
         Option<unsafe extern "C" fn(*mut Context, *mut GidEntry, usize, u32, usize) -> isize>,
+    pub(super) query_pkey: Option<unsafe extern "C" fn(*mut Context, u8, c_int, *mut u16) -> c_int>,
     is_fork_initialized: Option<extern "C" fn() -> c_int>,
+    /// What each registration calls first, and each deregistration last.
+    hide_and_show: Option<(RangeCall, RangeCall)>,
     /// Only memory windows need these, so their lack is an error only then.
     pub(super) queues: Result<QueueCalls, Error>,
 }
+
+type RangeCall = unsafe extern "C" fn(*mut c_void, usize) -> c_int;
 
 pub(super) struct QueueCalls {
     pub(super) create_cq:
@@ -55,7 +63,7 @@ impl QueueCalls {
 impl Library {
     /// The library, which the first call loads. A failure is not remembered: the library may be installed while the
     /// program runs.
-    pub(super) fn get() -> Result<&'static Self, Error> {
+    pub(crate) fn get() -> Result<&'static Self, Error> {
         static LOADED: OnceLock<Library> = OnceLock::new();
         match LOADED.get() {
             Some(library) => Ok(library),
@@ -66,9 +74,14 @@ impl Library {
         }
     }
 
+    /// Whether anything in the process has loaded it.
+    pub(crate) fn is_loaded() -> bool {
+        Loader::is_loaded(FILE)
+    }
+
     fn load() -> Result<Self, Error> {
         let install = "Install it: `apt install libibverbs1 ibverbs-providers` or `dnf install libibverbs`";
-        let loader = Loader::open(c"libibverbs.so.1", "libibverbs", install)?;
+        let loader = Loader::open(FILE, "libibverbs", install)?;
         // SAFETY: each field has the type that verbs.h gives the function of that name.
         unsafe {
             Ok(Self {
@@ -85,6 +98,9 @@ impl Library {
                 reg_mr_iova2: loader.function(c"ibv_reg_mr_iova2").ok(),
                 query_gid_table: loader.function(c"_ibv_query_gid_table").ok(),
                 is_fork_initialized: loader.function(c"ibv_is_fork_initialized").ok(),
+                query_pkey: loader.function(c"ibv_query_pkey").ok(),
+                hide_and_show: (loader.function(c"ibv_dontfork_range").ok())
+                    .zip(loader.function(c"ibv_dofork_range").ok()),
                 queues: QueueCalls::load(&loader),
             })
         }
@@ -100,12 +116,31 @@ impl Library {
         }
     }
 
-    /// Whether a child gets its own copy of pinned pages at once, which leaves the parent's pages
-    /// under the parent's registrations.
-    pub(super) fn kernel_copies_on_fork(&self) -> bool {
-        // The library knows of backports. The release covers a library too old to ask: Linux has copied
-        // pinned pages since 5.9, and pinned hugetlb pages since 5.12.
-        self.is_fork_initialized.is_some_and(|status| status() == ffi::IBV_FORK_UNNEEDED)
-            || crate::os::kernel::copies_pinned_pages_on_fork()
+    /// Whether `ibv_fork_init` is in force. The library will not say so on a kernel that has no need of it, so this
+    /// tries it on a page. Like a registration, that makes any later `ibv_fork_init` fail.
+    pub(crate) fn hides_from_children(&self) -> bool {
+        let (Some((hide, show)), Ok(mut page)) = (self.hide_and_show, memmap2::MmapMut::map_anon(1)) else {
+            return false;
+        };
+        let (start, mut hides) = (page.as_mut_ptr(), false);
+        // SAFETY: they change no byte, and the second undoes the first while the page is still ours.
+        unsafe {
+            if hide(start.cast(), 1) == 0 {
+                mappings::for_each_part(&(start.addr()..start.addr() + 1), |_, is_hidden| hides = is_hidden);
+                show(start.cast(), 1);
+            }
+        }
+        hides
     }
+}
+
+/// Whether a forked child gets its own copy of pinned pages at once. If not, the parent's next write gets the copy, and
+/// the device keeps the child's page.
+///
+/// Linux has copied pinned pages since 5.9, and pinned hugetlb pages since 5.12. An older release may have had that
+/// backported, as RHEL 8's 4.18 has, and libibverbs asks the kernel.
+pub(crate) fn kernel_copies_on_fork() -> bool {
+    static ANSWER: OnceLock<bool> = OnceLock::new();
+    let ask = || Library::get().ok()?.is_fork_initialized.map(|status| status());
+    *ANSWER.get_or_init(|| kernel::at_least(5, 12) || ask() == Some(ffi::IBV_FORK_UNNEEDED))
 }

@@ -8,7 +8,7 @@ mod domain;
 pub(crate) mod ffi;
 mod gid;
 mod interfaces;
-mod library;
+pub(crate) mod library;
 mod list;
 mod loopback;
 mod numa;
@@ -147,11 +147,12 @@ impl Verbs {
     }
 
     fn new(domain: Domain) -> Result<Self, Error> {
-        if !domain.context.library.kernel_copies_on_fork() {
+        if !library::kernel_copies_on_fork() {
             notice::once!(
                 Other,
-                "this kernel does not copy pinned pages on fork (Linux 5.12 does), so after a fork the NIC \
-                 may use pages that the parent no longer sees. Start children with posix_spawn, or upgrade"
+                "this kernel does not copy pinned pages on fork (Linux 5.12 does), so a fork can part the NIC \
+                 from the parent's pages, or after ibv_fork_init leave the child without them. Start children \
+                 with posix_spawn, or upgrade"
             );
         }
         Ok(Self { limits: domain.context.limits()?, domain: Arc::new(domain), options: 0, windows: None })

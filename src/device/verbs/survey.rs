@@ -79,7 +79,7 @@ pub struct Route {
 /// If it is not installed.
 pub fn library() -> Result<Library, Error> {
     let library = super::library::Library::get()?;
-    Ok(Library { path: library.path(), kernel_copies_on_fork: library.kernel_copies_on_fork() })
+    Ok(Library { path: library.path(), kernel_copies_on_fork: super::library::kernel_copies_on_fork() })
 }
 
 /// The name of every device that the kernel has, usable or not.

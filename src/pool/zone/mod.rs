@@ -51,7 +51,7 @@ pub(crate) enum Purpose {
     ExposedLazily,
 }
 
-/// What a zone is like. Only `hides_from_children` may change while the zone has an owner.
+/// What a zone is like. It does not change while the zone has an owner.
 #[derive(Clone, Copy)]
 pub(crate) struct Policy {
     pub(crate) purpose: Purpose,
@@ -72,9 +72,6 @@ pub(crate) struct Policy {
     pub(crate) keeps_large_apart: bool,
     /// Its grains are never opened, so no cache gets its blocks.
     pub(crate) is_uncached: bool,
-    /// What libibverbs has hidden from children stays hidden. The rest of the heap is shown to them again,
-    /// since a child would fault on its first `Box`.
-    pub(crate) hides_from_children: bool,
     /// It is mapped on base pages, and gets huge ones where it is dense. See [`density`].
     pub(crate) is_huge_when_dense: bool,
     /// A registration is widened only over grains that have all their pages, so that it places no others.
@@ -97,7 +94,6 @@ impl Policy {
             sets_aside: false,
             keeps_large_apart: false,
             is_uncached: false,
-            hides_from_children: false,
             is_huge_when_dense: false,
             keeps_first_touch: false,
             has_slack: true,

@@ -7,7 +7,6 @@ use super::grain::{ALL_FRESH, Flag};
 use super::{Grain, State, Want, Zone, grains_of};
 use crate::os::Relaxed32;
 use crate::os::fork::{Phase, Process};
-use crate::os::memory::{self, Advice};
 use crate::pool::class::{UNIT, UNITS_PER_GRAIN};
 use crate::settings::Pages;
 use crate::space::GRAIN;
@@ -253,23 +252,11 @@ impl State {
         self.tables.address(first).min(range.end - UNIT)..range.end
     }
 
-    /// Before a fork, makes the zone's pages visible to the child. In the child, forgets the parent's pins.
+    /// In a forked child, forgets the parent's pins.
     pub(super) fn around_fork(&mut self, phase: Phase) {
-        if phase.is_before() && self.shows_children_its_pages() {
-            // Another library may have registered our pages after `ibv_fork_init`.
-            let mut next = self.bounds.start;
-            while let Some(start) = (next..self.bounds.end).find(|&number| self.own(number).is_some()) {
-                next = start + (start..self.bounds.end).take_while(|&it| self.own(it).is_some()).count();
-                _ = memory::advise(self.tables.space.addresses(start..next), Advice::KeepInChild);
-            }
-        }
         if phase.is_child() {
             self.forget_pins();
         }
-    }
-
-    pub(crate) fn shows_children_its_pages(&self) -> bool {
-        !self.policy.hides_from_children
     }
 
     /// Clears every count of pins in a forked child, whose pages are copies that no device has pinned.

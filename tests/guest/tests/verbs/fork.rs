@@ -4,9 +4,9 @@ use std::io::{Read, Write};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use rdma_heap::{ErrorKind, Verbs};
+use rdma_heap::{ErrorKind, RegistrationCache, Verbs};
 use rdma_heap_guest_tests::{Rig, fresh, in_child, is_pattern, kernel, pattern, while_threads_allocate};
-use rdma_heap_test_support::{MIB, assert_error, fail_on_this_thread};
+use rdma_heap_test_support::{Hidden, MIB, Pages, assert_error, fail_on_this_thread, in_fork};
 
 use crate::preallocated;
 
@@ -106,15 +106,55 @@ fn children_of_a_busy_process_exit_without_touching_its_registrations() {
     });
 }
 
-/// The guest's kernel passes for an old one: it gives another release, and libibverbs cannot ask it over netlink.
 #[test]
-fn a_kernel_that_does_not_copy_pinned_pages_is_named() {
-    let _old = kernel::Change::shell(
-        "echo 5.4.0 >/tmp/osrelease; mount --bind /tmp/osrelease /proc/sys/kernel/osrelease",
+fn children_get_back_what_libibverbs_hid_but_not_what_the_program_did() {
+    preallocated("8M").run(|| {
+        assert_eq!(ibv_fork_init(), 0);
+        let (earlier, foreign) = (Hidden::in_block(), Hidden::in_mapping());
+        let rig = Rig::new("rxe0");
+        let cache = RegistrationCache::new(&rig.nic).unwrap();
+        let all = [earlier, foreign, Hidden::in_block()];
+        for memory in &all {
+            let _held = cache.register(memory.bytes()).unwrap();
+            assert_eq!(memory.in_child(), Hidden::ONLY_THE_MIDDLE);
+        }
+        drop((cache, rig));
+        assert_eq!(rdma_heap::stats().registered.current, 0);
+        assert_eq!(all.map(|memory| memory.in_child()), [Hidden::ONLY_THE_MIDDLE; 3]);
+    });
+}
+
+/// Has the guest's kernel give RHEL 8's release.
+fn old_release() -> kernel::Change {
+    kernel::Change::shell(
+        "echo 4.18.0-553.el8 >/tmp/osrelease; mount --bind /tmp/osrelease /proc/sys/kernel/osrelease",
         "umount /proc/sys/kernel/osrelease",
-    );
+    )
+}
+
+/// Attaches after `ibv_fork_init`, and says whether what is then registered is hidden from children.
+fn stays_hidden() -> bool {
+    assert_eq!(ibv_fork_init(), 0);
+    let (nic, pages) = (rdma_heap::attach_lazily(Verbs::open_best().unwrap()).unwrap(), Pages::new(1));
+    let cache = RegistrationCache::new(&nic).unwrap();
+    let _held = cache.register(&pages).unwrap();
+    // SAFETY: the page is mapped here. A child that lacks it dies, which is the answer.
+    in_fork(|| _ = unsafe { pages.as_ptr().read_volatile() }) != 0
+}
+
+#[test]
+fn an_old_release_that_copies_pinned_pages_is_treated_as_a_new_one() {
+    let _old = old_release();
+    let said = preallocated("8M").run(|| assert!(!stays_hidden()));
+    assert_eq!(said.unwrap_or_default(), "");
+}
+
+#[test]
+fn a_kernel_that_does_not_copy_pinned_pages_keeps_libibverbs_protection_and_is_named() {
+    let _old = old_release();
     preallocated("8M").run_mentioning(&["does not copy pinned pages on fork", "posix_spawn"], || {
+        // Then libibverbs cannot ask the kernel, over netlink.
         fail_on_this_thread(libc::SYS_socket, None, libc::EPROTONOSUPPORT);
-        rdma_heap::attach(Verbs::open_default().unwrap()).unwrap();
+        assert!(stays_hidden());
     });
 }
