@@ -173,7 +173,7 @@ impl Space {
         };
         // SAFETY: the grains were not mapped, so no buffer is there, whatever another process has written.
         let punch = || unsafe { memfd::punch(file.file, offset..offset + wanted) };
-        punch().map_err(explain)?;
+        punch().map_err(Failure::NoHoles)?;
         memfd::map(file.file, offset, range.clone()).map_err(explain)?;
         if let Err(errno) = prepare(range.clone(), file.pages, node) {
             // SAFETY: just mapped, and shown to nobody.

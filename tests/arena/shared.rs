@@ -244,3 +244,12 @@ fn a_file_that_cannot_be_had_is_an_error_that_names_the_cause() {
         assert_mentions(&build(MIB).unwrap_err(), &["memfd_create", "ulimit -n"]);
     });
 }
+
+#[test]
+fn a_kernel_that_punches_no_holes_is_not_taken_for_a_lack_of_memory() {
+    alone().run(|| {
+        fail_on_this_thread(libc::SYS_fallocate, None, libc::EOPNOTSUPP);
+        let buffer = Arena::builder().limit(MIB).shared().build().and_then(|arena| arena.alloc(64));
+        assert_error(buffer, ErrorKind::Unsupported, &["fallocate", "gVisor"]);
+    });
+}
