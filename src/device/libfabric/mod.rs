@@ -30,7 +30,7 @@ use std::ptr::{self, NonNull};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::{fmt, io};
 
-use crate::device::{Access, Descriptor, Device, Limits, RemoteKey};
+use crate::device::{Access, Descriptor, Device, Limits, RemoteKey, verbs};
 use crate::error::{Error, ErrorKind};
 use crate::os::fork::Process;
 use crate::size::Size;
@@ -93,7 +93,7 @@ pub struct Key {
 
 impl Key {
     /// The `desc` argument of `fi_send`, `fi_write` and the rest. Null for an empty segment, and on an `lnx`
-    /// domain with several links.
+    /// domain, unless its only link is `shm` or `cxi`.
     #[inline]
     pub fn desc(&self) -> *mut c_void {
         ptr::with_exposed_provenance_mut(self.desc)
@@ -125,7 +125,7 @@ impl Domain {
     /// # Errors
     /// [`Unsupported`](ErrorKind::Unsupported), with the name, for `FI_MR_RAW`, `FI_MR_MMU_NOTIFY`,
     /// `FI_THREAD_DOMAIN` and `FI_PROGRESS_CONTROL_UNIFIED`; for `opx`; for `ofi_rxm` with `FI_MR_LOCAL` but not
-    /// `FI_MR_VIRT_ADDR`; and for `lnx` with `FI_MR_LOCAL` and several links.
+    /// `FI_MR_VIRT_ADDR`; and for `lnx` with `FI_MR_LOCAL`, unless its only link is `shm` or `cxi`.
     ///
     /// # Safety
     /// Each pointer is null or as described. The domain stays open until `owner` is dropped, and is
@@ -169,19 +169,22 @@ impl Domain {
             process: Process::current(),
             owners: ManuallyDrop::new(vec![Box::new(owner)]),
         };
+        let is_verbs = provider.split(';').next() == Some("verbs");
         // A full cache would pass the probe, and the variables may have been set after libfabric read them.
-        this.caches_registrations =
-            provider.split(';').next() == Some("verbs") && (!Implied::caches_are_off() || this.shares_keys());
+        this.caches_registrations = is_verbs && (!Implied::caches_are_off() || this.shares_keys());
         if this.caches_registrations {
             this.implied.push(Implied::VERBS_CACHE);
         }
+        // The provider names a domain after its device, with a suffix for the kinds that iWARP does not have.
+        this.implied.extend((is_verbs && verbs::is_iwarp(&domain)).then_some(Implied::IWARP));
         this.implied.extend(Implied::by_rendezvous(&provider, mode));
         Ok(this)
     }
 
     /// Accepts the rights that the provider gives peers unasked.
     ///
-    /// The `verbs` provider opens every registration to remote reads and writes while its own cache is on.
+    /// The `verbs` provider opens every registration to remote reads and writes while its own cache is on, and on
+    /// iWARP opens to remote writes whatever may be received into.
     /// `efa`, and `ofi_rxm` under `FI_MR_LOCAL`, open to remote reads whatever may be sent, and `efa` opens to
     /// remote writes whatever may be received into. While `cxi` caches its keys, any key with remote rights
     /// reads and writes all registered memory. Without this call, a registration that would get more than it
@@ -235,12 +238,16 @@ impl Domain {
 
     /// Fails if the provider would give peers more than `access`, and the program has not accepted that.
     fn check_rights(&self, access: Access) -> Result<(), Error> {
-        let Some(Implied { access: implied, cause }) =
-            self.implied.iter().find(|it| !access.contains(it.access))
+        let Some(Implied { access: implied, cause, .. }) =
+            self.implied.iter().find(|it| access.contains(it.added_to) && !access.contains(it.access))
         else {
             return Ok(());
         };
-        let verb = if implied.contains(Access::REMOTE_WRITE) { "read and write" } else { "read" };
+        let verb = match *implied {
+            Access::REMOTE_READ => "read",
+            Access::REMOTE_WRITE => "write",
+            _ => "read and write",
+        };
         let text = format_args!(
             "{} would let peers {verb} memory that is to be registered for {access:?} only: {cause}, or accept \
              this with `Domain::with_implied_rights` (in C, RDMA_HEAP_FABRIC_IMPLIED_RIGHTS).",

@@ -34,7 +34,7 @@ pub(super) struct Mode {
     pub(super) pins: bool,
     /// Local buffers need descriptors.
     pub(super) local: bool,
-    /// Transfers are to be given null descriptors, since a real one is good for only one of the domain's links.
+    /// Transfers are to be given null descriptors, so that each of the domain's links deals with the buffer itself.
     pub(super) hides_descriptors: bool,
     /// A region with remote rights must be bound to an endpoint, and enabled.
     pub(super) binds: bool,
@@ -101,11 +101,15 @@ impl Mode {
         }
         // lnx ties a descriptor for good to the linked domain that first uses it, and then hands that domain's own
         // descriptor to the others. Its name for itself is theirs, joined with `+`.
-        let has_several_links = provider == "lnx" && domain.contains('+');
-        if has_several_links && local {
+        let has_several_links = domain.contains('+');
+        // It would also have the link register a whole region, and does not say which provider that is. The two whose
+        // domains can be known by name give peers no right to it.
+        let adds_no_rights = domain == "shm" || domain.starts_with("cxi");
+        let hides_descriptors = provider == "lnx" && (has_several_links || !adds_no_rights);
+        if hides_descriptors && local {
             return Err(format!(
-                "has FI_MR_LOCAL and several links. lnx makes a descriptor work on only the first link that uses \
-                 it, and the heap's serve many transfers. {ANOTHER}."
+                "has FI_MR_LOCAL, and several links or one that may open registered memory to peers. The heap gives \
+                 lnx no descriptors there. {ANOTHER}."
             ));
         }
         // A provider that names no size takes at least four bytes.
@@ -115,7 +119,7 @@ impl Mode {
             key_mask: (!has(FI_MR_PROV_KEY)).then_some(u64::MAX >> (64 - key_bits)),
             pins: has(FI_MR_ALLOCATED),
             local,
-            hides_descriptors: has_several_links,
+            hides_descriptors,
             binds: bits & FI_MR_ENDPOINT != 0,
             thread_safe: attributes.threading == FI_THREAD_SAFE,
             may_cache_keys: provider == "cxi" && has(FI_MR_PROV_KEY),
@@ -124,10 +128,12 @@ impl Mode {
     }
 }
 
-/// Rights that a provider gives peers on every registration, whatever was asked for.
+/// Rights that a provider gives peers unasked.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Implied {
     pub(super) access: Access,
+    /// It adds them to each registration that has this right.
+    pub(super) added_to: Access,
     /// Why, and how to stop it where that can be done.
     pub(super) cause: &'static str,
 }
@@ -135,8 +141,16 @@ pub(super) struct Implied {
 impl Implied {
     pub(super) const VERBS_CACHE: Self = Self {
         access: Access::REMOTE_READ.union(Access::REMOTE_WRITE),
+        added_to: Access::LOCAL_READ,
         cause: "the verbs provider's registration cache ignores access flags. Turn that cache off with \
                 FI_MR_CACHE_MAX_COUNT=0",
+    };
+
+    pub(super) const IWARP: Self = Self {
+        access: Access::REMOTE_WRITE,
+        added_to: Access::LOCAL_WRITE,
+        cause: "on iWARP, the answer to an RDMA read arrives as a peer's write, so the verbs provider opens whatever \
+                may be read into. Give peers that right yourself",
     };
 
     /// Whether the user has turned libfabric's caches off.
@@ -153,6 +167,7 @@ impl Implied {
         let writes = efa || std::env::var_os("FI_OFI_RXM_USE_RNDV_WRITE").is_some();
         (rxm || efa).then_some(Self {
             access: if writes { Access::REMOTE_READ | Access::REMOTE_WRITE } else { Access::REMOTE_READ },
+            added_to: Access::LOCAL_READ,
             cause: "this provider moves large messages by RDMA on their buffers. Give peers that right yourself",
         })
     }

@@ -54,6 +54,14 @@ impl List {
         Ok(names)
     }
 
+    /// Whether the library offers a device of this name, and it is iWARP.
+    #[cfg(feature = "libfabric")]
+    pub(super) fn is_iwarp(&self, name: &str) -> bool {
+        // SAFETY: each device is alive until the list is freed.
+        self.offered()
+            .any(|(it, device)| it == name && unsafe { (*device).transport_type } == ffi::IBV_TRANSPORT_IWARP)
+    }
+
     /// Opens the device of this name, or says why there is none.
     pub(super) fn open(&self, name: &str) -> Result<Context, Error> {
         if let Some((_, device)) = self.offered().find(|(offered, _)| offered == name) {

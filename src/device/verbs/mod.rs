@@ -319,6 +319,12 @@ impl Device for Verbs {
 impl fmt::Debug for Verbs {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Verbs")
+/// Whether the device that `ibv_devices` calls `name` is iWARP.
+#[cfg(feature = "libfabric")]
+pub(super) fn is_iwarp(name: &str) -> bool {
+    List::new().is_ok_and(|list| list.is_iwarp(name))
+}
+
             .field("name", &self.name())
             .field("pd", &self.domain.raw)
             .field("relaxed_ordering", &(self.options & ffi::IBV_ACCESS_RELAXED_ORDERING != 0))

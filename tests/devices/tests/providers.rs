@@ -155,9 +155,9 @@ fn two_threads_never_enter_lnx_at_once() {
 }
 
 #[test]
-fn an_lnx_descriptor_is_never_shared_between_links() {
+fn an_lnx_descriptor_is_never_shared_between_links_nor_given_to_one_that_may_add_rights() {
     let (side, memory) = (sockets(FI_MR_PROV_KEY).imitating(StandIn::Lnx), [0u8; 8]);
-    for (links, has_descriptor) in [("cxi0", true), ("shm+cxi0", false)] {
+    for (links, has_descriptor) in [("cxi0", true), ("mlx5_0", false), ("shm+cxi0", false)] {
         side.rename("lnx", links);
         let device = side.device().unwrap();
         // SAFETY: the memory outlives the registration.

@@ -7,10 +7,12 @@ use std::sync::Arc;
 
 use io_uring::{IoUring, opcode, squeue::Entry, types::Fd};
 use rdma_heap::io_uring::Ring;
-use rdma_heap::{Access, Arena, Error, ErrorKind, RdmaHeap, Settings, attach, attach_lazily};
+use rdma_heap::{
+    Access, Arena, Error, ErrorKind, RdmaHeap, RegistrationCache, Settings, attach, attach_lazily,
+};
 use rdma_heap_device_tests::fabric::{Side, ffi::*};
 use rdma_heap_guest_tests::{fresh, is_pattern, kernel, pattern, port};
-use rdma_heap_test_support::{MIB, eventually};
+use rdma_heap_test_support::{MIB, assert_error, eventually};
 
 const HEAP_SIZE: usize = 16 * MIB;
 const LEN: usize = MIB;
@@ -101,6 +103,25 @@ fn the_verbs_provider_registers_each_region_once_and_lets_it_go() {
         drop((buffer, arena));
         fabric.detach().unwrap();
         assert_eq!(kernel::pinned(), pinned);
+    });
+}
+
+/// Soft-RoCE passes for iWARP with libibverbs, whose one record of the device both libfabric and the heap go by.
+#[test]
+fn iwarp_does_not_open_receive_buffers_unasked() {
+    fresh().env(NO_CACHE.0, NO_CACHE.1).run(|| {
+        let (side, nic) = (verbs("verbs"), rdma_heap::Verbs::open("rxe0").unwrap());
+        const IBV_TRANSPORT_IWARP: i32 = 1;
+        // SAFETY: an `ibv_context` begins with its device, whose `transport_type` follows two pointers and an `int`.
+        // No other thread is reading it.
+        unsafe { nic.raw_context().cast::<*mut i32>().read().add(5).write(IBV_TRANSPORT_IWARP) };
+        assert_error(attach(side.device().unwrap()), ErrorKind::Unsupported, &["let peers write", "iWARP"]);
+
+        let fabric = attach_lazily(side.device().unwrap()).unwrap();
+        RegistrationCache::new(&fabric).unwrap().register(b"only sent").unwrap().release().unwrap();
+        Arena::builder().expose(&fabric, Access::REMOTE_WRITE).build().unwrap().alloc(64).unwrap();
+        // SAFETY: there is no peer.
+        attach(unsafe { side.device().unwrap().with_implied_rights() }).unwrap();
     });
 }
 
