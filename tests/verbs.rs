@@ -24,6 +24,6 @@ fn a_library_that_cannot_be_loaded_is_named_with_the_fix() {
     // The loader reads its path only as a process starts.
     Fresh::new().env("LD_LIBRARY_PATH", folder).run(|| {
         let phrases = ["broken-libibverbs/libibverbs.so.1", "apt install libibverbs1"];
-        assert_error(Verbs::open_default(), ErrorKind::NoLibrary, &phrases);
+        assert_error(Verbs::open_best(), ErrorKind::NoLibrary, &phrases);
     });
 }

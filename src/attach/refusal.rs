@@ -105,8 +105,8 @@ pub(super) fn explain(
         }
         _ => "",
     };
-    Error::new(ErrorKind::Device, format_args!("{name} refused to register {size}: {error}.{advice}"))
-        .with_errno(errno)
+    let kind = if errno == Some(libc::EOPNOTSUPP) { ErrorKind::Unsupported } else { ErrorKind::Device };
+    Error::new(kind, format_args!("{name} refused to register {size}: {error}.{advice}")).with_errno(errno)
 }
 
 fn memlock(name: &str, len: usize, pinned: usize, limit: Limit, elsewhere: usize) -> Error {

@@ -10,12 +10,12 @@ use ibverbs_sys::ibv_gid;
 use rdma_heap::Attachment;
 use rdma_heap::ibverbs::Domain;
 use rdma_heap::survey::{self, Route};
-use rdma_heap_cli::bw::DEEPEST;
+use rdma_heap_cli::bw::{DEEPEST, Options};
 
 use crate::channel::Channel;
 use crate::error::Result;
 use crate::message::End;
-use crate::protocol;
+use crate::{partition, protocol};
 
 /// The receives that the server keeps posted: enough that a client at full depth never finds none.
 pub(crate) const RECEIVES: u32 = 4 * DEEPEST;
@@ -25,7 +25,8 @@ const READS: u8 = 16;
 const SPIN: Duration = Duration::from_millis(10);
 
 const NO_PATH: &str = "TCP works between the two ends, so check that their GIDs can reach each other \
-                       (--device, --gid-index), their MTUs, and for RoCE that no firewall drops UDP port 4791";
+                       (--device, --gid-index), their partitions (--pkey-index) and MTUs, \
+                       and for RoCE that no firewall drops UDP port 4791";
 
 /// A device with the heap attached.
 pub(crate) struct Port {
@@ -33,11 +34,13 @@ pub(crate) struct Port {
     pub(crate) end: End,
     pub(crate) nic: Attachment,
     domain: Domain,
+    /// `None` leaves queue pairs where the `ibverbs` crate puts them, at index 0.
+    pkey_index: Option<u16>,
 }
 
 impl Port {
-    pub(crate) fn open(device: Option<&str>, gid_index: Option<u32>) -> Result<Self> {
-        let route = survey::route(device, gid_index)?;
+    pub(crate) fn open(options: &Options) -> Result<Self> {
+        let route = survey::route(options.device.as_deref(), options.gid_index)?;
         if route.nic.iwarp || route.port.number != 1 {
             return Err(
                 format!("bw runs on port 1 of an InfiniBand or RoCE device, and this is {route}").into()
@@ -46,7 +49,10 @@ impl Port {
         let (name, all) = (route.nic.name.as_bytes(), ibverbs::devices()?);
         let found = all.iter().find(|it| it.name().map(|it| it.to_bytes()) == Some(name));
         let domain = Domain::new(found.ok_or("the device has just been removed")?.open()?)?;
-        Ok(Self { end: End::from(&route), nic: rdma_heap::attach(domain.verbs()?)?, route, domain })
+        let device =
+            if options.relaxed_ordering { domain.verbs()?.with_relaxed_ordering() } else { domain.verbs() }?;
+        let pkey_index = options.pkey_index.or(route.port.pkey_index.filter(|&index| index != 0));
+        Ok(Self { end: End::from(&route), nic: rdma_heap::attach(device)?, route, domain, pkey_index })
     }
 
     pub(crate) fn completion_queue(&self) -> Result<CompletionQueue<'_>> {
@@ -81,6 +87,14 @@ impl Port {
         let gid = Gid::from(ibv_gid { raw: theirs.gid.octets() });
         let pair = prepared.handshake(QueuePairEndpoint { num, lid: theirs.lid, gid: Some(gid) });
         let pair = pair.map_err(|error| format!("{} cannot reach {theirs}: {error}. {NO_PATH}", self.end))?;
+        if let Some(index) = self.pkey_index {
+            partition::reconnect(&pair, index).map_err(|error| {
+                format!(
+                    "{} cannot use the partition at index {index}: {error}. Choose another with --pkey-index",
+                    self.end
+                )
+            })?;
+        }
         // A software device needs the CPU that we would spin on.
         let spin = if self.end.software { Duration::ZERO } else { SPIN };
         Ok(Link { pair, completions, spin, polled: [ibv_wc::default(); _] })

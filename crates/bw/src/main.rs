@@ -3,8 +3,8 @@
 //! A socket carries the handshake and says what comes next. The client starts every transfer; the
 //! server only offers memory, and checks what arrives in it.
 //!
-//! Each module uses only those before it: `error`, `message`, `channel`, `protocol`, `counters`, `pattern`, `link`,
-//! `socket`, `method`, `report`, `server`, `client`, `fuzz`.
+//! Each module uses only those before it: `error`, `message`, `channel`, `protocol`, `counters`, `pattern`,
+//! `partition`, `link`, `socket`, `method`, `report`, `server`, `client`, `fuzz`.
 
 mod channel;
 mod client;
@@ -15,6 +15,7 @@ mod fuzz;
 mod link;
 mod message;
 mod method;
+mod partition;
 mod pattern;
 mod protocol;
 mod report;
@@ -44,7 +45,7 @@ fn main() -> ExitCode {
 }
 
 fn run(options: &Options) -> Result {
-    let open = || Port::open(options.device.as_deref(), options.gid_index);
+    let open = || Port::open(options);
     if options.internal_far_end {
         let channel = socket::inherited(options)?;
         channel.run_or_abort(|channel| server::serve(&open()?, channel))?;

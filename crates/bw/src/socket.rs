@@ -69,8 +69,10 @@ pub(crate) fn start_far_end(near: &Port, options: &Options) -> Result<(Channel, 
         Some(device) => command.arg(format!("--device={device}")),
         None => command
             .arg(format!("--device={}", near.route.nic.name))
-            .arg(format!("--gid-index={}", near.route.gid.index)),
+            .arg(format!("--gid-index={}", near.route.gid.index))
+            .args(options.pkey_index.map(|index| format!("--pkey-index={index}"))),
     };
+    command.args(options.relaxed_ordering.then_some("--relaxed-ordering"));
     let child = command
         .stdin(OwnedFd::from(theirs))
         .spawn()

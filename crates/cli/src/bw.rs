@@ -18,7 +18,7 @@ const PORT: u16 = 18517;
 
 const EXAMPLES: &str = "\
 Examples:
-  rdma-heap bw                                 loopback, on the first device that is up
+  rdma-heap bw                                 loopback, on the best device
   rdma-heap bw -d mlx5_0 --peer-device mlx5_1  between two devices of this machine
   rdma-heap bw --listen 192.0.2.1              on one machine, and on the other:
   rdma-heap bw --connect 192.0.2.1 --compare --size 4K..4M
@@ -40,13 +40,21 @@ pub struct Options {
     #[arg(long, value_name = "HOST[:PORT]", value_parser = address)]
     pub connect: Option<String>,
 
-    /// The device [default: RDMA_HEAP_DEVICE, or the first with a port up]
+    /// The device [default: RDMA_HEAP_DEVICE, or the best with a port up]
     #[arg(short, long, value_name = "NAME")]
     pub device: Option<String>,
 
     /// The GID to send from [default: the most routable]
     #[arg(long, value_name = "INDEX")]
     pub gid_index: Option<u32>,
+
+    /// The InfiniBand partition [default: the first of which the port is a full member]
+    #[arg(long, value_name = "INDEX")]
+    pub pkey_index: Option<u16>,
+
+    /// Register with relaxed ordering, which the newest mlx5 devices insist on
+    #[arg(long)]
+    pub relaxed_ordering: bool,
 
     /// In loopback, the device of the far end [default: the same]
     #[arg(long, value_name = "NAME", conflicts_with_all = ["listen", "connect"])]

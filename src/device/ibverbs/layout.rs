@@ -43,8 +43,9 @@ pub fn raw_pd(context: &Context, pd: &ProtectionDomain<'_>) -> Result<*mut c_voi
     }
 }
 
+/// The `struct ibv_qp *` of a queue pair, for the calls that `ibverbs` lacks.
 #[inline]
-pub(super) fn raw_qp(qp: &QueuePair<'_>) -> *mut c_void {
+pub fn raw_qp(qp: &QueuePair<'_>) -> *mut c_void {
     // SAFETY: it is one pointer.
     let [raw] = unsafe { words(qp) };
     raw

@@ -35,7 +35,7 @@ use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use ::ibverbs::{Context, ProtectionDomain};
-pub use layout::raw_pd;
+pub use layout::{raw_pd, raw_qp};
 pub use post::QueuePairExt;
 
 use super::verbs::refused;

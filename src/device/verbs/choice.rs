@@ -41,14 +41,6 @@ fn open_named(list: &List, name: &str) -> Result<Context, Error> {
     })
 }
 
-/// Opens the first device by name that has a port up.
-pub(super) fn open_default(list: &List) -> Result<Context, Error> {
-    match named_device() {
-        Some(name) => open_named(list, &name),
-        None => list.open_first_active(list.data_devices()?.iter().map(String::as_str)),
-    }
-}
-
 /// Opens the best device that has a port up.
 pub(super) fn open_best(list: &List) -> Result<Context, Error> {
     if let Some(name) = named_device() {

@@ -153,6 +153,19 @@ impl Context {
         Err(Error::new(ErrorKind::PortDown, message))
     }
 
+    /// The first index of a port's partition table at which it is a full member. A port with no table has only 0.
+    pub(super) fn full_membership(&self, number: u8, port: &ffi::PortAttr) -> Option<u16> {
+        const FULL_MEMBER: u16 = 0x8000;
+        let Some(query) = self.library.query_pkey.filter(|_| port.pkey_tbl_len > 1) else { return Some(0) };
+        (0..port.pkey_tbl_len).find(|&index| {
+            let mut key = 0;
+            // SAFETY: the context is open, and the call writes one key.
+            let status = unsafe { query(self.raw, number, index.into(), &mut key) };
+            // The other bits name the partition, and are zero in a place that is not in use.
+            status == 0 && u16::from_be(key) > FULL_MEMBER
+        })
+    }
+
     /// The entries in use in every port's GID table, which together have `capacity` places.
     pub(super) fn gids(&self, capacity: usize) -> Result<Vec<ffi::GidEntry>, Error> {
         let query = self.library.query_gid_table.ok_or(Error::fixed(

@@ -81,19 +81,53 @@ impl Domain {
     ) -> io::Result<(Keys, MemoryRegion)> {
         // The kernel would keep the child's region, pinned, in the parent's domain.
         self.check_process().map_err(io::Error::other)?;
+        // SAFETY: the memory is mapped, and the caller may grant these rights to it.
+        let region = unsafe { self.reg_mr(memory, flags) }.map_err(|error| self.explain(error, flags))?;
+        self.regions.fetch_add(1, Relaxed);
+        // SAFETY: the library has just filled it in.
+        let keys = unsafe { Keys { lkey: (*region).lkey, rkey: (*region).rkey } };
+        Ok((keys, MemoryRegion(region)))
+    }
+
+    /// The library's call alone.
+    ///
+    /// # Safety
+    /// As for [`register`](Self::register).
+    unsafe fn reg_mr(&self, memory: NonNull<[u8]>, flags: c_uint) -> io::Result<*mut ffi::Mr> {
         let (library, start) = (self.context.library, memory.as_ptr().cast::<std::ffi::c_void>());
         // SAFETY: the domain is alive, the memory is mapped, and the caller may grant these rights to it.
-        let region = check_pointer(unsafe {
+        check_pointer(unsafe {
             // Only the newer call takes optional flags, such as relaxed ordering.
             match library.reg_mr_iova2 {
                 Some(register) => register(self.raw, start, memory.len(), start.addr() as u64, flags),
                 None => (library.reg_mr)(self.raw, start, memory.len(), flags),
             }
-        })?;
-        self.regions.fetch_add(1, Relaxed);
-        // SAFETY: the library has just filled it in.
-        let keys = unsafe { Keys { lkey: (*region).lkey, rkey: (*region).rkey } };
-        Ok((keys, MemoryRegion(region)))
+        })
+    }
+
+    /// Names the cause of a refusal, if that is a device that takes only relaxed ordering. No attribute says so, and
+    /// the errno depends on whether the kernel or the firmware objects. So this tries a page each way.
+    fn explain(&self, error: io::Error, flags: c_uint) -> io::Error {
+        let takes = |flags| {
+            let Ok(page) = memmap2::MmapMut::map_anon(1) else { return false };
+            // SAFETY: the page is ours, the device may only read it, and no transfer is given its key.
+            let region = unsafe { self.reg_mr(NonNull::from(&page[..]), flags) };
+            // SAFETY: it has just been made.
+            region.map(|region| unsafe { (self.context.library.dereg_mr)(region) }).is_ok()
+        };
+        let could_be =
+            matches!(error.raw_os_error(), Some(libc::EOPNOTSUPP | libc::EINVAL | libc::EREMOTEIO))
+                && flags & ffi::IBV_ACCESS_RELAXED_ORDERING == 0;
+        if !could_be || takes(0) || !takes(ffi::IBV_ACCESS_RELAXED_ORDERING) {
+            return error;
+        }
+        let text = format_args!(
+            "{} registers memory only with relaxed ordering, under which a message's last byte may arrive before \
+             the rest. If the program waits for completions, ask for it first: `Verbs::with_relaxed_ordering`, \
+             RDMA_HEAP_ATTACH_RELAXED_ORDERING in C, or --relaxed-ordering for doctor and bw",
+            self.context.name
+        );
+        Error::new(ErrorKind::Unsupported, text).with_raw_os_error(libc::EOPNOTSUPP).into()
     }
 
     /// `ibv_dereg_mr`. Only the process that made the domain may call it.

@@ -10,7 +10,7 @@ use super::context::{Context, check, check_pointer};
 use super::domain::Domain;
 use super::gid::Gid;
 use super::library::QueueCalls;
-use super::{ffi, refused, survey};
+use super::{ffi, refused, survey, without_windows};
 use crate::device::Access;
 use crate::device::padded::Padded;
 use crate::error::Error;
@@ -35,7 +35,7 @@ impl Loopback {
     pub(super) fn new(domain: &Domain, access: Access) -> Result<Self, Error> {
         let context = &*domain.context;
         let calls = context.library.queues.as_ref().map_err(Error::clone)?;
-        let path = path_to_itself(context)?;
+        let (path, pkey_index) = path_to_itself(context)?;
         let explain = |error| refused(&context.name, "make a queue pair for memory windows", &error);
         // SAFETY: the context is open, and a completion queue needs no channel.
         let completions = unsafe { (calls.create_cq)(context.raw, 2, ptr::null_mut(), ptr::null_mut(), 0) };
@@ -49,12 +49,12 @@ impl Loopback {
         // SAFETY: the domain and the completion queue are alive, and are of one context.
         this.pair =
             check_pointer(unsafe { (calls.create_qp)(domain.raw, wanted.as_mut_ptr()) }).map_err(explain)?;
-        this.connect(path, access).map_err(explain)?;
+        this.connect(path, pkey_index, access).map_err(explain)?;
         Ok(this)
     }
 
     /// Takes the queue pair through its states to ready-to-send, with itself as its peer.
-    fn connect(&mut self, path: ffi::AhAttr, access: Access) -> io::Result<()> {
+    fn connect(&mut self, path: ffi::AhAttr, pkey_index: u16, access: Access) -> io::Result<()> {
         use ffi::*;
         const STEPS: [(c_int, c_int); 3] = [
             (IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS),
@@ -79,7 +79,7 @@ impl Loopback {
         (it.port_num, it.qp_access_flags, it.path_mtu) = (path.port_num, access.ibv_bits(), IBV_MTU_256);
         // A second for each acknowledgement.
         (it.max_rd_atomic, it.max_dest_rd_atomic, it.timeout, it.retry_cnt) = (1, 1, 18, 7);
-        it.ah_attr = path;
+        (it.ah_attr, it.pkey_index) = (path, pkey_index);
         for (state, fields) in STEPS {
             attributes.value.qp_state = state;
             // SAFETY: the queue pair is alive, and the call reads one `ibv_qp_attr`.
@@ -109,8 +109,10 @@ impl Loopback {
     }
 }
 
-/// The address by which the first active port reaches itself.
-fn path_to_itself(context: &Context) -> Result<ffi::AhAttr, Error> {
+/// The address and the partition by which the first active port reaches itself.
+fn path_to_itself(context: &Context) -> Result<(ffi::AhAttr, u16), Error> {
+    const LIMITED: &str =
+        "is a full member of no partition, so it cannot reach itself to bind memory windows";
     let number = context.active_port()?;
     let port = &survey::describe(context)?.ports[usize::from(number) - 1];
     let gid = Gid::pick(&port.gids, None)?;
@@ -118,7 +120,7 @@ fn path_to_itself(context: &Context) -> Result<ffi::AhAttr, Error> {
     (path.dgid, path.sgid_index, path.hop_limit) = (gid.address.octets(), gid.index as u8, 1);
     // RoCE needs the global header, and InfiniBand accepts it.
     (path.dlid, path.is_global, path.port_num) = (port.lid, 1, number);
-    Ok(path)
+    Ok((path, port.pkey_index.ok_or_else(|| without_windows(&context.name, LIMITED))?))
 }
 
 impl Drop for Loopback {

@@ -89,16 +89,6 @@ impl Verbs {
         Self::new(Domain::allocate(choice::open_best(&List::new()?)?)?)
     }
 
-    /// Opens the device that `RDMA_HEAP_DEVICE` names, or else the first that has a port up, and makes a
-    /// protection domain. Shorter names come first, so `rxe0` comes before `mlx5_0`: most programs want
-    /// [`open_best`](Self::open_best).
-    ///
-    /// # Errors
-    /// Those of [`open`](Self::open), for the devices that it tried.
-    pub fn open_default() -> Result<Self, Error> {
-        Self::new(Domain::allocate(choice::open_default(&List::new()?)?)?)
-    }
-
     /// Opens the device that `ibv_devices` calls `name`, and makes a protection domain.
     ///
     /// ```
@@ -161,7 +151,8 @@ impl Verbs {
     /// Lets the NIC reorder its writes to memory, which some PCIe hosts need to reach full bandwidth.
     ///
     /// Completions keep their meaning, but polling the last byte of a message no longer shows that the
-    /// rest has arrived. A NIC without the feature ignores it.
+    /// rest has arrived. A NIC without the feature ignores it, and the newest mlx5 devices register nothing without it.
+    /// Call it before [`with_memory_windows`](Self::with_memory_windows), whose self-test registers memory.
     ///
     /// # Errors
     /// [`Unsupported`](ErrorKind::Unsupported) if libibverbs is too old to pass the flag on.
@@ -232,7 +223,7 @@ impl Verbs {
         self.refuse_windows_on_demand()?;
         let _no_fork = NoFork::new();
         self.domain.check_process()?;
-        self_test::run(&self.domain.context, bounds)?;
+        self_test::run(&self.domain.context, self.options, bounds)?;
         if self.windows.is_none() {
             self.windows = Some(Arc::new(Windows::new(self.domain.clone(), Access::LOCAL_READ)?));
         }
@@ -319,12 +310,6 @@ impl Device for Verbs {
 impl fmt::Debug for Verbs {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Verbs")
-/// Whether the device that `ibv_devices` calls `name` is iWARP.
-#[cfg(feature = "libfabric")]
-pub(super) fn is_iwarp(name: &str) -> bool {
-    List::new().is_ok_and(|list| list.is_iwarp(name))
-}
-
             .field("name", &self.name())
             .field("pd", &self.domain.raw)
             .field("relaxed_ordering", &(self.options & ffi::IBV_ACCESS_RELAXED_ORDERING != 0))
@@ -334,9 +319,28 @@ pub(super) fn is_iwarp(name: &str) -> bool {
     }
 }
 
+/// Whether the device that `ibv_devices` calls `name` is iWARP.
+#[cfg(feature = "libfabric")]
+pub(super) fn is_iwarp(name: &str) -> bool {
+    List::new().is_ok_and(|list| list.is_iwarp(name))
+}
+
 /// The error for a failure of which we know no cause. `action` is words that can follow "could not".
 pub(crate) fn refused(device: &str, action: &str, error: &io::Error) -> Error {
     let message =
         format_args!("{device} could not {action}: {error}. The kernel's log (`dmesg`) may say why");
-    Error::new(ErrorKind::Device, message).with_errno(error.raw_os_error())
+    let kind = if is_unsupported(error) { ErrorKind::Unsupported } else { ErrorKind::Device };
+    Error::new(kind, message).with_errno(error.raw_os_error())
+}
+
+/// Whether this is how libibverbs says that a provider lacks a call. Old releases gave `ENOSYS`.
+fn is_unsupported(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EOPNOTSUPP | libc::ENOSYS))
+}
+
+/// The error for a device on which memory windows cannot be used.
+fn without_windows(name: &str, problem: impl fmt::Display) -> Error {
+    let text =
+        format_args!("{name} {problem}. Leave the option out, and each grant gets a registration instead");
+    Error::new(ErrorKind::Unsupported, text)
 }

@@ -3,6 +3,7 @@
 //! It runs in a context of its own, since each refused access raises an event that the program's handler would
 //! otherwise get. An access counts as refused only if it fails, moves no byte, and follows one that worked.
 
+use std::ffi::c_uint;
 use std::io;
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -10,8 +11,8 @@ use std::sync::Arc;
 use super::context::Context;
 use super::domain::Domain;
 use super::request::{IBV_SEND_SIGNALED, IBV_WR_RDMA_READ, IBV_WR_RDMA_WRITE, Rdma, SendWr, Sge, Target};
-use super::windows::{OpenWindow, Windows, unsupported};
-use super::{ffi, refused};
+use super::windows::{OpenWindow, Windows};
+use super::{ffi, refused, without_windows};
 use crate::device::{Access, Keys};
 use crate::error::Error;
 
@@ -30,10 +31,11 @@ const LOCAL: usize = 300;
 const LEN: usize = 512;
 
 /// Fails unless the device enforces the rights and the end of a window, and its bounds if those are required.
-pub(super) fn run(context: &Context, bounds: Bounds) -> Result<(), Error> {
+/// `options` are the access flags that each of its registrations gets.
+pub(super) fn run(context: &Context, options: c_uint, bounds: Bounds) -> Result<(), Error> {
     let name = &context.name;
     if context.is_iwarp() {
-        return Err(unsupported(
+        return Err(without_windows(
             name,
             "is iWARP, where we cannot make the queue pair that binds memory windows",
         ));
@@ -43,14 +45,15 @@ pub(super) fn run(context: &Context, bounds: Bounds) -> Result<(), Error> {
     let rights = Access::REMOTE_READ | Access::REMOTE_WRITE;
     let windows = Windows::new(domain.clone(), rights)?;
     let cannot =
-        |error| unsupported(name, format_args!("could not run the self-test of memory windows: {error}"));
+        |error| without_windows(name, format_args!("could not run the self-test of memory windows: {error}"));
 
     // A mapping, since after `ibv_fork_init` a registration hides whole pages from children, and fails on hugetlb.
     let mut mapping = memmap2::MmapMut::map_anon(LEN).map_err(cannot)?;
     let memory = NonNull::from(&mut mapping[..]);
-    let flags = Access::LOCAL_WRITE.ibv_bits() | ffi::IBV_ACCESS_MW_BIND;
+    let flags = Access::LOCAL_WRITE.ibv_bits() | ffi::IBV_ACCESS_MW_BIND | options;
     // SAFETY: the mapping outlasts the region, and the rights are local.
-    let (keys, region) = unsafe { domain.register(memory, flags) }.map_err(cannot)?;
+    let (keys, region) =
+        unsafe { domain.register(memory, flags) }.map_err(|error| error.downcast().unwrap_or_else(cannot))?;
     windows.add_region(keys, &region);
     let fault = Test { windows: &windows, keys, memory: memory.cast() }.find_fault(bounds);
     drop(windows);
@@ -60,7 +63,7 @@ pub(super) fn run(context: &Context, bounds: Bounds) -> Result<(), Error> {
     }
     match fault.map_err(cannot)? {
         Some(fault) => {
-            Err(unsupported(name, format_args!("failed the self-test of memory windows: {fault}")))
+            Err(without_windows(name, format_args!("failed the self-test of memory windows: {fault}")))
         }
         None => Ok(()),
     }

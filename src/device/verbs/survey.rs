@@ -57,6 +57,9 @@ pub struct Port {
     pub max_message: usize,
     /// Its InfiniBand address, or 0.
     pub lid: u16,
+    /// The first place in its partition table where it is a full member, for a queue pair's `pkey_index`. Two
+    /// limited members cannot talk, and index 0 is often one. `None` if it is only ever a limited member.
+    pub pkey_index: Option<u16>,
     /// The entries in use in its GID table.
     pub gids: Vec<Gid>,
 }
@@ -100,7 +103,7 @@ pub fn nic(name: &str) -> Result<Nic, Error> {
 
 /// Chooses a device, a port and a source address, wherever it is given `None`.
 ///
-/// The default device is that of [`Verbs::open_default`](crate::Verbs::open_default). The default GID is one of
+/// The default device is that of [`Verbs::open_best`](crate::Verbs::open_best). The default GID is one of
 /// this network namespace before any other, RoCE v2 before v1, an address that leaves the link before one that
 /// does not, and IPv4 before IPv6.
 ///
@@ -108,7 +111,7 @@ pub fn nic(name: &str) -> Result<Nic, Error> {
 /// Those of [`Verbs::open`](crate::Verbs::open), or that the port has no such GID. The message lists those it has.
 pub fn route(name: Option<&str>, gid_index: Option<u32>) -> Result<Route, Error> {
     let list = List::new()?;
-    let context = name.map_or_else(|| choice::open_default(&list), |name| list.open_active(name))?;
+    let context = name.map_or_else(|| choice::open_best(&list), |name| list.open_active(name))?;
     let (nic, number) = (describe(&context)?, context.active_port()?);
     let port = nic.ports[usize::from(number) - 1].clone();
     let gid = Gid::pick(&port.gids, gid_index)
@@ -129,6 +132,7 @@ pub(super) fn describe(context: &Context) -> Result<Nic, Error> {
         mtu: 128 << port.active_mtu.clamp(1, 5),
         max_message: port.max_msg_sz as usize,
         lid: port.lid,
+        pkey_index: context.full_membership(number, &port),
         gids: gids.iter().filter(|entry| entry.port_num == number.into()).map(gid).collect(),
     };
     Ok(Nic {

@@ -17,9 +17,9 @@ use std::{io, mem};
 use super::context::{check, check_pointer};
 use super::domain::{Domain, MemoryRegion};
 use super::loopback::Loopback;
-use super::{ffi, request};
+use super::{ffi, is_unsupported, refused, request, without_windows};
 use crate::device::{Access, Keys};
-use crate::error::{Error, ErrorKind};
+use crate::error::Error;
 
 /// How often a window is opened before it is spent.
 const USES: u32 = 128;
@@ -78,9 +78,20 @@ impl Windows {
         let context = domain.context.raw;
         // SAFETY: the context is open.
         let calls = unsafe { ((*context).alloc_mw, (*context).bind_mw, (*context).dealloc_mw) };
-        let (Some(alloc), Some(bind), Some(dealloc)) = calls else {
-            return Err(unsupported(&domain.context.name, "has no memory windows"));
-        };
+        let name = &domain.context.name;
+        let has_none = || without_windows(name, "has no memory windows of type 1");
+        let (Some(alloc), Some(bind), Some(dealloc)) = calls else { return Err(has_none()) };
+        // For a provider that has none, libibverbs fills in calls that always fail. So only trying tells. The drivers
+        // that have only type 2 answer EINVAL.
+        // SAFETY: the domain is alive.
+        match check_pointer(unsafe { alloc(domain.raw, ffi::IBV_MW_TYPE_1) }) {
+            // SAFETY: the window has just been made, and is unbound.
+            Ok(window) => _ = unsafe { dealloc(window) },
+            Err(error) if is_unsupported(&error) || error.raw_os_error() == Some(libc::EINVAL) => {
+                return Err(has_none());
+            }
+            Err(error) => return Err(refused(name, "make a memory window", &error)),
+        }
         let queue = Some(Loopback::new(&domain, queue_access)?);
         let (calls, state) =
             (Calls { alloc, bind, dealloc }, State { queue, pool: WindowPool::default() }.into());
@@ -241,12 +252,6 @@ impl Drop for Windows {
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-pub(super) fn unsupported(name: &str, problem: impl std::fmt::Display) -> Error {
-    let text =
-        format_args!("{name} {problem}. Leave the option out, and each grant gets a registration instead");
-    Error::new(ErrorKind::Unsupported, text)
 }
 
 /// The windows that are not open, and the rule for when each may be used or freed.

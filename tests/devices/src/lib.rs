@@ -14,8 +14,8 @@ pub fn turn() -> impl Drop {
 }
 
 /// Loads `verbs.c` under libibverbs' name, so that it is what this process gets when it asks for that.
-pub fn load_verbs_stand_in() {
+pub fn load_verbs_stand_in() -> &'static Native {
     static LOADED: OnceLock<Native> = OnceLock::new();
     let flags = ["-D_GNU_SOURCE", "-Wl,-soname,libibverbs.so.1"];
-    LOADED.get_or_init(|| Native::compile("verbs", include_str!("verbs.c"), &flags));
+    LOADED.get_or_init(|| Native::compile("verbs", include_str!("verbs.c"), &flags))
 }

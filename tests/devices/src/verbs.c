@@ -1,9 +1,11 @@
 /* A stand-in for libibverbs, with what Soft-RoCE cannot show. It makes no transfers.
  *
  * Like mlx5 in rdma-core 32, it fills whole structs whatever size it is told, and its own are longer than
- * any release's yet. Its port has GIDs of several network namespaces, as a shared NIC's does. */
+ * any release's yet. Its port has GIDs of several network namespaces, as a shared NIC's does, and is a limited
+ * member of its first partition. The variable VERBS_STAND_IN names one more habit. */
 
 #include <arpa/inet.h>
+#include <errno.h>
 #include <infiniband/verbs.h>
 #include <net/if.h>
 #include <stdlib.h>
@@ -17,6 +19,15 @@ enum { GROWTH = 512 };
 static struct ibv_device devices[] = {
     {.name = "smi0"}, {.name = "down0"}, {.name = "host0"}, {.name = "nic_10"}, {.name = "nic_2"}};
 static struct ibv_device *list[] = {&devices[0], &devices[1], &devices[2], &devices[3], &devices[4], NULL};
+
+/* The partition that the last queue pair was put in. */
+int last_pkey_index = -1;
+
+static int has_habit(const char *name)
+{
+    const char *habit = getenv("VERBS_STAND_IN");
+    return habit && !strcmp(habit, name);
+}
 
 static void fill(void *to, const void *from, size_t size)
 {
@@ -39,7 +50,7 @@ int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *attr)
 int ibv_query_port(struct ibv_context *context, uint8_t number, struct _compat_ibv_port_attr *attr)
 {
     struct ibv_port_attr port = {.state = strcmp(context->device->name, "down0") ? IBV_PORT_ACTIVE : IBV_PORT_DOWN,
-                                 .gid_tbl_len = 3, .link_layer = IBV_LINK_LAYER_ETHERNET};
+                                 .gid_tbl_len = 3, .pkey_tbl_len = 4, .link_layer = IBV_LINK_LAYER_ETHERNET};
     fill(attr, &port, sizeof port);
     return 0;
 }
@@ -66,11 +77,27 @@ struct ibv_device **ibv_get_device_list(int *count)
     return list;
 }
 
+int ibv_query_pkey(struct ibv_context *context, uint8_t port, int index, __be16 *key)
+{
+    const uint16_t table[] = {0x7fff, 0x8000, 0x8003, 0xffff};
+    return *key = htons(table[index] & (has_habit("limited member") ? 0x7fff : 0xffff)), 0;
+}
+
+/* The library has a call for each that the provider lacks, which always fails. */
+static struct ibv_mw *alloc_mw(struct ibv_pd *pd, enum ibv_mw_type type)
+{
+    return has_habit("no windows") ? (errno = EOPNOTSUPP, NULL) : calloc(1, sizeof(struct ibv_mw));
+}
+
+static int bind_mw(struct ibv_qp *qp, struct ibv_mw *mw, struct ibv_mw_bind *bind) { return EIO; }
+static int dealloc_mw(struct ibv_mw *mw) { return free(mw), 0; }
+
 struct ibv_context *ibv_open_device(struct ibv_device *device)
 {
     struct verbs_context *whole = malloc(sizeof *whole);
     *whole = (struct verbs_context){.query_device_ex = query_device_ex, .sz = sizeof *whole,
-                                    .context = {.device = device, .abi_compat = __VERBS_ABI_IS_EXTENDED}};
+                                    .context = {.device = device, .abi_compat = __VERBS_ABI_IS_EXTENDED,
+                                                .ops = {.alloc_mw = alloc_mw, .bind_mw = bind_mw, .dealloc_mw = dealloc_mw}}};
     return &whole->context;
 }
 
@@ -93,4 +120,32 @@ int ibv_dealloc_pd(struct ibv_pd *pd)
 
 void ibv_free_device_list(struct ibv_device **devices) {}
 struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *start, size_t len, int access) { abort(); }
-int ibv_dereg_mr(struct ibv_mr *mr) { abort(); }
+
+struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *start, size_t len, uint64_t iova, unsigned access)
+{
+    if (has_habit("no registrations") || (has_habit("relaxed only") && !(access & IBV_ACCESS_RELAXED_ORDERING)))
+        return errno = EOPNOTSUPP, NULL;
+    return calloc(1, sizeof(struct ibv_mr));
+}
+
+int ibv_dereg_mr(struct ibv_mr *mr) { return free(mr), 0; }
+
+struct ibv_cq *ibv_create_cq(struct ibv_context *context, int len, void *user, struct ibv_comp_channel *channel, int vector)
+{
+    return calloc(1, sizeof(struct ibv_cq));
+}
+
+/* Like efa, a device with no windows has no connected queue pairs either. */
+struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *attr)
+{
+    return has_habit("no windows") ? (errno = EOPNOTSUPP, NULL) : calloc(1, sizeof(struct ibv_qp));
+}
+
+int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask)
+{
+    if (mask & IBV_QP_PKEY_INDEX) last_pkey_index = attr->pkey_index;
+    return 0;
+}
+
+int ibv_destroy_qp(struct ibv_qp *qp) { return free(qp), 0; }
+int ibv_destroy_cq(struct ibv_cq *cq) { return free(cq), 0; }

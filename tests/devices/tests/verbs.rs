@@ -1,9 +1,9 @@
 //! `Verbs` on the stand-in for libibverbs in `verbs.c`.
 
 use rdma_heap::survey;
-use rdma_heap::{Device, ErrorKind, Verbs};
+use rdma_heap::{Device, ErrorKind, Verbs, attach};
 use rdma_heap_device_tests::load_verbs_stand_in;
-use rdma_heap_test_support::{Fresh, assert_error};
+use rdma_heap_test_support::{Fresh, alone, assert_error};
 
 #[test]
 fn a_library_that_writes_past_our_structs_damages_nothing() {
@@ -23,13 +23,7 @@ fn a_container_gets_its_own_gid_and_not_its_hosts() {
 }
 
 #[test]
-fn neither_a_management_device_nor_one_that_is_down_is_chosen() {
-    load_verbs_stand_in();
-    assert_eq!(Verbs::open_default().unwrap().name(), "host0");
-}
-
-#[test]
-fn the_best_device_is_one_on_which_the_container_has_an_address() {
+fn the_best_device_carries_data_is_up_and_has_the_containers_address() {
     load_verbs_stand_in();
     assert_eq!(Verbs::open_best().unwrap().name(), "nic_2");
     assert_eq!(survey::best().unwrap().reason, "host0 has no GID in this network namespace");
@@ -47,11 +41,10 @@ fn check_choices_with_the_variable_at(value: &str) {
     assert_eq!(Verbs::open("nic_2").unwrap().name(), "nic_2");
     let name = |device: Verbs| device.name().to_owned();
     let route = survey::route(None, None).map(|route| route.nic.name);
-    let calls = [Verbs::open_default().map(name), Verbs::open_best().map(name), route];
-    for (chosen, otherwise) in calls.into_iter().zip(["host0", "nic_2", "host0"]) {
+    for chosen in [Verbs::open_best().map(name), route] {
         match value {
             "nic_10" => assert_eq!(chosen.unwrap(), "nic_10"),
-            "" => assert_eq!(chosen.unwrap(), otherwise),
+            "" => assert_eq!(chosen.unwrap(), "nic_2"),
             "down0" => assert_error(chosen, ErrorKind::PortDown, &["RDMA_HEAP_DEVICE is \"down0\""]),
             _ => assert_error(
                 chosen,
@@ -60,4 +53,49 @@ fn check_choices_with_the_variable_at(value: &str) {
             ),
         }
     }
+}
+
+/// Runs `test` on a device that has one of the stand-in's habits.
+fn with_habit(habit: &str, test: impl FnOnce(Verbs)) {
+    alone().with_defaults().env("VERBS_STAND_IN", habit).run(|| {
+        load_verbs_stand_in();
+        test(Verbs::open("nic_2").unwrap());
+    });
+}
+
+#[test]
+fn a_nic_that_refuses_strict_ordering_names_the_option() {
+    with_habit("relaxed only", |strict| {
+        let phrases = ["only with relaxed ordering", "with_relaxed_ordering", "--relaxed-ordering"];
+        assert_error(attach(strict.clone()), ErrorKind::Unsupported, &phrases);
+        assert_error(strict.clone().with_memory_windows(), ErrorKind::Unsupported, &phrases);
+        let relaxed = strict.with_relaxed_ordering().unwrap();
+        attach(relaxed.clone()).unwrap();
+        // The self-test now registers its memory, and gets as far as the bind, which the stand-in always fails.
+        assert_error(relaxed.with_memory_windows(), ErrorKind::Unsupported, &["Input/output error"]);
+    });
+    with_habit("no registrations", |device| {
+        let error = attach(device).unwrap_err();
+        assert!(error.kind() == ErrorKind::Unsupported && !error.to_string().contains("relaxed"), "{error}");
+    });
+}
+
+#[test]
+fn the_loopback_is_never_a_limited_member() {
+    with_habit("", |device| {
+        assert_eq!(survey::route(None, None).unwrap().port.pkey_index, Some(2));
+        device.with_memory_windows().unwrap_err();
+        // SAFETY: it is an `int`, and only this thread calls the stand-in.
+        assert_eq!(unsafe { *load_verbs_stand_in().symbol::<*const i32>(c"last_pkey_index") }, 2);
+    });
+    with_habit("limited member", |device| {
+        assert_error(device.with_memory_windows(), ErrorKind::Unsupported, &["full member of no partition"]);
+    });
+}
+
+#[test]
+fn a_nic_with_only_the_librarys_dummy_calls_has_no_memory_windows() {
+    with_habit("no windows", |device| {
+        assert_error(device.with_memory_windows(), ErrorKind::Unsupported, &["nic_2 has no memory windows"]);
+    });
 }

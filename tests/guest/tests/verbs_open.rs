@@ -33,7 +33,7 @@ fn a_missing_library_names_its_package() {
     );
     fresh().run(|| {
         assert_refused(
-            Verbs::open_default(),
+            Verbs::open_best(),
             ErrorKind::NoLibrary,
             &["No such file", "apt install libibverbs1"],
         );
@@ -44,7 +44,7 @@ fn a_missing_library_names_its_package() {
 fn a_missing_provider_names_the_device_and_the_package() {
     let _gone = hide("/etc/libibverbs.d");
     fresh().run(|| {
-        assert_refused(Verbs::open_default(), ErrorKind::NoProvider, &["rxe0", "ibverbs-providers"]);
+        assert_refused(Verbs::open_best(), ErrorKind::NoProvider, &["rxe0", "ibverbs-providers"]);
         assert_refused(Verbs::open("rxe1"), ErrorKind::NoProvider, &["rxe1"]);
     });
 }
@@ -56,7 +56,7 @@ fn with_no_device_the_error_says_how_to_make_one() {
         "for i in 0 1; do rdma link add rxe$i type rxe netdev eth$i; done; chmod 666 /dev/infiniband/*",
     );
     fresh().run(|| {
-        assert_refused(Verbs::open_default(), ErrorKind::NoDevice, &["no RDMA device", "rdma link add"]);
+        assert_refused(Verbs::open_best(), ErrorKind::NoDevice, &["no RDMA device", "rdma link add"]);
         assert_refused(Verbs::open("rxe0"), ErrorKind::NoDevice, &["no RDMA device", "rdma link add"]);
     });
 }
@@ -65,7 +65,7 @@ fn with_no_device_the_error_says_how_to_make_one() {
 fn a_container_without_the_device_file_is_told_to_pass_it() {
     let _gone = hide("/dev/infiniband");
     fresh().run(|| {
-        assert_refused(Verbs::open_default(), ErrorKind::NoDevice, &["/dev/infiniband/uverbs", "--device"]);
+        assert_refused(Verbs::open_best(), ErrorKind::NoDevice, &["/dev/infiniband/uverbs", "--device"]);
     });
 }
 
@@ -73,11 +73,7 @@ fn a_container_without_the_device_file_is_told_to_pass_it() {
 fn a_user_without_permission_is_told_which_file() {
     let _closed = Change::shell("chmod 600 /dev/infiniband/*", "chmod 666 /dev/infiniband/*");
     fresh().user(8 * MIB).run(|| {
-        assert_refused(
-            Verbs::open_default(),
-            ErrorKind::PermissionDenied,
-            &["rxe0", "/dev/infiniband/uverbs"],
-        );
+        assert_refused(Verbs::open_best(), ErrorKind::PermissionDenied, &["rxe0", "/dev/infiniband/uverbs"]);
     });
 }
 
@@ -90,7 +86,7 @@ fn a_port_that_is_down_is_named_and_the_default_passes_over_it() {
     );
     fresh().run(|| {
         assert_refused(Verbs::open("dead"), ErrorKind::PortDown, &["dead", "port 1 is down", "ip link set"]);
-        assert_eq!(Verbs::open_default().unwrap().name(), "rxe0");
+        assert_eq!(Verbs::open_best().unwrap().name(), "rxe0");
         assert!(!survey::nic("dead").unwrap().ports[0].active);
     });
 }
@@ -137,7 +133,7 @@ fn dropping_the_last_clone_closes_the_device() {
     fresh().run(|| {
         let descriptors = || std::fs::read_dir("/proc/self/fd").unwrap().count();
         let before = descriptors();
-        let device = Verbs::open_default().unwrap();
+        let device = Verbs::open_best().unwrap();
         let clone = device.clone();
         drop(device);
         assert!(descriptors() > before);
@@ -149,13 +145,13 @@ fn dropping_the_last_clone_closes_the_device() {
 #[test]
 fn a_borrowed_domain_has_its_lenders_identity_and_keeps_its_owner() {
     fresh().run(|| {
-        let lender = Arc::new(Verbs::open_default().unwrap());
+        let lender = Arc::new(Verbs::open_best().unwrap());
         // SAFETY: the clone keeps the domain alive.
         let borrowed = unsafe { Verbs::from_raw_pd(lender.raw_pd(), lender.clone()) }.unwrap();
         assert_eq!((borrowed.name(), borrowed.raw_context()), ("rxe0", lender.raw_context()));
         assert_eq!(borrowed.identity(), lender.identity());
         assert_ne!(borrowed.clone().with_relaxed_ordering().unwrap().identity(), lender.identity());
-        assert_ne!(Verbs::open_default().unwrap().identity(), lender.identity());
+        assert_ne!(Verbs::open_best().unwrap().identity(), lender.identity());
         assert_eq!(Arc::strong_count(&lender), 2);
         drop(borrowed);
         assert_eq!(Arc::strong_count(&lender), 1);
@@ -165,7 +161,7 @@ fn a_borrowed_domain_has_its_lenders_identity_and_keeps_its_owner() {
 #[test]
 fn a_child_that_drops_the_device_leaves_the_parents_domain_alone() {
     fresh().run(|| {
-        let mut device = Some(Verbs::open_default().unwrap());
+        let mut device = Some(Verbs::open_best().unwrap());
         in_child(|| device = None);
         let device = device.unwrap();
         let (mut memory, before) = (vec![0u8; MIB], kernel::registrations());

@@ -149,3 +149,11 @@ fn where_only_tcp_gets_through_the_run_fails_and_does_not_fall_back() {
     assert_has(&report["error"], &["does not answer by RDMA", "UDP port 4791"]);
     assert_has(&finish(server)["error"], &["gave up"]);
 }
+
+#[test]
+fn data_crosses_with_relaxed_ordering_in_a_chosen_partition() {
+    let flags = format!("--relaxed-ordering -s 4097 -n 4 {LONG_TIMEOUT} --pkey-index");
+    assert_eq!(finish(bw(&format!("{flags} 0")))["ok"], true);
+    // Soft-RoCE has one partition.
+    assert_has(&finish(bw(&format!("{flags} 1")))["error"], &["partition at index 1"]);
+}

@@ -174,8 +174,8 @@ fn the_best_device_is_hardware_then_near_then_fast_and_not_the_shortest_name() {
         ("nic rxe0 0 2.5; nic rxe1 2 100", "0,1", "it is faster than rxe0: 100 Gb/s against 2.5"),
     ] {
         let report = doctor(&format!("{} taskset -c {cpus}", pretending(setup)), "");
-        assert_has(check(&report, "choice"), &["best device is rxe1", why, "RDMA_HEAP_DEVICE=rxe1"]);
-        assert_eq!(report["routes"][0]["device"], "rxe0", "the default stays the first by name");
+        assert_has(check(&report, "choice"), &["best device is rxe1", why]);
+        assert_eq!(report["routes"][0]["device"], "rxe1", "it tests the device that a program gets");
     }
 }
 

@@ -38,12 +38,12 @@ pub(super) fn check(options: &Options) -> (Vec<Finding>, Vec<Chosen>) {
         }
     };
     let for_data: Vec<_> = present.iter().filter(|name| !system::is_management(name)).cloned().collect();
-    let first_up = for_data
-        .iter()
-        .find(|name| survey::nic(name).is_ok_and(|nic| nic.ports.iter().any(|port| port.active)));
+    let best = survey::best().ok();
+    let is_up = |name: &&String| survey::nic(name).is_ok_and(|nic| nic.ports.iter().any(|port| port.active));
+    let working = best.as_ref().map(|best| &best.name).or_else(|| for_data.iter().find(is_up));
     let named = system::named_device();
     // If none is up, the trouble with each of them is a problem.
-    let wanted = match named.as_ref().or(first_up) {
+    let wanted = match named.as_ref().or(working) {
         _ if !options.device.is_empty() => options.device.clone(),
         Some(name) => vec![name.clone()],
         None if for_data.is_empty() => present.clone(),
@@ -67,7 +67,7 @@ pub(super) fn check(options: &Options) -> (Vec<Finding>, Vec<Chosen>) {
             }
             Ok(route) => Finding::new("device", Status::Ok, format_args!("{route}; not tried")),
             Err(error) if is_wanted => {
-                let finding = unusable(&error, first_up.filter(|other| *other != name));
+                let finding = unusable(&error, working.filter(|other| *other != name));
                 match named.as_ref() == Some(name) {
                     true => finding.detail(format_args!("{} names it", system::DEVICE_VARIABLE)),
                     false => finding,
@@ -76,24 +76,10 @@ pub(super) fn check(options: &Options) -> (Vec<Finding>, Vec<Chosen>) {
             Err(error) => Finding::from_message("device", Status::Note, &error.to_string()),
         });
     }
-    findings.extend(choice(named.as_ref().or(first_up)));
+    findings.extend(best.map(|survey::Choice { name, reason, .. }| {
+        Finding::new("choice", Status::Ok, format_args!("the best device is {name}, since {reason}"))
+    }));
     (findings, chosen)
-}
-
-/// What a program gets when it names no device. Nothing if it gets an error, which is the device's finding.
-fn choice(default: Option<&String>) -> Option<Finding> {
-    let survey::Choice { name, reason, .. } = survey::best().ok()?;
-    let finding =
-        Finding::new("choice", Status::Ok, format_args!("the best device is {name}, since {reason}"));
-    Some(match default.filter(|default| **default != name) {
-        None => finding,
-        Some(default) => finding
-            .at_least(Status::Note)
-            .detail(format_args!(
-                "open_best takes it, but open_default, bw and doctor take {default}, the first by name"
-            ))
-            .fix(format_args!("{}={name} has them all take it", system::DEVICE_VARIABLE)),
-    })
 }
 
 /// Describes a device that works, and warns of a GID that peers may not reach.
@@ -110,6 +96,18 @@ fn usable(route: &Route, gid_was_named: bool) -> Finding {
     for other in nic.ports.iter().filter(|other| other.number != port.number) {
         finding =
             finding.detail(format_args!("port {} ({}) is {}", other.number, other.link_layer, other.state));
+    }
+    match port.pkey_index {
+        Some(0) => {}
+        Some(index) => {
+            finding = finding.detail(format_args!("its first full partition is at pkey_index {index}"))
+        }
+        None => {
+            finding = finding
+                .at_least(Status::Warning)
+                .detail("it is a full member of no partition, so it reaches neither itself nor another limited member")
+                .fix("Have the subnet manager make the port a full member");
+        }
     }
     finding = finding.detail(abilities(nic));
 

@@ -41,13 +41,17 @@ pub(crate) struct Options {
     #[arg(long, value_name = "KIND", value_parser = flags::setting("RDMA_HEAP_PAGES"))]
     pages: Option<String>,
 
-    /// A device that must work. May be repeated [default: RDMA_HEAP_DEVICE, or the first with a port up]
+    /// A device that must work. May be repeated [default: RDMA_HEAP_DEVICE, or the best with a port up]
     #[arg(short, long, value_name = "NAME")]
     device: Vec<String>,
 
     /// A GID that each such device must have [default: the most routable]
     #[arg(long, value_name = "INDEX")]
     gid_index: Option<u32>,
+
+    /// Register with relaxed ordering, which the newest mlx5 devices insist on
+    #[arg(long)]
+    relaxed_ordering: bool,
 
     /// Exit with 1 for a warning too
     #[arg(long)]

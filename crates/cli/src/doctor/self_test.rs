@@ -28,8 +28,9 @@ impl SelfTest {
             Err(finding) => return Self { findings: vec![*finding], stats: rdma_heap::stats() },
         };
         let (mut registrations, mut attached) = (Vec::new(), Vec::new());
+        let ordered = if options.relaxed_ordering { Verbs::with_relaxed_ordering } else { Ok };
         for Chosen { device, numa_node, .. } in devices {
-            registrations.push(match Verbs::open(device).and_then(rdma_heap::attach) {
+            registrations.push(match Verbs::open(device).and_then(ordered).and_then(rdma_heap::attach) {
                 Ok(nic) => {
                     attached.push(nic);
                     placement(registered(device, size), *numa_node)

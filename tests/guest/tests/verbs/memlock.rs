@@ -12,7 +12,7 @@ use crate::preallocated;
 #[test]
 fn too_low_a_limit_gives_the_numbers_and_every_fix() {
     preallocated("64M").user(8 * MIB).run(|| {
-        let attached = rdma_heap::attach(Verbs::open_default().unwrap());
+        let attached = rdma_heap::attach(Verbs::open_best().unwrap());
         let numbers = ["rxe0", "pin 64 MiB", "0 bytes pinned", "limit is 8 MiB", "hard limit: 8 MiB"];
         let fixes = ["ulimit -l", "LimitMEMLOCK", "--ulimit memlock", "PropagateResourceLimitsExcept"];
         assert_error(attached, ErrorKind::Memlock, &[&numbers[..], &fixes].concat());
@@ -24,7 +24,7 @@ fn too_low_a_limit_gives_the_numbers_and_every_fix() {
 #[test]
 fn below_the_least_region_no_setting_is_offered() {
     fresh().user(MIB).run(|| {
-        let text = rdma_heap::attach(Verbs::open_default().unwrap()).unwrap_err().to_string();
+        let text = rdma_heap::attach(Verbs::open_best().unwrap()).unwrap_err().to_string();
         assert!(text.contains("No setting helps") && !text.contains("RDMA_HEAP_"), "{text}");
     });
 }
@@ -90,7 +90,7 @@ impl Device for Small {
 fn a_region_too_large_for_the_device_is_never_registered_in_part() {
     preallocated("64M").run(|| {
         let before = kernel::registrations();
-        let attached = rdma_heap::attach(Small(Verbs::open_default().unwrap()));
+        let attached = rdma_heap::attach(Small(Verbs::open_best().unwrap()));
         assert_error(attached, ErrorKind::Unsupported, &["64 MiB", "32 MiB"]);
         assert_eq!(kernel::registrations(), before);
     });
