@@ -54,7 +54,9 @@ const EMPTY: libc::iovec = libc::iovec { iov_base: ptr::null_mut(), iov_len: 0 }
 ///
 /// A ring has one table, and this owns it until dropped: register no other buffers on the ring, and do
 /// not unregister these. It holds a descriptor of its own, so the ring stays open as long as it lives.
-/// Before Linux 6.13 the emptied table stays, since removing it would wait for the ring's requests.
+///
+/// Before Linux 6.13, released memory stays pinned until every earlier request that uses a fixed buffer or file is
+/// over. The emptied table stays too, since removing it would wait for those. To attach the ring again, unregister it.
 ///
 /// # Rings with a single issuer
 /// The kernel lets only one thread change the table of an `IORING_SETUP_SINGLE_ISSUER` ring. Attach on
