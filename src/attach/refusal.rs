@@ -4,7 +4,7 @@ use std::io;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::counters::{Counters, TOTALS};
-use crate::device::Limits;
+use crate::device::{Access, Limits};
 use crate::error::{Error, ErrorKind};
 use crate::os::limits::{self, Limit};
 use crate::pool::Purpose;
@@ -43,6 +43,19 @@ pub(super) fn check_limits(
         return Err(Error::new(ErrorKind::Device, text).with_errno(Some(libc::ENOMEM)));
     }
     Ok(())
+}
+
+/// Refuses a registration to which the device would add rights for peers.
+pub(super) fn check_rights(name: &str, limits: Limits, access: Access) -> Result<(), Error> {
+    let added = limits.added_rights;
+    if !added.is_remote() || access.contains(added) {
+        return Ok(());
+    }
+    let text = format_args!(
+        "{name} gives peers {added:?} on all that it registers, and this memory is meant for {access:?} only. Attach \
+         it lazily, and put what it needs in an arena that is exposed with those rights."
+    );
+    Err(Error::new(ErrorKind::Unsupported, text))
 }
 
 /// Refuses memory that ordinary blocks may share, on a device that takes only arenas'.

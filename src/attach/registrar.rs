@@ -124,6 +124,7 @@ impl<D: Device> Registrar<D> {
         access: Access,
         pin: Option<Pin>,
     ) -> Result<Registration<D>, Error> {
+        refusal::check_rights(&self.name, self.limits, access)?;
         if let Err(error) =
             refusal::check_limits(&self.name, self.limits, &self.counters, range.len(), pin.is_some())
         {

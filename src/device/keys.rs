@@ -12,8 +12,9 @@ pub struct Keys {
 
 /// A [`Device::Key`](super::Device::Key) with a part that peers can use.
 pub trait RemoteKey {
-    /// The part that peers are given.
-    type Rkey: Copy;
+    /// The part that peers are given. For keys of any length, as UCX packs them, let the device keep them in a table,
+    /// let its key name a place there, and give a `Vec<u8>` or an `Arc<[u8]>` here.
+    type Rkey: Clone;
 
     /// Describes `length` bytes at the local `address`, which this key covers.
     fn describe(&self, address: u64, length: u64) -> Descriptor<Self::Rkey>;
@@ -55,10 +56,14 @@ pub struct Descriptor<Rkey = u32> {
     pub rkey: Rkey,
 }
 
-impl<Rkey: Copy> Descriptor<Rkey> {
+impl<Rkey: Clone> Descriptor<Rkey> {
     /// Describes `length` bytes from `offset` on, or `None` if they are not all inside.
     pub fn slice(&self, offset: u64, length: u64) -> Option<Self> {
         let address = self.address.checked_add(offset)?;
-        (offset.checked_add(length)? <= self.length).then_some(Self { address, length, rkey: self.rkey })
+        (offset.checked_add(length)? <= self.length).then(|| Self {
+            address,
+            length,
+            rkey: self.rkey.clone(),
+        })
     }
 }

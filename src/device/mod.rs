@@ -164,6 +164,9 @@ pub struct Limits {
     /// Whether registering changes how memory behaves for code that never asked, as it does with CUDA. Such a
     /// device gets only arenas' memory and what a guard holds, and arenas then share no memory with the heap.
     pub arenas_only: bool,
+    /// The rights that it gives peers whatever it is asked for, as UCX does. It then gets only memory that is meant
+    /// to have them: an exposed arena's, or a grant's. So attach it [lazily](crate::attach_lazily).
+    pub added_rights: Access,
     /// False for those of our own devices that are known not to.
     pub(crate) may_use_libibverbs: bool,
 }
@@ -180,6 +183,7 @@ impl Limits {
             has_windows: false,
             ends_keys: true,
             arenas_only: false,
+            added_rights: Access::LOCAL_READ,
             may_use_libibverbs: true,
         }
     }
