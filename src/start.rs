@@ -26,7 +26,7 @@ fn first_use(settings: &Settings) -> Result<&'static Global, Failure> {
     // No lock is held here: the loader's lock is taken inside, and its holder may be allocating.
     if !DONE.swap(true, Relaxed) {
         thread::stay_loaded();
-        watch::finish_at_exit();
+        watch::finish_at_exit(stats::in_use);
         if global.settings.report != Report::Off {
             stats::report_at_exit();
         }

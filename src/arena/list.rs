@@ -61,6 +61,10 @@ fn for_each_chosen(is_chosen: fn(&Store) -> bool, each: fn(&Store)) {
     }
 }
 
+pub(crate) fn all_in_use() -> usize {
+    LIST.lock().arenas.iter().map(|(_, store)| store.in_use()).sum()
+}
+
 pub(crate) fn all_stats() -> Vec<ArenaStats> {
     LIST.lock().arenas.iter().map(|(_, store)| store.stats()).collect()
 }

@@ -52,7 +52,7 @@ pub use builder::ArenaBuilder;
 pub use exposed::{ExposedArena, ExposedBuffer};
 pub use handle::Arena;
 pub use kind::BufferKind;
-pub(crate) use list::{all_stats, empty_all_caches, give_up_freed_blocks};
+pub(crate) use list::{all_in_use, all_stats, empty_all_caches, give_up_freed_blocks};
 pub use shared::SharedBuffer;
 pub use stats::ArenaStats;
 #[cfg(feature = "bytemuck")]

@@ -54,7 +54,7 @@ fn choose_policy(global: &Global) {
 
 /// Does what the settings ask for at exit. It is apart from [`start`], since `atexit` may be what called `malloc`.
 pub fn report_at_exit() {
-    watch::finish_at_exit();
+    watch::finish_at_exit(stats::in_use);
     if Global::get().is_some_and(|global| global.settings.report != Report::Off) {
         stats::report_at_exit();
     }

@@ -6,7 +6,8 @@ pub mod malloc;
 pub mod system;
 pub mod views;
 
-pub use crate::settings::{Report, VARIABLES, Variable, switch};
+pub use crate::settings::{Report, VARIABLES, Variable, switch, switch_variable};
+pub use crate::watch::nvml::{Gpu, GpuMemory, gpu_memory};
 
 /// What `RDMA_HEAP_REPORT` asks for. The caller will print it, so the heap no longer does at exit.
 pub fn take_over_report() -> Report {

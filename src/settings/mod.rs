@@ -4,8 +4,8 @@ mod variables;
 
 use std::fmt;
 
-pub(crate) use variables::{PROFILE_VARIABLE, value_of};
-pub use variables::{VARIABLES, Variable, switch};
+pub use variables::{VARIABLES, Variable, switch, switch_variable};
+pub(crate) use variables::{name_in, profile_folder, value_of};
 
 use crate::size::{GIB, KIB};
 

@@ -135,6 +135,11 @@ pub(crate) fn snapshot(global: Option<&Global>) -> Stats {
     }
 }
 
+/// [`Stats::in_use`] now. It does not allocate.
+pub(crate) fn in_use() -> usize {
+    Global::get().map_or(0, |global| global.in_use() + arena::all_in_use())
+}
+
 /// A [`snapshot`] whose count of huge pages is new.
 pub(crate) fn measured_snapshot(global: Option<&Global>) -> Stats {
     if let Some(global) = global {

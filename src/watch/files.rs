@@ -7,6 +7,7 @@ use std::ffi::{CStr, OsStr};
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -15,7 +16,7 @@ use super::profile::{Count, Moment, Row};
 use super::trace::Trace;
 use super::{memory_map, records, sampler};
 use crate::os::{Errno, Essential, UnhookedVec, file, limits, notice};
-use crate::settings::{self, PROFILE_VARIABLE};
+use crate::settings;
 
 /// Where launchers put a process's rank. Slurm's comes last, since a launcher that it starts has one too.
 const RANK_VARIABLES: [&CStr; 7] = [
@@ -40,7 +41,7 @@ static DESTINATION: OnceLock<&Destination> = OnceLock::new();
 
 /// Does not allocate.
 pub(super) fn note_destination() -> Result<(), Errno> {
-    let folder = settings::value_of(PROFILE_VARIABLE).unwrap_or_default();
+    let folder = settings::profile_folder();
     let rank = |name| str::from_utf8(settings::value_of(name)?).ok()?.parse().ok();
     let place = crate::os::memory::map_for_ever::<Destination>(1)?.first_mut().ok_or(Errno(libc::ENOMEM))?;
     // SAFETY: a new mapping is zero, which is a valid array and length. The rank is written before any read.
@@ -110,7 +111,9 @@ fn write(path: &Path, rows: &[Row]) -> io::Result<()> {
     }
     let mut part = PathBuf::from(path).into_os_string();
     part.push(format!(".{}-{}.part", std::process::id(), WRITES.fetch_add(1, Relaxed)));
-    let file = Bounded { file: File::create_new(&part)?, room: limits::file_size() };
+    // The memory map would tell another user where this process has its code.
+    let file = File::options().write(true).create_new(true).mode(0o600).open(&part)?;
+    let file = Bounded { file, room: limits::file_size() };
     let result = print(io::BufWriter::new(file), rows).and_then(|()| fs::rename(&part, path));
     if result.is_err() {
         _ = fs::remove_file(&part);

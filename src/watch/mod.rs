@@ -10,6 +10,7 @@ mod files;
 mod libraries;
 mod map;
 mod memory_map;
+pub(crate) mod nvml;
 mod profile;
 mod report;
 pub(crate) mod sampler;
@@ -97,7 +98,7 @@ pub(crate) fn start(settings: &Settings, heap: Range<usize>) {
 
 /// Has the profiles written and the quarantines read as this process exits, and as its forks do. It also does the
 /// part of starting that may allocate.
-pub(crate) fn finish_at_exit() {
+pub(crate) fn finish_at_exit(_in_use: fn() -> usize) {
     static IS_ARRANGED: AtomicBool = AtomicBool::new(false);
     extern "C" fn finish() {
         let _unobserved = Unobserved::begin();

@@ -4,6 +4,7 @@ mod checks;
 mod estimates;
 mod files;
 mod reader;
+mod spellings;
 mod view;
 
 #[global_allocator]

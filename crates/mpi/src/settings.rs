@@ -3,7 +3,7 @@
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use rdma_heap::internal::{self, views};
+use rdma_heap::internal::switch_variable;
 
 /// Relaxed: it guards no data, and a thread that sees it late only gives no view.
 static HEAP_IS_EXPOSED: AtomicBool = AtomicBool::new(false);
@@ -19,26 +19,10 @@ pub(crate) fn is_heap_exposed() -> bool {
 
 pub(crate) fn views_are_on() -> bool {
     static ON: OnceLock<bool> = OnceLock::new();
-    *ON.get_or_init(|| switch("RDMA_HEAP_VIEWS", "Views are off.").unwrap_or(true))
+    *ON.get_or_init(|| switch_variable(c"RDMA_HEAP_VIEWS", "Views are off.").unwrap_or(true))
 }
 
 pub(crate) fn windows_are_on() -> bool {
     static ON: OnceLock<bool> = OnceLock::new();
-    *ON.get_or_init(|| switch("RDMA_HEAP_WINDOWS", "Windows are left to MPI.").unwrap_or(false))
-}
-
-/// Reads a variable that is on or off. `None` if it is not set.
-///
-/// A value that cannot be read means off, which exposes the least.
-fn switch(name: &str, when_off: &str) -> Option<bool> {
-    let text = std::env::var_os(name)?;
-    let text = text.to_string_lossy();
-    if text.trim().is_empty() {
-        return None;
-    }
-    let value = internal::switch(text.trim());
-    if value.is_none() {
-        views::notice(format_args!("{name}={text:?} is not 0 or 1. {when_off}"));
-    }
-    Some(value == Some(true))
+    *ON.get_or_init(|| switch_variable(c"RDMA_HEAP_WINDOWS", "Windows are left to MPI.").unwrap_or(false))
 }

@@ -28,10 +28,9 @@ pub struct Choice {
     pub reason: String,
 }
 
-/// The device that `RDMA_HEAP_DEVICE` names. An empty value names none.
+/// The device that `RDMA_HEAP_DEVICE` names. An empty value names none, and nor does "off" or "auto".
 pub fn named_device() -> Option<String> {
-    let value = std::env::var_os(DEVICE_VARIABLE)?;
-    Some(value.to_string_lossy().trim().to_owned()).filter(|name| !name.is_empty())
+    crate::settings::name_in(DEVICE_VARIABLE)
 }
 
 fn open_named(list: &List, name: &str) -> Result<Context, Error> {

@@ -85,7 +85,10 @@ fn in_force(options: &Options, profiles: Option<&OsStr>) -> Finding {
         let on = env::var(name).ok().and_then(|value| switch(value.trim()));
         lines.extend(on.map(|on| format!("{name} is {}", u8::from(on))));
     }
-    lines.extend(profiles.map(|folder| format!("{PROFILE_VARIABLE} is {folder:?}")));
+    lines.extend(profiles.map(|folder| match folder.to_str().and_then(switch) {
+        Some(on) => format!("{PROFILE_VARIABLE} is {}", if on { "\"heap-profiles\"" } else { "off" }),
+        None => format!("{PROFILE_VARIABLE} is {folder:?}"),
+    }));
     lines.extend(system::named_device().map(|name| format!("{DEVICE_VARIABLE} is {name:?}")));
     let summary = if lines.is_empty() { "the defaults" } else { "the defaults, and as understood:" };
     lines.into_iter().fold(Finding::new("settings", Status::Ok, summary), Finding::detail)
