@@ -416,6 +416,18 @@ int rdma_heap_check_settings(void);
 const char *rdma_heap_last_error(void);
 
 /**
+ * Has `nic` keep registrations of foreign memory after their release, also on Linux 6.13 and later. There it does
+ * not by default, because it cannot see `madvise(MADV_GUARD_INSTALL)`. You promise never to use that on memory
+ * that you have registered.
+ *
+ * Call it straight after attaching. It fails with `EBUSY` once the cache is in use.
+ *
+ * # Safety
+ * `nic` is attached.
+ */
+int rdma_heap_watch_foreign(rdma_heap_nic *nic);
+
+/**
  * Deregisters everything and frees `nic`. Its domain may be destroyed afterwards.
  *
  * Fails with `EBUSY`, and changes nothing, while a grant or keys with a `hold` are left.

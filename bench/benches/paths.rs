@@ -39,7 +39,7 @@ fn locate(criterion: &mut Criterion) {
 }
 
 fn cache(criterion: &mut Criterion) {
-    let cache = RegistrationCache::new(&attach(TestDevice::new()).unwrap()).unwrap();
+    let cache = RegistrationCache::builder().watch(true).build(&attach(TestDevice::new()).unwrap()).unwrap();
     let map = || memmap2::MmapMut::map_anon(1 << 20).unwrap();
     let (ours, adopted, watched) = (vec![0u8; 4096], cache.adopt(map()).unwrap(), map());
     let mut group = criterion.benchmark_group("cache hit");

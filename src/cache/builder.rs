@@ -31,7 +31,7 @@ use crate::size::GIB;
 pub struct CacheBuilder {
     max_entries: Option<usize>,
     max_bytes: Option<usize>,
-    watch: bool,
+    watch: Option<bool>,
     keep_remote: bool,
 }
 
@@ -54,7 +54,7 @@ impl<D: Device> RegistrationCache<D> {
 
 impl CacheBuilder {
     fn new() -> Self {
-        Self { max_entries: None, max_bytes: None, watch: true, keep_remote: false }
+        Self { max_entries: None, max_bytes: None, watch: None, keep_remote: false }
     }
 
     /// The default is 1,024, or a quarter of the device's most registrations if that is less.
@@ -67,9 +67,14 @@ impl CacheBuilder {
         Self { max_bytes: Some(bytes), ..self }
     }
 
-    /// With `false`, the cache uses no userfaultfd and starts no thread, and no entry outlives its guard.
+    /// Whether entries for private anonymous memory outlive their guards. By default they do only on a kernel where the
+    /// cache sees every loss of pages, which rules out Linux from 6.13: `madvise(MADV_GUARD_INSTALL)` goes unseen there.
+    ///
+    /// With `true`, you promise that nothing makes that call on memory that has been registered, or that you
+    /// [`invalidate`](RegistrationCache::invalidate) afterwards. With `false`, the cache uses no userfaultfd and starts
+    /// no thread.
     pub fn watch(self, watch: bool) -> Self {
-        Self { watch, ..self }
+        Self { watch: Some(watch), ..self }
     }
 
     /// Keeps registrations with remote rights after their guards, as a rendezvous protocol may want. They
@@ -97,11 +102,11 @@ impl CacheBuilder {
             entries: self.max_entries.unwrap_or(device.max_registrations.div_ceil(4).min(1024)),
             bytes: self.max_bytes.unwrap_or((memlock / 4).min(GIB)),
         };
-        let wanted = self.watch && caps.entries != 0 && caps.bytes != 0;
+        let wanted = self.watch != Some(false) && caps.entries != 0 && caps.bytes != 0;
         let monitor = match (wanted, device.keyed) {
             (false, _) => Err(Unwatchable::Disabled),
             (_, false) => Err(Unwatchable::UnkeyedDevice),
-            _ => Monitor::get(),
+            _ => Monitor::get(self.watch == Some(true)),
         };
         let entries = Arc::new(Entries::new(monitor.ok(), caps));
         Ok(RegistrationCache(Arc::new(Shared {

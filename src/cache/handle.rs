@@ -21,8 +21,8 @@ use crate::error::{Error, ErrorKind};
 /// Keys for any memory, the heap's or not, that are never stale.
 ///
 /// The heap's memory costs a look-up, and so does an [adopted](Self::adopt) buffer. Anything else is
-/// registered while its guard lives. Private anonymous memory (`malloc`, stacks) then stays registered,
-/// watched by userfaultfd, and a hit on it costs one system call. Nothing is hooked.
+/// registered while its guard lives. Private anonymous memory (`malloc`, stacks) then stays registered
+/// if the cache [watches](super::CacheBuilder::watch) it, and a hit on it costs one system call. Nothing is hooked.
 ///
 /// Clones are the same cache. In a forked child, its calls fail with [`ErrorKind::Forked`].
 ///
@@ -149,17 +149,11 @@ impl<D: Device> RegistrationCache<D> {
     /// Has no entry that touches these bytes serve another call. Idle ones are deregistered now, and
     /// held ones with their last guard.
     ///
-    /// The cache sees unmapping for itself. This is for the few operations that no monitor can see, which
-    /// `docs/cache.md` lists. The memory is not touched, and need not be mapped.
+    /// The cache sees unmapping for itself. This is for a guard region under [`watch(true)`](super::CacheBuilder::watch),
+    /// or a hole punched under an adopted file. The memory is not touched, and need not be mapped.
     pub fn invalidate(&self, start: *const u8, len: usize) {
         let range = start.addr()..start.addr().saturating_add(len);
-        self.0.entries.edit(|editor| {
-            // What replaced the pages may have ended their watch too.
-            if let Ok(monitor) = self.0.monitor {
-                monitor.forget(&range);
-            }
-            editor.invalidate(&range, true)
-        });
+        self.0.entries.edit(|editor| editor.invalidate(&range, true));
     }
 
     /// Deregisters every idle entry, and stops watching the mappings that have no entry left.

@@ -1,8 +1,8 @@
-//! The address ranges that have lost their pages, in order: written by the monitor, read by anyone.
+//! The address ranges that have lost their pages, in order: written mostly by the monitor, read by anyone.
 //!
-//! The writer takes no lock and allocates nothing, so a thread that waits for it inside `munmap` can
-//! hold any lock at all. It never waits for a reader either: one that falls a whole ring behind is told
-//! that everything has changed.
+//! A writer allocates nothing, and waits only for another writer's few stores. So a thread that waits for the monitor
+//! inside `munmap` can hold any lock at all. A reader that falls a whole ring behind is told that everything has
+//! changed.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -28,7 +28,7 @@ pub(super) struct Journal {
     ring: Box<[[AtomicUsize; 3]]>,
     /// The events so far.
     head: AtomicU64,
-    /// Odd while the writer may have an event from the kernel that is not in the ring yet.
+    /// Odd while a writer may have an event that is not in the ring yet, which keeps other writers out.
     fetches: AtomicU64,
 }
 
@@ -37,12 +37,15 @@ impl Journal {
         Self { ring: (0..RING).map(|_| Default::default()).collect(), head: 0.into(), fetches: 0.into() }
     }
 
-    /// Adds the event that `fetch` takes from the kernel, if any. For one thread only.
+    /// Adds the event that `fetch` gives, if any. It must not block.
     pub(super) fn record(&self, fetch: impl FnOnce() -> Option<Event>) {
         // SeqCst: whoever learns from the kernel that the event was taken sees this.
-        self.fetches.fetch_add(1, SeqCst);
+        let mut attempt = 0;
+        while self.fetches.fetch_or(1, SeqCst) % 2 == 1 {
+            back_off(&mut attempt);
+        }
         if let Some(Event { range, change }) = fetch() {
-            // Relaxed: only this thread writes it.
+            // Relaxed: only the one writer changes it.
             let head = self.head.load(Relaxed);
             let [start, end, how] = &self.ring[(head % RING) as usize];
             let change = match change {
@@ -99,9 +102,13 @@ impl Journal {
         })
     }
 
-    /// Ranges that cover these events.
+    /// Ranges that cover these events. A move has two: what was at its target may have gone with no event.
     pub(super) fn ranges(&self, events: Range<u64>) -> impl Iterator<Item = Range<usize>> {
-        self.events(events).map(|event| event.range)
+        self.events(events).flat_map(|Event { range, change }| {
+            let target =
+                if let Change::MovedTo(start) = change { Some(start..start + range.len()) } else { None };
+            std::iter::once(range).chain(target)
+        })
     }
 
     /// Whether any of these events may have touched `range`.

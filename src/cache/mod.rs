@@ -2,7 +2,22 @@
 //!
 //! An entry serves a later call only while something proves that its pages are still the caller's. Either it is
 //! *anchored*: its first holder promises to keep the pages, and it closes with that hold. Or it is *watched*: the
-//! monitor's journal, after a probe, shows no loss of them. `docs/cache.md` has the argument.
+//! monitor's journal, after a probe, shows no loss of them.
+//!
+//! Why a hit on a watched entry is fresh:
+//!
+//! 1. A mapping is watched before it is registered. If it is private and anonymous, `munmap`, `mmap` over it, `mremap`,
+//!    `brk`, `MADV_DONTNEED` and `MADV_FREE` each send an event, and do not return until it is read.
+//! 2. That can be too late, since `munmap` frees the address first, and another thread can map it again. But until the
+//!    event is read, the probe says that a change is under way. So after a quiet probe, every event from before the
+//!    caller had its buffer has been read.
+//! 3. A hit then waits for the journal to settle, and checks the events that its cache has yet to apply.
+//! 4. `shmat(SHM_REMAP)` sends no event, but what it leaves is not watched, which the probe says too. Whoever finds
+//!    that out, or is about to watch such a mapping anew, adds the event. `UFFDIO_MOVE` refuses pinned pages.
+//! 5. Later events cannot concern the caller, who holds the memory. An entry covers only its first caller's pages,
+//!    because the event for `MADV_DONTNEED` comes before the pages go, and a neighbour's could be pinned in between.
+//!
+//! `MADV_GUARD_INSTALL` leaves neither an event nor a trace, so a kernel that has it watches only on request.
 //!
 //! Each module uses only those before it in this list:
 //!

@@ -1,7 +1,7 @@
 //! The process's one userfaultfd, what it watches, and the caches that listen to it.
 //!
-//! A mapping can have one watcher, so all caches share it. It is never closed, and a monitor that has started is
-//! never dropped.
+//! A mapping can have one watcher, so all caches share it. We never close it, and a monitor that has started is
+//! never dropped. If the program closes it, the monitor thread goes on reading its own copy, and nothing more is watched.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
@@ -11,14 +11,14 @@ use std::sync::{Arc, OnceLock};
 use std::thread::Thread;
 use std::time::Instant;
 
-use super::journal::Journal;
+use super::journal::{Journal, LOST};
 use super::probe::Prober;
 use super::ranges::{Ranges, overlap};
 use super::splits::Splits;
 use super::stats::Unwatchable;
-use crate::os::Lock;
 use crate::os::fork::Process;
-use crate::os::userfaultfd::Userfaultfd;
+use crate::os::userfaultfd::{Change, Event, Probe, Userfaultfd};
+use crate::os::{Lock, notice};
 
 /// A cache, whatever its device.
 pub(super) trait Listener: Send + Sync {
@@ -35,17 +35,27 @@ pub(super) trait Listener: Send + Sync {
 /// One cache's place on the monitor's list. It is locked while the reaper is in the cache.
 type Subscriber = Arc<Lock<Option<Arc<dyn Listener>>>>;
 
+/// Descriptors that have passed the self-test.
+pub(super) struct Opened {
+    pub(super) kernel: Userfaultfd,
+    pub(super) witness: Userfaultfd,
+    pub(super) has_silent_guard_regions: bool,
+}
+
 pub(super) struct Monitor {
     pub(super) kernel: Userfaultfd,
+    /// It watches nothing, and so can say what is watched even during a change.
+    pub(super) witness: Userfaultfd,
+    pub(super) has_silent_guard_regions: bool,
     pub(super) journal: Journal,
     pub(super) watches: Lock<Watches>,
     pub(super) process: Process,
     prober: Prober,
     pub(super) subscribers: Lock<Vec<Subscriber>>,
     pub(super) reaper: OnceLock<Thread>,
-    /// The monitor thread has started up, and will allocate no more.
-    pub(super) listening: AtomicBool,
-    /// The descriptor is of no more use. Relaxed: a hit never reads it, so no entry's freshness rests on it.
+    /// Whether the monitor thread could start up. Once this is set, it allocates no more.
+    pub(super) listening: OnceLock<Result<(), Unwatchable>>,
+    /// The descriptors are of no more use. Relaxed: a hit never reads it, so no entry's freshness rests on it.
     pub(super) lost: AtomicBool,
 }
 
@@ -88,45 +98,75 @@ impl Watches {
 
 impl Monitor {
     /// One whose threads have yet to be started.
-    pub(super) fn new(kernel: Userfaultfd) -> Self {
+    pub(super) fn new(Opened { kernel, witness, has_silent_guard_regions }: Opened) -> Self {
         Self {
             kernel,
+            witness,
+            has_silent_guard_regions,
             journal: Journal::new(),
             watches: Lock::new(Watches::new()),
             process: Process::current(),
             prober: Prober::default(),
             subscribers: Lock::default(),
             reaper: OnceLock::new(),
-            listening: false.into(),
+            listening: OnceLock::new(),
             lost: false.into(),
         }
     }
 
-    /// Fails if the program has closed the descriptor.
+    /// Fails in a child, whose copies of the descriptors act on its parent's memory, and if the program has closed
+    /// either of them. Call it before any request that changes something.
     pub(super) fn check(&self) -> Result<&Self, Unwatchable> {
-        if self.lost.load(Relaxed) { Err(Unwatchable::Closed) } else { Ok(self) }
+        if !self.process.is_current() {
+            return Err(Unwatchable::Forked);
+        }
+        if !self.lost.load(Relaxed) && self.kernel.is_ours() && self.witness.is_ours() {
+            return Ok(self);
+        }
+        if !self.lost.swap(true, Relaxed) {
+            notice::once!(Other, "the registration cache has stopped watching: {}", Unwatchable::Closed);
+            self.report_loss(LOST.range);
+        }
+        Err(Unwatchable::Closed)
     }
 
     pub(super) fn wake_reaper(&self) {
         self.reaper.wait().unpark();
     }
 
-    /// A head of the journal that counts every change so far, or `None` if changes were under way for as
+    /// Makes up for an event that the kernel did not send. `shmat(SHM_REMAP)` replaces a watched mapping with none.
+    pub(super) fn report_loss(&self, range: Range<usize>) {
+        self.journal.record(|| Some(Event { range, change: Change::Discarded }));
+        self.wake_reaper();
+    }
+
+    /// A head of the journal that counts every change to `range` so far, or `None` if changes were under way for as
     /// long as it is worth waiting.
     #[inline]
-    pub(super) fn complete_head(&self) -> Option<u64> {
-        if !self.prober.finds_quiet(|| self.kernel.probe()) {
+    pub(super) fn complete_head(&self, range: &Range<usize>) -> Option<u64> {
+        let mut is_watched = false;
+        if !self.prober.finds_quiet(|| self.probe(range, &mut is_watched)) {
             return None;
+        }
+        if !is_watched && !self.witness.finds_watched(range) {
+            self.report_loss(range.clone());
         }
         Some(self.journal.settled_head())
     }
 
-    /// Like [`complete_head`](Self::complete_head), but waits only so that other calls' waits can end.
-    pub(super) fn complete_head_for_a_miss(&self) -> Option<u64> {
-        if !self.prober.finds_quiet_with_others(|| self.kernel.probe()) {
-            return None;
-        }
-        Some(self.journal.settled_head())
+    /// Like [`complete_head`](Self::complete_head), but waits only so that other calls' waits can end, and gives
+    /// `None` unless it finds the range watched.
+    pub(super) fn complete_head_for_a_miss(&self, range: &Range<usize>) -> Option<u64> {
+        let mut is_watched = false;
+        let is_quiet = self.prober.finds_quiet_with_others(|| self.probe(range, &mut is_watched));
+        (is_quiet && is_watched).then(|| self.journal.settled_head())
+    }
+
+    #[inline]
+    fn probe(&self, range: &Range<usize>, is_watched: &mut bool) -> Probe {
+        let answer = self.kernel.probe(range);
+        *is_watched = answer == Probe::Quiet { is_watched: true };
+        answer
     }
 
     /// Has the reaper look after a cache, until the result is dropped.

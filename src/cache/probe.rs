@@ -34,7 +34,7 @@ impl Prober {
     #[inline]
     pub(super) fn finds_quiet(&self, mut probe: impl FnMut() -> Probe) -> bool {
         match self.ask(&mut probe) {
-            Probe::Quiet => true,
+            Probe::Quiet { .. } => true,
             Probe::Changing => self.wait(probe),
             Probe::Failed => false,
         }
@@ -44,7 +44,7 @@ impl Prober {
     /// call does, because a thread that registers new memory is likely to be the one that frees it.
     pub(super) fn finds_quiet_with_others(&self, mut probe: impl FnMut() -> Probe) -> bool {
         match self.ask(&mut probe) {
-            Probe::Quiet => true,
+            Probe::Quiet { .. } => true,
             // Relaxed: this only chooses whether to wait.
             Probe::Changing => self.answered.load(Relaxed) < self.tickets.load(Relaxed) && self.wait(probe),
             Probe::Failed => false,
@@ -58,7 +58,7 @@ impl Prober {
         // buffers.
         let tickets = self.tickets.load(SeqCst);
         let answer = probe();
-        if answer == Probe::Quiet && self.answered.load(Relaxed) < tickets {
+        if matches!(answer, Probe::Quiet { .. }) && self.answered.load(Relaxed) < tickets {
             // Release: a waiter that sees this sees the journal's flag raised for each event that was read.
             self.answered.fetch_max(tickets, Release);
             self.failures.store(0, Relaxed);
@@ -99,6 +99,8 @@ impl Prober {
 mod tests {
     use super::*;
 
+    const QUIET: Probe = Probe::Quiet { is_watched: true };
+
     /// Whether a call finds quiet if its own probes never do, and `meanwhile` runs during each of them.
     fn never_quiet(prober: &Prober, mut meanwhile: impl FnMut(u32)) -> bool {
         let mut probes = 0;
@@ -121,13 +123,13 @@ mod tests {
     #[test]
     fn another_calls_answer_counts_only_if_it_was_asked_for_during_the_wait() {
         let prober = Prober::default();
-        assert!(never_quiet(&prober, |probes| assert!(probes < 5 || prober.finds_quiet(|| Probe::Quiet))));
+        assert!(never_quiet(&prober, |probes| assert!(probes < 5 || prober.finds_quiet(|| QUIET))));
         assert!(!never_quiet(&prober, |_| ()));
 
         // A probe that began before the ticket was taken, and ends after it.
         assert!(prober.finds_quiet(|| {
             assert!(!never_quiet(&prober, |_| ()));
-            Probe::Quiet
+            QUIET
         }));
         assert!(prober.answered.load(Relaxed) < prober.tickets.load(Relaxed));
     }

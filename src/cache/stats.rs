@@ -62,6 +62,9 @@ pub enum Unwatchable {
     Forbidden,
     /// The kernel's userfaultfd lacks something that the cache relies on.
     OldKernel,
+    /// The kernel can drop pages with no event, and the cache was not built with
+    /// [`watch(true)`](super::CacheBuilder::watch).
+    GuardRegions,
     /// There was no descriptor, thread or memory to spare.
     NoResources,
     /// The program closed the cache's descriptor.
@@ -101,12 +104,16 @@ impl fmt::Display for Unwatchable {
             Self::Disabled => "watching is turned off for this cache",
             Self::UnkeyedDevice => "this device finds registrations by address, so none may outlive its guard; adopt the buffer",
             Self::Forbidden => {
-                "the userfaultfd system call is forbidden or missing; allow it in the seccomp profile (Docker's \
-                 default blocks it), and use a kernel with CONFIG_USERFAULTFD"
+                "the userfaultfd system call is forbidden or missing; allow it and close_range in the seccomp profile \
+                 (Docker's default blocks the first), and use a kernel with CONFIG_USERFAULTFD"
             }
             Self::OldKernel => {
                 "this kernel's userfaultfd cannot prove an entry fresh; that needs write-protect mode and Linux \
                  5.15 (6.10 on arm64)"
+            }
+            Self::GuardRegions => {
+                "this kernel's madvise(MADV_GUARD_INSTALL) drops pages with no event; adopt the buffer, or if the \
+                 program never makes that call on it, ask for `watch(true)` (in C, rdma_heap_watch_foreign)"
             }
             Self::NoResources => "there was no descriptor, thread or memory to spare; see `ulimit -n` and `ulimit -u`",
             Self::Closed => "the program closed the cache's userfaultfd; make a new cache",

@@ -75,7 +75,7 @@ impl<K: Copy + Default> Table<K> {
             // Acquire: the entries that the applied events touched are closed.
             let untouched = |head| !monitor.journal.touches(self.applied.load(Acquire)..head, range);
             // The first look only spares an entry that is known to be stale the wait.
-            untouched(monitor.journal.head()) && monitor.complete_head().is_some_and(untouched)
+            untouched(monitor.journal.head()) && monitor.complete_head(range).is_some_and(untouched)
         })
     }
 

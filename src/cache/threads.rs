@@ -6,22 +6,26 @@
 
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::journal::LOST;
-use super::monitor::{Listener, Monitor};
+use super::monitor::{Listener, Monitor, Opened};
 use super::self_test;
 use super::stats::Unwatchable;
 use crate::attach::{self, IdleIn};
 use crate::os::fork::{self, NoFork, Phase};
 use crate::os::userfaultfd::Userfaultfd;
-use crate::os::{Lock, back_off, mappings, notice, thread};
+use crate::os::{Lock, back_off, mappings, thread};
 
 static RUNNING: Lock<Option<&'static Monitor>> = Lock::new(None);
 
 impl Monitor {
     /// The process's monitor, which is started if need be. A failure is not remembered, since its cause may pass.
-    pub(super) fn get() -> Result<&'static Self, Unwatchable> {
+    ///
+    /// `is_asked_for` is the program's word that it puts no guard region in memory that it registers.
+    pub(super) fn get(is_asked_for: bool) -> Result<&'static Self, Unwatchable> {
+        let allow =
+            |is_silent: bool| (is_asked_for || !is_silent).then_some(()).ok_or(Unwatchable::GuardRegions);
         fork::watch(fork::Layer::Cache, around_fork);
         attach::on_shortage(IdleIn::Caches, evict_idle_everywhere);
         let _no_fork = NoFork::new();
@@ -29,32 +33,29 @@ impl Monitor {
         if let Some(monitor) = *running
             && monitor.check().is_ok()
         {
-            return Ok(monitor);
+            return allow(monitor.has_silent_guard_regions).map(|()| monitor);
         }
-        let monitor = Self::start()?;
+        let opened = open()?;
+        allow(opened.has_silent_guard_regions)?;
+        let monitor = Self::start(opened)?;
         *running = Some(monitor);
         Ok(monitor)
     }
 
-    fn start() -> Result<&'static Self, Unwatchable> {
-        let monitor = Arc::new(Self::new(open()?));
+    fn start(opened: Opened) -> Result<&'static Self, Unwatchable> {
+        let monitor = Arc::new(Self::new(opened));
         let spawn = |name, work: fn(&Self)| {
             let monitor = monitor.clone();
             thread::spawn(name, move || work(&monitor)).map_err(|_| Unwatchable::NoResources)
         };
         spawn("rdma-heap-reap", Self::reap)?;
         let reaper = monitor.reaper.wait();
-        if let Err(reason) = spawn("rdma-heap-watch", Self::listen) {
+        // A thread allocates as it starts, so nothing may be watched until this one is past that.
+        if let Err(reason) = spawn("rdma-heap-watch", Self::listen).and_then(|()| *monitor.listening.wait()) {
             // The reaper sees this, and ends.
             monitor.lost.store(true, Relaxed);
             reaper.unpark();
             return Err(reason);
-        }
-        // A thread allocates as it starts, so nothing may be watched until this one is past that.
-        // Acquire: pairs with `listen`, so its start-up comes before our first watch.
-        let mut attempt = 0;
-        while !monitor.listening.load(Acquire) {
-            back_off(&mut attempt);
         }
         // SAFETY: `into_raw` leaks one count of the `Arc`, so the monitor lives for ever.
         Ok(unsafe { &*Arc::into_raw(monitor) })
@@ -64,19 +65,15 @@ impl Monitor {
     /// because the thread whose event is next may hold any lock, `malloc`'s too.
     fn listen(&self) {
         let reaper = self.reaper.wait();
-        self.listening.store(true, Release);
-        while self.check().is_ok() {
+        // SAFETY: this thread only reads that descriptor, and prints nothing.
+        let is_kept = unsafe { self.kernel.keep_for_this_thread() }.map_err(|_| Unwatchable::Forbidden);
+        _ = self.listening.set(is_kept);
+        // Even once the program has closed its descriptor, a child's copy may keep the watches in force.
+        while is_kept.is_ok() {
             self.kernel.wait();
-            self.journal.record(|| match self.kernel.read() {
-                Ok(event) => event,
-                Err(_) => {
-                    self.lost.store(true, Relaxed);
-                    Some(LOST)
-                }
-            });
+            self.journal.record(|| self.kernel.read().unwrap_or(Some(LOST)));
             reaper.unpark();
         }
-        notice::once!(Other, "the registration cache has stopped watching: {}", Unwatchable::Closed);
     }
 
     /// The reaper thread: has the caches apply new events, and ends the watches that nothing needs.
@@ -95,6 +92,7 @@ impl Monitor {
                 self.sweep();
             }
         }
+        self.for_each_cache(|cache| cache.close_watched());
     }
 
     fn for_each_cache(&self, call: fn(&dyn Listener)) {
@@ -112,7 +110,7 @@ impl Monitor {
 fn evict_idle_everywhere() {
     /// A few milliseconds. The thread that is in a cache may be this one, inside a device's call.
     const ATTEMPTS: u32 = 200;
-    let Some(monitor) = *RUNNING.lock() else { return };
+    let Some(monitor) = RUNNING.lock().filter(|monitor| monitor.process.is_current()) else { return };
     let subscribers = monitor.subscribers.lock().clone();
     for subscriber in subscribers {
         let mut attempt = 0;
@@ -128,18 +126,20 @@ fn evict_idle_everywhere() {
     }
 }
 
-/// Opens a userfaultfd, and checks that `/proc` and the probe work.
-fn open() -> Result<Userfaultfd, Unwatchable> {
-    let kernel = Userfaultfd::open().map_err(Unwatchable::from_setup)?;
+/// Opens the descriptors, and checks that `/proc` and the probe work.
+fn open() -> Result<Opened, Unwatchable> {
+    let open = || Userfaultfd::open().map_err(Unwatchable::from_setup);
+    let (kernel, witness) = (open()?, open()?);
     mappings::at((&raw const kernel).addr()).ok_or(Unwatchable::UnknownMapping)?;
-    self_test::run(&kernel)?;
-    Ok(kernel)
+    self_test::run(&kernel, &witness)?;
+    let has_silent_guard_regions = self_test::has_silent_guard_regions(&kernel)?;
+    Ok(Opened { kernel, witness, has_silent_guard_regions })
 }
 
-/// Whether a cache could watch memory in this process, and if not, why. Leaves nothing running.
+/// Whether a cache with default settings would watch memory in this process, and if not, why. Leaves nothing running.
 pub(crate) fn check_watching() -> Result<(), Unwatchable> {
     let _no_fork = NoFork::new();
-    open().map(drop)
+    if open()?.has_silent_guard_regions { Err(Unwatchable::GuardRegions) } else { Ok(()) }
 }
 
 /// A child has no watches and no threads. It starts a monitor of its own if it makes a cache.
@@ -147,10 +147,11 @@ fn around_fork(phase: Phase) {
     phase.hold_and(&RUNNING, |running| {
         if phase.is_child()
             && let Some(parents) = running.take()
-            && parents.check().is_ok()
         {
-            // SAFETY: the monitor is never dropped, and its caches refuse every call in a child.
-            unsafe { parents.kernel.close_inherited() };
+            for descriptor in [&parents.kernel, &parents.witness] {
+                // SAFETY: the monitor is never dropped, and its caches refuse every call in a child.
+                unsafe { descriptor.close_inherited() };
+            }
         }
     });
 }

@@ -1,6 +1,6 @@
 //! Deciding whether memory can be watched, and watching it.
 //!
-//! Only private anonymous memory loses its pages in ways that all have an event. Whole mappings are
+//! Only private anonymous memory loses its pages in ways that an event or a probe shows. Whole mappings are
 //! watched, because a part would be split off, which fails its owner's `mremap`.
 //!
 //! Pages under a [`Lease`] stay watched. Watches begin and end only under the lock of [`Watches`].
@@ -50,7 +50,7 @@ impl Monitor {
         heap: &Range<usize>,
     ) -> Result<Lease, Unwatchable> {
         self.check()?;
-        let head = self.complete_head_for_a_miss();
+        let head = self.complete_head_for_a_miss(range);
         let mut watches = self.watches.lock();
         let since = match head {
             Some(head) if self.remembers(&watches, range, head) => head,
@@ -58,11 +58,6 @@ impl Monitor {
         };
         *watches.leases.entry((range.start, range.end)).or_default() += 1;
         Ok(Lease { monitor: self, range: range.clone(), since })
-    }
-
-    /// Has the next `watch` of these addresses ask the kernel again.
-    pub(super) fn forget(&self, range: &Range<usize>) {
-        self.watches.lock().forget(range);
     }
 
     /// Whether `range` is in a mapping that was watched lately, and has lost no page up to the event `head`.
@@ -81,17 +76,17 @@ impl Monitor {
         heap: &Range<usize>,
     ) -> Result<u64, Unwatchable> {
         // Settled, or the event of the caller's own last `munmap` could count against its new mapping.
-        let since = self.journal.settled_head();
+        let mut since = self.journal.settled_head();
         self.apply_events(watches);
         if watches.splits.is_due_for_a_count() {
             self.sweep_and_count(watches);
         }
         let mut whole = range.start..range.start;
         while whole.end < range.end {
-            let mut watched = self.watch_mapping(watches, whole.end, heap);
+            let mut watched = self.watch_mapping(watches, whole.end, heap, &mut since);
             if watched == Err(Unwatchable::Unsupported) {
                 // A second try, because the mapping's other pages may have been replaced under the first.
-                watched = self.watch_mapping(watches, whole.end, heap);
+                watched = self.watch_mapping(watches, whole.end, heap, &mut since);
             }
             if watched.is_err() && !whole.is_empty() {
                 // The mappings before this one were watched for nothing.
@@ -110,17 +105,26 @@ impl Monitor {
         Ok(since)
     }
 
-    /// Watches the whole mapping at `address`, and gives its range.
+    /// Watches the whole mapping at `address`, and gives its range. Moves `since` past any event that it adds.
     fn watch_mapping(
         &self,
         watches: &mut Watches,
         address: usize,
         heap: &Range<usize>,
+        since: &mut u64,
     ) -> Result<Range<usize>, Unwatchable> {
         let mapping = watchable_at(address, heap)?;
         let is_new = !watches.watched.overlaps(&mapping.range);
         if is_new && !watches.splits.allows_a_watch_for(address) {
             return Err(Unwatchable::TooManyMappings);
+        }
+        // A lease on a mapping that is not watched was for one that has gone. A new watch must not revive its entry.
+        let mut leases_below = watches.leases.range(..(mapping.range.end, 0)).rev();
+        if !self.witness.finds_watched(&(address..address + 1))
+            && leases_below.any(|(&(_, end), _)| end > mapping.range.start)
+        {
+            self.report_loss(mapping.range.clone());
+            *since = self.journal.settled_head();
         }
         self.kernel.watch(mapping.range.clone()).map_err(|errno| match errno {
             Errno(libc::EBUSY) => Unwatchable::WatchedByAnother,

@@ -1,16 +1,14 @@
 //! What is kept, what goes first, and what happens when the device is full.
 
 use rdma_heap::testing::TestDevice;
-use rdma_heap::{ErrorKind, Limits, RegistrationCache};
+use rdma_heap::{ErrorKind, Limits};
 
 use crate::support::*;
 
 #[test]
 fn the_least_recently_used_entry_goes_first() {
     alone(|| {
-        for caps in
-            [RegistrationCache::builder().max_entries(3), RegistrationCache::builder().max_bytes(3 * page())]
-        {
+        for caps in [watching().max_entries(3), watching().max_bytes(3 * page())] {
             let ((cache, _), pages) = (cache_with(caps, TestDevice::new()), Pages::new(5));
             let hit = |index| is_hit(&cache, pages.part(index..index + 1));
             assert_eq!([0, 1, 2, 2, 0, 1].map(hit), [false, false, false, true, true, true]);
@@ -23,7 +21,7 @@ fn the_least_recently_used_entry_goes_first() {
 #[test]
 fn held_entries_survive_the_caps_and_a_flush_and_go_over_neither_afterwards() {
     alone(|| {
-        let (cache, device) = cache_with(RegistrationCache::builder().max_entries(100), TestDevice::new());
+        let (cache, device) = cache_with(watching().max_entries(100), TestDevice::new());
         let pages = Pages::new(300);
         let held: Vec<_> = pages.chunks(page()).map(|page| cache.register(page).unwrap()).collect();
         cache.flush();
@@ -39,7 +37,7 @@ fn held_entries_survive_the_caps_and_a_flush_and_go_over_neither_afterwards() {
 #[test]
 fn a_buffer_larger_than_the_cap_works_and_evicts_nothing() {
     alone(|| {
-        let (cache, _) = cache_with(RegistrationCache::builder().max_bytes(2 * page()), TestDevice::new());
+        let (cache, _) = cache_with(watching().max_bytes(2 * page()), TestDevice::new());
         let (small, large) = (Pages::new(1), Pages::new(3));
         assert_eq!(
             [&small, &large, &large, &small].map(|pages| is_hit(&cache, pages)),
@@ -64,7 +62,7 @@ fn the_default_caps_leave_room_under_the_limits_of_the_user_and_the_device() {
     alone_in(&[Setup::OrdinaryUser], |_| {
         let mut limits = Limits::new();
         limits.max_registrations = 2048;
-        let stats = cache_with(RegistrationCache::builder(), TestDevice::new().with_limits(limits)).0.stats();
+        let stats = cache_with(watching(), TestDevice::new().with_limits(limits)).0.stats();
         assert!(stats.max_entries == 512 && stats.max_bytes <= 2 * MIB, "{stats:?}");
     });
 }
@@ -77,7 +75,7 @@ fn a_full_device_costs_the_oldest_idle_entries_and_no_held_one() {
         for device in
             [TestDevice::new().with_max_bytes(2 * MIB + 4 * page()), TestDevice::new().with_limits(limits)]
         {
-            let (cache, device) = cache_with(RegistrationCache::builder().max_entries(99), device);
+            let (cache, device) = cache_with(watching().max_entries(99), device);
             let pages = Pages::new(9);
             let one = |index| pages.part(index..index + 1);
             let first = cache.register(one(0)).unwrap();
@@ -95,7 +93,7 @@ fn a_full_device_costs_the_oldest_idle_entries_and_no_held_one() {
 #[test]
 fn at_the_real_memlock_limit_idle_and_unmapped_entries_make_way() {
     alone_in(&[Setup::OrdinaryUser], |_| {
-        let cache = RegistrationCache::builder().max_bytes(64 * MIB).build(&Pins::new().nic).unwrap();
+        let cache = watching().max_bytes(64 * MIB).build(&Pins::new().nic).unwrap();
         let count = MIB / page();
         let idle: Vec<_> = (0..12).map(|_| Pages::new(count)).collect();
         idle.iter().for_each(|pages| drop(cache.register(pages).unwrap()));

@@ -55,7 +55,7 @@ fn a_device_may_allocate_and_unmap_watched_memory_while_threads_grow_the_heap_an
     alone_in(&[Setup::Malloc, Setup::Heap], |_| {
         let doomed = Arc::new(Mutex::new(Vec::<Pages>::new()));
         let theirs = doomed.clone();
-        let (cache, device) = hooked(RegistrationCache::builder().max_entries(8), move |_| {
+        let (cache, device) = hooked(watching().max_entries(8), move |_| {
             let pages = theirs.lock().unwrap().pop();
             drop((pages, std::hint::black_box(vec![1u8; 200_000])));
         });
@@ -85,7 +85,7 @@ fn a_device_may_allocate_and_unmap_watched_memory_while_threads_grow_the_heap_an
 fn a_device_may_call_back_into_the_cache() {
     static CACHE: OnceLock<RegistrationCache<Hooked>> = OnceLock::new();
     alone(|| {
-        let (cache, device) = hooked(RegistrationCache::builder().max_entries(1), |call| {
+        let (cache, device) = hooked(watching().max_entries(1), |call| {
             if let Some(cache) = CACHE.get() {
                 cache.invalidate(std::ptr::null(), cache.stats().entries);
                 if call == Call::Deregister {
@@ -103,7 +103,7 @@ fn a_device_may_call_back_into_the_cache() {
 fn a_panic_in_the_device_leaves_the_cache_and_the_reaper_working() {
     static ARMED: AtomicBool = AtomicBool::new(false);
     alone(|| {
-        let (cache, device) = hooked(RegistrationCache::builder(), |_| assert!(!ARMED.swap(false, Relaxed)));
+        let (cache, device) = hooked(watching(), |_| assert!(!ARMED.swap(false, Relaxed)));
         let mut pages = Pages::new(1);
         ARMED.store(true, Relaxed);
         assert!(catch_unwind(AssertUnwindSafe(|| cache.register(&pages).is_ok())).is_err());
@@ -122,7 +122,7 @@ fn pages_that_go_during_their_registration_are_not_kept() {
     alone(|| {
         let pages = Pages::new(1);
         let address = pages.at(0).addr();
-        let (cache, device) = hooked(RegistrationCache::builder(), move |call| match call {
+        let (cache, device) = hooked(watching(), move |call| match call {
             // SAFETY: the page is all zeros, and so reads the same afterwards.
             Call::Register(start) if start.addr() == address => unsafe {
                 libc::madvise(start.cast(), page(), libc::MADV_DONTNEED);
@@ -139,7 +139,7 @@ fn a_stalled_device_holds_up_no_munmap_and_loses_no_event() {
     static GATE: Mutex<()> = Mutex::new(());
     static STALLED: AtomicBool = AtomicBool::new(false);
     alone(|| {
-        let (stalling, _) = hooked(RegistrationCache::builder(), |call| {
+        let (stalling, _) = hooked(watching(), |call| {
             STALLED.fetch_or(call == Call::Deregister, Relaxed);
             drop(GATE.lock());
         });

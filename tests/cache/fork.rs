@@ -21,7 +21,7 @@ fn fork(body: impl FnOnce(), meanwhile: impl FnOnce()) {
 fn a_child_uses_none_of_its_parents_entries_and_leaves_them_alone() {
     alone_in(&[Setup::Malloc, Setup::Heap], |_| {
         let (mut pins, mut pages) = (Pins::new(), Pages::new(1));
-        let cache = RegistrationCache::new(&pins.nic).unwrap();
+        let cache = watching().build(&pins.nic).unwrap();
         drop(cache.register(&pages).unwrap());
         let mut inherited = Some((cache.adopt(memmap2::MmapMut::map_anon(8).unwrap()).unwrap(), cache));
         let child = || {

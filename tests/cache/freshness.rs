@@ -1,9 +1,11 @@
 //! However pages go, the next key is for the new ones.
 
+use std::ops::Range;
 use std::{mem, slice, thread};
 
 use rdma_heap::io_uring::Ring;
 use rdma_heap::{Access, RegistrationCache};
+use rdma_heap_test_support::Fresh;
 
 use crate::support::*;
 
@@ -19,7 +21,7 @@ fn every_way_of_losing_a_page_invalidates_its_entry() {
     alone_in(&[Setup::Malloc, Setup::Heap, Setup::OrdinaryUser], |_| {
         let mut pins = Pins::new();
         for (way, on_another_thread) in Pages::LOSSES.iter().flat_map(|way| [(way, false), (way, true)]) {
-            let (cache, mut pages) = (RegistrationCache::new(&pins.nic).unwrap(), Pages::new(2));
+            let (cache, mut pages) = (watching().build(&pins.nic).unwrap(), Pages::new(2));
             assert_fresh(&cache, &mut pins, &mut pages[..page()], 1);
             assert_fresh(&cache, &mut pins, &mut pages[..page()], 2);
             assert_eq!(cache.stats().hits, 1);
@@ -39,7 +41,7 @@ fn a_break_that_shrinks_and_grows_again_has_new_pages() {
     // With the heap as the allocator, nothing else moves the break.
     alone_in(&[Setup::Heap], |_| {
         let mut pins = Pins::new();
-        let (cache, len) = (RegistrationCache::new(&pins.nic).unwrap(), 4 * page());
+        let (cache, len) = (watching().build(&pins.nic).unwrap(), 4 * page());
         for stamp in 1..4 {
             // SAFETY: the bytes are ours until the break goes back.
             unsafe {
@@ -56,8 +58,7 @@ fn a_break_that_shrinks_and_grows_again_has_new_pages() {
 fn an_unmapped_entry_is_unpinned_with_no_further_call() {
     alone(|| {
         let pins = Pins::new();
-        let (cache, before, pages) =
-            (RegistrationCache::new(&pins.nic).unwrap(), pins.pinned(), Pages::new(4));
+        let (cache, before, pages) = (watching().build(&pins.nic).unwrap(), pins.pinned(), Pages::new(4));
         drop(cache.register(&pages).unwrap());
         assert!(pins.pinned() > before);
         drop(pages);
@@ -69,7 +70,7 @@ fn an_unmapped_entry_is_unpinned_with_no_further_call() {
 fn a_forgotten_guard_never_makes_a_hit_stale() {
     alone_in(&[Setup::Malloc, Setup::Seccomp], |_| {
         let (mut pins, mut pages) = (Pins::new(), Pages::new(1));
-        let (cache, before) = (RegistrationCache::new(&pins.nic).unwrap(), pins.pinned());
+        let (cache, before) = (watching().build(&pins.nic).unwrap(), pins.pinned());
         for (stamp, sharing) in (1..).zip([libc::MAP_SHARED, libc::MAP_PRIVATE, libc::MAP_SHARED]) {
             mem::forget(cache.register(&pages).unwrap());
             pages.map_over(0..1, sharing);
@@ -91,7 +92,7 @@ fn a_forgotten_guard_never_makes_a_hit_stale() {
 fn a_hole_punched_in_shared_memory_has_no_entry_to_stale() {
     alone(|| {
         let (mut pins, mut pages) = (Pins::new(), Pages::new(1));
-        let cache = RegistrationCache::new(&pins.nic).unwrap();
+        let cache = watching().build(&pins.nic).unwrap();
         pages.map_over(0..1, libc::MAP_SHARED);
         assert_fresh(&cache, &mut pins, &mut pages, 1);
         pages.advise(0..1, libc::MADV_REMOVE);
@@ -177,24 +178,75 @@ fn watching_does_not_get_in_the_owners_way() {
     });
 }
 
+/// Puts new private pages at `range` of these, by way of System V memory, so that there is no event.
+fn replace_silently(pages: &mut Pages, range: Range<usize>) {
+    let (start, len) = (pages.at(range.start).cast::<libc::c_void>(), range.len() * page());
+    // SAFETY: the range is ours, and ends as private anonymous memory again.
+    unsafe {
+        let segment = libc::shmget(libc::IPC_PRIVATE, len, 0o600);
+        assert_eq!(libc::shmat(segment, start, libc::SHM_REMAP), start);
+        libc::shmctl(segment, libc::IPC_RMID, std::ptr::null_mut());
+    }
+    pages.map_over(range, libc::MAP_PRIVATE);
+}
+
 #[test]
-fn invalidating_after_a_change_that_no_monitor_sees_has_the_addresses_watched_anew() {
+fn a_mapping_that_is_replaced_with_no_event_never_hits() {
+    alone(|| {
+        let (mut pins, (other, _)) = (Pins::new(), cache());
+        for (replaced, is_watched_anew) in [(0..16, false), (0..16, true), (3..4, false), (3..12, true)] {
+            let (cache, mut pages) = (watching().build(&pins.nic).unwrap(), Pages::new(16));
+            let mut send = |pages: &mut Pages, stamp: u64| {
+                pages[3 * page()..][..8].copy_from_slice(&stamp.to_ne_bytes());
+                assert_eq!(pins.peek(cache.register(pages.part(0..7)).unwrap().source(), 3 * page()), stamp);
+            };
+            send(&mut pages, 1);
+            replace_silently(&mut pages, replaced);
+            if is_watched_anew {
+                assert!(!is_hit(&other, pages.part(10..11)));
+            }
+            send(&mut pages, 2);
+            send(&mut pages, 3);
+            pages.unmap_and_map(3..4);
+            send(&mut pages, 4);
+            assert_eq!(cache.stats().hits, 1);
+        }
+    });
+}
+
+#[test]
+fn a_watched_mapping_that_moves_onto_a_silently_replaced_one_never_hits() {
     alone(|| {
         let mut pins = Pins::new();
-        let (cache, mut pages) = (RegistrationCache::new(&pins.nic).unwrap(), Pages::new(16));
+        let (cache, mut pages) = (watching().build(&pins.nic).unwrap(), Pages::new(2));
         assert_fresh(&cache, &mut pins, &mut pages[..page()], 1);
-        let (start, len) = (pages.as_mut_ptr().cast::<libc::c_void>(), pages.len());
-        // SAFETY: the range is ours, and ends as private anonymous memory again.
-        unsafe {
-            let segment = libc::shmget(libc::IPC_PRIVATE, len, 0o600);
-            assert_eq!(libc::shmat(segment, start, libc::SHM_REMAP), start);
-            libc::shmctl(segment, libc::IPC_RMID, std::ptr::null_mut());
-            let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED;
-            assert_eq!(libc::mmap(start, len, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0), start);
-        }
-        cache.invalidate(start.cast(), len);
+        replace_silently(&mut pages, 0..1);
+        pages.move_page(1, 0, 0);
         assert_fresh(&cache, &mut pins, &mut pages[..page()], 2);
-        pages.unmap_and_map(0..1);
-        assert_fresh(&cache, &mut pins, &mut pages[..page()], 3);
     });
+}
+
+#[test]
+fn a_guard_region_never_makes_a_default_cache_stale() {
+    const INSTALL: i32 = 102;
+    const REMOVE: i32 = 103;
+    for hides_the_call in [false, true] {
+        Fresh::new().case(hides_the_call).set("INITIAL", "2M").run(|| {
+            if hides_the_call {
+                fail_on_this_thread(libc::SYS_madvise, Some(page() as u32), libc::EINVAL);
+            }
+            let mut pins = Pins::new();
+            // One that asks to watch changes nothing for one that does not.
+            for is_beside_one in [false, true] {
+                let _beside = is_beside_one.then(cache);
+                let (cache, mut pages) = (RegistrationCache::new(&pins.nic).unwrap(), Pages::new(1));
+                assert_fresh(&cache, &mut pins, &mut pages, 1);
+                // SAFETY: the page is ours, and is not in use meanwhile.
+                let advise = |advice| unsafe { libc::madvise(pages.at(0).cast(), page(), advice) == 0 };
+                let is_offered = advise(INSTALL) && advise(REMOVE);
+                assert_fresh(&cache, &mut pins, &mut pages, 2);
+                assert!(is_offered || cache.stats().hits == 1, "a kernel without the call is watched");
+            }
+        });
+    }
 }

@@ -5,6 +5,7 @@
 
 mod adoption;
 mod caps;
+mod descriptors;
 mod devices;
 mod fork;
 mod freshness;

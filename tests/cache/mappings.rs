@@ -62,7 +62,7 @@ fn nor_do_blocks_that_make_an_arena_grow_and_are_sent_more_than_once() {
 fn the_cap_on_mappings_holds_whatever_the_cap_on_entries() {
     alone(|| {
         for (max_entries, most) in [(8, 256), (usize::MAX, 1536)] {
-            let builder = RegistrationCache::builder().max_entries(max_entries);
+            let builder = watching().max_entries(max_entries);
             let ((cache, _), mut blocks) = (cache_with(builder, TestDevice::new()), Blocks::new(4000));
             let before = mappings();
             (0..4000).for_each(|_| assert!(!is_hit(&cache, blocks.allocate())));
@@ -95,7 +95,7 @@ fn at_the_cap_a_buffer_that_is_used_again_is_still_kept_and_freeing_lifts_the_ca
 #[test]
 fn mappings_that_were_apart_anyway_do_not_count_against_the_cap() {
     alone(|| {
-        let (cache, _) = cache_with(RegistrationCache::builder().max_entries(4000), TestDevice::new());
+        let (cache, _) = cache_with(watching().max_entries(4000), TestDevice::new());
         let (fenced, mut striped) = ((0..2000).map(|_| Pages::new(1)).collect::<Vec<_>>(), Pages::new(2000));
         (0..2000).step_by(2).for_each(|index| striped.advise(index..index + 1, libc::MADV_DONTDUMP));
         for buffer in fenced.iter().map(|pages| &pages[..]).chain(striped.chunks(page())) {
@@ -132,7 +132,7 @@ fn a_watch_goes_with_the_last_entry_in_its_mapping_however_that_goes() {
     ];
     alone(|| {
         for way in ways {
-            let (cache, _) = cache_with(RegistrationCache::builder().max_entries(1), TestDevice::new());
+            let (cache, _) = cache_with(watching().max_entries(1), TestDevice::new());
             let mut pages = Pages::new(4);
             assert!(!is_hit(&cache, pages.part(0..1)) && is_watched(pages.at(3)));
             let mut cache = Some(cache);

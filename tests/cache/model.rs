@@ -167,7 +167,7 @@ fn every_held_key_reads_what_the_cpu_wrote() {
         let outcome = TestRunner::new(config).run(&prop::collection::vec(step(), 0..96), |steps| {
             let (pins, totals) = &mut *state.borrow_mut();
             let pinned = pins.pinned();
-            let caps = RegistrationCache::builder().max_entries(MAX_ENTRIES).max_bytes(MAX_PAGES * page());
+            let caps = watching().max_entries(MAX_ENTRIES).max_bytes(MAX_PAGES * page());
             let (cache, other) = (caps.clone().build(&pins.nic).unwrap(), caps.build(&pins.nic).unwrap());
             let mut world = World {
                 cache: &cache,

@@ -27,7 +27,7 @@ fn a_refused_userfaultfd_is_named_in_the_statistics() {
         // The filter that was added last gives the answer.
         for (errno, reason) in refusals {
             fail_on_this_thread(libc::SYS_userfaultfd, None, errno);
-            let (cache, _) = cache_with(RegistrationCache::builder(), TestDevice::new());
+            let (cache, _) = cache_with(watching(), TestDevice::new());
             assert_eq!(cache.stats().mode, CacheMode::Unwatched(reason));
             assert_unwatched(&cache, &Pages::new(1), reason);
         }
@@ -38,8 +38,8 @@ fn a_refused_userfaultfd_is_named_in_the_statistics() {
 fn a_kernel_whose_probe_lies_is_found_out_at_the_start() {
     alone(|| {
         for answer in [libc::EINVAL, libc::EAGAIN] {
-            fail_on_this_thread(libc::SYS_ioctl, Some(libc::_IOWR::<[u64; 3]>(0xAA, 0x06) as u32), answer);
-            let (cache, _) = cache_with(RegistrationCache::builder(), TestDevice::new());
+            fail_on_this_thread(libc::SYS_ioctl, Some(libc::_IOWR::<[u64; 4]>(0xAA, 0x07) as u32), answer);
+            let (cache, _) = cache_with(watching(), TestDevice::new());
             assert_eq!(cache.stats().mode, CacheMode::Unwatched(Unwatchable::OldKernel));
         }
     });
@@ -48,7 +48,7 @@ fn a_kernel_whose_probe_lies_is_found_out_at_the_start() {
 #[test]
 fn a_cache_that_is_told_not_to_watch_does_not() {
     alone(|| {
-        let (cache, _) = cache_with(RegistrationCache::builder().watch(false), TestDevice::new());
+        let (cache, _) = cache_with(watching().watch(false), TestDevice::new());
         let pages = Pages::new(1);
         assert_unwatched(&cache, &pages, Unwatchable::Disabled);
         assert!(!is_watched(pages.as_ptr()));
@@ -60,7 +60,7 @@ fn a_device_that_goes_by_address_gets_exact_registrations_that_nothing_shares() 
     alone(|| {
         let mut limits = rdma_heap::Limits::new();
         limits.keyed = false;
-        let (cache, device) = cache_with(RegistrationCache::builder(), TestDevice::new().with_limits(limits));
+        let (cache, device) = cache_with(watching(), TestDevice::new().with_limits(limits));
         let pages = Pages::new(1);
         assert_eq!(cache.stats().mode, CacheMode::Unwatched(Unwatchable::UnkeyedDevice));
         // SAFETY: the pages outlive the guards.
@@ -129,25 +129,9 @@ fn memory_that_the_program_watches_itself_is_left_to_it() {
 }
 
 #[test]
-fn a_program_that_closes_the_descriptor_neither_hangs_nor_hits() {
-    alone(|| {
-        let ((cache, _), mut pages) = (cache(), Pages::new(1));
-        assert!(!is_hit(&cache, &pages));
-        // SAFETY: it is not safe, but daemons do it.
-        unsafe { libc::close(userfaultfds()[0]) };
-        let _opened_since = [(); 16].map(|()| std::io::pipe().unwrap());
-        pages.unmap_and_map(0..1);
-        assert!(!is_hit(&cache, &pages));
-        eventually("it was noticed", || cache.stats().mode == CacheMode::Unwatched(Unwatchable::Closed));
-        let (new, _) = crate::support::cache();
-        assert!(!is_hit(&new, &pages) && is_hit(&new, &pages) && !is_hit(&cache, &pages));
-    });
-}
-
-#[test]
 fn the_statistics_serialise() {
     alone_in(&[Setup::Seccomp], |_| {
-        let (cache, _) = cache_with(RegistrationCache::builder(), TestDevice::new());
+        let (cache, _) = cache_with(watching(), TestDevice::new());
         assert!(!is_hit(&cache, &[0; 8]));
         let json = serde_json::to_value(cache.stats()).unwrap();
         assert_eq!((&json["mode"]["unwatched"], &json["misses"]), (&"forbidden".into(), &1.into()));

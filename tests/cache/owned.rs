@@ -47,8 +47,7 @@ fn slices_of_one_buffer_share_an_entry_and_the_heap_needs_none() {
 #[test]
 fn memory_that_cannot_be_watched_is_shared_only_while_an_owner_is_held() {
     alone(|| {
-        let (cache, device) =
-            cache_with(rdma_heap::RegistrationCache::builder().watch(false), Default::default());
+        let (cache, device) = cache_with(watching().watch(false), Default::default());
         let values = Arc::<[u8]>::from([1; 1000]);
         let (first, second) = (cache.register_owned(values.clone()), cache.register_owned(values.clone()));
         assert_eq!(device.live().len(), 2);

@@ -1,6 +1,7 @@
 //! The race that the probe closes. `munmap` frees an address before its event is read, so another thread
 //! can map that address and ask for a key while the old entry is still there.
 
+use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::thread;
@@ -62,7 +63,7 @@ fn race(cache: &RegistrationCache<Ring>, pins: &mut Pins, done: impl Fn(&Counts)
 fn no_stale_hit_in(races: u64) {
     alone(|| {
         let mut pins = Pins::new();
-        let cache = RegistrationCache::new(&pins.nic).unwrap();
+        let cache = watching().build(&pins.nic).unwrap();
         assert_eq!(race(&cache, &mut pins, |counts| counts.races == races).stale, 0);
         assert_eq!(cache.stats().unwatchable, 0, "there was no entry to go stale");
     });
@@ -101,7 +102,7 @@ fn among_threads(threads: usize, work: impl Fn() + Sync, body: impl FnOnce()) {
 fn nor_does_it_while_other_threads_probe_and_end_watches() {
     alone(|| {
         let (mut pins, (other, _), pages) = (Pins::new(), cache(), Pages::new(1));
-        let cache = RegistrationCache::new(&pins.nic).unwrap();
+        let cache = watching().build(&pins.nic).unwrap();
         let probe_and_flush = || {
             (0..16).for_each(|_| drop(other.register(&pages).unwrap()));
             other.flush();
@@ -117,7 +118,7 @@ fn nor_does_it_while_other_threads_probe_and_end_watches() {
 fn a_watch_that_ends_as_an_entry_is_made_never_leaves_that_entry_unwatched() {
     alone(|| {
         let (mut pins, mut pages) = (Pins::new(), Pages::new(8));
-        let (cache, (other, _)) = (RegistrationCache::new(&pins.nic).unwrap(), cache());
+        let (cache, (other, _)) = (watching().build(&pins.nic).unwrap(), cache());
         among_threads(
             1,
             || other.flush(),
@@ -162,19 +163,38 @@ fn a_change_that_never_ends_makes_a_call_miss_and_not_hang() {
     alone(|| {
         let ((cache, _), pages) = (cache(), Pages::new(1));
         assert!(!is_hit(&cache, &pages));
-        fail_on_this_thread(libc::SYS_ioctl, Some(libc::_IOWR::<[u64; 3]>(0xAA, 0x06) as u32), libc::EAGAIN);
+        fail_on_this_thread(libc::SYS_ioctl, Some(PROBE as u32), libc::EAGAIN);
         (0..20).for_each(|_| assert!(!is_hit(&cache, &pages)));
     });
 }
 
-/// Seccomp takes the probe out: it gives the kernel's answer for "nothing is pending", without asking.
+/// `UFFDIO_CONTINUE`.
+const PROBE: libc::Ioctl = libc::_IOWR::<[u64; 4]>(0xAA, 0x07);
+
+thread_local! {
+    static SKIPS_PROBE: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Stands in front of libc's, so that a thread can get the answer "watched, and nothing pending" without asking.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ioctl(descriptor: i32, request: libc::Ioctl, argument: *mut i64) -> i32 {
+    // SAFETY: the probe's argument is four words. Any other request goes to the kernel as it is.
+    unsafe {
+        if request != PROBE || !SKIPS_PROBE.get() {
+            return libc::syscall(libc::SYS_ioctl, descriptor, request, argument) as i32;
+        }
+        *argument.add(3) = -i64::from(libc::EINVAL);
+        *libc::__errno_location() = libc::EINVAL;
+    }
+    -1
+}
+
 #[test]
 fn without_the_probe_the_same_race_gives_stale_hits() {
     alone(|| {
         let mut pins = Pins::new();
-        let cache = RegistrationCache::new(&pins.nic).unwrap();
-        let write_protect = libc::_IOWR::<[u64; 3]>(0xAA, 0x06) as u32;
-        fail_on_this_thread(libc::SYS_ioctl, Some(write_protect), libc::EINVAL);
+        let cache = watching().build(&pins.nic).unwrap();
+        SKIPS_PROBE.set(true);
         let enough = |counts: &Counts| counts.races >= 3000 && counts.stale != 0 || counts.races == 300_000;
         assert_ne!(race(&cache, &mut pins, enough).stale, 0);
     });

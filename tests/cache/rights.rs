@@ -57,8 +57,7 @@ fn local_access_to_the_heap_costs_no_registration_and_no_watch() {
 #[test]
 fn in_a_region_that_cannot_be_pinned_only_the_callers_bytes_are() {
     alone_in(&[Setup::Heap], |_| {
-        let (cache, device) =
-            cache_with(RegistrationCache::builder(), TestDevice::new().with_max_bytes(3 * MIB));
+        let (cache, device) = cache_with(watching(), TestDevice::new().with_max_bytes(3 * MIB));
         let large = vec![7u8; 8 * MIB];
         let held = cache.register(&large[10..5000]).unwrap();
         device.check_source(&held.source()).unwrap();
@@ -99,8 +98,7 @@ fn remote_rights_are_exact_and_end_with_the_guard() {
 fn kept_remote_rights_serve_only_the_same_request_and_never_the_heap() {
     alone_in(&[Setup::Heap], |_| {
         // SAFETY: there is no peer.
-        let (cache, device) =
-            cache_with(unsafe { RegistrationCache::builder().keep_remote() }, TestDevice::new());
+        let (cache, device) = cache_with(unsafe { watching().keep_remote() }, TestDevice::new());
         let (mut pages, ours) = (Pages::new(1), vec![0u8; 100]);
         let key = |data: &[u8]| expose(&cache, data).source().key();
         let kept = key(&pages[8..72]);
@@ -127,7 +125,7 @@ fn a_refusal_to_end_remote_rights_reaches_the_caller() {
 fn receiving_into_a_constant_is_a_clear_error() {
     static CONSTANT: [u8; 64] = [1; 64];
     alone(|| {
-        let cache = RegistrationCache::new(&Pins::new().nic).unwrap();
+        let cache = watching().build(&Pins::new().nic).unwrap();
         // SAFETY: it is mapped for ever.
         let error = unsafe { cache.register_raw(CONSTANT.as_ptr(), 64, Access::LOCAL_WRITE) }.unwrap_err();
         assert!(
@@ -165,7 +163,7 @@ fn rounding_to_pages_never_passes_the_devices_limit() {
     alone(|| {
         let mut limits = Limits::new();
         limits.max_len = 2 * MIB;
-        let (cache, _) = cache_with(RegistrationCache::builder(), TestDevice::new().with_limits(limits));
+        let (cache, _) = cache_with(watching(), TestDevice::new().with_limits(limits));
         let data = vec![0u8; 2 * MIB + 1];
         assert!(!is_hit(&cache, &data[1..]) && is_hit(&cache, &data[1..]));
         assert_eq!(cache.register(&data).unwrap_err().kind(), ErrorKind::Unsupported);
@@ -206,8 +204,7 @@ fn no_guard_that_safe_code_can_forget_lets_peers_in() {
         for pins in [true, false] {
             let mut limits = Limits::new();
             limits.pins = pins;
-            let (cache, device) =
-                cache_with(RegistrationCache::builder(), TestDevice::new().with_limits(limits));
+            let (cache, device) = cache_with(watching(), TestDevice::new().with_limits(limits));
             let (mut data, mut pages) = (vec![0u8; 3000], Pages::new(1));
             for bytes in [&mut data[..], &mut pages] {
                 mem::forget(cache.register(bytes).unwrap());

@@ -41,7 +41,7 @@ fn locate(regions: usize) -> Sample {
 }
 
 fn cache_hit(entries: usize, adopt: bool) -> Sample {
-    let cache = RegistrationCache::builder().max_entries(4 * entries + 64).build(&nic()).unwrap();
+    let cache = RegistrationCache::builder().watch(true).max_entries(4 * entries + 64).build(&nic()).unwrap();
     let (mut maps, mut adopted) = (pages_apart(entries), Vec::new());
     if adopt {
         adopted.extend(maps.drain(..).map(|map| cache.adopt(map).unwrap()));

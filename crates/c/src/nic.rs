@@ -143,6 +143,30 @@ impl<D: Device> Nic<D> {
     }
 }
 
+/// Has `nic` keep registrations of foreign memory after their release, also on Linux 6.13 and later. There it does
+/// not by default, because it cannot see `madvise(MADV_GUARD_INSTALL)`. You promise never to use that on memory
+/// that you have registered.
+///
+/// Call it straight after attaching. It fails with `EBUSY` once the cache is in use.
+///
+/// # Safety
+/// `nic` is attached.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rdma_heap_watch_foreign(nic: *mut rdma_heap_nic) -> c_int {
+    status(|| {
+        // SAFETY: `nic` is null, which is refused, or is attached.
+        let nic = unsafe { required(nic, "nic") }?;
+        let builder = RegistrationCache::builder().watch(true);
+        if either!(&nic.0, nic => nic.cache.set(builder.build(&nic.attachment)?).is_err()) {
+            let message = format_args!(
+                "this device's cache is in use already. Make this call straight after attaching."
+            );
+            return Err(Failure::new(libc::EBUSY, message));
+        }
+        Ok(())
+    })
+}
+
 /// Deregisters everything and frees `nic`. Its domain may be destroyed afterwards.
 ///
 /// Fails with `EBUSY`, and changes nothing, while a grant or keys with a `hold` are left.

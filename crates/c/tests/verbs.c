@@ -139,9 +139,11 @@ int main(void) {
     struct ibv_pd *pd = ibv_alloc_pd(ibv_open_device(*ibv_get_device_list(NULL)));
     long before = kernel_registrations();
     CHECK(rdma_heap_attach(pd, &nic) == 0 && kernel_registrations() == before + 1);
+    CHECK(rdma_heap_watch_foreign(nic) == 0);
     the_heap_is_registered_once();
     a_tenant_pins_what_it_uses_and_nothing_after_a_revocation();
     foreign_memory_is_cached_until_it_is_unmapped();
+    REFUSED(rdma_heap_watch_foreign(nic), EBUSY, "in use");
     remote_rights_end_with_their_keys();
     an_exposed_arena_has_keys_of_its_own();
     bad_ranges_and_flags_are_errors();

@@ -11,14 +11,21 @@ pub use rdma_heap_test_support::{
     MIB, Pages, Random, eventually, fail_on_this_thread, mappings, page, run_forked,
 };
 
+/// Settings that watch on any kernel that can.
+pub fn watching() -> CacheBuilder {
+    RegistrationCache::builder().watch(true)
+}
+
 /// A watching cache on a pretend device, which has one registration already: the heap's.
 pub fn cache() -> (RegistrationCache<TestDevice>, TestDevice) {
-    let (cache, device) = cache_with(RegistrationCache::builder(), TestDevice::new());
+    let (cache, device) = cache_with(watching(), TestDevice::new());
     assert_eq!(cache.stats().mode, CacheMode::Watching, "these tests need userfaultfd");
     (cache, device)
 }
 
 pub fn cache_with(builder: CacheBuilder, device: TestDevice) -> (RegistrationCache<TestDevice>, TestDevice) {
+    // So that the same key means the same registration.
+    let device = device.with_unique_keys();
     (builder.build(&rdma_heap::attach(device.clone()).unwrap()).unwrap(), device)
 }
 

@@ -19,7 +19,8 @@ fn main() -> process::ExitCode {
     verbs_examples::run(|| {
         let port = Port::open_best()?;
         let nic = rdma_heap::attach(port.verbs()?)?;
-        let (cache, link) = (RegistrationCache::new(&nic)?, port.loopback()?);
+        // This program makes no guard regions, so the cache may watch its memory on any kernel.
+        let (cache, link) = (RegistrationCache::builder().watch(true).build(&nic)?, port.loopback()?);
         println!("{}; {}", port.route, cache.stats().mode);
 
         // The call is the same for any memory.
