@@ -50,8 +50,18 @@ fn a_right_that_was_not_granted_is_denied() {
 }
 
 #[test]
+fn the_key_that_ended_last_goes_to_the_next_registration() {
+    let device = TestDevice::new();
+    let take = || register(&device, 100, Access::REMOTE_READ).unwrap();
+    let [first, second] = [take(), take()];
+    [first, second].into_iter().for_each(|keys| deregister(&device, keys).unwrap());
+    assert_eq!([take(), take()], [second, first]);
+    assert_eq!(device.live()[0].keys, second);
+}
+
+#[test]
 fn stale_foreign_and_swapped_keys_are_unknown() {
-    let (device, other) = (TestDevice::new(), TestDevice::named("other"));
+    let (device, other) = (TestDevice::new().with_unique_keys(), TestDevice::named("other"));
     let stale = register(&device, 100, Access::REMOTE_READ).unwrap();
     deregister(&device, stale).unwrap();
     let [keys, foreign] = [&device, &other].map(|device| register(device, 100, Access::REMOTE_READ).unwrap());

@@ -6,7 +6,7 @@
 //! Each module uses only those before it in this list:
 //!
 //! 1. Parts that stand alone: `terms`, `counters`, `reentry`, `own_request`, `slot`, `prefault`.
-//! 2. Calling a device: `refusal`, `hiding`, `registrar`, `exact`.
+//! 2. Calling a device: `refusal`, `hiding`, `registrar` with `quarantine`, `exact`.
 //! 3. How much to register: `sizing`, `surplus`.
 //! 4. One attachment's registrations, and ending them: `table`, `slack`, `withdraw`.
 //! 5. All attachments together: `registry`, `revoke`.
@@ -25,6 +25,7 @@ mod library;
 mod lifetime;
 mod own_request;
 pub(crate) mod prefault;
+mod quarantine;
 mod reentry;
 mod refusal;
 mod registrar;

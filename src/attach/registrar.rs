@@ -11,6 +11,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::counters::{Counters, TOTALS};
 use super::own_request::{OwnRequests, Registering};
+use super::quarantine::Quarantine;
 use super::{hiding, refusal};
 use crate::device::verbs::library::Library;
 use crate::device::{Access, Device, Limits};
@@ -28,6 +29,7 @@ pub(crate) struct Registrar<D: Device> {
     /// The registrations and windows that give peers any right. Relaxed: it is exact only for the last
     /// handle, which the count of handles orders after all the others.
     pub(crate) open_to_peers: AtomicUsize,
+    pub(super) quarantine: Quarantine<D>,
     tables: &'static Tables,
     /// The threads that are in the device's `register`.
     registering: AtomicUsize,
@@ -44,6 +46,7 @@ impl<D: Device> Registrar<D> {
             name: device.name().into(),
             limits,
             may_hide: limits.may_use_libibverbs && Library::is_loaded(),
+            quarantine: Quarantine::of(&device),
             device: ManuallyDrop::new(device),
             counters: Arc::default(),
             open_to_peers: AtomicUsize::new(0),
@@ -114,7 +117,7 @@ impl<D: Device> Registrar<D> {
         }
     }
 
-    /// Calls the device, and counts the outcome.
+    /// Registers memory that is pinned already, if it is the heap's.
     ///
     /// # Safety
     /// As for `register`. If the range is the heap's, `pin` is on its grains.
@@ -125,6 +128,26 @@ impl<D: Device> Registrar<D> {
         pin: Option<Pin>,
     ) -> Result<Registration<D>, Error> {
         refusal::check_rights(&self.name, self.limits, access)?;
+        let (_essential, _no_fork) = (Essential::begin(), NoFork::new());
+        if access.is_remote() && self.limits.ends_keys {
+            // SAFETY: the caller's promises are passed on.
+            unsafe { self.register_for_peers(range, access, pin) }
+        } else {
+            // SAFETY: likewise.
+            unsafe { self.register_once(range, access, pin) }
+        }
+    }
+
+    /// Calls the device, and counts the outcome.
+    ///
+    /// # Safety
+    /// As for `register_pinned`, except that a key which is never used needs no pin. The caller holds a `NoFork`.
+    pub(super) unsafe fn register_once(
+        self: &Arc<Self>,
+        range: Range<usize>,
+        access: Access,
+        pin: Option<Pin>,
+    ) -> Result<Registration<D>, Error> {
         if let Err(error) =
             refusal::check_limits(&self.name, self.limits, &self.counters, range.len(), pin.is_some())
         {
@@ -134,8 +157,6 @@ impl<D: Device> Registrar<D> {
         let start = NonNull::new(memory::pointer(range.start));
         let start =
             start.ok_or(Error::fixed(ErrorKind::InvalidInput, "a null pointer cannot be registered."))?;
-        let _essential = Essential::begin();
-        let _no_fork = NoFork::new();
         let registering = Registering::begin(&self.registering, self.own_requests);
         // SAFETY: the range is mapped and the caller may grant `access` to it. The heap's pages are kept in place
         // by the pin, and any others by the caller for as long as the key is used.
@@ -157,7 +178,15 @@ impl<D: Device> Registrar<D> {
             counters.made.fetch_add(1, Relaxed);
         }
         self.open_to_peers.fetch_add(access.is_remote().into(), Relaxed);
-        Ok(Registration { registrar: self.clone(), key, range, access, undo: Some((raw, pin)) })
+        Ok(Registration {
+            registrar: self.clone(),
+            key,
+            range,
+            access,
+            undo: Some((raw, pin)),
+            reusable_rkey: None,
+            refusal: None,
+        })
     }
 }
 
@@ -177,6 +206,10 @@ pub(crate) struct Registration<D: Device> {
     pub(crate) range: Range<usize>,
     access: Access,
     undo: Option<(D::Registration, Option<Pin>)>,
+    /// What goes into quarantine when it ends.
+    pub(super) reusable_rkey: Option<u64>,
+    /// The device has refused to end it, and its owner has yet to be told.
+    pub(super) refusal: Option<Box<Error>>,
 }
 
 // SAFETY: `undo`, the only part that may not be `Sync`, is reached only through `&mut self`.
@@ -190,13 +223,18 @@ impl<D: Device> Registration<D> {
 
     /// Like [`end`](Self::end), and gives the pin to `unpin` if that succeeds.
     pub(super) fn end_and(&mut self, unpin: impl FnOnce(Pin)) -> Result<(), Error> {
-        let Some((raw, pin)) = self.undo.take() else { return Ok(()) };
+        let Some((raw, pin)) = self.undo.take() else {
+            return self.refusal.take().map_or(Ok(()), |refusal| Err(*refusal));
+        };
         let pin = ManuallyDrop::new(pin);
         let _essential = Essential::begin();
         let _no_fork = NoFork::new();
         if !self.registrar.process.is_current() {
             std::mem::forget(raw);
             return Ok(());
+        }
+        if let Some(rkey) = self.reusable_rkey {
+            self.registrar.quarantine.admit(rkey);
         }
         // SAFETY: `raw` came from this device, and taking it out of `undo` means that it is ended only once.
         let deregister = || unsafe { self.registrar.device.deregister(raw) };

@@ -129,6 +129,8 @@ impl<D: Device> KeyTable<D> {
                 result = result.and(ended);
             }
         }
+        is_more_to_come |=
+            self.registrar.release_parked(matches!(cause, Cause::Trim | Cause::Shortage | Cause::Detach));
         Withdrawn { is_more_to_come, result }
     }
 

@@ -20,6 +20,7 @@ pub mod libfabric;
 pub mod testing;
 pub(crate) mod verbs;
 
+use std::any::Any;
 use std::io;
 use std::ptr::NonNull;
 
@@ -85,6 +86,12 @@ pub trait Device: Send + Sync + 'static {
     /// second shares the first one's registrations.
     fn identity(&self) -> Option<u128> {
         None
+    }
+
+    /// The number that peers know this key by, if the device may give it to a later registration. Once peers have lost
+    /// such a key, it is kept from opening anything else for a while. The default knows [`Keys`].
+    fn reusable_rkey(&self, key: &Self::Key) -> Option<u64> {
+        (key as &dyn Any).downcast_ref::<Keys>().map(|keys| keys.rkey.into())
     }
 
     /// Registers all of `memory`, or none of it.

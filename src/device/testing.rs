@@ -37,7 +37,9 @@ use crate::device::{Access, Descriptor, Device, Keys, Limits, Sink, Source};
 
 /// A pretend NIC. Clones are the same device, so keep one to look at after attaching another.
 ///
-/// No key is used twice, by this device or another, so a stale key or another device's is always caught.
+/// It reuses keys as mlx5 does: a registration gets the key that ended last among those of about its size. So a stale
+/// key may open other memory, unless you ask for [`with_unique_keys`](Self::with_unique_keys). Another device's key
+/// is always caught.
 ///
 /// ```
 /// use rdma_heap::testing::TestDevice;
@@ -53,6 +55,7 @@ use crate::device::{Access, Descriptor, Device, Keys, Limits, Sink, Source};
 #[derive(Clone, Debug)]
 pub struct TestDevice {
     name: Arc<str>,
+    identity: u32,
     state: Arc<Mutex<State>>,
 }
 
@@ -61,8 +64,11 @@ pub struct TestDevice {
 struct State {
     limits: Limits,
     max_bytes: Option<usize>,
-    /// By `lkey`.
-    live: BTreeMap<u32, Registered>,
+    /// By `lkey`, each with the count of registrations before it.
+    live: BTreeMap<u32, (Registered, u64)>,
+    /// A stack of ended keys for each size class.
+    ended: BTreeMap<usize, Vec<Keys>>,
+    has_unique_keys: bool,
     /// By their own keys, each with the `lkey` of the registration under it.
     windows: BTreeMap<u32, (Registered, u32)>,
     bytes: usize,
@@ -115,6 +121,11 @@ pub enum Fault {
 /// An `rkey` is its `lkey` with this bit set, so that mixing the two up is caught.
 const REMOTE: u32 = 1 << 31;
 
+/// mlx5's classes are powers of two, from 4 pages up. The heap's pages are of 2 MiB.
+fn size_class(len: usize) -> usize {
+    len.div_ceil(2 << 20).max(4).next_power_of_two()
+}
+
 fn new_keys() -> io::Result<Keys> {
     static NEXT_KEY: AtomicU32 = AtomicU32::new(1);
     // Relaxed: the keys need only differ.
@@ -131,7 +142,16 @@ impl TestDevice {
 
     /// A device with this name in errors and statistics.
     pub fn named(name: &str) -> Self {
-        Self { name: name.into(), state: Arc::default() }
+        // Relaxed: the numbers need only differ.
+        static DEVICES: AtomicU32 = AtomicU32::new(0);
+        Self { name: name.into(), identity: DEVICES.fetch_add(1, Relaxed), state: Arc::default() }
+    }
+
+    /// Never uses a key twice, so that every use of a stale one is caught. No NIC promises that.
+    #[must_use]
+    pub fn with_unique_keys(self) -> Self {
+        self.state().has_unique_keys = true;
+        self
     }
 
     /// Reports these limits and enforces them: `EINVAL` for too long a registration, and `ENOMEM` for one
@@ -179,7 +199,9 @@ impl TestDevice {
 
     /// The registrations held now, oldest first.
     pub fn live(&self) -> Vec<Registered> {
-        self.state().live.values().copied().collect()
+        let mut live = Vec::from_iter(self.state().live.values().copied());
+        live.sort_unstable_by_key(|&(_, order)| order);
+        live.into_iter().map(|(registered, _)| registered).collect()
     }
 
     /// The sum of their lengths.
@@ -218,7 +240,7 @@ impl TestDevice {
         }
         let state = self.state();
         let window = state.windows.get(&lkey).map(|(window, _)| window);
-        let held = *state.live.get(&lkey).or(window).ok_or(Fault::UnknownKey)?;
+        let held = *state.live.get(&lkey).map(|(held, _)| held).or(window).ok_or(Fault::UnknownKey)?;
         let end = address.checked_sub(held.address).and_then(|offset| offset.checked_add(len as u64));
         if end.is_none_or(|end| end > held.len as u64) {
             return Err(Fault::OutOfBounds(held));
@@ -258,7 +280,11 @@ impl Device for TestDevice {
     }
 
     fn identity(&self) -> Option<u128> {
-        Some(Arc::as_ptr(&self.state).addr() as u128)
+        Some(self.identity.into())
+    }
+
+    fn reusable_rkey(&self, keys: &Keys) -> Option<u64> {
+        (!self.state().has_unique_keys).then_some(keys.rkey.into())
     }
 
     unsafe fn register(&self, memory: NonNull<[u8]>, access: Access) -> io::Result<(Keys, Keys)> {
@@ -272,8 +298,12 @@ impl Device for TestDevice {
         if too_much || state.live.len() >= state.limits.max_registrations {
             return Err(io::Error::from_raw_os_error(libc::ENOMEM));
         }
-        let keys = new_keys()?;
-        state.live.insert(keys.lkey, Registered { address: memory.addr().get() as u64, len, access, keys });
+        let keys = state.ended.get_mut(&size_class(len)).and_then(Vec::pop).map_or_else(new_keys, Ok)?;
+        let order = state.registrations;
+        state.live.insert(
+            keys.lkey,
+            (Registered { address: memory.addr().get() as u64, len, access, keys }, order),
+        );
         state.bytes += len;
         state.registrations += 1;
         Ok((keys, keys))
@@ -306,8 +336,11 @@ impl Device for TestDevice {
         if state.windows.values().any(|(_, under)| *under == keys.lkey) {
             return Err(io::Error::from_raw_os_error(libc::EBUSY));
         }
-        let held = state.live.remove(&keys.lkey).ok_or(io::Error::from_raw_os_error(libc::EINVAL))?;
+        let (held, _) = state.live.remove(&keys.lkey).ok_or(io::Error::from_raw_os_error(libc::EINVAL))?;
         state.bytes -= held.len;
+        if !state.has_unique_keys {
+            state.ended.entry(size_class(held.len)).or_default().push(held.keys);
+        }
         Ok(())
     }
 }

@@ -156,7 +156,7 @@ impl<B, D: Device> Grant<B, D> {
 
     /// Whether it uses a memory window, and so has registered nothing of its own.
     pub fn is_window(&self) -> bool {
-        matches!(self.opening, Opening::Window(_))
+        matches!(self.opening, Opening::Window(..))
     }
 
     /// Ends peers' access, and returns the buffer. A transfer that is under way fails, and may have moved some of

@@ -21,8 +21,10 @@ const RETRIES: usize = 3;
 /// What lets peers in. Its owner [closes](Self::close) it.
 pub(super) enum Opening<D: Device> {
     Closed,
-    Window(D::Registration),
+    Window(D::Key, D::Registration),
     Registration(Registration<D>),
+    /// The device has refused to close a window that was not wanted, so the memory is open for good.
+    Stuck(Error),
 }
 
 // SAFETY: a device's registration, the only part that may not be `Sync`, is reached only through `&mut self`.
@@ -49,7 +51,13 @@ impl<D: Device> Opening<D> {
             // SAFETY: the caller keeps the block and the attachment, and may give the rights.
             && let Some((key, window)) = unsafe { open_window(nic, memory, access) }
         {
-            return Ok((key, Self::Window(window)));
+            let mut opening = Self::Window(key, window);
+            if !nic.registrar().was_revoked(&key) {
+                return Ok((key, opening));
+            }
+            if let Err(refusal) = opening.close(nic, range.len()) {
+                return Ok((key, Self::Stuck(refusal)));
+            }
         }
         // SAFETY: the range is not empty, and the caller keeps it mapped until `close` and may give the rights.
         let registration = exact::register(&range, access, || unsafe { register(nic, &range, access) })?;
@@ -59,10 +67,11 @@ impl<D: Device> Opening<D> {
     /// Ends the key. After an error, peers may still have access. In a forked child it leaves the
     /// parent's key alone.
     pub(super) fn close(&mut self, nic: &Attachment<D>, len: usize) -> Result<(), Error> {
-        let window = match std::mem::replace(self, Self::Closed) {
+        let (key, window) = match std::mem::replace(self, Self::Closed) {
             Self::Closed => return Ok(()),
             Self::Registration(mut registration) => return registration.end(),
-            Self::Window(window) => window,
+            Self::Stuck(refusal) => return Err(refusal),
+            Self::Window(key, window) => (key, window),
         };
         let _essential = Essential::begin();
         let _no_fork = NoFork::new();
@@ -71,6 +80,7 @@ impl<D: Device> Opening<D> {
             std::mem::forget(window);
             return Ok(());
         }
+        registrar.revoke_window_key(&key);
         // SAFETY: the window came from this device, and `self` no longer has it, so it is closed only once.
         if let Err(error) = unsafe { registrar.device().deregister(window) } {
             let text =

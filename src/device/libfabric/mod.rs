@@ -285,6 +285,11 @@ impl Device for Domain {
         }
     }
 
+    /// The keys that we choose ourselves count up.
+    fn reusable_rkey(&self, key: &Key) -> Option<u64> {
+        self.mode.key_mask.is_none().then_some(key.rkey)
+    }
+
     fn identity(&self) -> Option<u128> {
         let refuses_nothing = self.implied.is_empty() && (self.accepts_implied || !self.caches_keys);
         // An endpoint is aligned, which leaves its lowest bit free.

@@ -55,6 +55,8 @@ pub struct Verbs {
     /// Access flags that every registration gets.
     options: c_uint,
     windows: Option<Arc<Windows>>,
+    /// Soft-RoCE and Soft-iWARP go through all their key numbers in turn.
+    reuses_keys: bool,
 }
 
 /// What [`Verbs`] needs to undo a registration or to close a window.
@@ -145,7 +147,14 @@ impl Verbs {
                  with posix_spawn, or upgrade"
             );
         }
-        Ok(Self { limits: domain.context.limits()?, domain: Arc::new(domain), options: 0, windows: None })
+        let reuses_keys = !sysfs::is_software(&domain.context.name);
+        Ok(Self {
+            reuses_keys,
+            limits: domain.context.limits()?,
+            domain: Arc::new(domain),
+            options: 0,
+            windows: None,
+        })
     }
 
     /// Lets the NIC reorder its writes to memory, which some PCIe hosts need to reach full bandwidth.
@@ -260,6 +269,10 @@ impl Device for Verbs {
 
     fn limits(&self) -> Limits {
         self.limits
+    }
+
+    fn reusable_rkey(&self, keys: &Keys) -> Option<u64> {
+        self.reuses_keys.then_some(keys.rkey.into())
     }
 
     fn identity(&self) -> Option<u128> {
