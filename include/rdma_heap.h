@@ -86,21 +86,91 @@ struct fi_info;
 #define RDMA_HEAP_ARENA_SHARED 2
 
 /**
- * For `rdma_heap_fabric_attach`: accepts the remote rights that some providers add unasked. A peer
- * that has a key can then reach a whole region of the heap, or the pages of a cached foreign buffer.
+ * For the `kind` of a device: a NIC. Keys come from `rdma_heap_register`.
+ */
+#define RDMA_HEAP_VERBS 0
+
+/**
+ * A libfabric domain. Keys come from `rdma_heap_fabric_register`.
+ */
+#define RDMA_HEAP_FABRIC 1
+
+/**
+ * An io_uring's fixed buffers. For this and the next two, keys come from `rdma_heap_device_register`.
+ */
+#define RDMA_HEAP_IO_URING 2
+
+/**
+ * A CUDA GPU, which pins the arenas that are made afterwards.
+ */
+#define RDMA_HEAP_CUDA 3
+
+/**
+ * A device of your own, such as UCX.
+ */
+#define RDMA_HEAP_CALLBACKS 4
+
+/**
+ * For the `flags` of any device: registers nothing until it is asked, and then the 2 MiB around a block
+ * or as much again as is pinned. An arena that is exposed on it is registered as it grows.
+ */
+#define RDMA_HEAP_ATTACH_LAZILY 2
+
+/**
+ * libfabric: accepts the remote rights that some providers add unasked. A peer that has a key can then
+ * reach a whole region of the heap, or the pages of a cached foreign buffer.
+ */
+#define RDMA_HEAP_ATTACH_IMPLIED_RIGHTS 1
+
+/**
+ * Verbs: the NIC may reorder its writes, so a message's last byte may arrive before the rest.
+ * Completions keep their meaning. The newest mlx5 devices register nothing without this.
+ */
+#define RDMA_HEAP_ATTACH_RELAXED_ORDERING 4
+
+/**
+ * Verbs: pins nothing, and the NIC faults pages in. Callbacks: says that the device does so.
+ */
+#define RDMA_HEAP_ATTACH_ON_DEMAND 8
+
+/**
+ * Verbs: grants of heap memory use memory windows, and register nothing. Attaching fails with
+ * `EOPNOTSUPP` if the NIC has none, or fails their self-test as Soft-RoCE does. Leave the flag out then.
+ */
+#define RDMA_HEAP_ATTACH_WINDOWS 16
+
+/**
+ * Verbs: the same, but accepts a NIC on which a peer's key may reach the heap around its grant. It is
+ * for tests on Soft-RoCE.
+ */
+#define RDMA_HEAP_ATTACH_UNBOUNDED_WINDOWS 32
+
+/**
+ * CUDA: pins any block of the heap, with its neighbours. All code in the process must then wait for an
+ * asynchronous copy before it touches or frees the host's side, which some of NVIDIA's libraries do not.
+ */
+#define RDMA_HEAP_ATTACH_WHOLE_HEAP 64
+
+/**
+ * Callbacks: peers may keep their access after a deregistration, as under a cache of the device's own.
+ * Grants and `rdma_heap_arena_revoke` then fail.
+ */
+#define RDMA_HEAP_ATTACH_KEYS_LINGER 128
+
+/**
+ * Callbacks: the heap's own threads never deregister idle memory. That waits for `rdma_heap_trim`.
+ */
+#define RDMA_HEAP_ATTACH_NO_BACKGROUND 256
+
+/**
+ * For `rdma_heap_fabric_attach`: as `RDMA_HEAP_ATTACH_IMPLIED_RIGHTS`.
  */
 #define RDMA_HEAP_FABRIC_IMPLIED_RIGHTS 1
 
 /**
- * For `rdma_heap_fabric_attach`: registers nothing until it is asked, like `rdma_heap_attach_lazily`.
+ * For `rdma_heap_fabric_attach`: as `RDMA_HEAP_ATTACH_LAZILY`.
  */
 #define RDMA_HEAP_FABRIC_LAZILY 2
-
-/**
- * For `rdma_heap_attach_windows`: accepts a device that does not enforce a window's bounds, so that a peer's
- * key may reach the heap around its grant. It is for tests on Soft-RoCE.
- */
-#define RDMA_HEAP_WINDOWS_UNBOUNDED 1
 
 /**
  * A pool of blocks with a limit, whose memory goes back after a burst.
@@ -111,6 +181,20 @@ typedef struct rdma_heap_arena rdma_heap_arena;
  * A device with the heap registered on it.
  */
 typedef struct rdma_heap_nic rdma_heap_nic;
+
+/**
+ * The key of some memory on a ring, a GPU or a device of callbacks.
+ */
+typedef struct {
+    /**
+     * A request's `buf_index`, or what the callback chose. It is 0 on a GPU, and for no bytes.
+     */
+    size_t key;
+    /**
+     * For `rdma_heap_device_release`.
+     */
+    void *hold;
+} rdma_heap_device_keys;
 
 /**
  * Describes an arena. Zero is the default for every field. Later versions may add fields at the end.
@@ -195,7 +279,7 @@ typedef struct {
      */
     uint32_t lkey;
     /**
-     * For peers, who use it with the memory's own address.
+     * For peers, who use it with the memory's own address. It opens only memory that has remote rights.
      */
     uint32_t rkey;
     /**
@@ -203,6 +287,102 @@ typedef struct {
      */
     void *hold;
 } rdma_heap_keys;
+
+/**
+ * Registers all of `len` bytes for `access`, or none, and returns 0 or an errno. `ENOMEM` has the heap
+ * release idle registrations and try again.
+ *
+ * `*key` is yours to choose: a handle, or a pointer to keys of any length. It is given to whoever asks
+ * for this memory's key, and at last to the `rdma_heap_deregister_fn`.
+ *
+ * Both callbacks may run on any thread, and on several at once. They may allocate, but not from an arena.
+ */
+typedef int (*rdma_heap_register_fn)(void *context, void *addr, size_t len, unsigned int access, size_t *key);
+
+/**
+ * Undoes a registration, and returns 0 or an errno. After a failure the heap never reuses those pages.
+ */
+typedef int (*rdma_heap_deregister_fn)(void *context, size_t key);
+
+/**
+ * Describes a device. Zero is the default for every field, and those of other kinds must be zero.
+ * Later versions may add fields at the end.
+ */
+typedef struct {
+    /**
+     * `RDMA_HEAP_VERBS`, `_FABRIC`, `_IO_URING`, `_CUDA` or `_CALLBACKS`.
+     */
+    unsigned int kind;
+    /**
+     * `RDMA_HEAP_ATTACH_` flags.
+     */
+    unsigned int flags;
+    /**
+     * Verbs: the NIC to open, if there is no `pd`. With neither, it is that of `rdma_heap_best_device`.
+     * Callbacks: names the device in errors. It is copied.
+     */
+    const char *name;
+    /**
+     * Verbs: your own domain, from the shared libibverbs.
+     */
+    struct ibv_pd *pd;
+    /**
+     * libfabric: a domain that is never bound with `FI_REG_MR`. On `lnx`, which registers with no lock,
+     * open and close no region of your own while it is attached.
+     */
+    struct fid_domain *domain;
+    /**
+     * libfabric: what was given to `fi_domain`. It is read during the call only.
+     */
+    const struct fi_info *info;
+    /**
+     * libfabric: the endpoint through which peers will come. A provider with `FI_MR_ENDPOINT`, such as
+     * `cxi`, gives remote rights only with this, and only under `FI_THREAD_SAFE`. Others ignore it.
+     */
+    struct fid_ep *endpoint;
+    /**
+     * io_uring: the ring's descriptor, which is duplicated. The heap takes over its table of buffers.
+     */
+    int ring_fd;
+    /**
+     * io_uring: the size of that table, up to 16384. The default is 4096.
+     */
+    unsigned int ring_slots;
+    /**
+     * CUDA: the GPU's ordinal. Memory is pinned for all of them, so attach just one.
+     */
+    unsigned int gpu;
+    /**
+     * `RDMA_HEAP_REMOTE_` flags that open **the whole heap** to any peer that has or guesses a key.
+     * An exposed arena or a grant opens only what you choose.
+     */
+    unsigned int expose_heap;
+    /**
+     * Callbacks: registers memory.
+     */
+    rdma_heap_register_fn register_memory;
+    /**
+     * Callbacks: undoes that.
+     */
+    rdma_heap_deregister_fn deregister_memory;
+    /**
+     * Callbacks: their first argument.
+     */
+    void *context;
+    /**
+     * Callbacks: the most bytes in one registration.
+     */
+    size_t max_len;
+    /**
+     * Callbacks: the most registrations at one time.
+     */
+    unsigned int max_registrations;
+    /**
+     * Callbacks: the `RDMA_HEAP_REMOTE_` rights that the device gives peers whatever it is asked for.
+     * It then gets only memory that is meant to have them, so attach it lazily.
+     */
+    unsigned int added_rights;
+} rdma_heap_attach_options;
 
 /**
  * Peers' access to some bytes. Send them the first three fields.
@@ -217,7 +397,7 @@ typedef struct {
      */
     uint64_t length;
     /**
-     * The remote key. On verbs it fits 32 bits.
+     * The remote key. On verbs it fits 32 bits. On a device of callbacks it is the key that they chose.
      */
     uint64_t rkey;
     /**
@@ -416,6 +596,38 @@ int rdma_heap_check_settings(void);
 const char *rdma_heap_last_error(void);
 
 /**
+ * Like `rdma_heap_register`, for a ring, a GPU or a device of callbacks. `access` is made of
+ * `RDMA_HEAP_LOCAL_WRITE` and the `RDMA_HEAP_REMOTE_` flags.
+ *
+ * On a GPU, memory that is not an arena's is pinned exactly, until `rdma_heap_device_release`.
+ *
+ * # Safety
+ * The memory is not freed or unmapped before `rdma_heap_device_release`.
+ */
+int rdma_heap_device_register(rdma_heap_nic *nic,
+                              const void *addr,
+                              size_t len,
+                              unsigned int access,
+                              rdma_heap_device_keys *keys);
+
+/**
+ * Like `rdma_heap_release`, for the keys of `rdma_heap_device_register`.
+ *
+ * # Safety
+ * No transfer is using the keys, and no copy of them is released too.
+ */
+void rdma_heap_device_release(rdma_heap_device_keys *keys);
+
+/**
+ * On a ring with `IORING_SETUP_SINGLE_ISSUER`, unpins the memory that other threads have released. Call
+ * it on the ring's thread when that is idle. On any other device it does nothing.
+ *
+ * # Safety
+ * `nic` is attached.
+ */
+int rdma_heap_flush(rdma_heap_nic *nic);
+
+/**
  * Has `nic` keep registrations of foreign memory after their release, also on Linux 6.13 and later. There it does
  * not by default, because it cannot see `madvise(MADV_GUARD_INSTALL)`. You promise never to use that on memory
  * that you have registered.
@@ -499,36 +711,6 @@ int rdma_heap_arena_revoke(rdma_heap_arena *arena);
 void rdma_heap_arena_destroy(rdma_heap_arena *arena);
 
 /**
- * Like `rdma_heap_attach`, for a libfabric domain. `info` is what was given to `fi_domain`, and is
- * read during this call only. `flags` is 0, or made of `RDMA_HEAP_FABRIC_` flags.
- *
- * Fails with `EOPNOTSUPP`, and names it, for a mode that cannot be served.
- *
- * # Safety
- * `domain` stays open until `rdma_heap_detach`, and is never bound with `FI_REG_MR`. On `lnx`, which
- * registers with no lock, the program opens and closes no region of its own in that time.
- */
-int rdma_heap_fabric_attach(struct fid_domain *domain,
-                            const struct fi_info *info,
-                            unsigned int flags,
-                            rdma_heap_nic **nic);
-
-/**
- * Like `rdma_heap_fabric_attach`, and also takes the endpoint through which peers will reach memory.
- * A provider that asks for `FI_MR_ENDPOINT`, as Slingshot's `cxi` does, gives remote rights only this
- * way, and only under `FI_THREAD_SAFE`. Other providers have no use for the endpoint.
- *
- * # Safety
- * `domain` meets the conditions of `rdma_heap_fabric_attach`. `endpoint` is the domain's, and stays open
- * until `rdma_heap_detach`.
- */
-int rdma_heap_fabric_attach_endpoint(struct fid_domain *domain,
-                                     const struct fi_info *info,
-                                     struct fid_ep *endpoint,
-                                     unsigned int flags,
-                                     rdma_heap_nic **nic);
-
-/**
  * Like `rdma_heap_register`, for a libfabric domain. `access` is made of `RDMA_HEAP_LOCAL_WRITE` and
  * the `RDMA_HEAP_REMOTE_` flags, not of libfabric's.
  *
@@ -582,24 +764,13 @@ int rdma_heap_arena_file_offset(const rdma_heap_arena *arena, const void *addr, 
 int rdma_heap_best_device(char *name, size_t size);
 
 /**
- * Registers the heap in `pd`, for local access. Several domains may be attached at once.
- *
- * Fails with `ENOMEM` if the limit on pinned memory is too low. Allocation still works then.
- *
- * # Safety
- * `pd` is from the shared libibverbs, and lives until `rdma_heap_detach`.
- */
-int rdma_heap_attach(struct ibv_pd *pd, rdma_heap_nic **nic);
-
-/**
- * Like `rdma_heap_attach`, but registers nothing until it is asked, so that a domain for each tenant
- * costs what that tenant uses. `rdma_heap_register` registers the 2 MiB around its first block, and
- * later at most as much again as is pinned. An arena that is exposed on `nic` is registered as it grows.
+ * The protection domain of `nic`, in which to make queue pairs, or NULL if it is not of `RDMA_HEAP_VERBS`.
+ * If the library opened the NIC, destroy those and their completion queues before `rdma_heap_detach`.
  *
  * # Safety
- * `pd` is from the shared libibverbs, and lives until `rdma_heap_detach`.
+ * `nic` is NULL or attached.
  */
-int rdma_heap_attach_lazily(struct ibv_pd *pd, rdma_heap_nic **nic);
+struct ibv_pd *rdma_heap_pd(const rdma_heap_nic *nic);
 
 /**
  * Gets the keys for `len` bytes of any memory. `ibv_access` is 0 to send, `IBV_ACCESS_LOCAL_WRITE`
@@ -627,19 +798,39 @@ int rdma_heap_register(rdma_heap_nic *nic,
 void rdma_heap_release(rdma_heap_keys *keys);
 
 /**
- * Like `rdma_heap_attach`, and grants of heap memory then use memory windows, which pin nothing and register
- * nothing. `flags` is 0 or `RDMA_HEAP_WINDOWS_UNBOUNDED`.
+ * Registers the heap with a device, for local access. Several may be attached at once. `size` is
+ * `sizeof *options`.
  *
- * Fails with `EOPNOTSUPP` if the device has no windows, or fails their self-test as Soft-RoCE does. Call
- * `rdma_heap_attach` then: grants work there too, at the cost of a registration each.
+ * Fails with `ENOMEM` if the limit on pinned memory is too low. Allocation still works then. Fails with
+ * `EOPNOTSUPP`, and names it, for an option or a mode that the device cannot serve.
+ *
+ * # Safety
+ * Each domain, endpoint, callback and context in `options` lasts until `rdma_heap_detach`.
+ */
+int rdma_heap_attach_with(const rdma_heap_attach_options *options, size_t size, rdma_heap_nic **nic);
+
+/**
+ * `rdma_heap_attach_with`, for a protection domain and no other option.
  *
  * # Safety
  * `pd` is from the shared libibverbs, and lives until `rdma_heap_detach`.
  */
-int rdma_heap_attach_windows(struct ibv_pd *pd, unsigned int flags, rdma_heap_nic **nic);
+int rdma_heap_attach(struct ibv_pd *pd, rdma_heap_nic **nic);
 
 /**
- * Gives peers `access` to exactly `len` bytes of any memory, on verbs or libfabric. `access` is made of
+ * `rdma_heap_attach_with`, for a libfabric domain and its `info`. `flags` is 0, or made of the two
+ * `RDMA_HEAP_FABRIC_` flags.
+ *
+ * # Safety
+ * `domain` stays open until `rdma_heap_detach`, and is as `rdma_heap_attach_options` describes.
+ */
+int rdma_heap_fabric_attach(struct fid_domain *domain,
+                            const struct fi_info *info,
+                            unsigned int flags,
+                            rdma_heap_nic **nic);
+
+/**
+ * Gives peers `access` to exactly `len` bytes of any memory. `access` is made of
  * the `RDMA_HEAP_REMOTE_` flags, and has one at least.
  *
  * The key is not tied to a peer: it works from every connection in the domain.

@@ -5,6 +5,7 @@
  *
  * One queue pair on port 1 of the best device sends to itself. On RoCE, give a GID index.
  */
+#include <endian.h>
 #include <errno.h>
 #include <infiniband/verbs.h>
 #include <rdma_heap.h>
@@ -23,6 +24,14 @@ static void require(int holds, const char *what, const char *why) {
 #define VERBS(holds) do { int held = !!(holds); require(held, #holds, strerror(errno)); } while (0)
 #define HEAP(holds) require(!!(holds), #holds, rdma_heap_last_error())
 
+/* Two limited members of an InfiniBand partition cannot talk, and index 0 is often such a one. */
+static int full_membership(struct ibv_context *context) {
+    __be16 key;
+    for (int index = 0; !ibv_query_pkey(context, PORT, index, &key); index++)
+        if (be16toh(key) > 0x8000) return index;
+    return 0;
+}
+
 static struct ibv_qp *connect_to_self(struct ibv_pd *pd, struct ibv_cq *cq, int gid_index) {
     struct ibv_qp_init_attr shape = {.send_cq = cq, .recv_cq = cq, .cap = {1, 1, 1, 1, 0}, .qp_type = IBV_QPT_RC};
     struct ibv_qp *qp = ibv_create_qp(pd, &shape);
@@ -30,7 +39,7 @@ static struct ibv_qp *connect_to_self(struct ibv_pd *pd, struct ibv_cq *cq, int 
     VERBS(qp && !ibv_query_port(pd->context, PORT, &port));
     struct ibv_qp_attr attr = {
         .qp_state = IBV_QPS_INIT, .port_num = PORT, .path_mtu = port.active_mtu, .dest_qp_num = qp->qp_num,
-        .min_rnr_timer = 12, .timeout = 18, .retry_cnt = 7, .rnr_retry = 7,
+        .min_rnr_timer = 12, .timeout = 18, .retry_cnt = 7, .rnr_retry = 7, .pkey_index = full_membership(pd->context),
         .ah_attr = {.dlid = port.lid, .port_num = PORT, .is_global = port.link_layer == IBV_LINK_LAYER_ETHERNET,
                     .grh = {.sgid_index = gid_index, .hop_limit = 1}}};
     VERBS(!ibv_query_gid(pd->context, PORT, gid_index, &attr.ah_attr.grh.dgid));

@@ -9,12 +9,8 @@ use rdma_heap::libfabric::Domain;
 use rdma_heap::{Device, Error, Grant, Grantable, RemoteKey, Verbs};
 
 use crate::boundary::{Failure, output, required, status};
+use crate::device::Other;
 use crate::nic::{AnyNic, Nic, checked_rights, rdma_heap_nic};
-use crate::verbs::ibv_pd;
-
-/// For `rdma_heap_attach_windows`: accepts a device that does not enforce a window's bounds, so that a peer's
-/// key may reach the heap around its grant. It is for tests on Soft-RoCE.
-pub const RDMA_HEAP_WINDOWS_UNBOUNDED: c_uint = 1;
 
 /// Peers' access to some bytes. Send them the first three fields.
 #[derive(Default)]
@@ -24,7 +20,7 @@ pub struct rdma_heap_grant {
     pub remote_addr: u64,
     /// The bytes granted.
     pub length: u64,
-    /// The remote key. On verbs it fits 32 bits.
+    /// The remote key. On verbs it fits 32 bits. On a device of callbacks it is the key that they chose.
     pub rkey: u64,
     /// For `rdma_heap_grant_revoke`.
     pub hold: *mut c_void,
@@ -53,42 +49,10 @@ struct GrantHold(AnyGrant, &'static AtomicUsize);
 enum AnyGrant {
     Verbs(Grant<CallersMemory, Verbs>),
     Fabric(Grant<CallersMemory, Domain>),
+    Other(Grant<CallersMemory, Other>),
 }
 
-/// Like `rdma_heap_attach`, and grants of heap memory then use memory windows, which pin nothing and register
-/// nothing. `flags` is 0 or `RDMA_HEAP_WINDOWS_UNBOUNDED`.
-///
-/// Fails with `EOPNOTSUPP` if the device has no windows, or fails their self-test as Soft-RoCE does. Call
-/// `rdma_heap_attach` then: grants work there too, at the cost of a registration each.
-///
-/// # Safety
-/// `pd` is from the shared libibverbs, and lives until `rdma_heap_detach`.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn rdma_heap_attach_windows(
-    pd: *mut ibv_pd,
-    flags: c_uint,
-    nic: *mut *mut rdma_heap_nic,
-) -> c_int {
-    status(|| {
-        // SAFETY: `nic` is null, which is refused, or has room for a pointer.
-        let nic = unsafe { output(nic, "nic") }?;
-        // SAFETY: `pd` is null, which is refused, or lives until `rdma_heap_detach` has dropped the device.
-        let device = unsafe { Verbs::from_raw_pd(pd.cast(), ()) }?;
-        let device = match flags {
-            0 => device.with_memory_windows()?,
-            // SAFETY: with this flag, the header has the caller accept that a peer's key may reach around its grant.
-            RDMA_HEAP_WINDOWS_UNBOUNDED => unsafe { device.with_unbounded_memory_windows() }?,
-            _ => {
-                let message = format_args!("flags {flags:#x} are not 0 or RDMA_HEAP_WINDOWS_UNBOUNDED.");
-                return Err(Failure::invalid(message));
-            }
-        };
-        *nic = rdma_heap_nic::boxed(AnyNic::Verbs(Nic::new(rdma_heap::attach(device)?)));
-        Ok(())
-    })
-}
-
-/// Gives peers `access` to exactly `len` bytes of any memory, on verbs or libfabric. `access` is made of
+/// Gives peers `access` to exactly `len` bytes of any memory. `access` is made of
 /// the `RDMA_HEAP_REMOTE_` flags, and has one at least.
 ///
 /// The key is not tied to a peer: it works from every connection in the domain.
@@ -108,10 +72,12 @@ pub unsafe extern "C" fn rdma_heap_grant_create(
         let grant = unsafe { output(grant, "grant") }?;
         // SAFETY: `nic` is null, which is refused, or is attached, and it cannot be detached while it has a hold.
         let nic = unsafe { required(nic, "nic") }?;
+        nic.check_has_peers(access)?;
         let memory = checked_memory(addr, len)?;
         *grant = match &nic.0 {
             AnyNic::Verbs(nic) => create(nic, memory, access, AnyGrant::Verbs)?,
             AnyNic::Fabric(nic) => create(nic, memory, access, AnyGrant::Fabric)?,
+            AnyNic::Other(nic) => create(nic, memory, access, AnyGrant::Other)?,
         };
         Ok(())
     })
@@ -165,6 +131,7 @@ pub unsafe extern "C" fn rdma_heap_grant_revoke(grant: *mut rdma_heap_grant) -> 
         let revoked = match grant {
             AnyGrant::Verbs(grant) => grant.revoke(),
             AnyGrant::Fabric(grant) => grant.revoke(),
+            AnyGrant::Other(grant) => grant.revoke(),
         };
         // Release: the grant has gone before a detach can see no hold.
         holds.fetch_sub(1, Release);

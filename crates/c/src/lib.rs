@@ -9,6 +9,7 @@ mod blocks;
 #[doc(hidden)]
 pub mod boundary;
 
+mod device;
 mod nic;
 
 mod arena;
@@ -16,13 +17,16 @@ mod fabric;
 mod shared;
 mod verbs;
 
+mod attach;
 mod grant;
 
 mod stats;
 
 pub use arena::*;
+pub use attach::*;
 pub use blocks::*;
 pub use boundary::rdma_heap_last_error;
+pub use device::*;
 pub use fabric::*;
 pub use grant::*;
 pub use nic::*;

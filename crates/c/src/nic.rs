@@ -1,4 +1,4 @@
-//! An attached device of either kind, and the holds that keep its keys valid.
+//! An attached device of any kind, and the holds that keep its keys valid.
 //!
 //! A device is detached only with no hold left, so that its caller may then destroy the domain.
 
@@ -13,6 +13,7 @@ use rdma_heap::libfabric::Domain;
 use rdma_heap::{Access, Attachment, Device, Error, RawGuard, RegistrationCache, Verbs};
 
 use crate::boundary::{Failure, keeping_errno, required, status};
+use crate::device::Other;
 
 /// The local device may write the memory, as for a receive. It can always read.
 /// These four have the values of the `IBV_ACCESS_` flags of the same names.
@@ -24,16 +25,22 @@ pub const RDMA_HEAP_REMOTE_READ: c_uint = 4;
 /// Peers may do atomic operations on the memory. Implies local writes.
 pub const RDMA_HEAP_REMOTE_ATOMIC: c_uint = 8;
 
+const RIGHTS: [(c_uint, Access); 4] = [
+    (RDMA_HEAP_LOCAL_WRITE, Access::LOCAL_WRITE),
+    (RDMA_HEAP_REMOTE_WRITE, Access::REMOTE_WRITE),
+    (RDMA_HEAP_REMOTE_READ, Access::REMOTE_READ),
+    (RDMA_HEAP_REMOTE_ATOMIC, Access::REMOTE_ATOMIC),
+];
+
+/// The flags that name these rights.
+pub(crate) fn flags(access: Access) -> c_uint {
+    RIGHTS.into_iter().filter(|&(_, right)| access.contains(right)).map(|(flag, _)| flag).sum()
+}
+
 /// The rights that these flags name, unless there is another flag among them.
 #[doc(hidden)]
 pub fn rights(flags: c_uint) -> Option<Access> {
-    let all = [
-        (RDMA_HEAP_LOCAL_WRITE, Access::LOCAL_WRITE),
-        (RDMA_HEAP_REMOTE_WRITE, Access::REMOTE_WRITE),
-        (RDMA_HEAP_REMOTE_READ, Access::REMOTE_READ),
-        (RDMA_HEAP_REMOTE_ATOMIC, Access::REMOTE_ATOMIC),
-    ];
-    let named = all.into_iter().filter(|(flag, _)| flags & flag != 0);
+    let named = RIGHTS.into_iter().filter(|(flag, _)| flags & flag != 0);
     (flags < 2 * RDMA_HEAP_REMOTE_ATOMIC)
         .then(|| named.fold(Access::LOCAL_READ, |sum, (_, right)| sum | right))
 }
@@ -53,20 +60,41 @@ pub struct rdma_heap_nic(pub(crate) AnyNic);
 pub(crate) enum AnyNic {
     Verbs(Nic<Verbs>),
     Fabric(Nic<Domain>),
+    Other(Nic<Other>),
 }
 
 impl rdma_heap_nic {
-    pub(crate) fn boxed(kind: AnyNic) -> *mut Self {
-        Box::into_raw(Box::new(Self(kind)))
+    /// The error for asking it for another kind's keys.
+    #[cold]
+    pub(crate) fn other_kind(&self) -> Failure {
+        Failure::invalid(match self.0 {
+            AnyNic::Verbs(_) => "this is a verbs protection domain. Call `rdma_heap_register`.",
+            AnyNic::Fabric(_) => "this is a libfabric domain. Call `rdma_heap_fabric_register`.",
+            AnyNic::Other(_) => {
+                "this is a ring, a GPU or a device of callbacks. Call `rdma_heap_device_register`."
+            }
+        })
+    }
+
+    /// Refuses remote rights on a device that has no peers.
+    pub(crate) fn check_has_peers(&self, flags: c_uint) -> Result<(), Failure> {
+        let AnyNic::Other(nic) = &self.0 else { return Ok(()) };
+        match nic.attachment.device() {
+            device @ (Other::Ring(_) | Other::Gpu(_)) if checked_rights(flags)?.is_remote() => {
+                Err(Failure::invalid(format_args!("{} has no peers to give rights to.", device.name())))
+            }
+            _ => Ok(()),
+        }
     }
 }
 
-/// Runs the same code on a device of either kind.
+/// Runs the same code on a device of any kind.
 macro_rules! either {
     ($kind:expr, $nic:ident => $body:expr) => {
         match $kind {
             $crate::nic::AnyNic::Verbs($nic) => $body,
             $crate::nic::AnyNic::Fabric($nic) => $body,
+            $crate::nic::AnyNic::Other($nic) => $body,
         }
     };
 }
@@ -185,7 +213,7 @@ pub unsafe extern "C" fn rdma_heap_detach(nic: *mut rdma_heap_nic) -> c_int {
             let message = format_args!("{holds} of this device's keys are still held. Release them first.");
             return Err(Failure::new(libc::EBUSY, message));
         }
-        // SAFETY: it came from `boxed`, and nothing borrows it.
+        // SAFETY: it came from the box in `attach`, and nothing borrows it.
         Ok(either!(unsafe { Box::from_raw(nic) }.0, nic => nic.detach())?)
     })
 }

@@ -1,4 +1,4 @@
-//! Attaching a protection domain, and getting its keys.
+//! Choosing a NIC, and getting its keys.
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
@@ -17,7 +17,7 @@ pub enum ibv_pd {}
 pub struct rdma_heap_keys {
     /// For an `ibv_sge`.
     pub lkey: u32,
-    /// For peers, who use it with the memory's own address.
+    /// For peers, who use it with the memory's own address. It opens only memory that has remote rights.
     pub rkey: u32,
     /// For `rdma_heap_release`.
     pub hold: *mut c_void,
@@ -50,40 +50,18 @@ pub unsafe extern "C" fn rdma_heap_best_device(name: *mut c_char, size: usize) -
     })
 }
 
-/// Registers the heap in `pd`, for local access. Several domains may be attached at once.
-///
-/// Fails with `ENOMEM` if the limit on pinned memory is too low. Allocation still works then.
-///
-/// # Safety
-/// `pd` is from the shared libibverbs, and lives until `rdma_heap_detach`.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn rdma_heap_attach(pd: *mut ibv_pd, nic: *mut *mut rdma_heap_nic) -> c_int {
-    status(|| {
-        // SAFETY: `nic` is null, which is refused, or has room for a pointer.
-        let nic = unsafe { output(nic, "nic") }?;
-        // SAFETY: `pd` is null, which is refused, or lives until `rdma_heap_detach` has dropped the device.
-        let device = unsafe { Verbs::from_raw_pd(pd.cast(), ()) }?;
-        *nic = rdma_heap_nic::boxed(AnyNic::Verbs(Nic::new(rdma_heap::attach(device)?)));
-        Ok(())
-    })
-}
-
-/// Like `rdma_heap_attach`, but registers nothing until it is asked, so that a domain for each tenant
-/// costs what that tenant uses. `rdma_heap_register` registers the 2 MiB around its first block, and
-/// later at most as much again as is pinned. An arena that is exposed on `nic` is registered as it grows.
+/// The protection domain of `nic`, in which to make queue pairs, or NULL if it is not of `RDMA_HEAP_VERBS`.
+/// If the library opened the NIC, destroy those and their completion queues before `rdma_heap_detach`.
 ///
 /// # Safety
-/// `pd` is from the shared libibverbs, and lives until `rdma_heap_detach`.
+/// `nic` is NULL or attached.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn rdma_heap_attach_lazily(pd: *mut ibv_pd, nic: *mut *mut rdma_heap_nic) -> c_int {
-    status(|| {
-        // SAFETY: `nic` is null, which is refused, or has room for a pointer.
-        let nic = unsafe { output(nic, "nic") }?;
-        // SAFETY: `pd` is null, which is refused, or lives until `rdma_heap_detach` has dropped the device.
-        let device = unsafe { Verbs::from_raw_pd(pd.cast(), ()) }?;
-        *nic = rdma_heap_nic::boxed(AnyNic::Verbs(Nic::new(rdma_heap::attach_lazily(device)?)));
-        Ok(())
-    })
+pub unsafe extern "C" fn rdma_heap_pd(nic: *const rdma_heap_nic) -> *mut ibv_pd {
+    // SAFETY: `nic` is null, or is attached, so it lasts for this call.
+    match unsafe { nic.as_ref() } {
+        Some(rdma_heap_nic(AnyNic::Verbs(nic))) => nic.attachment.device().raw_pd().cast(),
+        _ => std::ptr::null_mut(),
+    }
 }
 
 /// Gets the keys for `len` bytes of any memory. `ibv_access` is 0 to send, `IBV_ACCESS_LOCAL_WRITE`
@@ -107,10 +85,8 @@ pub unsafe extern "C" fn rdma_heap_register(
         // SAFETY: `keys` is null, which is refused, or has room for the struct.
         let keys = unsafe { output(keys, "keys") }?;
         // SAFETY: `nic` is null, which is refused, or is attached, and it cannot be detached while it has a hold.
-        let nic = unsafe { required(nic, "nic") }?;
-        let AnyNic::Verbs(nic) = &nic.0 else {
-            return Err(Failure::invalid("this is a libfabric domain. Call `rdma_heap_fabric_register`."));
-        };
+        let any = unsafe { required(nic, "nic") }?;
+        let AnyNic::Verbs(nic) = &any.0 else { return Err(any.other_kind()) };
         // SAFETY: the caller keeps the memory until `rdma_heap_release`, and has chosen these rights.
         let (Keys { lkey, rkey }, hold) = unsafe { nic.register(addr, len, ibv_access) }?;
         *keys = rdma_heap_keys { lkey, rkey, hold };

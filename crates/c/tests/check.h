@@ -14,6 +14,8 @@
 #define SAID(words) \
     CHECK(strstr(rdma_heap_last_error(), words) || !fprintf(stderr, "it said: %s\n", rdma_heap_last_error()))
 #define REFUSED(call, error, words) do { CHECK((call) == (error)); SAID(words); } while (0)
+#define ATTACH(nic, ...) \
+    rdma_heap_attach_with(&(rdma_heap_attach_options){__VA_ARGS__}, sizeof(rdma_heap_attach_options), nic)
 #define NO_BLOCK(call, error, words) do { errno = 0; CHECK(!(call) && errno == (error)); SAID(words); } while (0)
 
 static inline int is_aligned(const void *block, size_t align) { return (uintptr_t)block % align == 0; }

@@ -58,11 +58,11 @@ static void a_provider_that_binds_regions_gets_the_endpoint(struct fid_domain *d
     rdma_heap_nic *nic;
     char *block = rdma_heap_alloc(SIZE, 0);
     info->domain_attr->mr_mode |= FI_MR_ENDPOINT;
-    REFUSED(rdma_heap_fabric_attach_endpoint(domain, info, NULL, 0, &nic), EINVAL, "fid_ep");
+    REFUSED(ATTACH(&nic, .kind = RDMA_HEAP_FABRIC, .domain = domain, .info = info, .endpoint = (void *)domain), EINVAL, "fid_ep");
     CHECK(!rdma_heap_fabric_attach(domain, info, 0, &nic) && !rdma_heap_fabric_register(nic, block, SIZE, 0, &keys));
     rdma_heap_fabric_release(&keys);
-    REFUSED(rdma_heap_fabric_register(nic, block, SIZE, RDMA_HEAP_REMOTE_READ, &keys), EOPNOTSUPP, "attach_endpoint");
-    CHECK(!rdma_heap_detach(nic) && !rdma_heap_fabric_attach_endpoint(domain, info, endpoint, 0, &nic));
+    REFUSED(rdma_heap_fabric_register(nic, block, SIZE, RDMA_HEAP_REMOTE_READ, &keys), EOPNOTSUPP, "`endpoint`");
+    CHECK(!rdma_heap_detach(nic) && !ATTACH(&nic, .kind = RDMA_HEAP_FABRIC, .domain = domain, .info = info, .endpoint = endpoint));
     REFUSED(rdma_heap_fabric_register(nic, block, SIZE, RDMA_HEAP_REMOTE_READ, &keys), ENOSYS, "fi_mr_bind");
     CHECK(!rdma_heap_detach(nic));
     fi_freeinfo(info);
@@ -93,7 +93,7 @@ static void run(int mr_mode) {
     CHECK(!rdma_heap_detach(nic));
     CHECK(!rdma_heap_fabric_attach(domain, info, RDMA_HEAP_FABRIC_IMPLIED_RIGHTS, &nic) && !rdma_heap_detach(nic));
     a_provider_that_binds_regions_gets_the_endpoint(domain, info);
-    CHECK(!rdma_heap_fabric_attach_endpoint(domain, info, endpoint, 0, &nic));
+    CHECK(!ATTACH(&nic, .kind = RDMA_HEAP_FABRIC, .domain = domain, .info = info, .endpoint = endpoint));
     write_to(nic, rdma_heap_alloc(SIZE, 0), RDMA_HEAP_REMOTE_WRITE, 4);
     CHECK(!rdma_heap_detach(nic));
     CHECK(!rdma_heap_fabric_attach(domain, info, 0, &nic) || !puts(rdma_heap_last_error()));

@@ -86,16 +86,34 @@ static void bad_input_is_refused(void) {
     CHECK(!rdma_heap_grant_create(nic, NULL, 0, RDMA_HEAP_REMOTE_READ, &grant) && !rdma_heap_grant_revoke(&grant));
 }
 
+static void a_nic_that_is_opened_by_name_can_expose_the_heap(void) {
+    rdma_heap_keys keys;
+    char *block = rdma_heap_alloc(SIZE, 0);
+    REFUSED(ATTACH(&nic, .name = "rxe9"), ENODEV, "rxe0, rxe1");
+    for (int exposed = 0; exposed <= 1; exposed++) {
+        CHECK(!ATTACH(&nic, .name = exposed ? "rxe1" : NULL, .expose_heap = exposed * RDMA_HEAP_REMOTE_WRITE));
+        pd = rdma_heap_pd(nic);
+        CHECK(!strcmp(ibv_get_device_name(pd->context->device), exposed ? "rxe1" : "rxe0"));
+        CHECK(!rdma_heap_register(nic, block, SIZE, 0, &keys));
+        rdma_heap_grant told = {.remote_addr = (uintptr_t)block, .rkey = keys.rkey};
+        CHECK(peer_writes(told, 0, 5) == (exposed ? IBV_WC_SUCCESS : IBV_WC_REM_ACCESS_ERR));
+        rdma_heap_release(&keys);
+        CHECK(!rdma_heap_detach(nic) && pinned() == 0);
+    }
+    CHECK(is_filled(block, 5, SIZE));
+}
+
 int main(void) {
     pd = ibv_alloc_pd(ibv_open_device(*ibv_get_device_list(NULL)));
-    REFUSED(rdma_heap_attach_windows(pd, 0, &nic), EOPNOTSUPP, "bounds");
-    REFUSED(rdma_heap_attach_windows(pd, 2, &nic), EINVAL, "0x2");
+    REFUSED(ATTACH(&nic, .pd = pd, .flags = RDMA_HEAP_ATTACH_WINDOWS), EOPNOTSUPP, "bounds");
+    unsigned combined = RDMA_HEAP_ATTACH_UNBOUNDED_WINDOWS | RDMA_HEAP_ATTACH_RELAXED_ORDERING;
     for (int windows = 0; windows <= 1; windows++) {
-        CHECK(!(windows ? rdma_heap_attach_windows(pd, RDMA_HEAP_WINDOWS_UNBOUNDED, &nic) : rdma_heap_attach(pd, &nic)));
+        CHECK(!ATTACH(&nic, .pd = pd, .flags = windows ? combined : 0));
         access_is_exact_and_ends(rdma_heap_alloc(SIZE + 2, 0), !windows);
         access_is_exact_and_ends(malloc(SIZE + 2), 1);
         bad_input_is_refused();
         CHECK(!rdma_heap_detach(nic) && pinned() == 0);
     }
     CHECK(!ibv_dealloc_pd(pd));
+    a_nic_that_is_opened_by_name_can_expose_the_heap();
 }

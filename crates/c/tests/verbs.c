@@ -89,7 +89,7 @@ static void a_tenant_pins_what_it_uses_and_nothing_after_a_revocation(void) {
     struct ibv_pd *pd = ibv_alloc_pd(ibv_open_device(*ibv_get_device_list(NULL)));
     rdma_heap_trim();
     size_t others = pinned();
-    CHECK(rdma_heap_attach_lazily(pd, &tenant) == 0 && pinned() == others);
+    CHECK(ATTACH(&tenant, .pd = pd, .flags = RDMA_HEAP_ATTACH_LAZILY) == 0 && pinned() == others);
     CHECK(rdma_heap_arena_create(&options, sizeof options, &arena) == 0);
     char *mailbox = memset(rdma_heap_arena_alloc(arena, 4096, 0), 7, 4096);
     CHECK(rdma_heap_register(tenant, mailbox, 4096, 0, &before) == 0 && pinned() == others + (64 << 10));

@@ -89,12 +89,12 @@ impl Domain {
         let why = match self.endpoint {
             None => {
                 "it has FI_MR_ENDPOINT, so peers reach memory only through an endpoint. Give it one with \
-                 `Domain::with_endpoint` (in C, rdma_heap_fabric_attach_endpoint)"
+                 `Domain::with_endpoint` (in C, the option `endpoint`)"
             }
             Some(_) if self.caches_keys && !self.accepts_implied => {
                 "with its key cache on, a key lets peers read and write all registered memory, and outlives its \
                  registration. Set FI_CXI_PROV_KEY_CACHE=0, or accept this with `Domain::with_implied_rights` (in \
-                 C, RDMA_HEAP_FABRIC_IMPLIED_RIGHTS)"
+                 C, RDMA_HEAP_ATTACH_IMPLIED_RIGHTS)"
             }
             endpoint => return Ok(endpoint),
         };

@@ -250,7 +250,7 @@ impl Domain {
         };
         let text = format_args!(
             "{} would let peers {verb} memory that is to be registered for {access:?} only: {cause}, or accept \
-             this with `Domain::with_implied_rights` (in C, RDMA_HEAP_FABRIC_IMPLIED_RIGHTS).",
+             this with `Domain::with_implied_rights` (in C, RDMA_HEAP_ATTACH_IMPLIED_RIGHTS).",
             self.name
         );
         Err(Error::new(ErrorKind::Unsupported, text))
