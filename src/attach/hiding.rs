@@ -49,7 +49,10 @@ pub fn keeping_visible<T>(range: &Range<usize>, call: impl FnOnce() -> T) -> T {
     let result = call();
 
     let mut to_show = lock();
-    unwritten.rejoin();
+    // Joining shows a whole mapping, so it is not for one that the program may have hidden.
+    if hidden.is_empty() {
+        unwritten.rejoin();
+    }
     // A deregistration shows all that it covered, even what the program had hidden itself.
     hidden.into_iter().for_each(|part| _ = memory::advise(part, Advice::HideFromChild));
     for part in visible {

@@ -8,7 +8,7 @@ use std::io;
 use std::mem::ManuallyDrop;
 use std::panic::AssertUnwindSafe;
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use super::context::{Context, check, check_pointer};
 use super::library::Library;
@@ -24,6 +24,8 @@ pub(super) struct Domain {
     owner: Option<AssertUnwindSafe<Box<dyn Send>>>,
     /// How many of ours are registered. Relaxed: only `drop` reads it, when no other thread has the domain.
     regions: AtomicUsize,
+    /// It has registered something with strict ordering. Relaxed: it only spares a probe.
+    takes_strict_ordering: AtomicBool,
     process: Process,
 }
 
@@ -60,7 +62,8 @@ impl Domain {
 
     fn new(context: Context, raw: *mut ffi::Pd, owner: Option<Box<dyn Send>>) -> Self {
         let (context, owner) = (ManuallyDrop::new(context), owner.map(AssertUnwindSafe));
-        Self { context, raw, owner, regions: AtomicUsize::new(0), process: Process::current() }
+        let (regions, takes_strict_ordering) = Default::default();
+        Self { context, raw, owner, regions, takes_strict_ordering, process: Process::current() }
     }
 
     /// Fails in a forked child.
@@ -84,6 +87,7 @@ impl Domain {
         // SAFETY: the memory is mapped, and the caller may grant these rights to it.
         let region = unsafe { self.reg_mr(memory, flags) }.map_err(|error| self.explain(error, flags))?;
         self.regions.fetch_add(1, Relaxed);
+        self.takes_strict_ordering.fetch_or(flags & ffi::IBV_ACCESS_RELAXED_ORDERING == 0, Relaxed);
         // SAFETY: the library has just filled it in.
         let keys = unsafe { Keys { lkey: (*region).lkey, rkey: (*region).rkey } };
         Ok((keys, MemoryRegion(region)))
@@ -118,7 +122,11 @@ impl Domain {
         let could_be =
             matches!(error.raw_os_error(), Some(libc::EOPNOTSUPP | libc::EINVAL | libc::EREMOTEIO))
                 && flags & ffi::IBV_ACCESS_RELAXED_ORDERING == 0;
-        if !could_be || takes(0) || !takes(ffi::IBV_ACCESS_RELAXED_ORDERING) {
+        if !could_be
+            || self.takes_strict_ordering.load(Relaxed)
+            || takes(0)
+            || !takes(ffi::IBV_ACCESS_RELAXED_ORDERING)
+        {
             return error;
         }
         let text = format_args!(

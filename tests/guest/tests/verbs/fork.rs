@@ -6,7 +6,7 @@ use std::process::Command;
 
 use rdma_heap::{ErrorKind, RegistrationCache, Verbs};
 use rdma_heap_guest_tests::{Rig, fresh, in_child, is_pattern, kernel, pattern, while_threads_allocate};
-use rdma_heap_test_support::{Hidden, MIB, Pages, assert_error, fail_on_this_thread, in_fork};
+use rdma_heap_test_support::{Hidden, MIB, Pages, assert_error, fail_on_this_thread, in_fork, page};
 
 use crate::preallocated;
 
@@ -118,7 +118,14 @@ fn children_get_back_what_libibverbs_hid_but_not_what_the_program_did() {
             let _held = cache.register(memory.bytes()).unwrap();
             assert_eq!(memory.in_child(), Hidden::ONLY_THE_MIDDLE);
         }
+        let untouched = Pages::new(3);
+        // SAFETY: it changes no byte, and no child reads the pages.
+        assert_eq!(unsafe { libc::madvise(untouched.at(0).cast(), untouched.len(), libc::MADV_DONTFORK) }, 0);
+        drop(cache.register(&untouched[page()..][..1]).unwrap());
+
         drop((cache, rig));
+        // SAFETY: the page is mapped here. A child that lacks it dies, which is the answer.
+        assert_ne!(in_fork(|| _ = unsafe { untouched.as_ptr().read_volatile() }), 0);
         assert_eq!(rdma_heap::stats().registered.current, 0);
         assert_eq!(all.map(|memory| memory.in_child()), [Hidden::ONLY_THE_MIDDLE; 3]);
     });
