@@ -11,7 +11,7 @@ use io_uring::{IoUring, opcode::ReadFixed, types::Fd};
 use memmap2::MmapMut;
 use rdma_heap::io_uring::{Ring, Slot};
 use rdma_heap::{Access, Device, Error, ErrorKind, RdmaHeap, Settings, attach};
-use rdma_heap_test_support::{MIB, in_fork};
+use rdma_heap_test_support::{MIB, alone, in_fork};
 
 const TEXT: &[u8] = b"straight from the page cache";
 
@@ -184,4 +184,26 @@ fn a_forked_child_leaves_the_shared_table_alone() {
     let status =
         in_fork(|| assert_eq!(attach(inherited.take().unwrap()).unwrap_err().kind(), ErrorKind::Forked));
     assert_eq!((status, slots_in_use(&ring)), (0, 1));
+}
+
+#[test]
+fn a_ring_that_took_the_number_of_our_closed_descriptor_is_left_alone() {
+    alone().run(|| {
+        let (ring, other) = (IoUring::new(8).unwrap(), IoUring::new(8).unwrap());
+        let (other_device, memory) = (Ring::new(&other).unwrap(), MmapMut::map_anon(4096).unwrap());
+        let _others_slot = register(&other_device, &memory).unwrap();
+        let lowest_free = File::open("/dev/null").unwrap().as_raw_fd();
+        let device = Ring::new(&ring).unwrap();
+        let (_, slot) = register(&device, &memory).unwrap();
+        // SAFETY: this is the program's mistake, which the device must survive.
+        assert_eq!(unsafe { libc::dup2(other.as_raw_fd(), lowest_free) }, lowest_free);
+
+        let refused = register(&device, &memory).unwrap_err().downcast().unwrap();
+        assert_error(refused, ErrorKind::InvalidInput, "close_range");
+        // SAFETY: it came from this device.
+        unsafe { device.deregister(slot) }.expect_err("the pages are still pinned");
+        drop(device);
+        assert_eq!(slots_in_use(&other), 1);
+        assert!(std::fs::exists(format!("/proc/self/fd/{lowest_free}")).unwrap());
+    });
 }

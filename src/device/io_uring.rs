@@ -33,7 +33,10 @@
 
 use std::collections::VecDeque;
 use std::ffi::{c_uint, c_void};
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::fs::File;
+use std::mem::ManuallyDrop;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::unix::fs::MetadataExt;
 use std::ptr::{self, NonNull};
 use std::{fmt, io};
 
@@ -74,12 +77,40 @@ const EMPTY: libc::iovec = libc::iovec { iov_base: ptr::null_mut(), iov_len: 0 }
 /// # Ok::<(), std::io::Error>(())
 /// ```
 pub struct Ring {
-    fd: OwnedFd,
+    fd: RingFile,
     name: String,
     capacity: usize,
     slots: Lock<UnusedSlots>,
     /// A forked child shares the table with its parent, and must not change it.
     process: Process,
+}
+
+/// Our descriptor of the ring. A program may close what it does not know of, and the number may then be another file's.
+struct RingFile {
+    file: ManuallyDrop<File>,
+    /// The device and the inode, which each ring has to itself.
+    identity: (u64, u64),
+}
+
+impl RingFile {
+    fn duplicate(ring: BorrowedFd<'_>) -> io::Result<Self> {
+        let file = File::from(ring.try_clone_to_owned()?);
+        let status = file.metadata()?;
+        Ok(Self { file: ManuallyDrop::new(file), identity: (status.dev(), status.ino()) })
+    }
+
+    fn is_ours(&self) -> bool {
+        self.file.metadata().is_ok_and(|status| (status.dev(), status.ino()) == self.identity)
+    }
+}
+
+impl Drop for RingFile {
+    fn drop(&mut self) {
+        if self.is_ours() {
+            // SAFETY: only this drops the file, and nothing uses it afterwards.
+            unsafe { ManuallyDrop::drop(&mut self.file) };
+        }
+    }
 }
 
 /// The slots that no registration has.
@@ -117,7 +148,7 @@ impl Ring {
             let text = format_args!("{name} cannot have {slots} slots: ask for 1 to {MOST_SLOTS}.");
             return Err(Error::new(ErrorKind::InvalidInput, text));
         }
-        let fd = ring.as_fd().try_clone_to_owned().map_err(|error| explain(&name, &error))?;
+        let fd = RingFile::duplicate(ring.as_fd()).map_err(|error| explain(&name, &error))?;
         // Empty entries make a sparse table on kernels that are older than the flag for one.
         let table = vec![EMPTY; slots];
         // SAFETY: this operation reads that many `iovec`s.
@@ -190,7 +221,7 @@ impl Ring {
                 );
                 io::Error::other(Error::new(ErrorKind::Unsupported, text).with_errno(errno))
             }
-            Some(libc::EEXIST | libc::ENXIO) => io::Error::other(explain(name, &error)),
+            Some(libc::EEXIST | libc::ENXIO | libc::EBADF) => io::Error::other(explain(name, &error)),
             _ => error,
         }
     }
@@ -258,7 +289,7 @@ impl Drop for Ring {
 
 impl fmt::Debug for Ring {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Ring").field("fd", &self.fd).field("slots", &self.capacity).finish()
+        f.debug_struct("Ring").field("fd", &self.fd.file.as_raw_fd()).field("slots", &self.capacity).finish()
     }
 }
 
@@ -266,12 +297,14 @@ impl fmt::Debug for Ring {
 ///
 /// # Safety
 /// `argument` and `count` are what the operation takes.
-unsafe fn call(ring: &OwnedFd, operation: c_uint, argument: *const c_void, count: usize) -> io::Result<()> {
+unsafe fn call(ring: &RingFile, operation: c_uint, argument: *const c_void, count: usize) -> io::Result<()> {
+    if !ring.is_ours() {
+        return Err(io::Error::from_raw_os_error(libc::EBADF));
+    }
+    let ring = ring.file.as_raw_fd();
     // SAFETY: the descriptor is open, and the kernel reads only as much of `argument` as the caller has matched to
     // the operation.
-    while unsafe { libc::syscall(libc::SYS_io_uring_register, ring.as_raw_fd(), operation, argument, count) }
-        < 0
-    {
+    while unsafe { libc::syscall(libc::SYS_io_uring_register, ring, operation, argument, count) } < 0 {
         let error = io::Error::last_os_error();
         if error.kind() != io::ErrorKind::Interrupted {
             return Err(error);
@@ -294,6 +327,11 @@ fn explain(name: &str, error: &io::Error) -> Error {
         Some(libc::ENXIO) => (
             ErrorKind::InvalidInput,
             "has lost its table: the program unregistered its buffers. Attach a new ring.",
+        ),
+        Some(libc::EBADF) => (
+            ErrorKind::InvalidInput,
+            "is not open, or the program has closed the device's own descriptor of it, as `close_range` does. Attach a \
+             new ring afterwards.",
         ),
         Some(libc::EEXIST) => (
             ErrorKind::NotRegistered,
