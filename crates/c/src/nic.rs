@@ -198,7 +198,8 @@ pub unsafe extern "C" fn rdma_heap_watch_foreign(nic: *mut rdma_heap_nic) -> c_i
 /// Deregisters everything and frees `nic`. Its domain may be destroyed afterwards.
 ///
 /// Fails with `EBUSY`, and changes nothing, while a grant or keys with a `hold` are left.
-/// After any other failure `nic` is freed all the same.
+/// After any other failure `nic` is freed all the same. `EINVAL` means that the same device is attached
+/// through another `nic` too, so no key has ended.
 ///
 /// # Safety
 /// No other call is using `nic`, and no transfer is using its keys.
