@@ -144,8 +144,10 @@ impl<T> Directory<T> {
 
     fn grow(&self) {
         let order = self.order.load(Acquire) + 1;
-        let empty = |_| Bucket { hash: Default::default(), entry: Default::default() };
-        let table = self.tables[order].get_or_init(|| (0..1usize << order).map(empty).collect());
+        // No loop fills it: with our allocator inlined before such a loop, Rust 1.95 can crash in a release build.
+        // SAFETY: a bucket is two atomics, and zeros make it an empty one.
+        let empty = || unsafe { Box::new_zeroed_slice(1 << order).assume_init() };
+        let table = self.tables[order].get_or_init(empty);
         for bucket in self.table().iter().map(Bucket::get).filter(|&(hash, _)| hash != 0) {
             place(table, bucket);
         }
