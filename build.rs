@@ -4,7 +4,7 @@
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
-    println!("cargo::rustc-check-cfg=cfg(instrumented)");
+    println!("cargo::rustc-check-cfg=cfg(instrumented, count_locks)");
     if std::env::var_os("CARGO_CFG_SANITIZE").is_some() {
         println!("cargo::rustc-cfg=instrumented");
     }

@@ -29,6 +29,19 @@ unsafe impl<T: Zeroable> Zeroable for SpinLock<T> {}
 
 const SPINS: u32 = 64;
 
+/// Tells the benchmark that `lock` has been taken. Only the benchmark sets `--cfg count_locks`.
+#[inline(always)]
+fn count<L>(_lock: &L) {
+    #[cfg(count_locks)]
+    {
+        // SAFETY: benches/ours/src/bin/locks.rs defines it with this signature.
+        unsafe extern "Rust" {
+            safe fn rdma_heap_count_lock(address: usize);
+        }
+        rdma_heap_count_lock(std::ptr::from_ref(_lock).addr());
+    }
+}
+
 thread_local! {
     /// Whether this thread is forking, and holds every lock.
     pub(super) static IS_FORKING: Cell<bool> = const { Cell::new(false) };
@@ -94,6 +107,7 @@ impl Sleeping {
         while self.state.swap(CONTENDED, Acquire) != UNLOCKED {
             futex::wait(&self.state, CONTENDED, None);
         }
+        count(self);
     }
 }
 
@@ -112,7 +126,7 @@ unsafe impl RawMutex for Sleeping {
 
     #[inline]
     fn try_lock(&self) -> bool {
-        self.state.compare_exchange(UNLOCKED, LOCKED, Acquire, Relaxed).is_ok()
+        self.state.compare_exchange(UNLOCKED, LOCKED, Acquire, Relaxed).inspect(|_| count(self)).is_ok()
     }
 
     #[inline]
@@ -168,7 +182,11 @@ unsafe impl RawMutex for Spinning {
 
     #[inline]
     fn try_lock(&self) -> bool {
-        !self.state.swap(true, Acquire)
+        let is_taken = !self.state.swap(true, Acquire);
+        if is_taken {
+            count(self);
+        }
+        is_taken
     }
 
     #[inline]

@@ -1,3 +1,0 @@
-# Builds objects, passes them through JSON, and groups them.
-[range(35000) | {id: ., team: "t\(. % 977)", tags: [range(. % 5) | tostring]}]
-| tojson | fromjson | group_by(.team) | map(map(.tags | length) | add) | add

@@ -1,8 +1,0 @@
-//! The workloads, on the C library's allocator.
-
-#[global_allocator]
-static ALLOCATOR: std::alloc::System = std::alloc::System;
-
-fn main() {
-    rdma_heap_bench::main();
-}

@@ -1,8 +1,0 @@
-//! The workloads, on jemalloc.
-
-#[global_allocator]
-static ALLOCATOR: tikv_jemallocator::Jemalloc = tikv_jemallocator::Jemalloc;
-
-fn main() {
-    rdma_heap_bench::main();
-}

@@ -1,8 +1,0 @@
-//! The workloads, on mimalloc.
-
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
-fn main() {
-    rdma_heap_bench::main();
-}

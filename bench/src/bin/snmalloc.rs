@@ -1,8 +1,0 @@
-//! The workloads, on snmalloc.
-
-#[global_allocator]
-static ALLOCATOR: snmalloc_rs::SnMalloc = snmalloc_rs::SnMalloc;
-
-fn main() {
-    rdma_heap_bench::main();
-}

@@ -1,0 +1,8 @@
+//! The workloads, on mimalloc.
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+fn main() {
+    workloads::main();
+}
