@@ -131,16 +131,6 @@ impl NoFork {
         DEPTH.get() != 0
     }
 
-    /// `None` while another thread is forking. It never waits, so it may be called with a lock held.
-    pub(crate) fn try_new() -> Option<Self> {
-        if DEPTH.get() == 0 {
-            let join = |now| (now & FORKING == 0 || is_under_way()).then_some(now + 1);
-            GUARDS.fetch_update(Acquire, Relaxed, join).ok()?;
-        }
-        DEPTH.set(DEPTH.get() + 1);
-        Some(Self(PhantomData))
-    }
-
     pub(crate) fn new() -> Self {
         if is_under_way() && std::process::id() != PARENT.load(Relaxed) {
             // A child's handler that runs before ours must not take its parent's devices for its own.

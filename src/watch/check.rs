@@ -8,8 +8,8 @@ use std::ptr;
 
 use super::map::Map;
 use super::report::{self, Fault, Written};
-use super::trace::{Trace, TraceId};
-use super::{Mode, Records, records};
+use super::trace::{Addresses, Trace, TraceId};
+use super::{Mode, records};
 use crate::os::sanitizers;
 use crate::os::{RelaxedUsize, Zeroable, memory, notice};
 use crate::size::MIB;
@@ -61,6 +61,10 @@ impl Blocks {
         self.generation += 1;
     }
 
+    pub(super) fn traces(&self) -> impl Iterator<Item = TraceId> {
+        self.by_address.iter().flat_map(|(_, block)| [block.allocated_at, block.freed_at])
+    }
+
     /// The live block at `address`. `None` if it may be one that has no record.
     fn live(&mut self, address: usize) -> Result<Option<&mut Block>, Fault> {
         match self.by_address.get_mut(address).copied() {
@@ -89,7 +93,7 @@ pub(crate) struct Quarantine {
 
 /// AddressSanitizer alone gets no stacks, since it takes its own.
 fn trace() -> Trace {
-    Trace::here(if Mode::Tracing.is_on() { FRAMES } else { 0 })
+    if Mode::Tracing.is_on() { Trace::here(FRAMES, Addresses::AsLoaded) } else { Trace::of(&[]) }
 }
 
 /// The part of a block that gets the pattern. All of a vast one would become resident.
@@ -122,7 +126,7 @@ impl Quarantine {
     pub(super) fn note_allocated(&self, address: usize, size: usize, usable: usize) {
         let trace = trace();
         let mut records = records();
-        let allocated_at = records.traces.keep(&trace).unwrap_or_default();
+        let allocated_at = records.keep(&trace).unwrap_or_default();
         let block = Block { size, usable, owner: self.id(), allocated_at, ..Block::default() };
         if let Err(errno) = records.blocks.by_address.get_or_insert(address, block) {
             records.blocks.is_incomplete = true;
@@ -170,15 +174,16 @@ impl Quarantine {
     /// Returns whether the block has a record.
     fn mark_freed(&self, address: usize, usable: usize) -> Result<bool, Fault> {
         let trace = trace();
-        let Records { traces, blocks, .. } = &mut *records();
-        let Some(block) = blocks.live(address)? else { return Ok(false) };
+        let mut records = records();
+        let freed_at = records.keep(&trace).unwrap_or_default();
+        let Some(block) = records.blocks.live(address)? else { return Ok(false) };
         if block.owner != self.id() {
             return Err(Fault::WrongOwner(*block));
         }
         if block.usable != usable {
             return Err(Fault::WrongSize(*block, usable));
         }
-        (block.is_freed, block.freed_at) = (true, traces.keep(&trace).unwrap_or_default());
+        (block.is_freed, block.freed_at) = (true, freed_at);
         Ok(true)
     }
 

@@ -11,7 +11,7 @@ use std::ops::Range;
 
 use super::map::Map;
 use super::memory_map::{self, KERNEL_MAP, Line};
-use crate::os::objects::Object;
+use crate::os::objects::HEAD;
 use crate::os::{Errno, UnhookedVec, Zeroable, file};
 
 /// No process has code from here up.
@@ -33,7 +33,7 @@ struct Place {
 unsafe impl Zeroable for Place {}
 
 pub(super) struct Libraries {
-    /// By name, length and build, so a library that is loaded again and again has one place.
+    /// By path, length and build, so a library that is loaded again and again has one place.
     places: Map<Place>,
     /// The lines of the kernel's map that were their code, moved to their places. Each has the fingerprint of its
     /// library in front, as `memory_map::merge` takes them.
@@ -45,26 +45,18 @@ impl Libraries {
         Self { places: Map::new(), kept: UnhookedVec::new() }
     }
 
-    /// What to add to an address in `object`, with wrapping, to get its address in the profile. It comes after the
-    /// addresses for which it holds as well.
-    pub(super) fn shift_at(&mut self, address: usize, object: Option<Object>) -> (Range<usize>, usize) {
-        if let Some(object) = object {
-            let is_program = object.name.is_empty();
-            if let Ok(shift) = if is_program { Ok(0) } else { self.shift_of(&object) } {
-                return (object.addresses(), shift);
-            }
-        }
-        // Code without a place must not get the name of a library that had its address.
-        let alone = address..address.saturating_add(1);
-        let shift = if self.is_taken(&alone) { TO_NOWHERE } else { 0 };
-        (alone, shift)
+    /// What to add to an address of code that has no place. It must not get the name of a library that had that address.
+    pub(super) fn shift_of_nameless(&self, address: usize) -> usize {
+        if self.is_taken(&(address..address.saturating_add(1))) { TO_NOWHERE } else { 0 }
     }
 
-    /// Fails if a new library finds no descriptor or memory to spare.
-    fn shift_of(&mut self, library: &Object) -> Result<usize, Errno> {
-        let (addresses, fingerprint) = (library.addresses(), memory_map::fingerprint(library.head()));
+    /// What to add to the addresses of a loaded library, with wrapping, to get those of its place. Fails if there is no
+    /// descriptor or memory to spare.
+    pub(super) fn place(&mut self, addresses: Range<usize>, head: &[u8; HEAD]) -> Result<usize, Errno> {
+        let (kernel_map, fingerprint) = (file::read_unhooked(KERNEL_MAP)?, memory_map::fingerprint(head));
+        let code = || memory_map::lines(&kernel_map).filter(|line| line.is_code && line.overlaps(&addresses));
         let mut hasher = DefaultHasher::new();
-        (library.name, addresses.len(), fingerprint).hash(&mut hasher);
+        (code().next().map(|line| line.path), addresses.len(), fingerprint).hash(&mut hasher);
         let key = hasher.finish() as usize | 1;
         if let Some(place) = self.places.get_mut(key) {
             return Ok(place.start.wrapping_sub(addresses.start));
@@ -73,12 +65,8 @@ impl Libraries {
         let start = if self.is_taken(&addresses) { self.next_spare() } else { addresses.start };
         let (place, shift) =
             (Place { start, end: start + addresses.len() }, start.wrapping_sub(addresses.start));
-        let (kernel_map, mut lines) = (file::read_unhooked(KERNEL_MAP)?, UnhookedVec::new());
-        for line in memory_map::lines(&kernel_map) {
-            if line.is_code && line.overlaps(&addresses) {
-                append(&mut lines, fingerprint, &line, shift)?;
-            }
-        }
+        let mut lines = UnhookedVec::new();
+        code().try_for_each(|line| append(&mut lines, fingerprint, &line, shift))?;
         // A place and its lines exist together or not at all.
         self.places.get_or_insert(key, place)?;
         self.kept.append(&lines).inspect_err(|_| _ = self.places.remove(key))?;

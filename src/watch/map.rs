@@ -41,6 +41,10 @@ impl<V: Zeroable + Copy> Map<V> {
         self.place(key).filter(|&place| self.slots[place].key != 0)
     }
 
+    pub(super) fn get(&self, key: usize) -> Option<V> {
+        self.find(key).map(|place| self.slots[place].value)
+    }
+
     pub(super) fn get_mut(&mut self, key: usize) -> Option<&mut V> {
         self.find(key).map(|place| &mut self.slots[place].value)
     }

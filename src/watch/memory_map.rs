@@ -1,14 +1,14 @@
-//! The memory map that ends a profile: the kernel's, with the lines that `libraries` has kept.
+//! The memory map that ends a profile: the kernel's, with the lines that `libraries` has kept. Nothing here
+//! allocates.
 
-use std::ffi::{CStr, OsStr};
-use std::fs::File;
-use std::hash::{DefaultHasher, Hasher};
-use std::io::Read;
+use std::ffi::CStr;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
 
+use super::disk::{Path, Text};
+use super::records;
 use crate::os::objects::HEAD;
+use crate::os::{Errno, file};
 
 /// The kernel's mark after the path of a file that is no longer there.
 const DELETED: &[u8] = b" (deleted)";
@@ -22,7 +22,7 @@ pub(super) struct Line<'a> {
     pub(super) after_addresses: &'a [u8],
     pub(super) is_code: bool,
     /// Without [`DELETED`].
-    path: &'a [u8],
+    pub(super) path: &'a [u8],
     /// The address that the file's first byte would have, which is the same for all the pieces into which
     /// `mprotect` cuts a mapping.
     first_byte: usize,
@@ -46,14 +46,32 @@ impl<'a> Line<'a> {
         Some(Self { text, addresses, after_addresses: text.get(range.len()..)?, is_code, path, first_byte })
     }
 
+    fn begins_a_file(&self) -> bool {
+        !self.path.is_empty() && self.first_byte == self.addresses.start
+    }
+
     pub(super) fn overlaps(&self, other: &Range<usize>) -> bool {
         self.addresses.start < other.end && other.start < self.addresses.end
     }
 }
 
-/// Does not allocate.
 pub(super) fn lines(map: &[u8]) -> impl Iterator<Item = Line<'_>> {
     map.split_inclusive(|&byte| byte == b'\n').filter_map(Line::parse)
+}
+
+/// The mapping that has this address, and where its file's first byte is mapped, if it is.
+pub(super) fn around(map: &[u8], address: usize) -> Option<(Range<usize>, Option<usize>)> {
+    let (mut path, mut header) = (&b""[..], None);
+    for line in lines(map) {
+        // Some linkers have several segments begin in the file's first page.
+        header =
+            header.filter(|_| line.path == path).or(line.begins_a_file().then_some(line.addresses.start));
+        path = line.path;
+        if line.addresses.contains(&address) {
+            return Some((line.addresses, header));
+        }
+    }
+    None
 }
 
 /// Differs between builds of a library.
@@ -65,48 +83,80 @@ pub(super) fn fingerprint(head: &[u8; HEAD]) -> usize {
 
 /// Whether a file is at the path, and is another build than the one that ran.
 fn is_replaced(path: &[u8], expected: usize) -> bool {
-    let (path, mut head) = (Path::new(OsStr::from_bytes(path)), [0; HEAD]);
-    let is_read = path.is_file() && File::open(path).and_then(|mut file| file.read_exact(&mut head)).is_ok();
+    let mut head = [0; HEAD];
+    let is_read =
+        Path::of(&[path]).is_ok_and(|path| path.read_start(&mut head).is_ok_and(|it| it.len() == HEAD));
     is_read && fingerprint(&head) != expected
 }
 
-/// Adds to the kernel's map those kept lines that it lacks. Each of `kept` is a fingerprint, a space and a line.
+/// The map for a profile. Making it opens each kept library, so that is done again only when the code has changed.
+pub(super) struct MemoryMap {
+    text: Text,
+    made_from: Option<u64>,
+}
+
+impl MemoryMap {
+    pub(super) const fn new() -> Self {
+        Self { text: Text::new(), made_from: None }
+    }
+
+    pub(super) fn current(&mut self) -> Result<&[u8], Errno> {
+        let kept = records().code.libraries.kept()?;
+        let (now, mut hasher) = (file::read_unhooked(KERNEL_MAP)?, DefaultHasher::new());
+        kept.hash(&mut hasher);
+        lines(&now)
+            .filter(|line| line.is_code && !line.path.is_empty())
+            .for_each(|line| line.text.hash(&mut hasher));
+        if self.made_from.take() != Some(hasher.finish()) {
+            self.text.clear();
+            merge(&now, &kept, &mut self.text)?;
+        }
+        self.made_from = Some(hasher.finish());
+        Ok(&self.text)
+    }
+}
+
+/// Writes the kernel's lines for code and for where files begin, with those kept lines that they lack. Each of `kept` is
+/// a fingerprint, a space and a line.
 ///
 /// Readers need lines that do not overlap. A kept line wins over whatever has its addresses now, since the stacks
 /// mean the kept one.
-pub(super) fn merge(now: &[u8], kept: &[u8]) -> Vec<u8> {
-    let mut current: Vec<_> = lines(now).collect();
-    let (mut added, mut added_lines) = (Vec::new(), Vec::new());
+fn merge(now: &[u8], kept: &[u8], out: &mut Text) -> Result<(), Errno> {
+    let (mut wanted, mut added) = (Text::new(), Text::new());
+    let is_stack = |line: &Line| line.path == b"[stack]";
+    for line in lines(now).filter(|line| line.is_code || line.begins_a_file() && line.path.starts_with(b"/"))
+    {
+        wanted.push(line.text)?;
+    }
     for record in kept.split_inclusive(|&byte| byte == b'\n') {
         let mut parts = record.splitn(2, |&byte| byte == b' ');
         let (Some(fingerprint), Some(old)) = (parts.next().and_then(hex), parts.next().and_then(Line::parse))
         else {
             continue;
         };
-        let is_same =
-            |line: &Line| line.is_code && (line.first_byte, line.path) == (old.first_byte, old.path);
+        let is_same = |line: Line| line.is_code && (line.first_byte, line.path) == (old.first_byte, old.path);
         if is_replaced(old.path, fingerprint) {
             let text = old.text.trim_ascii_end();
-            added.extend([text.strip_suffix(DELETED).unwrap_or(text), DELETED, b"\n"].concat());
-        } else if current.iter().any(is_same) {
-            continue;
-        } else {
-            added.extend(old.text);
+            [text.strip_suffix(DELETED).unwrap_or(text), DELETED, b"\n"]
+                .iter()
+                .try_for_each(|it| added.push(it))?;
+        } else if !lines(&wanted).any(is_same) {
+            added.push(old.text)?;
         }
-        added_lines.push(old);
     }
-    current.retain(|line| !added_lines.iter().any(|old| old.overlaps(&line.addresses)));
-
-    // A reader takes a map that reaches the stack to be whole, so that line comes after ours.
-    let stack = current.iter().position(|line| line.path == b"[stack]").unwrap_or(current.len());
-    let mut texts: Vec<_> = current.iter().map(|line| line.text).collect();
-    texts.insert(stack, &added);
-    texts.concat()
+    for line in lines(&wanted)
+        .filter(|line| !is_stack(line) && !lines(&added).any(|old| old.overlaps(&line.addresses)))
+    {
+        out.push(line.text)?;
+    }
+    out.push(&added)?;
+    // A reader takes a map that reaches the stack to be whole, so that line comes last.
+    lines(now).filter(is_stack).try_for_each(|line| out.push(line.text))
 }
 
 #[cfg(test)]
 mod tests {
-    use super::merge;
+    use super::{Text, merge};
 
     #[test]
     fn kept_code_comes_back_before_the_stack_unless_it_is_still_in_place() {
@@ -130,6 +180,8 @@ mod tests {
                        a000-b000 r-xp 0 fe:00 5 /bin/sh (deleted)\n\
                        100000-101000 r-xp 0 fe:00 4 /moved\n\
                        f000-10000 rw-p 0 00:00 0    [stack]\n";
-        assert_eq!(merge(now, kept).escape_ascii().to_string(), merged.escape_ascii().to_string());
+        let mut text = Text::new();
+        merge(now, kept, &mut text).unwrap();
+        assert_eq!(text.escape_ascii().to_string(), merged.escape_ascii().to_string());
     }
 }

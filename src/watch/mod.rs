@@ -5,16 +5,31 @@
 //!
 //! One lock guards the records. It is the innermost of all, and nothing under it allocates.
 
-mod check;
-mod files;
+// Stacks.
+mod code;
 mod libraries;
 mod map;
 mod memory_map;
-pub(crate) mod nvml;
-mod profile;
-mod report;
-pub(crate) mod sampler;
 mod trace;
+mod unwind;
+
+// The checked mode.
+mod check;
+mod report;
+
+// A profile in memory.
+mod profile;
+pub(crate) mod sampler;
+
+// A profile on disk.
+mod disk;
+mod identity;
+mod journal;
+pub(crate) mod nvml;
+mod recorder;
+mod snapshot;
+mod timeline;
+mod usage;
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
@@ -22,13 +37,14 @@ use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
 use crate::os::sanitizers;
 pub(crate) use crate::os::sanitizers::Unobserved;
 pub(crate) use check::{QUARANTINE, Quarantine, expect_live};
-pub(crate) use files::write_profile;
 pub(crate) use profile::may_be_sampled;
+pub(crate) use snapshot::write_profile;
 
-use crate::os::fork::{NoFork, Phase};
-use crate::os::{Guard, Lock, notice, objects};
+use crate::os::fork::Phase;
+use crate::os::{Errno, Guard, Lock, notice, objects};
 use crate::settings::Settings;
-use trace::{DEEPEST, Trace, Traces};
+use identity::Birth;
+use trace::{Addresses, DEEPEST, Trace, TraceId, Traces};
 
 #[derive(Clone, Copy)]
 #[repr(u8)]
@@ -63,17 +79,39 @@ pub(crate) fn is_on() -> bool {
 
 struct Records {
     traces: Traces,
-    libraries: libraries::Libraries,
+    code: code::Code,
     profile: profile::Profile,
     blocks: check::Blocks,
+    /// `None` unless a profile is being taken.
+    birth: Option<Birth>,
 }
 
 static RECORDS: Lock<Records> = Lock::new(Records {
     traces: Traces::new(),
-    libraries: libraries::Libraries::new(),
+    code: code::Code::new(),
     profile: profile::Profile::new(),
     blocks: check::Blocks::new(),
+    birth: None,
 });
+
+impl Records {
+    /// Keeps a stack for as long as the profile or a block has its id, which one must get before the lock is released.
+    fn keep(&mut self, trace: &Trace) -> Result<TraceId, Errno> {
+        if self.traces.is_crowded() {
+            self.profile.forget_idle();
+            self.traces.retain(self.profile.traces().chain(self.blocks.traces()));
+        }
+        self.traces.keep(trace)
+    }
+
+    /// Gives a child process a profile of its own. The parent's peak is in the parent's files.
+    fn begin_child(&mut self) {
+        self.birth = self.birth.map(|_| Birth::now(true));
+        self.profile.begin_child();
+        self.blocks.begin_child();
+        recorder::forget_parent();
+    }
+}
 
 fn records() -> Guard<'static, Records> {
     RECORDS.lock()
@@ -83,7 +121,7 @@ fn records() -> Guard<'static, Records> {
 pub(crate) fn start(settings: &Settings, heap: Range<usize>) {
     if settings.profile {
         sampler::set_rate(settings.profile_rate);
-        match files::note_destination() {
+        match recorder::prepare() {
             Ok(()) => Mode::Profiling.turn_on_if(true),
             Err(errno) => {
                 notice::once!(Setting, "RDMA_HEAP_PROFILE is ignored: no path to its folder ({errno}).")
@@ -97,19 +135,24 @@ pub(crate) fn start(settings: &Settings, heap: Range<usize>) {
 }
 
 /// Has the profiles written and the quarantines read as this process exits, and as its forks do. It also does the
-/// part of starting that may allocate.
-pub(crate) fn finish_at_exit(_in_use: fn() -> usize) {
+/// part of starting that may allocate. `in_use` gives the heap's bytes in use, on any thread, without allocating.
+pub(crate) fn finish_at_exit(in_use: fn() -> usize) {
     static IS_ARRANGED: AtomicBool = AtomicBool::new(false);
     extern "C" fn finish() {
         let _unobserved = Unobserved::begin();
-        files::write_at_exit();
+        if Mode::Profiling.is_on() {
+            recorder::end();
+        }
         check::look_for_writes();
     }
     if is_on() && !IS_ARRANGED.swap(true, Relaxed) {
         // SAFETY: the function takes nothing, and this code is never unloaded.
         unsafe { libc::atexit(finish) };
-        if Mode::Profiling.is_on() {
+        if Mode::Profiling.is_on() || Mode::Tracing.is_on() {
             objects::prepare();
+        }
+        if Mode::Profiling.is_on() {
+            recorder::begin(in_use);
         }
     }
 }
@@ -117,9 +160,7 @@ pub(crate) fn finish_at_exit(_in_use: fn() -> usize) {
 pub(crate) fn around_fork(phase: Phase) {
     phase.hold_and(&RECORDS, |records| {
         if phase.is_child() {
-            // The parent's peak is in the parent's file.
-            records.profile.make_this_the_peak();
-            records.blocks.begin_child();
+            records.begin_child();
         }
     });
 }
@@ -129,35 +170,20 @@ pub(crate) fn is_due(size: usize) -> bool {
     Mode::Profiling.is_on() && sampler::is_due(size)
 }
 
-/// Puts a block in the profile. Its free must come to [`freed`]. Call it with no lock held.
+/// Puts a block in the profile. Its free must come to [`freed`]. Call it with no lock held: it may start a thread,
+/// for which libc allocates.
 pub(crate) fn sample(address: usize, size: usize) {
-    let (_unobserved, trace) = (Unobserved::begin(), stack_in_profile());
-    let Records { traces, profile, .. } = &mut *records();
-    if let Err(errno) = traces.keep(&trace).and_then(|trace| profile.add(address, size, trace)) {
+    let (_unobserved, trace) = (Unobserved::begin(), Trace::here(DEEPEST, Addresses::InProfile));
+    let mut records = records();
+    if let Err(errno) = records.keep(&trace).and_then(|trace| records.profile.add(address, size, trace)) {
         notice::once!(
             Other,
             "the heap profile has no memory for its records ({errno}), and will show too little."
         );
     }
-}
-
-/// This thread's stack, by the addresses that the profile has for its code. See [`libraries`].
-#[inline(always)]
-fn stack_in_profile() -> Trace {
-    let Some(no_fork) = NoFork::try_new() else { return Trace::of(&[]) };
-    let mut trace = Trace::here(DEEPEST);
-    let (mut addresses, mut shift) = (0..0, 0);
-    for frame in trace.frames_mut() {
-        // The byte before a return address is in the call.
-        let call = frame.wrapping_sub(1);
-        if !addresses.contains(&call) {
-            // SAFETY: this thread will return to that code, so it stays loaded.
-            let object = unsafe { objects::at(call, &no_fork) };
-            (addresses, shift) = records().libraries.shift_at(call, object);
-        }
-        *frame = frame.wrapping_add(shift);
-    }
-    trace
+    let peak = records.profile.peak();
+    drop(records);
+    recorder::after_sample(peak, trace.frames().first().copied().unwrap_or(0));
 }
 
 /// Takes a block out of the profile, if it is there.

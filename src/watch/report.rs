@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::check::Block;
 use super::records;
-use super::trace::{Trace, TraceId};
+use super::trace::{Addresses, Trace, TraceId};
 use crate::os::{memory, notice};
 
 /// Why a free is wrong.
@@ -69,7 +69,7 @@ pub(super) fn stop(address: usize, fault: Fault) -> ! {
             Some(block)
         }
     };
-    show("This call came from", &Trace::here(8));
+    show("This call came from", &Trace::here(8, Addresses::AsLoaded));
     finish(block.as_ref())
 }
 

@@ -1,14 +1,11 @@
-//! Taking call stacks, and keeping one copy of each.
+//! Taking call stacks, and keeping one copy of each that is still wanted.
 //!
 //! The allocator's slow paths are in the section `rdma_heap_calls`. A stack begins at the caller of the
 //! outermost of them, so it shows the program and not us.
 
-use std::cell::Cell;
-use std::ffi::{c_int, c_void};
-use std::ops::Range;
-
 use super::map::{Map, spread};
-use crate::os::fork::NoFork;
+use super::records;
+use super::unwind::Frame;
 use crate::os::{Errno, UnhookedVec, Zeroable};
 
 pub(super) const DEEPEST: usize = 64;
@@ -16,13 +13,10 @@ pub(super) const DEEPEST: usize = 64;
 /// No more frames than this lie between the program's call and [`Trace::here`].
 const OWN_FRAMES: usize = 24;
 
+/// This many stacks may be kept that nothing wants, besides a share of those that are wanted.
+const SPARE_STACKS: usize = 2048;
+
 unsafe extern "C" {
-    // The unwinder that the standard library links.
-    fn _Unwind_Backtrace(
-        each: unsafe extern "C" fn(*mut c_void, *mut c_void) -> c_int,
-        with: *mut c_void,
-    ) -> c_int;
-    fn _Unwind_GetIP(frame: *mut c_void) -> usize;
     // The linker's names for the ends of the section.
     safe static __start_rdma_heap_calls: [u8; 0];
     safe static __stop_rdma_heap_calls: [u8; 0];
@@ -31,39 +25,54 @@ unsafe extern "C" {
 // A library would otherwise export them.
 std::arch::global_asm!(".hidden __start_rdma_heap_calls", ".hidden __stop_rdma_heap_calls");
 
-thread_local! {
-    static IS_UNWINDING: Cell<bool> = const { Cell::new(false) };
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Addresses {
+    AsLoaded,
+    /// Those that the profile has for the code. See [`libraries`](super::libraries).
+    InProfile,
 }
 
 /// Return addresses, innermost first.
 pub(super) struct Trace {
     frames: [usize; DEEPEST],
     len: usize,
-    wanted: usize,
-    seen: usize,
 }
 
 impl Trace {
     pub(super) fn of(frames: &[usize]) -> Self {
-        let mut trace = Self { frames: [0; _], len: frames.len().min(DEEPEST), wanted: 0, seen: 0 };
+        let mut trace = Self { frames: [0; _], len: frames.len().min(DEEPEST) };
         trace.frames.iter_mut().zip(frames).for_each(|(to, from)| *to = *from);
         trace
     }
 
-    /// At most `wanted` frames of the calling thread's. An allocation by the unwinder itself, or beside a
-    /// `fork`, gets none. Call it with no lock held.
+    /// At most `wanted` frames of the calling thread's. It takes no lock but that on the records.
     #[inline(never)]
     #[unsafe(link_section = "rdma_heap_calls")]
-    pub(super) fn here(wanted: usize) -> Self {
-        let mut trace = Self { wanted: wanted.min(DEEPEST), ..Self::of(&[]) };
-        // Before glibc 2.35 the unwinder takes a lock of the loader's, which a forked child would find taken.
-        if wanted != 0
-            && let Some(_no_fork) = NoFork::try_new()
-            && !IS_UNWINDING.replace(true)
-        {
-            // SAFETY: the callback gets the trace that it expects, which outlives the call.
-            unsafe { _Unwind_Backtrace(add_frame, (&raw mut trace).cast()) };
-            IS_UNWINDING.set(false);
+    pub(super) fn here(wanted: usize, addresses: Addresses) -> Self {
+        let own = __start_rdma_heap_calls.as_ptr().addr()..__stop_rdma_heap_calls.as_ptr().addr();
+        let (mut trace, mut frame) = (Self::of(&[]), Frame::here());
+        let code = &mut records().code;
+        code.begin_walk();
+        for seen in 0.. {
+            // The byte before a return address is in the call.
+            // SAFETY: it is a frame of this thread's, which outlasts this call.
+            let rule = unsafe { code.rule(frame.address.wrapping_sub(1)) };
+            if frame.step(&rule).is_none() {
+                break;
+            }
+            if seen < OWN_FRAMES && own.contains(&frame.address) {
+                trace.len = 0;
+                continue;
+            }
+            trace.frames[trace.len] = frame.address;
+            trace.len += 1;
+            if trace.len >= wanted.min(DEEPEST) {
+                break;
+            }
+        }
+        for address in trace.frames.iter_mut().take(trace.len).filter(|_| addresses == Addresses::InProfile) {
+            // SAFETY: it is a frame of this thread's, which outlasts this call.
+            *address = address.wrapping_add(unsafe { code.shift(*address - 1) });
         }
         trace
     }
@@ -71,74 +80,92 @@ impl Trace {
     pub(super) fn frames(&self) -> &[usize] {
         self.frames.get(..self.len).unwrap_or_default()
     }
-
-    pub(super) fn frames_mut(&mut self) -> &mut [usize] {
-        self.frames.get_mut(..self.len).unwrap_or_default()
-    }
 }
 
-/// Returns 0 to go on.
-unsafe extern "C" fn add_frame(frame: *mut c_void, trace: *mut c_void) -> c_int {
-    // SAFETY: the unwinder passes its own context, and the trace that `here` lent it.
-    let (address, trace) = unsafe { (_Unwind_GetIP(frame), &mut *trace.cast::<Trace>()) };
-    let own = __start_rdma_heap_calls.as_ptr().addr()..__stop_rdma_heap_calls.as_ptr().addr();
-    trace.seen += 1;
-    if trace.seen <= OWN_FRAMES && own.contains(&address) {
-        trace.len = 0;
-    } else if let Some(slot) = trace.frames.get_mut(trace.len).filter(|_| address != 0) {
-        *slot = address;
-        trace.len += 1;
-    }
-    (trace.len >= trace.wanted || address == 0).into()
-}
+/// A stack in [`Traces`]. Its low byte is zero. The default is the empty stack.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) struct TraceId(pub(super) usize);
 
-/// A stack that is kept in [`Traces`]. The default is the empty one.
+/// Where a stack's frames are in a list of many.
 #[derive(Clone, Copy, Default)]
-pub(super) struct TraceId {
-    start: u32,
-    len: u32,
+pub(super) struct Span {
+    start: usize,
+    end: usize,
 }
 
 // SAFETY: two integers.
-unsafe impl Zeroable for TraceId {}
+unsafe impl Zeroable for Span {}
 
-impl TraceId {
-    /// Differs for different stacks, and is below 2^40.
-    pub(super) fn number(self) -> usize {
-        (self.start as usize) << 8 | self.len as usize
+impl Span {
+    pub(super) fn append(list: &mut UnhookedVec<usize>, frames: &[usize]) -> Result<Self, Errno> {
+        let start = list.len();
+        list.append(frames)?;
+        Ok(Self { start, end: list.len() })
     }
 
-    fn range(self) -> Range<usize> {
-        self.start as usize..self.start as usize + self.len as usize
+    pub(super) fn of(self, list: &[usize]) -> &[usize] {
+        list.get(self.start..self.end).unwrap_or_default()
     }
 }
 
-/// Every different stack so far.
+/// Stacks, each kept once.
 pub(super) struct Traces {
     frames: UnhookedVec<usize>,
-    by_hash: Map<TraceId>,
+    by_id: Map<Span>,
+    /// How many more may be added before it is worth looking for those that nothing wants.
+    room: usize,
 }
 
 impl Traces {
     pub(super) const fn new() -> Self {
-        Self { frames: UnhookedVec::new(), by_hash: Map::new() }
+        Self { frames: UnhookedVec::new(), by_id: Map::new(), room: SPARE_STACKS }
     }
 
     pub(super) fn keep(&mut self, trace: &Trace) -> Result<TraceId, Errno> {
+        const STEP: usize = 1 << 9;
         let frames = trace.frames();
-        let mut hash = frames.iter().fold(0, |hash, frame| spread(hash ^ frame)) | 1;
-        while let Some(&mut id) = self.by_hash.get_mut(hash) {
-            if self.get(id) == frames {
-                return Ok(id);
-            }
-            hash = hash.wrapping_add(2);
+        if frames.is_empty() {
+            return Ok(TraceId::default());
         }
-        let start = self.frames.len().try_into().or(Err(Errno(libc::ENOMEM)))?;
-        self.frames.append(frames)?;
-        self.by_hash.get_or_insert(hash, TraceId { start, len: frames.len() as u32 }).copied()
+        // The bit below the step keeps it from being zero.
+        let mut id = frames.iter().fold(0, |hash, frame| spread(hash ^ frame)) & !(STEP - 1) | (STEP / 2);
+        while let Some(span) = self.by_id.get(id) {
+            if span.of(&self.frames) == frames {
+                return Ok(TraceId(id));
+            }
+            id = id.wrapping_add(STEP);
+        }
+        self.room = self.room.saturating_sub(1);
+        self.add(TraceId(id), frames).map(|()| TraceId(id))
     }
 
-    pub(super) fn get(&self, id: TraceId) -> &[usize] {
-        self.frames.get(id.range()).unwrap_or_default()
+    fn add(&mut self, TraceId(id): TraceId, frames: &[usize]) -> Result<(), Errno> {
+        let span = Span::append(&mut self.frames, frames)?;
+        self.by_id.get_or_insert(id, span).map(drop)
+    }
+
+    pub(super) fn get(&self, TraceId(id): TraceId) -> &[usize] {
+        self.by_id.get(id).unwrap_or_default().of(&self.frames)
+    }
+
+    pub(super) fn is_crowded(&self) -> bool {
+        self.room == 0
+    }
+
+    /// Forgets all but these. The next time is so far off that each new stack pays a constant share of the work.
+    pub(super) fn retain(&mut self, wanted: impl Iterator<Item = TraceId>) {
+        let (mut kept, mut asked) = (Self::new(), 0);
+        self.room = SPARE_STACKS;
+        for id in wanted.filter(|&id| id != TraceId::default()) {
+            asked += 1;
+            if kept.by_id.get(id.0).is_none() {
+                kept.room += 1;
+                if kept.add(id, self.get(id)).is_err() {
+                    return;
+                }
+            }
+        }
+        kept.room += asked / 16;
+        *self = kept;
     }
 }

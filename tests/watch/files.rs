@@ -1,11 +1,11 @@
 //! Where profiles go, and what happens when they cannot.
 
-use std::fs;
+use std::os::unix::fs::MetadataExt;
 
 use rdma_heap::ErrorKind;
 use rdma_heap_test_support::{MIB, alone, assert_mentions, in_fork};
 
-use crate::reader::{Profile, at, block, folder, leak, names_in, profiled, site};
+use crate::reader::{Profile, at, block, files_in, folder, leak, names_in, profiled, site};
 
 #[test]
 fn a_call_writes_what_is_live_then() {
@@ -45,7 +45,13 @@ fn the_names_have_the_rank_and_the_folder_is_that_of_the_start() {
     if run.run(|| std::env::set_current_dir("..").unwrap()).is_some() {
         let names = names_in(&folder);
         let pid: u32 = names[0].split(['-', '.']).nth(3).unwrap().parse().unwrap();
-        assert_eq!(names, ["exit", "peak"].map(|moment| format!("rank-12.pid-{pid}.{moment}.heap")));
+        assert_eq!(
+            names,
+            ["exit.heap", "peak.heap", "timeline"].map(|end| format!("rank-12.pid-{pid}.{end}"))
+        );
+        for name in names {
+            assert_eq!(folder.join(name).metadata().unwrap().mode() & 0o777, 0o600, "others can read it");
+        }
     }
 }
 
@@ -63,8 +69,8 @@ fn a_forked_child_has_files_and_a_peak_of_its_own() {
     };
     if profiled().run(body).is_some() {
         let names = names_in(&folder);
-        assert!(names.len() == 4 && names.iter().all(|name| name.starts_with("pid-")), "{names:?}");
-        let peaks = [1, 3].map(|index| Profile::read(&folder.join(&names[index])));
+        assert!(names.len() == 6 && names.iter().all(|name| name.starts_with("pid-")), "{names:?}");
+        let peaks = [0, 1].map(|index| Profile::read(&files_in(&folder, "peak.heap")[index]));
         let mut held = peaks.map(|peak| [at::<0>(), at::<1>()].map(|site| peak.under(site) as usize / MIB));
         held.sort();
         assert_eq!(held, [[0, 64], [512, 0]]);
@@ -79,13 +85,13 @@ fn a_folder_that_cannot_be_made_gets_one_line() {
 
 /// The kernel would kill a process that wrote past this limit.
 #[test]
-fn a_file_that_does_not_fit_gets_one_line_and_leaves_nothing() {
+fn a_file_that_does_not_fit_gets_one_line_and_leaves_no_part_of_a_profile() {
     let folder = folder();
-    let small = libc::rlimit { rlim_cur: 500, rlim_max: 500 };
+    let small = libc::rlimit { rlim_cur: 700, rlim_max: 700 };
     // SAFETY: reads one `rlimit`.
     let limit = move || _ = unsafe { libc::setrlimit(libc::RLIMIT_FSIZE, &small) };
     profiled().before(limit).run_saying(&["cannot write the heap profile", "too large"], || ());
-    assert_eq!(fs::read_dir(folder).unwrap().count(), 0);
+    assert_eq!(files_in(&folder, ""), files_in(&folder, ".timeline"));
 }
 
 #[test]

@@ -30,11 +30,16 @@ pub fn names_in(folder: &Path) -> Vec<String> {
     names
 }
 
+/// The folder's files that end in this way.
+pub fn files_in(folder: &Path, ending: &str) -> Vec<PathBuf> {
+    names_in(folder).iter().filter(|name| name.ends_with(ending)).map(|name| folder.join(name)).collect()
+}
+
 /// The profiles at the peak and at exit. `None` in the process that runs `body`.
 pub fn profiles_of(run: impl FnOnce(Fresh) -> Fresh, body: impl FnOnce()) -> Option<[Profile; 2]> {
     let folder = folder();
     assert_eq!(run(profiled()).run(body)?, "");
-    let [exit, peak] = &names_in(&folder)[..] else { panic!("{:?}", names_in(&folder)) };
+    let [exit, peak, _timeline] = &names_in(&folder)[..] else { panic!("{:?}", names_in(&folder)) };
     Some([peak, exit].map(|name| Profile::read(&folder.join(name))))
 }
 

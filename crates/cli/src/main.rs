@@ -22,7 +22,8 @@ Examples:
   rdma-heap bw --compare                is it really RDMA, and what does the heap gain?
   mpiexec -n 64 rdma-heap run ./solver  MPI_Alloc_mem from the registered heap
   rdma-heap run --malloc ./solver       and malloc, new and allocate too
-  rdma-heap profile heap                who held the memory, after run --malloc --profile heap";
+  rdma-heap profile heap                who held the memory, after run --malloc --profile heap
+  rdma-heap top heap                    the same job's ranks while it runs";
 
 /// Check a machine for RDMA, prove the path, and run MPI programs on a heap that is registered once
 #[derive(Parser)]
@@ -33,6 +34,7 @@ enum Cli {
     Bw(bw::Options),
     Run(run::Options),
     Profile(profile::Options),
+    Top(profile::top::Options),
     /// Print a shell's completions
     #[command(after_help = "Example:\n  source <(rdma-heap completions bash)")]
     Completions {
@@ -47,6 +49,7 @@ fn main() -> ExitCode {
         Cli::Bw(options) => start_bw(&options),
         Cli::Run(options) => run::run(&options),
         Cli::Profile(options) => profile::run(&options),
+        Cli::Top(options) => profile::top::run(&options),
         Cli::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "rdma-heap", &mut script);

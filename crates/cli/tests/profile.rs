@@ -144,9 +144,8 @@ fn damage_is_told_by_file_line_and_cause() {
 fn oversized_and_endless_input_is_refused() {
     let folder = Folder::new();
     File::create(folder.0.child("huge.heap")).unwrap().set_len(1 << 36).unwrap();
-    for path in ["huge.heap", "/dev/zero"] {
-        folder.assert_says(&[path], 1, "a profile is at most 64 MiB");
-    }
+    folder.assert_says(&["huge.heap"], 1, "a profile is at most 1 GiB");
+    folder.assert_says(&["/dev/zero"], 1, "this is not a sampled heap profile");
 }
 
 #[test]

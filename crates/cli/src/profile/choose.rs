@@ -1,17 +1,22 @@
 //! Which profiles to show. Files that are named are all taken, and of a folder, one process for each rank.
 //!
-//! A folder also gets the profiles of launchers, wrapper scripts and earlier runs. The format does not tell
-//! those apart, so they are told by their programs and times, and a note says what was left out.
+//! A folder also gets the files of launchers, wrapper scripts and earlier runs. A note says what was left out.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use serde::Serialize;
 
-use super::Options;
-use super::names::printable;
+use super::folder::{
+    EXIT, Folder, Member, Name, PEAK, TIMELINE, is_unfinished, note_unfinished, read_members,
+};
+use super::job::Job;
+use super::names::{file_name, printable};
 use super::stacks::{Process, Stacks};
+use super::timeline::{State, unix_seconds};
+use super::words::{counted, duration, note_failures, some_of};
+use super::{Options, runs, undated};
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -25,8 +30,8 @@ pub(super) enum Moment {
 impl Moment {
     fn ending(self) -> &'static str {
         match self {
-            Self::Peak => "peak.heap",
-            Self::Exit => "exit.heap",
+            Self::Peak => PEAK,
+            Self::Exit => EXIT,
         }
     }
 
@@ -40,235 +45,212 @@ impl Moment {
     }
 }
 
-/// What `[rank-R.]pid-P.peak.heap` or `.exit.heap` says.
-#[derive(Clone, Copy)]
-struct Name {
-    rank: Option<u32>,
-    pid: u32,
-    moment: Moment,
+pub(super) struct Chosen {
+    /// If all share one.
+    pub moment: Option<Moment>,
+    /// In the order of their ranks. There is at least one.
+    pub processes: Vec<Process>,
+    /// Those of them that have timelines, and any that have nothing else.
+    pub job: Job,
 }
 
-impl Name {
-    fn of(path: &Path) -> Option<Self> {
-        let (mut rank, mut rest) = (None, path.file_name()?.to_str()?);
-        if let Some(ranked) = rest.strip_prefix("rank-") {
-            let (number, after) = ranked.split_once('.')?;
-            (rank, rest) = (Some(number.parse().ok()?), after);
-        }
-        let (pid, ending) = rest.strip_prefix("pid-")?.split_once('.')?;
-        let moment = [Moment::Peak, Moment::Exit].into_iter().find(|moment| moment.ending() == ending)?;
-        Some(Self { rank, pid: pid.parse().ok()?, moment })
-    }
-}
-
-/// The processes in the order of their ranks, of which there is at least one, and the moment if all share one.
 pub(super) fn processes(
     options: &Options,
     stacks: &mut Stacks,
     notes: &mut Vec<String>,
-) -> Result<(Option<Moment>, Vec<Process>), String> {
-    let paths = BTreeSet::from_iter(&options.paths);
-    let (folders, mut files): (Vec<_>, Vec<_>) = paths.into_iter().partition(|path| path.is_dir());
-    let moment_of = |path: &Path| Name::of(path).map(|name| name.moment);
-    let only_exits = folders.is_empty() && !files.iter().any(|file| moment_of(file) == Some(Moment::Peak));
+) -> Result<Chosen, String> {
+    let paths = BTreeSet::from_iter(options.paths.iter().cloned());
+    let (folders, files): (Vec<_>, Vec<_>) = paths.into_iter().partition(|path| path.is_dir());
+    let has = |wanted| files.iter().any(|file| Name::of(file).is_some_and(|(_, ending)| ending == wanted));
+    let only_exits = folders.is_empty() && has(EXIT) && !has(PEAK);
     let moment = options.at.unwrap_or(if only_exits { Moment::Exit } else { Moment::Peak });
 
-    // `DIR/*` names both of each process's files, and any that are unfinished.
+    let (mut processes, mut members) = of_files(files, moment, options, stacks, notes)?;
+    for folder in folders {
+        let found = of_folder(&folder, moment, options, stacks, notes)?;
+        processes.extend(found.0);
+        members.extend(found.1);
+    }
+    processes.sort_by_key(|process| (process.rank, process.pid));
+    members.sort_by(|a, b| a.name.cmp(&b.name));
+    if let Some(rank) = options.rank {
+        let ranks = processes.iter().map(|it| it.rank).chain(members.iter().map(|it| it.name.rank));
+        let ranks = BTreeSet::from_iter(ranks.flatten());
+        if !ranks.contains(&rank) {
+            let present = match (ranks.first(), ranks.last()) {
+                (Some(first), Some(last)) if first != last => {
+                    format!("there is a range from {first} to {last}")
+                }
+                (Some(only), _) => format!("there is only rank {only}"),
+                _ => "none has a rank".into(),
+            };
+            return Err(format!("there is no profile of rank {rank}: {present}"));
+        }
+        processes.retain(|process| process.rank == Some(rank));
+        members.retain(|member| member.name.rank == Some(rank));
+    }
+    let job = Job::new(members);
+    if processes.is_empty() {
+        return Err(why_none(&job, moment));
+    }
+    let is_shared =
+        processes.iter().all(|it| Name::of(&it.file).is_some_and(|(_, ending)| ending == moment.ending()));
+    Ok(Chosen { moment: is_shared.then_some(moment), processes, job })
+}
+
+fn why_none(job: &Job, moment: Moment) -> String {
+    let when = Moment::phrase(Some(moment));
+    if job.members.is_empty() {
+        return format!("there is no profile {when} among these");
+    }
+    let why = match (job.count(State::Running) > 0, moment) {
+        (true, Moment::Peak) => "It is running, and writes one once its heap has grown by 2 MiB",
+        (true, Moment::Exit) => "It is still running",
+        _ if job.count(State::Exited) > 0 => "Its files were removed, or could not be written",
+        (false, Moment::Peak) => {
+            "It has not reached exit, and was too brief or too small to write one before"
+        }
+        (false, Moment::Exit) => "It never reached exit. Leave out --at to see its peak",
+    };
+    let since = duration(unix_seconds(SystemTime::now()) - job.started());
+    format!("the latest run ({}, started {since} ago) has no profile {when}. {why}", job.title())
+}
+
+type Found = (Vec<Process>, Vec<Member>);
+
+fn of_files(
+    mut files: Vec<PathBuf>,
+    moment: Moment,
+    options: &Options,
+    stacks: &mut Stacks,
+    notes: &mut Vec<String>,
+) -> Result<Found, String> {
+    // `DIR/*` names all of each process's files, and any that are unfinished.
     if files.iter().any(|file| !is_unfinished(file)) {
         let before = files.len();
         files.retain(|file| !is_unfinished(file));
         note_unfinished(before - files.len(), notes);
     }
-    files.retain(|file| moment_of(file).is_none_or(|its| its == moment));
-    let mut processes = Vec::new();
-    for file in files {
-        processes.push(read(file, stacks)?);
-    }
-    keep_program(&mut processes, options)?;
-    for folder in folders {
-        processes.extend(of_folder(folder, moment, options, stacks, notes)?);
-    }
-    if processes.is_empty() {
-        return Err(format!("there is no profile {} among these", Moment::phrase(Some(moment))));
-    }
-
-    processes.sort_by_key(|process| (process.rank, process.pid));
-    let ranks = BTreeSet::from_iter(processes.iter().filter_map(|process| process.rank));
-    if let Some(rank) = options.rank {
-        processes.retain(|process| process.rank == Some(rank));
-        if processes.is_empty() {
-            let present = if ranks.is_empty() {
-                "none has a rank".into()
-            } else {
-                format!("there is {}", list(&ranks))
-            };
-            return Err(format!("there is no profile of rank {rank}: {present}"));
-        }
-    }
-    let is_shared = processes.iter().all(|process| moment_of(&process.file).is_some());
-    Ok((is_shared.then_some(moment), processes))
+    let is_alone = files.len() == 1 && options.at.is_none();
+    let wanted = |file: PathBuf| match Name::of(&file) {
+        Some((name, TIMELINE)) => Some(name.file(moment.ending())).filter(|file| file.is_file()),
+        Some((_, ending)) if ending != moment.ending() && !is_alone => None,
+        _ => Some(file),
+    };
+    let files = Vec::from_iter(BTreeSet::from_iter(files.into_iter().filter_map(wanted)));
+    let (mut processes, failures) = stacks.read_all(&files);
+    failures.into_iter().next().map_or(Ok(()), Err)?;
+    keep_program(&mut processes, |process| &process.program, options.program.as_deref())?;
+    let names = processes.iter().filter_map(|process| process.name.clone());
+    let members = read_members(&Vec::from_iter(names.filter(|name| name.file(TIMELINE).is_file())), notes);
+    Ok((processes, members))
 }
 
-fn read(file: &Path, stacks: &mut Stacks) -> Result<Process, String> {
-    let name = Name::of(file);
-    stacks.read(file, name.and_then(|name| name.rank), name.map(|name| name.pid))
-}
-
-fn is_unfinished(file: &Path) -> bool {
-    file.extension().is_some_and(|extension| extension == "part")
-}
-
-fn note_unfinished(count: usize, notes: &mut Vec<String>) {
-    if count > 0 {
-        notes.push(format!("Left out: {} (*.part).", counted(count, "unfinished file")));
+/// Keeps only what is of the program that `--program` names, if it is given.
+pub(super) fn keep_program<T>(
+    all: &mut Vec<T>,
+    program: fn(&T) -> &String,
+    wanted: Option<&str>,
+) -> Result<(), String> {
+    let Some(wanted) = wanted.map(|wanted| file_name(Path::new(wanted))).filter(|_| !all.is_empty()) else {
+        return Ok(());
+    };
+    let present = some_of(all.iter().map(program));
+    all.retain(|one| *program(one) == wanted);
+    match all.is_empty() {
+        true => Err(format!("there is no profile of a program called {wanted}, only of {present}")),
+        false => Ok(()),
     }
-}
-
-/// Keeps only the processes of the program that `--program` names, if it is given.
-fn keep_program(processes: &mut Vec<Process>, options: &Options) -> Result<(), String> {
-    let Some(wanted) = &options.program else { return Ok(()) };
-    let wanted = printable(Path::new(wanted).file_name().unwrap_or_default());
-    let present = programs(processes);
-    let had_some = !processes.is_empty();
-    processes.retain(|process| process.program == wanted);
-    if had_some && processes.is_empty() {
-        return Err(format!("there is no profile of a program called {wanted}, only of {present}"));
-    }
-    Ok(())
 }
 
 /// Reads a folder's latest run: one process for each rank.
 fn of_folder(
-    folder: &Path,
+    path: &Path,
     moment: Moment,
     options: &Options,
     stacks: &mut Stacks,
     notes: &mut Vec<String>,
-) -> Result<Vec<Process>, String> {
-    let entries = fs::read_dir(folder).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
-    let mut files: Vec<PathBuf> =
-        entries.map_err(|error| format!("cannot read {}: {error}", printable(folder)))?;
-    files.retain(|file| file.is_file());
-    files.sort();
-    let unfinished = files.iter().filter(|file| is_unfinished(file)).count();
-    note_unfinished(unfinished, notes);
-
-    // The choice is made by the peaks, so that both moments show the same processes.
-    let mut by_process = BTreeMap::new();
-    for (file, name) in files.iter().filter_map(|file| Some((file, Name::of(file)?))) {
-        if name.moment == Moment::Peak || !by_process.contains_key(&(name.rank, name.pid)) {
-            by_process.insert((name.rank, name.pid), file);
+) -> Result<Found, String> {
+    let folder = Folder::read(path, notes)?;
+    if folder.members.is_empty() && folder.undated.is_empty() {
+        return Err(format!("{} has no profile of a peak or an exit. {}", printable(path), folder.advice()));
+    }
+    note_unfinished(folder.unfinished, notes);
+    let Folder { mut members, mut undated, .. } = folder;
+    // A timeline may be damaged or lost. What was written long after the last one is a run that has none.
+    let written = |file: &PathBuf| file.metadata().and_then(|it| it.modified()).map_or(0.0, unix_seconds);
+    if !undated.is_empty() {
+        let files = members
+            .iter()
+            .flat_map(|member| [TIMELINE, EXIT].map(|ending| written(&member.name.file(ending))));
+        let last_dated = files.fold(0.0, f64::max);
+        let is_rerun =
+            |file| Name::of(file).is_some_and(|(name, _)| members.iter().any(|it| it.name.rank == name.rank));
+        if undated.iter().any(|file| written(file) > last_dated && is_rerun(file)) {
+            undated
+                .extend(members.drain(..).map(|member| member.name.file(PEAK)).filter(|file| file.is_file()));
         }
     }
-    if by_process.is_empty() {
-        return Err(why_none(folder, &files, unfinished));
-    }
-    let mut all = by_process.values().map(|file| read(file, stacks)).collect::<Result<_, _>>()?;
-    keep_program(&mut all, options)?;
 
-    let (mut chosen, mut lacking) = (Vec::new(), Vec::new());
-    for process in latest_run(all, notes) {
-        let file = process.file.with_extension("").with_extension(moment.ending());
-        if file == process.file {
-            chosen.push(process);
-        } else if file.is_file() {
-            chosen.push(read(&file, stacks)?);
-        } else {
-            lacking.push(process);
+    let mut failures = Vec::new();
+    let names = if members.is_empty() {
+        // The choice is made by the peaks, so that both moments show the same processes.
+        let mut peaks;
+        (peaks, failures) = stacks.read_all(&undated);
+        keep_program(&mut peaks, |process| &process.program, options.program.as_deref())?;
+        Vec::from_iter(undated::latest_run(peaks, notes).into_iter().filter_map(|process| process.name))
+    } else {
+        keep_program(&mut members, |member| &member.timeline.program, options.program.as_deref())?;
+        members = runs::latest(members, notes);
+        let started = members.iter().map(|member| member.timeline.started).fold(f64::INFINITY, f64::min);
+        let mut names = Vec::from_iter(members.iter().map(|member| member.name.clone()));
+        let mut ranks = BTreeSet::from_iter(names.iter().map(|name| name.rank));
+        let recent = undated.iter().filter(|file| written(file) >= started).filter_map(|file| Name::of(file));
+        names.extend(
+            recent.map(|(name, _)| name).filter(|name| name.rank.is_some() && ranks.insert(name.rank)),
+        );
+        let left_out = undated.len() + members.len() - names.len();
+        if left_out > 0 {
+            notes.push(format!(
+                "Left out: {} with no timeline. Name a file to see one.",
+                counted(left_out, "process")
+            ));
         }
+        names
+    };
+
+    let (files, lacking): (Vec<_>, Vec<_>) =
+        names.iter().map(|name| name.file(moment.ending())).partition(|it| it.is_file());
+    let (processes, more_failures) = stacks.read_all(&files);
+    failures.extend(more_failures);
+    if processes.is_empty() && !failures.is_empty() {
+        return Err(failures.swap_remove(0));
     }
-    if let Some(process) = lacking.first() {
-        let (count, when) = (lacking.len(), Moment::phrase(Some(moment)));
-        let example = printable(&process.file);
-        notes.push(format!("Left out: {count} with no profile {when}, such as the process of {example}."));
+    note_failures(&failures, notes);
+    if let Some(file) = lacking.first() {
+        let (count, when) = (counted(lacking.len(), "process"), Moment::phrase(Some(moment)));
+        notes.push(format!("Left out: {count} with no profile {when}, such as {}.", printable(file)));
     }
-    let ranks = BTreeSet::from_iter(chosen.iter().filter_map(|process| process.rank));
-    if let Some(&highest) = ranks.last()
-        && let Some(missing) = (0..highest).find(|rank| !ranks.contains(rank))
-    {
-        let count = highest as usize + 1 - ranks.len();
+    note_missing_ranks(
+        names.iter().map(|name| name.rank),
+        members.first().map_or(0, |it| it.timeline.job.1),
+        notes,
+    );
+    Ok((processes, members))
+}
+
+/// `size` is the job's number of ranks, or 0 if that is not known.
+pub(super) fn note_missing_ranks(
+    ranks: impl Iterator<Item = Option<u32>>,
+    size: u64,
+    notes: &mut Vec<String>,
+) {
+    let ranks = BTreeSet::from_iter(ranks.flatten().map(u64::from));
+    let size = ranks.last().map_or(0, |highest| size.max(highest + 1));
+    if let Some(missing) = (0..size).find(|rank| !ranks.contains(rank)) {
+        let count = counted(size as usize - ranks.len(), "rank");
         notes.push(format!(
-            "There is no profile of {} below {highest}, such as rank {missing}. A rank that is killed writes none.",
-            counted(count, "rank")
+            "There is nothing of {count}, such as rank {missing}. Does every node see this folder?"
         ));
     }
-    Ok(chosen)
-}
-
-/// The error for a folder that has no profile to show.
-fn why_none(folder: &Path, files: &[PathBuf], unfinished: usize) -> String {
-    let other = files.iter().find(|file| file.extension().is_some_and(|extension| extension == "heap"));
-    let fix = match other {
-        Some(file) => format!("To read a file such as {}, give its name", printable(file)),
-        None if unfinished > 0 => "The *.part files there are unfinished".into(),
-        None => "They are written when a program under `rdma-heap run --malloc --profile DIR` exits".into(),
-    };
-    format!("{} has no profile of a peak or an exit. {fix}", printable(folder))
-}
-
-/// For each rank: the latest process of each program, and of those the one that held the most.
-fn latest_run(mut all: Vec<Process>, notes: &mut Vec<String>) -> Vec<Process> {
-    all.sort_by_key(|process| (process.written, process.pid));
-    let (mut latest, mut earlier) = (BTreeMap::new(), Vec::new());
-    for process in all {
-        if let Some(replaced) = latest.insert((process.rank, process.program.clone()), process) {
-            earlier.push(replaced);
-        }
-    }
-    let mut smallest_first: Vec<_> = latest.into_values().collect();
-    smallest_first.sort_by_cached_key(Process::bytes);
-    // A launcher has no rank, and neither has a program that was run without one.
-    let is_job = smallest_first.last().is_some_and(|largest| largest.rank.is_some());
-    let (mut chosen, mut others) = (BTreeMap::new(), Vec::new());
-    for process in smallest_first {
-        if process.rank.is_some() != is_job {
-            others.push(process);
-        } else if let Some(smaller) = chosen.insert(process.rank, process) {
-            others.push(smaller);
-        }
-    }
-    let replaces = |old: &Process| chosen.get(&old.rank).filter(|new| new.program == old.program);
-    others.extend(earlier.extract_if(.., |old| replaces(old).is_none()));
-
-    // An earlier run may have had more ranks. Those above the last that ran again go with the run that is nearer
-    // in time. A forked child shares its parent's stack address, and is no sign of an earlier run.
-    let pairs = earlier.iter().filter_map(|old| Some((old, replaces(old)?)));
-    let reruns: Vec<_> = pairs.filter(|(old, new)| old.stack_end != new.stack_end).collect();
-    if let Some(old_end) = reruns.iter().map(|(old, _)| old.written).max()
-        && let Some(new_end) = reruns.iter().map(|(_, new)| new.written).min()
-        && let Some(highest) = reruns.iter().map(|(_, new)| new.rank).max()
-        && let Ok(gap) = new_end.duration_since(old_end)
-    {
-        let stale =
-            chosen.extract_if(.., |&rank, process| rank > highest && process.written < old_end + gap / 2);
-        earlier.extend(stale.map(|(_, process)| process));
-    }
-
-    if !earlier.is_empty() {
-        let count = counted(earlier.len(), "older profile");
-        notes.push(format!("Left out: {count}, of an earlier run or a forked child. Name a file to see it."));
-    }
-    if !others.is_empty() {
-        let (count, programs) = (counted(others.len(), "smaller profile"), programs(&others));
-        notes.push(format!("Left out: {count}, of {programs}. --program NAME chooses another program."));
-    }
-    chosen.into_values().collect()
-}
-
-/// The names of the programs, each once.
-pub(super) fn programs(processes: &[Process]) -> String {
-    let names = Vec::from_iter(BTreeSet::from_iter(processes.iter().map(|process| &*process.program)));
-    match names.split_at_checked(6) {
-        Some((first, [_, ..])) => format!("{} and others", first.join(", ")),
-        _ => names.join(", "),
-    }
-}
-
-fn list(ranks: &BTreeSet<u32>) -> String {
-    let (first, last) = (ranks.first().unwrap_or(&0), ranks.last().unwrap_or(&0));
-    if first == last { format!("only rank {first}") } else { format!("a range from {first} to {last}") }
-}
-
-pub(super) fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

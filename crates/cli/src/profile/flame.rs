@@ -10,7 +10,7 @@ use inferno::flamegraph::{self, Direction, TextTruncateDirection};
 use super::names::printable;
 use super::stacks::{Frame, Named, Process};
 use super::summary::Summary;
-use super::table::size;
+use super::words::size;
 
 /// Light enough for black text. They go to the libraries in the order in which the largest stacks meet
 /// them, and the rest are grey.
@@ -35,7 +35,7 @@ pub(super) fn write(
 ) -> Result<(), String> {
     let failed =
         |why: &dyn std::fmt::Display| format!("cannot write the graph to {}: {why}", printable(path));
-    if path.extension().is_some_and(|extension| extension == "heap") {
+    if path.extension().is_some_and(|extension| extension == "heap" || extension == "timeline") {
         return Err(failed(&"that is the name of a profile. Give --svg a name such as heap.svg"));
     }
     if summary.total.bytes == 0 || summary.total.bytes == u64::MAX {

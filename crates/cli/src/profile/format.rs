@@ -7,15 +7,19 @@ use std::fs::File;
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use rdma_heap::Size;
 
 use super::names::printable;
 
-const LARGEST_FILE: usize = 64 << 20;
+/// Room for a million different stacks of the greatest depth, all live at once.
+const LARGEST_FILE: usize = 1 << 30;
+/// Enough to see that a file is no profile.
+const BEGINNING: u64 = 4096;
 const DEEPEST_STACK: usize = 1024;
 /// More than any address space. Sums of what is below it cannot overflow.
-const MOST_BYTES: u64 = 1 << 57;
+pub(super) const MOST_BYTES: u64 = 1 << 57;
 const PATH_MAX: usize = 4096;
 const NAME_MAX: usize = 255;
 const HEADER: &str = "heap profile: N: BYTES [N: BYTES] @ heap_v2/RATE";
@@ -47,21 +51,27 @@ pub(super) struct Mapping {
     pub path: PathBuf,
 }
 
-pub(super) fn read(path: &Path) -> Result<Profile, String> {
+/// The profile, and when it was written.
+pub(super) fn read(path: &Path) -> Result<(Profile, SystemTime), String> {
     let shown = printable(path);
     let too_large = || format!("{shown} is not read, since a profile is at most {}", Size(LARGEST_FILE));
     let unreadable = |error| format!("cannot read {shown}: {error}");
     let file = File::open(path).map_err(unreadable)?;
-    if file.metadata().map_err(unreadable)?.len() > LARGEST_FILE as u64 {
+    let metadata = file.metadata().map_err(unreadable)?;
+    if metadata.len() > LARGEST_FILE as u64 {
         return Err(too_large());
     }
     // A pipe does not tell its length.
     let mut text = Vec::new();
-    file.take(LARGEST_FILE as u64 + 1).read_to_end(&mut text).map_err(unreadable)?;
+    (&file).take(BEGINNING).read_to_end(&mut text).map_err(unreadable)?;
+    if String::from_utf8_lossy(&text).contains("heap profile:") {
+        file.take(LARGEST_FILE as u64).read_to_end(&mut text).map_err(unreadable)?;
+    }
     if text.len() > LARGEST_FILE {
         return Err(too_large());
     }
-    parse(&text).map_err(|(line, problem)| format!("{shown}:{line}: {problem}"))
+    let profile = parse(&text).map_err(|(line, problem)| format!("{shown}:{line}: {problem}"))?;
+    Ok((profile, metadata.modified().map_err(unreadable)?))
 }
 
 /// Reads a profile's text. The error is a line's number, and what is wrong there.
@@ -150,9 +160,10 @@ fn parse(text: &[u8]) -> Result<Profile, (usize, String)> {
 }
 
 impl Profile {
-    pub fn mapping_at(&self, address: u64) -> Option<&Mapping> {
+    /// The index of the mapping that has this address.
+    pub fn mapping_at(&self, address: u64) -> Option<usize> {
         let after = self.mappings.partition_point(|mapping| mapping.start <= address);
-        self.mappings[..after].last().filter(|mapping| address < mapping.end)
+        after.checked_sub(1).filter(|&index| address < self.mappings[index].end)
     }
 
     /// The executable. It is not always the lowest code: `ulimit -s unlimited` puts libraries below it.

@@ -35,6 +35,8 @@ pub(super) struct Call {
     pub function: Option<String>,
     /// `FILE:LINE`
     pub source: Option<String>,
+    /// The bytes of its code, if it has a symbol and was not inlined.
+    pub length: Option<u64>,
 }
 
 impl Library {
@@ -80,13 +82,16 @@ impl Library {
                 calls.push(Call {
                     function: name.as_ref().map(Cow::as_ref).map(demangled),
                     source: place.map(|(file, line)| printable(format!("{file}:{line}"))),
+                    length: None,
                 });
             }
         }
         let mut outermost = calls.pop().unwrap_or_default();
         let after = self.symbols.partition_point(|(range, _)| range.start <= address);
-        if let Some((_, name)) = self.symbols[..after].last().filter(|(range, _)| range.contains(&address)) {
-            outermost.function = Some(demangled(name));
+        if let Some((range, name)) =
+            self.symbols[..after].last().filter(|(range, _)| range.contains(&address))
+        {
+            (outermost.function, outermost.length) = (Some(demangled(name)), Some(range.end - range.start));
         }
         calls.push(outermost);
         calls

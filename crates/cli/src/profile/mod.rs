@@ -1,17 +1,32 @@
 //! `rdma-heap profile`: which functions held the memory, from the files that the heap's profiler wrote.
 //!
-//! `choose` picks the files, `format` reads one, `stacks` gives their addresses names with the help of
-//! `library`, and `summary` adds them up for `table` and `flame`. Whatever comes from a file passes through
-//! `names::printable` before it is shown.
+//! `top` shows the same files while the job runs. Whatever comes from a file passes through `names::printable` before
+//! it is shown.
 
-mod choose;
-mod flame;
+// Text.
+mod names;
+mod words;
+
+// Reading files, and naming their code.
+mod folder;
 mod format;
 mod library;
-mod names;
 mod stacks;
+mod timeline;
+mod wrappers;
+
+// Choosing a run, and adding it up.
+mod choose;
+mod job;
+mod runs;
 mod summary;
+mod undated;
+
+// Showing it.
+mod chart;
+mod flame;
 mod table;
+pub(crate) mod top;
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
@@ -22,8 +37,9 @@ use rdma_heap_cli::{complain, print};
 use serde_json::json;
 
 use self::choose::Moment;
-use self::stacks::Stacks;
+use self::stacks::{Shelf, Stacks};
 use self::summary::Summary;
+use self::wrappers::Overrides;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -31,6 +47,8 @@ Examples:
   rdma-heap profile heap                            who held the most, and on which rank?
   rdma-heap profile heap --at exit                  what was never freed?
   rdma-heap profile heap --rank 3 --svg rank3.svg   one rank, with a flame graph
+  rdma-heap profile heap --timeline time.svg        a step, a leak or an imbalance?
+  rdma-heap profile heap --skip 'Vec*,libblas*'     count these for their callers
 
 Run it where the program and its libraries are, since the names come from those files.
 
@@ -40,7 +58,7 @@ Exit status: 0; or 1 if a file cannot be read or written, 2 for a bad flag.";
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Options {
-    /// A folder of profiles, of which each rank's latest is taken; or files, which are all taken
+    /// A folder of profiles, of which the latest run is taken; or files, which are all taken
     #[arg(value_name = "PATH", required = true, value_hint = ValueHint::AnyPath)]
     paths: Vec<PathBuf>,
 
@@ -60,6 +78,17 @@ pub(crate) struct Options {
     #[arg(short = 'n', long, value_name = "COUNT")]
     top: Option<NonZeroUsize>,
 
+    /// Count for each function what its callees hold too
+    #[arg(long, visible_alias = "cum")]
+    cumulative: bool,
+
+    #[command(flatten)]
+    wrappers: Overrides,
+
+    /// Write a chart of the ranks' memory over time too, as SVG
+    #[arg(long, value_name = "FILE")]
+    timeline: Option<PathBuf>,
+
     /// Write a flame graph too, to open in a browser
     #[arg(long, value_name = "FILE")]
     svg: Option<PathBuf>,
@@ -70,13 +99,17 @@ pub(crate) struct Options {
 }
 
 pub(crate) fn run(options: &Options) -> ExitCode {
-    match report(options) {
+    finish(report(options), options.json)
+}
+
+fn finish(outcome: Result<String, String>, is_json: bool) -> ExitCode {
+    match outcome {
         Ok(text) => {
             print(text);
             ExitCode::SUCCESS
         }
         Err(error) => {
-            if options.json {
+            if is_json {
                 print(json!({ "ok": false, "error": error }));
             }
             complain(error);
@@ -87,15 +120,19 @@ pub(crate) fn run(options: &Options) -> ExitCode {
 
 fn report(options: &Options) -> Result<String, String> {
     let (mut stacks, mut notes) = (Stacks::default(), Vec::new());
-    let (moment, processes) = choose::processes(options, &mut stacks, &mut notes)?;
-    let named = stacks.name(&processes, &mut notes);
-    let mut summary = Summary::new(moment, &processes, &named, notes);
+    let chosen = choose::processes(options, &mut stacks, &mut notes)?;
+    let mut named = stacks.name(&chosen.processes, &mut Shelf::new(), &mut notes);
+    options.wrappers.see_through(&mut named, &chosen.processes, &mut notes);
+    let mut summary = Summary::new(&chosen, &named, options.cumulative, notes);
     if let Some(path) = &options.svg {
-        flame::write(path, &summary, &processes, &named)?;
+        flame::write(path, &summary, &chosen.processes, &named)?;
+    }
+    if let Some(path) = &options.timeline {
+        chart::write(path, &chosen.job, &summary.findings)?;
     }
     if options.json {
         summary.functions.truncate(options.top.map_or(usize::MAX, NonZeroUsize::get));
         return serde_json::to_string(&summary).map_err(|error| error.to_string());
     }
-    Ok(table::text(&summary, options.top.map_or(10, NonZeroUsize::get)))
+    Ok(table::text(&summary, &chosen.job, options.top.map_or(10, NonZeroUsize::get)))
 }

@@ -1,8 +1,12 @@
 //! Names as people read them: demangled, safe to print, and told apart from the allocator's own.
 
 use std::ffi::OsStr;
+use std::path::Path;
 
 use cpp_demangle::DemangleOptions;
+
+/// What the kernel puts after the path of a mapped file that was removed or replaced.
+pub(super) const DELETED: &str = " (deleted)";
 
 /// What a compiler adds to the name of a function's copy, as in `fill.constprop.0`.
 const COPIES: [&str; 6] = [".cold", ".constprop.", ".isra.", ".llvm.", ".lto_priv.", ".part."];
@@ -53,6 +57,10 @@ pub(super) fn printable(text: impl AsRef<OsStr>) -> String {
         }
     }
     shown
+}
+
+pub(super) fn file_name(path: &Path) -> String {
+    path.file_name().map_or("unknown".into(), |name| printable(name).trim_end_matches(DELETED).into())
 }
 
 /// The function's name in its source, without parameters, and printable.

@@ -10,16 +10,19 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::SystemTime;
 
+use super::folder::{Name, read_each};
 use super::format;
 use super::library::{Call, Library};
-use super::names::{is_allocator, is_standard, printable};
+use super::names::{DELETED, file_name, is_allocator, is_standard, printable};
 
-/// What the kernel puts after the path of a mapped file that was removed or replaced.
-const DELETED: &str = " (deleted)";
+/// A function with no more bytes of code than this does little but make one call.
+const SMALL_FUNCTION: u64 = 256;
 
 /// One profile.
 pub(super) struct Process {
     pub file: PathBuf,
+    /// `None` for a file that the user named.
+    pub name: Option<Name>,
     pub rank: Option<u32>,
     pub pid: Option<u32>,
     pub written: SystemTime,
@@ -61,47 +64,71 @@ pub(super) struct Frame {
     pub library: String,
     pub source: Option<String>,
     /// Whether it allocates only on its caller's behalf.
-    is_passed_over: bool,
+    pub is_passed_over: bool,
+    pub is_small: bool,
+}
+
+/// The libraries that have been opened, which is slow, by their paths and dates.
+pub(super) type Shelf = HashMap<(PathBuf, Option<SystemTime>), Result<Library, String>>;
+
+/// The index of the frame that a stack is counted under. A stripped library names only its entry points, and the one
+/// that was called says more than an address does.
+pub(super) fn holder(frames: &[Rc<Frame>]) -> usize {
+    let mut same_library = frames.iter().take_while(|frame| frame.library == frames[0].library);
+    same_library.position(|frame| frame.is_named).unwrap_or(0)
 }
 
 /// The frames of each stack, innermost first, from the one that asked for the memory. None is empty.
 pub(super) type Named = HashMap<usize, Vec<Rc<Frame>>>;
 
 impl Stacks {
-    /// Reads a profile, and adds its stacks to those that are kept.
-    pub fn read(&mut self, file: &Path, rank: Option<u32>, pid: Option<u32>) -> Result<Process, String> {
-        let profile = format::read(file)?;
-        let written = fs::metadata(file).and_then(|metadata| metadata.modified());
-        let written = written.map_err(|error| format!("cannot read {}: {error}", printable(file)))?;
-        let mut held = Vec::new();
+    /// Reads profiles, and adds their stacks to those that are kept. Also returns why each of the others was not read.
+    pub fn read_all(&mut self, files: &[PathBuf]) -> (Vec<Process>, Vec<String>) {
+        const AT_ONCE: usize = 63;
+        let (mut processes, mut failures) = (Vec::new(), Vec::new());
+        for batch in files.chunks(AT_ONCE) {
+            for (file, read) in batch.iter().zip(read_each(batch, |file| format::read(file))) {
+                match read {
+                    Ok((profile, written)) => processes.push(self.add(file, &profile, written)),
+                    Err(failure) => failures.push(failure),
+                }
+            }
+        }
+        (processes, failures)
+    }
+
+    fn add(&mut self, file: &Path, profile: &format::Profile, written: SystemTime) -> Process {
+        let (mut held, mut files) = (Vec::new(), vec![None; profile.mappings.len()]);
         for stack in &profile.stacks {
             // A return address is just past its call, and so may be in the next line or the next function.
             // The profiler writes the address 1 for a stack that it could not follow.
             let calls = stack.addresses.iter().filter(|&&address| address > 1).map(|address| address - 1);
-            let places = calls.map(|call| self.place(&profile, call)).collect();
-            let next = self.stacks.len();
+            let place = |call| match profile.mapping_at(call).map(|index| (index, &profile.mappings[index])) {
+                Some((index, mapping)) if files[index].is_some() || mapping.path.is_absolute() => {
+                    let file = *files[index].get_or_insert_with(|| self.index_of(&mapping.path));
+                    (file, mapping.offset.wrapping_add(call - mapping.start))
+                }
+                _ => (self.index_of(Path::new("")), call),
+            };
+            let (places, next) = (calls.map(place).collect(), self.stacks.len());
             let index = *self.stacks.entry(places).or_insert(next);
             let &format::Stack { bytes, variance, samples, .. } = stack;
             held.push(Held { stack: index, bytes, variance, samples });
         }
         let program = file_name(profile.program().unwrap_or(Path::new("")));
-        let (stack_end, rate) = (profile.stack_end(), profile.rate);
-        Ok(Process { file: file.into(), rank, pid, written, program, stack_end, rate, held })
+        let (name, stack_end, rate) =
+            (Name::of(file).map(|(name, _)| name), profile.stack_end(), profile.rate);
+        let (rank, pid) = (name.as_ref().and_then(|name| name.rank), name.as_ref().map(|name| name.pid));
+        Process { file: file.into(), name, rank, pid, written, program, stack_end, rate, held }
     }
 
-    fn place(&mut self, profile: &format::Profile, address: u64) -> Place {
-        let (path, offset) = match profile.mapping_at(address).filter(|mapping| mapping.path.is_absolute()) {
-            Some(mapping) => (&*mapping.path, mapping.offset.wrapping_add(address - mapping.start)),
-            None => (Path::new(""), address),
-        };
-        if !self.files.contains_key(path) {
-            self.files.insert(path.into(), self.files.len());
-        }
-        (self.files[path], offset)
+    fn index_of(&mut self, path: &Path) -> usize {
+        let next = self.files.len();
+        *self.files.entry(path.into()).or_insert(next)
     }
 
     /// Names the stacks of these processes, and makes a note of each file that gives no names.
-    pub fn name(self, processes: &[Process], notes: &mut Vec<String>) -> Named {
+    pub fn name(self, processes: &[Process], shelf: &mut Shelf, notes: &mut Vec<String>) -> Named {
         let stacks: HashMap<_, _> = self.stacks.into_iter().map(|(places, index)| (index, places)).collect();
         let mut oldest_first: Vec<_> = processes.iter().collect();
         oldest_first.sort_by_key(|process| process.written);
@@ -125,12 +152,12 @@ impl Stacks {
             let Some((written, offsets)) = wanted.get(&file) else { continue };
             let mut library = None;
             if path.is_absolute() {
-                match open(&path, *written, offsets) {
+                match open(shelf, &path, *written, offsets) {
                     Ok(opened) => library = Some(opened),
                     Err(why) => notes.push(format!("{} gives no names, since {why}.", printable(&path))),
                 }
             }
-            frames.extend(offsets.iter().map(|&at| ((file, at), frames_at(&path, library.as_ref(), at))));
+            frames.extend(offsets.iter().map(|&at| ((file, at), frames_at(&path, library, at))));
         }
         let named = |index| from_the_holder(stacks[&index].iter().flat_map(|place| &frames[place]));
         used.into_iter().map(|index| (index, named(index))).collect()
@@ -140,15 +167,23 @@ impl Stacks {
 /// Opens a library for its names, or says why it gives none.
 ///
 /// The format does not say which build of a library was mapped, so any sign of another one counts.
-fn open(path: &Path, written: SystemTime, offsets: &BTreeSet<u64>) -> Result<Library, String> {
+fn open<'a>(
+    shelf: &'a mut Shelf,
+    path: &Path,
+    written: SystemTime,
+    offsets: &BTreeSet<u64>,
+) -> Result<&'a Library, String> {
     if path.as_os_str().as_bytes().ends_with(DELETED.as_bytes()) {
         return Err("it was removed or replaced while the program ran".into());
     }
-    let library = Library::open(path).map_err(|error| match error.kind() {
+    let why = |error: std::io::Error| match error.kind() {
         ErrorKind::NotFound => "it has gone. Run this command where the program ran".into(),
         _ => format!("it cannot be read: {error}"),
-    })?;
-    if fs::metadata(path).and_then(|metadata| metadata.modified()).is_ok_and(|changed| changed > written) {
+    };
+    let changed = fs::metadata(path).and_then(|metadata| metadata.modified()).ok();
+    let library =
+        shelf.entry((path.into(), changed)).or_insert_with(|| Library::open(path).map_err(why)).as_ref()?;
+    if changed > Some(written) {
         return Err("it is newer than the profile. If it is the same build, touch the profiles".into());
     }
     if offsets.iter().any(|&offset| library.address(offset).is_none()) {
@@ -157,21 +192,18 @@ fn open(path: &Path, written: SystemTime, offsets: &BTreeSet<u64>) -> Result<Lib
     Ok(library)
 }
 
-fn file_name(path: &Path) -> String {
-    path.file_name().map_or("unknown".into(), |name| printable(name).trim_end_matches(DELETED).into())
-}
-
 /// The frames at an offset in a file, innermost first. Inlining makes more than one.
 fn frames_at(path: &Path, library: Option<&Library>, offset: u64) -> Vec<Rc<Frame>> {
     let address = library.and_then(|library| library.address(offset)).unwrap_or(offset);
     let calls = library.map_or_else(|| vec![Call::default()], |library| library.calls(address));
     let library = file_name(path);
     let (mut frames, mut in_allocator) = (Vec::new(), false);
-    for Call { function, source } in calls.into_iter().rev() {
+    for Call { function, source, length } in calls.into_iter().rev() {
         let name = function.as_deref().unwrap_or_default();
         in_allocator |= is_allocator(name, &library);
         frames.push(Rc::new(Frame {
             is_passed_over: in_allocator || is_standard(name, source.as_deref()),
+            is_small: length.is_some_and(|length| length <= SMALL_FUNCTION),
             is_named: function.is_some(),
             function: function.unwrap_or_else(|| format!("{library}+{address:#x}")),
             library: library.clone(),
@@ -193,6 +225,7 @@ fn from_the_holder<'a>(frames: impl Iterator<Item = &'a Rc<Frame>>) -> Vec<Rc<Fr
             library,
             source: None,
             is_passed_over: false,
+            is_small: false,
         })];
     }
     let holder = frames.iter().position(|frame| !frame.is_passed_over).unwrap_or(frames.len() - 1);

@@ -1,14 +1,16 @@
 //! Adding the stacks up by the function that holds them. This is also the JSON, whose fields must stay.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::rc::Rc;
 
 use serde::Serialize;
 
-use super::choose::{Moment, programs};
+use super::choose::{Chosen, Moment};
+use super::job::{Facts, Outlier};
 use super::names::printable;
-use super::stacks::{Frame, Held, Named, Process};
+use super::stacks::{Frame, Held, Named, Process, holder};
+use super::words::{short, some_of};
 
 #[derive(Serialize)]
 pub(super) struct Summary {
@@ -18,6 +20,12 @@ pub(super) struct Summary {
     pub total: Spread,
     /// The greatest maximum first.
     pub functions: Vec<Function>,
+    /// Whether each function has what its callees hold too.
+    pub cumulative: bool,
+    /// The processes that have timelines.
+    pub ranks: Vec<Facts>,
+    outlier: Option<Outlier>,
+    pub findings: Vec<String>,
     pub notes: Vec<String>,
     #[serde(skip)]
     pub programs: String,
@@ -34,6 +42,8 @@ pub(super) struct ProfileFile {
     pub pid: Option<u32>,
     pub rate: u64,
     bytes: u64,
+    /// The function that had grown most of late when the process reached its peak.
+    grew: Option<String>,
 }
 
 /// Bytes over all the processes. One that has none counts as zero.
@@ -85,13 +95,16 @@ struct Part {
 #[derive(Default)]
 struct Totals {
     samples: u64,
-    /// By the index of the process.
-    parts: BTreeMap<usize, Part>,
+    /// With the index of the process, in its order.
+    parts: Vec<(usize, Part)>,
 }
 
 impl Totals {
     fn add(&mut self, process: usize, held: &Held) {
-        let part = self.parts.entry(process).or_default();
+        if self.parts.last().is_none_or(|(last, _)| *last != process) {
+            self.parts.push((process, Part::default()));
+        }
+        let Some((_, part)) = self.parts.last_mut() else { return };
         part.bytes += held.bytes;
         part.variance += held.variance;
         if held.bytes > part.largest_bytes {
@@ -100,12 +113,15 @@ impl Totals {
         self.samples = self.samples.saturating_add(held.samples);
     }
 
+    fn greatest(&self) -> (usize, Part) {
+        self.parts.iter().copied().min_by_key(|(_, part)| Reverse(part.bytes)).unwrap_or_default()
+    }
+
     fn spread(&self, processes: &[Process]) -> Spread {
-        let each = || self.parts.values().map(|part| part.bytes);
+        let each = || self.parts.iter().map(|(_, part)| part.bytes);
         let bytes = each().fold(0, u64::saturating_add);
         let is_in_all = self.parts.len() == processes.len();
-        let greatest = self.parts.iter().min_by_key(|(_, part)| Reverse(part.bytes));
-        let (max_process, max) = greatest.map(|(&process, &part)| (process, part)).unwrap_or_default();
+        let (max_process, max) = self.greatest();
         Spread {
             bytes,
             samples: self.samples,
@@ -119,34 +135,64 @@ impl Totals {
     }
 }
 
-/// The frame that a stack is counted under. A stripped library names only its entry points, and the one that
-/// was called says more than an address does.
-fn holder(frames: &[Rc<Frame>]) -> &Frame {
-    let mut same_library = frames.iter().take_while(|frame| frame.library == frames[0].library);
-    same_library.find(|frame| frame.is_named).unwrap_or(&frames[0])
+/// A function, its library, and whether unnamed code that it called asked for the memory.
+type Key<'a> = (&'a str, &'a str, bool);
+
+/// The rows that a stack counts in, each once.
+fn keys(frames: &[Rc<Frame>], is_cumulative: bool) -> BTreeSet<Key<'_>> {
+    let first = holder(frames);
+    // What called `main` is the same in every program.
+    let last =
+        frames.iter().rposition(|frame| frame.function == "main").unwrap_or(frames.len() - 1).max(first);
+    let callers =
+        frames[first..=last].iter().skip(1).filter(|it| is_cumulative && it.is_named && !it.is_passed_over);
+    let in_unnamed_callee = first != 0 && !is_cumulative;
+    callers
+        .chain([&frames[first]])
+        .map(|frame| (&*frame.function, &*frame.library, in_unnamed_callee))
+        .collect()
+}
+
+fn holder_of<'a>(held: &Held, named: &'a Named) -> &'a str {
+    let frames = &named[&held.stack];
+    &frames[holder(frames)].function
+}
+
+/// The function that holds the most in one process.
+pub(super) fn largest_holder(process: &Process, named: &Named) -> Option<String> {
+    let mut bytes = BTreeMap::<_, u64>::new();
+    process.held.iter().for_each(|held| *bytes.entry(holder_of(held, named)).or_default() += held.bytes);
+    bytes.into_iter().max_by_key(|&(_, bytes)| bytes).map(|(function, _)| function.into())
 }
 
 impl Summary {
-    pub fn new(at: Option<Moment>, processes: &[Process], named: &Named, notes: Vec<String>) -> Self {
+    pub fn new(chosen: &Chosen, named: &Named, cumulative: bool, notes: Vec<String>) -> Self {
+        let Chosen { moment: at, processes, job } = chosen;
         assert!(!processes.is_empty());
-        let (mut all, mut by_function) = (Totals::default(), BTreeMap::<_, Totals>::new());
+        let mut rows = BTreeMap::new();
+        let mut row_of = |key| {
+            let next = rows.len();
+            *rows.entry(key).or_insert(next)
+        };
+        let each = named.iter().map(|(stack, frames)| (stack, keys(frames, cumulative)));
+        let rows_of_stack: HashMap<_, Vec<_>> =
+            each.map(|(stack, keys)| (stack, keys.into_iter().map(&mut row_of).collect())).collect();
+        let (mut all, mut by_row) =
+            (Totals::default(), Vec::from_iter(rows.iter().map(|_| Totals::default())));
         for (index, process) in processes.iter().enumerate() {
             for held in &process.held {
-                let frames = &named[&held.stack];
-                let holder = holder(frames);
-                let key = (&holder.function, &holder.library, holder.is_named && !frames[0].is_named);
-                by_function.entry(key).or_default().add(index, held);
+                rows_of_stack[&held.stack].iter().for_each(|&row| by_row[row].add(index, held));
                 all.add(index, held);
             }
         }
         let total = all.spread(processes);
         let mut functions = Vec::new();
-        for ((function, library, in_unnamed_callee), totals) in by_function {
-            let spread = totals.spread(processes);
-            let largest = totals.parts[&spread.max_process].largest_stack;
+        for ((function, library, in_unnamed_callee), row) in rows {
+            let spread = by_row[row].spread(processes);
+            let largest = by_row[row].greatest().1.largest_stack;
             functions.push(Function {
-                function: function.clone(),
-                library: library.clone(),
+                function: function.into(),
+                library: library.into(),
                 in_unnamed_callee,
                 share: spread.bytes as f64 / total.bytes as f64,
                 spread,
@@ -154,15 +200,33 @@ impl Summary {
             });
         }
         functions.sort_by_key(|function| Reverse((function.spread.max, function.spread.bytes)));
+
+        // A process that keeps a timeline puts the stack that grew first in its peak's profile.
+        let has_timeline = |name| job.members.binary_search_by(|member| member.name.cmp(name)).is_ok();
+        let grew = |index: usize| {
+            let process = &processes[index];
+            let is_ordered = *at == Some(Moment::Peak) && process.name.as_ref().is_some_and(has_timeline);
+            process.held.first().filter(|_| is_ordered).map(|held| holder_of(held, named).to_owned())
+        };
+        let casualty = job.casualty().map(|index| &job.members[index].name);
+        let casualty =
+            processes.iter().position(|process| casualty.is_some() && process.name.as_ref() == casualty);
         let ranks = BTreeSet::from_iter(processes.iter().filter_map(|process| process.rank));
         Self {
             ok: true,
-            at,
-            processes: processes.iter().map(ProfileFile::from).collect(),
+            at: *at,
+            processes: (0..)
+                .zip(processes)
+                .map(|(index, process)| ProfileFile::of(process, grew(index)))
+                .collect(),
+            cumulative,
+            ranks: job.members.iter().map(Facts::of).collect(),
+            outlier: job.outlier,
+            findings: job.findings(casualty.and_then(grew).as_deref().map(short).as_deref()),
             total,
             functions,
             notes,
-            programs: programs(processes),
+            programs: some_of(processes.iter().map(|process| &process.program)),
             is_job: ranks.len() == processes.len(),
         }
     }
@@ -179,11 +243,11 @@ impl Summary {
     }
 }
 
-impl From<&Process> for ProfileFile {
-    fn from(process: &Process) -> Self {
+impl ProfileFile {
+    fn of(process: &Process, grew: Option<String>) -> Self {
         let &Process { rank, pid, rate, .. } = process;
         let (file, program) = (printable(&process.file), process.program.clone());
-        Self { file, program, rank, pid, rate, bytes: process.bytes() }
+        Self { file, program, rank, pid, rate, bytes: process.bytes(), grew }
     }
 }
 

@@ -1,25 +1,33 @@
 //! The summary as text: the answer in one line, the table, and how the top function was reached.
 
+use std::time::SystemTime;
+
 use rdma_heap::Size;
 use rdma_heap_cli::BOLD;
 
-use super::choose::counted;
+use super::job::{Facts, Job};
 use super::summary::{Caller, Function, Spread, Summary};
+use super::timeline::{Figure, unix_seconds};
+use super::words::{aligned, counted, duration, short, size};
 
-/// Templates make names that fill many lines. The JSON has them whole.
-const LONGEST_NAME: usize = 100;
 const MOST_CALLERS: usize = 16;
+const USUAL_RANKS: usize = 16;
 
-pub(super) fn text(summary: &Summary, top: usize) -> String {
+pub(super) fn text(summary: &Summary, job: &Job, top: usize) -> String {
     let mut lines = vec![format!("{BOLD}{}{BOLD:#}", summary.title())];
     let shown = &summary.functions[..top.min(summary.functions.len())];
     if let Some(first) = shown.first() {
-        lines.extend([headline(summary, first), String::new()]);
+        lines
+            .extend([vec![headline(summary, first)], summary.findings.clone(), vec![String::new()]].concat());
         lines.extend(table(summary, shown));
         lines.push(format!("\n{BOLD}The largest stack of {}{BOLD:#}", short(&first.function)));
         lines.extend(callers(&first.stack));
     } else {
         lines.push("No sampled block was live.".into());
+        lines.extend(summary.findings.iter().cloned());
+    }
+    if !job.members.is_empty() {
+        lines.extend(ranks(job, &summary.ranks, top.max(USUAL_RANKS)));
     }
     lines.push(String::new());
     if shown.iter().any(|function| function.in_unnamed_callee) {
@@ -43,7 +51,43 @@ fn headline(summary: &Summary, first: &Function) -> String {
         _ if summary.is_job => format!(", on rank {}", holder(summary, &first.spread)),
         _ => format!(", in {}", holder(summary, &first.spread)),
     };
-    format!("{name} in {} held the most: {bytes}{place}.", first.library)
+    let callees = if summary.cumulative { ", with its callees" } else { "" };
+    format!("{name} in {} held the most{callees}: {bytes}{place}.", first.library)
+}
+
+/// When each rank peaked, and how it ended.
+fn ranks(job: &Job, facts: &[Facts], count: usize) -> Vec<String> {
+    let shown = job.extremes(count, |member| member.timeline.most(Figure::InUse));
+    let has_gpus = facts.iter().any(|facts| facts.peak_gpu > 0);
+    let first = if facts.iter().all(|facts| facts.rank.is_some()) { "rank" } else { "pid" };
+    let mut rows = vec![Vec::from(
+        [first, "peak", "at", "resident", "pinned", "on GPUs", "host", "end"].map(String::from),
+    )];
+    for facts in shown.iter().map(|&index| &facts[index]) {
+        let who = facts.rank.filter(|_| first == "rank").unwrap_or(facts.pid);
+        let [resident, pinned, gpu] = [facts.peak_resident, facts.peak_pinned, facts.peak_gpu].map(size);
+        let (at, end) =
+            (duration(facts.peak_seconds), format!("{} after {}", facts.fate(), duration(facts.seconds)));
+        rows.push(vec![
+            who.to_string(),
+            size(facts.peak),
+            at,
+            resident,
+            pinned,
+            gpu,
+            facts.host.clone(),
+            end,
+        ]);
+    }
+    if !has_gpus {
+        rows.iter_mut().for_each(|row| drop(row.remove(5)));
+    }
+    let mut lines = aligned(&rows, rows[0].len() - 2);
+    if shown.len() < facts.len() {
+        lines.push(format!("  ({} more, between these; see --top)", facts.len() - shown.len()));
+    }
+    let since = duration(unix_seconds(SystemTime::now()) - job.started());
+    [vec![format!("\n{BOLD}The run, which started {since} ago{BOLD:#}")], lines].concat()
 }
 
 /// Names the process that held the maximum.
@@ -87,8 +131,12 @@ fn table(summary: &Summary, shown: &[Function]) -> Vec<String> {
         let mean = rest.iter().fold(0, |sum: u64, function| sum.saturating_add(function.spread.mean));
         let mut cells = vec![String::new(); headings.len()];
         cells[usize::from(!is_one)] = size(mean);
-        let share = rest.iter().map(|function| function.share).sum();
-        cells.extend([percent(share), String::new(), format!("({} more; see --top)", rest.len())]);
+        cells.push(percent(rest.iter().map(|function| function.share).sum()));
+        if summary.cumulative {
+            // The rows overlap, so they have no sum.
+            cells.fill(String::new());
+        }
+        cells.extend([String::new(), format!("({} more; see --top)", rest.len())]);
         rows.push(cells);
     }
     rows.push(row(&summary.total, 1.0, "", "(total)".into()));
@@ -134,37 +182,4 @@ fn sampling(summary: &Summary) -> String {
         counted(samples as usize, "sample"),
         Size(rate as usize)
     )
-}
-
-/// Lines the rows up in columns. The first `numbers` columns are set to the right.
-fn aligned(rows: &[Vec<String>], numbers: usize) -> Vec<String> {
-    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
-    let widths: Vec<_> = (0..rows[0].len()).map(|column| width(column).min(LONGEST_NAME)).collect();
-    let cell = |(column, (text, &width)): (usize, (&String, &usize))| match column < numbers {
-        true => format!("  {text:>width$}"),
-        false => format!("  {text:width$}"),
-    };
-    let line = |row: &Vec<String>| row.iter().zip(&widths).enumerate().map(cell).collect::<String>();
-    rows.iter().map(|row| line(row).trim_end().into()).collect()
-}
-
-/// Cuts the middle out of a long name. Both ends stay, since a method's own name comes last.
-fn short(name: &str) -> String {
-    let characters: Vec<_> = name.chars().collect();
-    if characters.len() <= LONGEST_NAME {
-        return name.into();
-    }
-    let half = LONGEST_NAME / 2 - 2;
-    let (start, end) = (&characters[..half], &characters[characters.len() - half..]);
-    format!("{}...{}", String::from_iter(start), String::from_iter(end))
-}
-
-/// A size with one decimal, so that a column lines up and an estimate does not look exact.
-pub(super) fn size(bytes: u64) -> String {
-    let units = [(40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")];
-    match units.into_iter().find(|(bits, _)| bytes >> bits != 0) {
-        Some((bits, unit)) => format!("{:.1} {unit}", bytes as f64 / (1u64 << bits) as f64),
-        None if bytes == 0 => "0".into(),
-        None => format!("{bytes} B"),
-    }
 }
