@@ -116,12 +116,13 @@ pub(crate) fn value_of(name: &CStr) -> Option<&[u8]> {
     value.map(|value| bare(value.to_bytes())).filter(|value| !value.is_empty())
 }
 
-/// What a variable names, unless it leaves the choice to us. "0" is more likely meant as a name than as "off".
+/// What a variable names, unless it leaves the choice to us. Whoever writes "0" or "none" does not want ours.
 pub(crate) fn name_in(variable: &str) -> Option<String> {
     let variable = Line::new(format_args!("{variable}"));
     let name = String::from_utf8_lossy(value_of(variable.as_c_str())?);
     let name = name.trim();
-    let is_left_to_us = is_any(name, &["", "auto"]) || name != "0" && switch(name) == Some(false);
+    let is_left_to_us =
+        is_any(name, &["", "auto"]) || !is_any(name, &["0", "none"]) && switch(name) == Some(false);
     (!is_left_to_us).then(|| name.into())
 }
 

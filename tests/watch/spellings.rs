@@ -67,7 +67,7 @@ fn a_size_needs_no_digit_on_one_side_of_its_point() {
 
 #[test]
 fn a_device_is_named_without_its_quotes_or_left_to_the_heap() {
-    for (value, name) in [("\"mlx5_0\"\r", Some("mlx5_0")), ("off", None), ("None", None), ("auto", None)] {
+    for (value, name) in [("\"mlx5_0\"\r", Some("mlx5_0")), ("off", None), ("No", None), ("auto", None)] {
         let named = rdma_heap::internal::system::named_device;
         alone().set("DEVICE", value).run(|| assert_eq!(named().as_deref(), name));
     }

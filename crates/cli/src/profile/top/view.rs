@@ -119,7 +119,9 @@ pub(super) fn table(job: &Job, rows: &[Row], width: usize) -> Vec<String> {
     let count = 1 + rows.len() + usize::from(!is_all);
     let cells =
         Vec::from_iter((0..count).map(|at| Vec::from_iter(columns.iter().map(|cells| cells[at].clone()))));
-    let mut lines = Vec::from_iter(aligned(&cells, numbers).into_iter().map(|line| String::from_iter(line.chars().skip(2).take(width))));
+    let mut lines = Vec::from_iter(
+        aligned(&cells, numbers).into_iter().map(|line| String::from_iter(line.chars().skip(2).take(width))),
+    );
     lines[0] = format!("{BOLD}{}{BOLD:#}", lines[0]);
     for (line, row) in lines[1..].iter_mut().zip(rows) {
         if row.facts.state == State::Died || job.outlier.is_some_and(|outlier| outlier.index == row.index) {
