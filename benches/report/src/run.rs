@@ -173,7 +173,11 @@ impl Runner {
 
     pub fn output_within(&self, seconds: u32, command: &str) -> Result<Printed, String> {
         let output = Command::new("timeout")
-            .args([&seconds.to_string(), "env", "LD_LIBRARY_PATH=lib"])
+            .args([
+                &seconds.to_string(),
+                "env",
+                &format!("LD_LIBRARY_PATH={}", self.pack.join("lib").display()),
+            ])
             .args(command.split_whitespace())
             .current_dir(&self.pack)
             .output()
@@ -181,7 +185,7 @@ impl Runner {
         let [stdout, stderr] =
             [output.stdout, output.stderr].map(|it| String::from_utf8_lossy(&it).into_owned());
         match output.status.code() {
-            Some(0) => Ok(Printed { stdout, stderr }),
+            Some(0) if !stderr.contains("cannot be preloaded") => Ok(Printed { stdout, stderr }),
             Some(124) => Err(format!("`{command}` was stopped after {seconds} s.")),
             _ => {
                 let said = Vec::from_iter(stderr.lines().filter(|line| !line.is_empty()).take(2)).join(" ");

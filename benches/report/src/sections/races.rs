@@ -5,9 +5,9 @@ use crate::run::{Contender, OUR_MALLOC, OURS, Pace, Race, Runner, global_allocat
 use crate::table::{self, cell, figure, geometric_mean};
 
 /// A title, and the end of a command.
-type Row = (&'static str, &'static str);
+type Row<'a> = (&'static str, &'a str);
 
-const FIVE: [Row; 5] = [
+const FIVE: [Row<'_>; 5] = [
     ("64 B pair", "small pair"),
     ("Batch of 1,000", "small batch"),
     ("Random among 100,000", "small random"),
@@ -15,7 +15,7 @@ const FIVE: [Row; 5] = [
     ("Random, 64 KiB to 16 MiB", "large"),
 ];
 
-pub const PROGRAMS: [Row; 11] = [
+pub const PROGRAMS: [Row<'_>; 11] = [
     ("JSON, parsed and printed", "json"),
     ("Rust source, with syn", "syn"),
     ("Ordered map of strings", "maps"),
@@ -36,7 +36,7 @@ const MS: f64 = 1e6;
 fn run(
     runner: &Runner,
     all: &[Contender],
-    rows: &[Row],
+    rows: &[Row<'_>],
     unit: f64,
     pace: Pace,
 ) -> Vec<(&'static str, f64, Race)> {
@@ -112,8 +112,12 @@ pub fn programs(runner: &Runner) -> Outcome {
 }
 
 pub fn malloc_programs(runner: &Runner) -> Outcome {
+    // `python3` may be a script that chooses a version, which is not what we mean to time.
+    let found = runner.output("python3 -c print(__import__('sys').executable)");
+    let python = found.map_or("python3".into(), |it| it.stdout);
+    let python = format!("PYTHONMALLOC=malloc ./timed {} scripts/records.py", python.trim());
     let rows = [
-        ("Python, with `PYTHONMALLOC=malloc`", "PYTHONMALLOC=malloc ./timed python3 scripts/records.py"),
+        ("Python, with `PYTHONMALLOC=malloc`", python.as_str()),
         ("Perl", "./timed perl scripts/words.pl"),
         ("Lua", "./timed bin/lua5.4 scripts/tables.lua"),
         ("SQLite", "./timed bin/sqlite3 -batch -bail -init scripts/orders.sql :memory: .quit"),
