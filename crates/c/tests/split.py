@@ -5,9 +5,10 @@ import math
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 program, profile = sys.argv[1:]
-header, *lines = open(profile).read().split("\n\n")[0].splitlines()
+header, *lines = Path(profile).read_text().split("\n\n")[0].splitlines()
 rate = int(header.split("heap_v2/")[1])
 symbols = subprocess.check_output(["nm", "--print-size", program], text=True)
 functions = re.findall(r"(\w+) (\w+) T (holds_\w+)", symbols)
