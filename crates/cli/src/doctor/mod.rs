@@ -33,7 +33,7 @@ Exit status: 0 if RDMA works as asked, 1 if not, 2 for a bad flag.";
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Options {
     /// The heap to map and register [default: the first region that a program would get]
-    #[arg(short, long, alias = "initial", value_name = "SIZE", allow_hyphen_values = true)]
+    #[arg(short, long, value_name = "SIZE", allow_hyphen_values = true)]
     #[arg(value_parser = flags::size)]
     size: Option<usize>,
 
