@@ -107,6 +107,15 @@ impl Side {
         }
     }
 
+    /// The `fid_domain`, its `fi_info` and a `fid_ep`, which all live as long as the side.
+    pub fn raw(&self) -> [*mut c_void; 3] {
+        // SAFETY: the side is open, and that is the function's type.
+        unsafe {
+            let endpoint: unsafe extern "C" fn(*mut Raw) -> *mut c_void = C.symbol(c"side_endpoint");
+            [(*self.0).domain, (*self.0).info as *mut c_void, endpoint(self.0)]
+        }
+    }
+
     /// Our device for this domain.
     pub fn device(self: &Arc<Self>) -> Result<Domain, Error> {
         self.device_described(|_| ())

@@ -1,0 +1,1 @@
+let nic = attach(Verbs::open_best()?)?;
