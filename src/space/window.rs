@@ -14,7 +14,7 @@ use std::ops::Range;
 
 use super::{Failure, GRAIN, TABLE_BYTES};
 use crate::os::notice::once;
-use crate::os::{Errno, limits, memory, pages};
+use crate::os::{Errno, limits, mappings, memory, pages};
 use crate::size::Size;
 
 /// The same on most machines, so that one `BASE` and one set of offsets serve a whole cluster.
@@ -24,7 +24,7 @@ const FULL_SIZE: usize = 1 << 40;
 const LARGEST: usize = 8 << 40;
 const SMALLEST: usize = 1 << 28;
 
-/// How many places are tried for each size.
+/// How many places are tried for each size, on each side of the program.
 const PLACES: usize = 8;
 
 /// Finds free addresses for the heap, at `base` if it can. `size` is a power of two, and is halved until it fits.
@@ -55,34 +55,37 @@ fn size_for(ram: usize) -> usize {
 
 /// The addresses to try for a heap of this size.
 ///
-/// The kernel maps downwards from the top of the addresses. Under `ulimit -s unlimited` it maps down
-/// from a sixth of them, or up from a third. None of those ever gets to just below a third.
+/// The first are above the program, since Open MPI's OpenSHMEM registers every writable mapping below it as static
+/// data. The kernel puts a program at two thirds of the addresses, and maps downwards from the top. Under
+/// `ulimit -s unlimited` it maps down from a sixth of them, or up from a third. So it gets neither to just above the
+/// program nor to just below a third, which is tried next.
 fn places(size: usize) -> impl Iterator<Item = usize> {
     let on_the_stack = 0u8;
     let stack = (&raw const on_the_stack).addr();
-    let stride = 2 * size;
-    let highest = stack.next_power_of_two() / 16 * 5 / stride;
+    let (top, stride) = (stack.next_power_of_two(), 2 * size);
+    // SAFETY: takes no pointer.
+    let program = unsafe { libc::getauxval(libc::AT_PHDR) } as usize;
+    // The gap is for the program's break, and for its data.
+    let lowest = (program.max(top / 3 * 2) + top / 128).div_ceil(stride);
     // As random as the kernel has made the stack's address.
-    let slots = (0..PLACES).map(move |turn| highest.saturating_sub((turn + (stack >> 24)) % PLACES));
+    let turns = (0..PLACES).map(move |turn| (turn + (stack >> 24)) % PLACES);
+    let above =
+        turns.clone().map(move |turn| lowest + turn).filter(move |slot| (slot + 1) * stride <= top / 8 * 7);
+    let below = turns.map(move |turn| (top / 16 * 5 / stride).saturating_sub(turn));
     // ThreadSanitizer leaves a program only the lowest.
-    slots.chain([1]).filter(|&slot| slot != 0).map(move |slot| slot * stride)
+    above.chain(below).chain([1]).filter(|&slot| slot != 0).map(move |slot| slot * stride)
 }
 
 /// Takes the window by mapping its anchor, if nothing else is in it.
 fn take(base: usize, size: usize) -> Result<(), Errno> {
     let end = base.checked_add(size + size / GRAIN * TABLE_BYTES).ok_or(Errno(libc::ENOMEM))?;
-    let anchor = end..end + pages::base_size();
+    // Mapping the window to see whether it is vacant would cost Valgrind a gigabyte. With no `/proc`, whatever is
+    // there is found when the heap grows into it.
+    if mappings::at_or_above(base).is_some_and(|mapping| mapping.range.start < end) {
+        return Err(Errno(libc::EEXIST));
+    }
     // A hint is let go both where it is taken and where there are no such addresses.
-    memory::reserve_by_hint(anchor.clone()).map_err(|_| Errno(libc::ENOMEM))?;
-    // The kernel looks for an overlap before it looks at any limit, so no other error matters.
-    let (spare, result) = match memory::reserve(base..end) {
-        Ok(()) => (base..end, Ok(())),
-        Err(errno @ Errno(libc::EEXIST)) => (anchor, Err(errno)),
-        Err(_) => return Ok(()),
-    };
-    // SAFETY: just mapped, and shown to nobody.
-    unsafe { memory::unmap(spare) }?;
-    result
+    memory::reserve_by_hint(end..end + pages::base_size()).map_err(|_| Errno(libc::ENOMEM))
 }
 
 /// Takes the window that the user chose. Returns `false`, after a notice, if it cannot.
@@ -115,6 +118,13 @@ mod tests {
         assert_eq!(size_for(8 * GIB), FULL_SIZE);
         assert_eq!(size_for(768 * GIB), 4 * FULL_SIZE);
         assert_eq!(size_for(usize::MAX), LARGEST);
+    }
+
+    #[test]
+    fn the_heap_cannot_be_taken_for_the_programs_static_data() {
+        static DATA: u8 = 0;
+        let size = size_for(0);
+        assert!(places(size).next().unwrap() > (&raw const DATA).addr());
     }
 
     #[test]
