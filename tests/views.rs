@@ -19,10 +19,12 @@ fn a_key_that_another_library_holds_is_for_its_block_and_its_addresses_stay_out_
     unsafe {
         let nic = views::attach_lazily(TestDevice::new(), Access::REMOTE_READ).unwrap();
         raw::free(hole).unwrap();
-        let ask = || views::key_and_hold(&nic, block.addr()..block.addr() + MIB, 0).unwrap();
-        assert!(ask().is_none() && nic.device().registered_bytes() == 0, "an untouched block was registered");
+        let ask = |len| views::key_and_hold(&nic, block.addr()..block.addr() + len, 0).unwrap();
         block.write_bytes(1, 70 * MIB);
-        let (keys, hold, is_new) = ask().unwrap();
+        drop(ask(MIB));
+        assert!(nic.device().registered_bytes() <= 18 * MIB, "a little of a large block pinned all of it");
+        views::make_room(std::slice::from_ref(&nic));
+        let (keys, hold, is_new) = ask(70 * MIB).unwrap();
         assert!(is_new && nic.device().registered_bytes() == 70 * MIB);
         assert_eq!(
             nic.device().check_local(block.addr() as u64, 70 * MIB, keys.lkey, Access::LOCAL_READ),

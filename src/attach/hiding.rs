@@ -19,7 +19,7 @@ static TO_SHOW: Mutex<Vec<Range<usize>>> = Mutex::new(Vec::new());
 ///
 /// Asking makes it too late for `ibv_fork_init`, as any registration does. So ask only on the way to one. The answer
 /// can then never change.
-pub(super) fn is_needless() -> bool {
+pub(crate) fn is_needless() -> bool {
     static ANSWER: OnceLock<bool> = OnceLock::new();
     *ANSWER.get_or_init(|| kernel_copies_on_fork() && Library::get().is_ok_and(Library::hides_from_children))
 }

@@ -5,7 +5,7 @@
 //!
 //! Each module uses only those before it in this list:
 //!
-//! 1. Parts that stand alone: `terms`, `counters`, `reentry`, `own_request`, `slot`, `prefault`.
+//! 1. Parts that stand alone: `terms`, `counters`, `reentry`, `slot`, `prefault`.
 //! 2. Calling a device: `refusal`, `hiding`, `registrar` with `quarantine`, `exact`.
 //! 3. How much to register: `sizing`, `surplus`.
 //! 4. One attachment's registrations, and ending them: `table`, `slack`, `withdraw`.
@@ -23,7 +23,6 @@ mod fork;
 pub(crate) mod hiding;
 mod library;
 mod lifetime;
-mod own_request;
 pub(crate) mod prefault;
 mod quarantine;
 mod reentry;
@@ -45,7 +44,6 @@ pub use attachment::Attachment;
 pub(crate) use counters::{Counters, TOTALS};
 pub use exposed::ExposedAttachment;
 pub(crate) use fork::watch_forks;
-pub(crate) use own_request::{is_own_request, nest_own_request};
 pub(crate) use reentry::{is_in_device, refuse_if_in_device};
 pub(crate) use registrar::Registration;
 pub(crate) use registry::{

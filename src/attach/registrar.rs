@@ -10,7 +10,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::counters::{Counters, TOTALS};
-use super::own_request::{OwnRequests, Registering};
 use super::quarantine::Quarantine;
 use super::{hiding, refusal};
 use crate::device::verbs::library::Library;
@@ -33,7 +32,6 @@ pub(crate) struct Registrar<D: Device> {
     tables: &'static Tables,
     /// The threads that are in the device's `register`.
     registering: AtomicUsize,
-    own_requests: OwnRequests,
     /// Whether its registrations may go through libibverbs, which may hide them from children.
     may_hide: bool,
     process: Process,
@@ -52,7 +50,6 @@ impl<D: Device> Registrar<D> {
             open_to_peers: AtomicUsize::new(0),
             tables,
             registering: AtomicUsize::new(0),
-            own_requests: OwnRequests::find(),
             process: Process::current(),
         })
     }
@@ -157,7 +154,7 @@ impl<D: Device> Registrar<D> {
         let start = NonNull::new(memory::pointer(range.start));
         let start =
             start.ok_or(Error::fixed(ErrorKind::InvalidInput, "a null pointer cannot be registered."))?;
-        let registering = Registering::begin(&self.registering, self.own_requests);
+        let registering = Registering::begin(&self.registering);
         // SAFETY: the range is mapped and the caller may grant `access` to it. The heap's pages are kept in place
         // by the pin, and any others by the caller for as long as the key is used.
         let register =
@@ -258,5 +255,23 @@ impl<D: Device> Drop for Registration<D> {
         if let Err(error) = self.end() {
             notice::once!(Other, "{error}");
         }
+    }
+}
+
+/// Counts this thread as inside a device's `register` until it is dropped, even if the device panics.
+///
+/// The count is relaxed: it only tells a caller with a timeout whether to leave the device to another thread.
+struct Registering<'a>(&'a AtomicUsize);
+
+impl<'a> Registering<'a> {
+    fn begin(count: &'a AtomicUsize) -> Self {
+        count.fetch_add(1, Relaxed);
+        Self(count)
+    }
+}
+
+impl Drop for Registering<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Relaxed);
     }
 }

@@ -1,10 +1,11 @@
 //! How much may be registered for another library, which could register for itself.
 //!
 //! A job that fits its limits without us must fit them with us. The library would pin only the bytes that it
-//! asks about, so all that we pin beyond those is our *surplus*, and it is kept small in two ways:
+//! asks about, so all that we pin beyond those is our *surplus*, and it is kept small in three ways:
 //!
 //! - Under a memlock limit, it is at most a sixteenth of the limit.
 //! - It may be any amount of memory that is resident anyway, but only a little that is not.
+//! - It is only a little of the request's own block, all of which would stay pinned for a while after it is freed.
 //!
 //! A request that cannot be served within these gets no key, and the library registers it itself.
 
@@ -19,6 +20,9 @@ use crate::space::{GRAIN, Space};
 
 /// Untouched memory is registered while the surplus is within this, plus the bytes that were asked about.
 const UNTOUCHED_SURPLUS: usize = 32 * MIB;
+
+/// The most bytes of its own block that a request may have registered besides itself.
+const SURPLUS_IN_BLOCK: usize = 16 * MIB;
 
 /// The parts of a memlock limit that the surplus may take in all, and that one registration is widened to.
 const SURPLUS_SHARE: usize = 16;
@@ -52,8 +56,10 @@ impl Budget {
         let widest = reach.min(limit / WIDENING_SHARE / GRAIN);
         let margin = widest.saturating_sub(block.len());
         let first = block.start.saturating_sub(margin);
+        let is_mostly_unasked = block.len() > space.grains_of(request).len() + SURPLUS_IN_BLOCK / GRAIN;
+        let room = if is_mostly_unasked { 0 } else { limit / SURPLUS_SHARE + asked };
         let mut budget = Self {
-            longest: (limit / SURPLUS_SHARE + asked).saturating_sub(registered) / GRAIN,
+            longest: room.saturating_sub(registered) / GRAIN,
             widest,
             most_untouched: (UNTOUCHED_SURPLUS + 2 * asked)
                 .saturating_sub(registered + request.len())

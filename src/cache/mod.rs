@@ -23,7 +23,7 @@
 //!
 //! 1. Parts that stand alone: `ranges`, `stats`, `entry`, `directory`.
 //! 2. The process's watch on its memory: `journal`, `probe`, `splits`, `self_test`, `monitor`, `unwatch`, `watch`,
-//!    `threads`.
+//!    `threads`, `heap_watch`.
 //! 3. One cache's entries: `table`, `index`, `entries`, `obtain`.
 //! 4. What users hold: `guard`, `handle`, `builder`, `adopt`, `owned`.
 
@@ -34,6 +34,7 @@ mod entries;
 mod entry;
 mod guard;
 mod handle;
+mod heap_watch;
 mod index;
 mod journal;
 mod monitor;
@@ -53,6 +54,7 @@ pub use adopt::{AdoptError, Adoptable, Adopted};
 pub use builder::CacheBuilder;
 pub use guard::{RawGuard, SinkGuard, SourceGuard};
 pub use handle::RegistrationCache;
+pub use heap_watch::HeapWatch;
 pub use owned::{OwnedSinkGuard, OwnedSourceGuard};
 pub use stats::{CacheMode, CacheStats, Unwatchable};
 pub(crate) use threads::check_watching;

@@ -6,11 +6,16 @@ pub mod malloc;
 pub mod system;
 pub mod views;
 
-pub use crate::settings::{Report, VARIABLES, Variable, switch, switch_variable};
+pub use crate::settings::{Report, VARIABLES, Variable, switch, switch_variable, value_of};
 pub use crate::watch::nvml::{Gpu, GpuMemory, gpu_memory};
 
-/// What `RDMA_HEAP_REPORT` asks for. The caller will print it, so the heap no longer does at exit.
-pub fn take_over_report() -> Report {
+/// The caller will print what `RDMA_HEAP_REPORT` asks for, so the heap no longer does at exit.
+pub fn take_over_report() {
     crate::stats::REPORT_IS_DUE.store(false, std::sync::atomic::Ordering::Relaxed);
-    crate::settings().map_or(Report::Off, |settings| settings.report)
+}
+
+/// From now on the heap never unmaps or drops a page, for a library whose keys rely on that. It may come before the
+/// heap has started.
+pub fn keep_pages() {
+    crate::os::memory::KEEPS_PAGES.store(true, std::sync::atomic::Ordering::Relaxed);
 }

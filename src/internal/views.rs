@@ -5,14 +5,17 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::attach::{Attachment, TOTALS, Terms};
+use crate::attach::{Attachment, TOTALS, Terms, hiding};
+pub use crate::cache::HeapWatch;
 use crate::device::{Access, Device};
 use crate::error::Error;
 use crate::global::Global;
 use crate::os::fork::Process;
+use crate::os::memory::Advice;
 use crate::os::notice::{self, Topic};
-use crate::os::pages;
+use crate::os::{file, mappings, memory, pages};
 use crate::pool::Purpose;
+use crate::space::GRAIN;
 pub use crate::space::Hold;
 use crate::start;
 
@@ -131,13 +134,47 @@ pub fn notice(text: fmt::Arguments<'_>) {
     notice::post(Topic::Other, text);
 }
 
-/// Whether the calling thread is making one of this crate's own registrations. That must get a key of its own,
-/// since a grant promises that its key is exact and ends.
-pub fn is_our_own_request() -> bool {
-    crate::attach::is_own_request()
+/// Has every registration cache that hooks `munmap` forget a range that is not empty. Its pages stay.
+pub fn make_caches_forget(range: &Range<usize>) {
+    let page = pages::base_size();
+    memory::announce_unmapping(range.start / page * page..range.end.next_multiple_of(page));
 }
 
-/// Passes on that any copy of this crate begins (1) or ends (-1) such a registration.
-pub fn nest_own_request(change: isize) {
-    crate::attach::nest_own_request(change);
+/// Shows children again the part of the heap that libibverbs has just registered for another library, if it has hidden
+/// that needlessly. The child's `malloc` may put a block there.
+///
+/// A mark of the program's own goes too, as it would when libibverbs deregisters. Looking for one takes a walk of the
+/// page tables, which is too slow for each message.
+pub fn show_children(range: &Range<usize>) {
+    if owner(&(range.start..range.start)).is_some() && hiding::is_needless() {
+        let show = |page| {
+            memory::advise(range.start / page * page..range.end.next_multiple_of(page), Advice::KeepInChild)
+        };
+        // A hugetlb page is shown whole.
+        _ = show(pages::base_size()).or_else(|_| show(GRAIN));
+    }
+}
+
+/// What kind of memory the kernel has at an address.
+pub enum Mapped {
+    /// Private and anonymous, as `malloc`'s is.
+    Anonymous,
+    /// The CPU cannot read it, as with a GPU's.
+    Unreadable,
+    /// A file, shared memory, or nothing.
+    Other,
+}
+
+/// Asks the kernel what is at `address`, which is slow before Linux 6.11.
+pub fn mapped_at(address: usize) -> Mapped {
+    match mappings::at(address) {
+        Some(mapping) if !mapping.readable => Mapped::Unreadable,
+        Some(mapping) if mapping.anonymous && !mapping.shared => Mapped::Anonymous,
+        _ => Mapped::Other,
+    }
+}
+
+/// The most bytes that this process has had resident, by the kernel's count.
+pub fn peak_resident() -> Option<usize> {
+    file::find_line(c"/proc/self/status", |line| file::kilobytes(line, "VmHWM:"))
 }

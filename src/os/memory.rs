@@ -7,6 +7,7 @@ use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::ptr::NonNull;
+use std::sync::atomic::AtomicBool;
 
 use libc::{MAP_ANONYMOUS, MAP_FIXED_NOREPLACE, MAP_PRIVATE, PROT_NONE, PROT_READ, PROT_WRITE};
 
@@ -17,6 +18,9 @@ use super::{Errno, pages};
 const MADV_COLLAPSE: i32 = 25;
 /// Linux 5.18.
 const MADV_DONTNEED_LOCKED: i32 = 24;
+
+/// Set once the program has asked that the heap never unmap or drop a page. Relaxed: it guards no data.
+pub(crate) static KEEPS_PAGES: AtomicBool = AtomicBool::new(false);
 
 /// The layers above count in addresses. This turns one back into a pointer.
 #[inline(always)]

@@ -4,8 +4,8 @@ mod variables;
 
 use std::fmt;
 
-pub use variables::{VARIABLES, Variable, switch, switch_variable};
-pub(crate) use variables::{name_in, profile_folder, value_of};
+pub use variables::{VARIABLES, Variable, switch, switch_variable, value_of};
+pub(crate) use variables::{name_in, profile_folder};
 
 use crate::size::{GIB, KIB};
 

@@ -108,7 +108,7 @@ fn bare(value: &[u8]) -> &[u8] {
 }
 
 /// A variable's value, to be used at once. `std::env` would allocate.
-pub(crate) fn value_of(name: &CStr) -> Option<&[u8]> {
+pub fn value_of(name: &CStr) -> Option<&[u8]> {
     // SAFETY: the name is terminated, and `getenv` gives null or a terminated string. That stays valid until the
     // environment changes, which callers of `set_var` must not let happen during a read.
     let value = unsafe { libc::getenv(name.as_ptr()).as_ref().map(|value| CStr::from_ptr(value)) };

@@ -10,6 +10,8 @@ use std::process::{Command, ExitCode};
 use std::{env, io};
 
 use clap::ValueHint;
+use rdma_heap::Size;
+use rdma_heap::internal::views;
 use rdma_heap_cli::flags::setting;
 use rdma_heap_cli::{complain, warn};
 
@@ -17,6 +19,7 @@ use crate::installed;
 
 const EXAMPLES: &str = "\
 Examples:
+  mpiexec -n 64 rdma-heap run --observe ./solver input.dat
   mpiexec -n 64 rdma-heap run ./solver input.dat
   mpiexec -n 64 rdma-heap run --malloc python3 solver.py
   srun rdma-heap run --limit 4G --pages 2M --report ./solver
@@ -25,20 +28,25 @@ Examples:
 Each flag but --malloc and --library sets the RDMA_HEAP_ variable of the same name. All that follows
 PROGRAM is the program's.
 
-Exit status: the program's; or 2 for a bad flag, 125 if the library cannot be preloaded,
+Exit status: the program's; or 2 for a bad flag, 125 if the library cannot be preloaded as asked,
 126 if the program cannot be run, 127 if it is not found.";
 
 /// Run an MPI program, unchanged, with MPI_Alloc_mem served from the registered heap
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Options {
+    /// Serve nothing and change nothing. At the end, say what the job registered and what each flag would save.
+    /// Every rank needs this
+    #[arg(long, conflicts_with_all = ["malloc", "windows", "initial", "limit", "pages", "profile"])]
+    observe: bool,
+
     /// Serve malloc, new and allocate from the heap too. This exposes the heap to the job's other ranks: the
     /// key that MPI sends for one message lets them read and write the blocks around it, whatever those hold
     #[arg(long)]
     malloc: bool,
 
-    /// Serve MPI_Win_allocate from the heap. Every rank needs this, and ranks on one node lose MPI's
-    /// shared-memory path to those windows
+    /// Serve MPI_Win_allocate from the heap, and let windows share registrations, so that the NIC no longer
+    /// refuses an access beyond a window. Every rank needs this
     #[arg(long)]
     windows: bool,
 
@@ -59,12 +67,16 @@ pub(crate) struct Options {
     #[arg(value_parser = setting("RDMA_HEAP_REPORT"))]
     report: Option<String>,
 
+    /// Add the job's report to this file, as one line of JSON. Every rank needs this
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
+    report_json: Option<PathBuf>,
+
     /// Write heap profiles into this folder, for `rdma-heap profile`. Use it with --malloc
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
     profile: Option<PathBuf>,
 
-    /// The library to preload [default: librdma_heap_mpi.so, or librdma_heap_malloc.so with --malloc, beside
-    /// this command or in ../lib]
+    /// The library to preload [default: librdma_heap_mpi.so, or librdma_heap_malloc.so with --malloc or
+    /// --observe, beside this command or in ../lib]
     #[arg(long, value_name = "FILE")]
     library: Option<PathBuf>,
 
@@ -91,8 +103,18 @@ pub(crate) fn run(options: &Options) -> ExitCode {
     if options.windows {
         command.env("RDMA_HEAP_WINDOWS", "1");
     }
+    if options.observe {
+        command.env("RDMA_HEAP_OBSERVE", "1");
+    } else {
+        // A site may observe every job, and the user has asked for more.
+        command.env_remove("RDMA_HEAP_OBSERVE");
+    }
+    if let Some(file) = &options.report_json {
+        command.env("RDMA_HEAP_REPORT_JSON", std::path::absolute(file).as_ref().unwrap_or(file));
+    }
     let preloaded = preloaded(options);
-    if let Err(error) = library(options).and_then(|library| preload(&mut command, preloaded, &library)) {
+    let prepared = library(options).and_then(|library| preload(&mut command, preloaded, &library));
+    if let Err(error) = prepared.and_then(|()| let_ucx_use_hugetlb(&mut command, options)) {
         complain(error);
         return 125.into();
     }
@@ -110,6 +132,33 @@ pub(crate) fn run(options: &Options) -> ExitCode {
     };
     complain(format_args!("cannot run {program:?}: {error}{hint}"));
     if missing { 127 } else { 126 }.into()
+}
+
+/// Keeps UCX from hiding its queues from children, if `malloc` is to be on hugetlb pages.
+///
+/// Before 1.22, UCX takes its queues for mlx5 from `malloc` and calls `MADV_DONTFORK` on them, which the kernel refuses
+/// for part of such a page. Where a fork leaves pinned pages with the parent, nothing needs to be hidden.
+fn let_ucx_use_hugetlb(command: &mut Command, options: &Options) -> Result<(), String> {
+    const VARIABLE: &str = "UCX_IB_FORK_INIT";
+    let pages = options.pages.clone().or_else(|| env::var("RDMA_HEAP_PAGES").ok()).unwrap_or_default();
+    // Only the hugetlb kinds are named by their size.
+    if !options.malloc || Size::parse(pages.trim()).is_err() {
+        return Ok(());
+    }
+    let chosen = env::var(VARIABLE).unwrap_or_default();
+    let fix = match chosen.trim().to_ascii_lowercase().as_str() {
+        "n" | "no" | "off" | "0" => return Ok(()),
+        "" if views::forks_keep_pins() => {
+            command.env(VARIABLE, "n");
+            return Ok(());
+        }
+        "" => "set UCX_IB_FORK_INIT=n if the program never forks",
+        _ => "unset UCX_IB_FORK_INIT",
+    };
+    Err(format!(
+        "with --malloc on pages of {pages:?}, UCX could not make its queues on an mlx5 NIC. Use --pages transparent, \
+         or {fix}"
+    ))
 }
 
 /// Makes the folder, and returns its whole path, since a script may change its own before it starts the program.
@@ -135,7 +184,8 @@ fn profile_folder(folder: &Path, options: &Options) -> PathBuf {
 /// It is the whole path, since the program may change its folder and start others. The file is checked here because
 /// the loader would pass over a bad one and run the program without it.
 fn library(options: &Options) -> Result<PathBuf, String> {
-    let installed = if options.malloc { installed::malloc_library } else { installed::mpi_library };
+    let installed =
+        if options.malloc || options.observe { installed::malloc_library } else { installed::mpi_library };
     let path = options.library.clone().map_or_else(installed, Ok)?;
     let check = || {
         let mut magic = [0; 4];
@@ -149,17 +199,21 @@ fn library(options: &Options) -> Result<PathBuf, String> {
 }
 
 /// What stays of `LD_PRELOAD`. The `malloc` library holds the MPI library, and a copy of that in front of it
-/// would take MPI's calls to a second heap.
+/// would take MPI's calls to a second heap. One that a site has preloaded to observe must not begin to serve.
 fn preloaded(options: &Options) -> OsString {
     let list = env::var_os("LD_PRELOAD").unwrap_or_default();
-    if !options.malloc {
+    let unwanted = if options.malloc || options.observe {
+        "librdma_heap_mpi.so"
+    } else if env::var_os("RDMA_HEAP_OBSERVE").is_some() {
+        "librdma_heap_malloc.so"
+    } else {
         return list;
-    }
-    let is_mpi_library = |entry: &[u8]| {
-        entry.rsplit(|&byte| byte == b'/').next().is_some_and(|name| name.starts_with(b"librdma_heap_mpi.so"))
+    };
+    let is_unwanted = |entry: &[u8]| {
+        entry.rsplit(|&byte| byte == b'/').next().is_some_and(|name| name.starts_with(unwanted.as_bytes()))
     };
     let entries = list.as_bytes().split(|byte| b" :".contains(byte));
-    let kept: Vec<_> = entries.filter(|entry| !entry.is_empty() && !is_mpi_library(entry)).collect();
+    let kept: Vec<_> = entries.filter(|entry| !entry.is_empty() && !is_unwanted(entry)).collect();
     OsStr::from_bytes(&kept.join(&b':')).into()
 }
 

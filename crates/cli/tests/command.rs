@@ -165,6 +165,26 @@ fn run_adds_to_the_preloads_once_and_turns_flags_into_settings() {
 }
 
 #[test]
+fn run_keeps_ucx_from_hiding_part_of_a_hugetlb_page_or_refuses() {
+    let prefix = Prefix::named("plain");
+    let library = prefix.library.to_str().unwrap();
+    let run = |pages| prefix.run(&["--malloc", "--library", library, "--pages", pages, "env"]);
+    assert_says(&mut run("2M"), 0, "UCX_IB_FORK_INIT=n\n");
+    assert_says(run("2M").env("UCX_IB_FORK_INIT", "try"), 125, "unset UCX_IB_FORK_INIT");
+    assert!(!said(&mut run("transparent")).1.contains("UCX_IB_FORK_INIT"));
+}
+
+#[test]
+fn run_does_not_make_a_sites_observer_serve_malloc() {
+    let prefix = Prefix::named("plain");
+    let mut run = prefix.run(&["env"]);
+    let (_, text) = said(run.env("LD_PRELOAD", "/site/librdma_heap_malloc.so").env("RDMA_HEAP_OBSERVE", "1"));
+    let preload = format!("LD_PRELOAD={}", prefix.library.display());
+    assert!(text.lines().any(|line| line == preload) && !text.contains("RDMA_HEAP_OBSERVE"), "{text}");
+    assert_says(&mut prefix.run(&["--observe", "--malloc", "env"]), 2, "cannot be used with");
+}
+
+#[test]
 fn run_turns_off_only_the_sanitizers_check_of_order_and_lets_the_users_options_win() {
     let prefix = Prefix::named("plain");
     assert_says(&mut prefix.run(&["env"]), 0, "ASAN_OPTIONS=verify_asan_link_order=0\n");

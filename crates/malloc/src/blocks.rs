@@ -52,6 +52,7 @@ extern "C" fn alloc_slowly(size: usize, align: usize, zeroed: bool) -> *mut c_vo
     if size == 0 {
         return if zeroed { alloc_zeroed(1) } else { alloc(1, align) };
     }
+    rdma_heap_mpi::for_malloc::count_block(size);
     let layout = Layout::from_size_align(size, align.max(MIN_ALIGN)).ok();
     or_no_memory(layout.and_then(|layout| errno::preserved(|| heap::alloc(layout, zeroed))))
 }

@@ -30,7 +30,7 @@ type DeleteAligned = unsafe extern "C" fn(Block, usize);
 fn runtime(name: &CStr) -> Option<NonNull<c_void>> {
     // SAFETY: the name is terminated.
     let global = NonNull::new(unsafe { libc::dlsym(libc::RTLD_NEXT, name.as_ptr()) });
-    global.or_else(|| rdma_heap_mpi::next_definition(name))
+    global.or_else(|| rdma_heap_mpi::for_malloc::next_definition(name))
 }
 
 /// Ends the process, for a `new` that must throw and has no runtime to do it.

@@ -6,8 +6,8 @@
 use std::ffi::{CStr, c_int, c_void};
 
 use crate::blocks::{self, MIN_ALIGN};
-use crate::errno;
-use crate::linking::bound;
+use crate::linking::{bound, page_size};
+use crate::{errno, next, start};
 
 #[unsafe(no_mangle)]
 pub(crate) extern "C" fn malloc(size: usize) -> *mut c_void {
@@ -86,6 +86,10 @@ extern "C" fn memalign(align: usize, size: usize) -> *mut c_void {
 
 #[unsafe(no_mangle)]
 pub(crate) extern "C" fn aligned_alloc(align: usize, size: usize) -> *mut c_void {
+    if !start::is_ready() {
+        // SAFETY: it takes no pointer.
+        return next::tracked(unsafe { next::aligned_alloc(align, size) }, size);
+    }
     if !align.is_power_of_two() && glibc_refuses_odd_alignments() {
         return errno::no_block(libc::EINVAL);
     }
@@ -102,6 +106,14 @@ fn glibc_refuses_odd_alignments() -> bool {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn posix_memalign(result: *mut *mut c_void, align: usize, size: usize) -> c_int {
+    if !start::is_ready() {
+        // SAFETY: the program passes a place for a pointer, which a success fills.
+        unsafe {
+            let errno = next::posix_memalign(result, align, size);
+            next::tracked(if errno == 0 { result.read() } else { std::ptr::null_mut() }, size);
+            return errno;
+        }
+    }
     if !align.is_power_of_two() || align < size_of::<*mut c_void>() {
         return libc::EINVAL;
     }
@@ -114,18 +126,21 @@ unsafe extern "C" fn posix_memalign(result: *mut *mut c_void, align: usize, size
     0
 }
 
-fn page_size() -> usize {
-    // SAFETY: takes no pointer.
-    unsafe { libc::getauxval(libc::AT_PAGESZ) as usize }
-}
-
 #[unsafe(no_mangle)]
 extern "C" fn valloc(size: usize) -> *mut c_void {
+    if !start::is_ready() {
+        // SAFETY: it takes no pointer.
+        return next::tracked(unsafe { next::valloc(size) }, size);
+    }
     alloc_rounding(page_size(), size)
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn pvalloc(size: usize) -> *mut c_void {
+    if !start::is_ready() {
+        // SAFETY: it takes no pointer.
+        return next::tracked(unsafe { next::pvalloc(size) }, size);
+    }
     match size.checked_next_multiple_of(page_size()) {
         Some(size) => alloc_rounding(page_size(), size),
         None => errno::no_block(libc::ENOMEM),

@@ -8,9 +8,13 @@
 // The layers, from the bottom. Each group uses only those before it.
 mod errno;
 mod linking;
+mod objects;
 mod tls;
 
 mod next;
+
+mod redirect;
+mod tuning;
 
 mod start;
 

@@ -34,6 +34,11 @@ pub(crate) fn has_sanitizer() -> bool {
     rdma_heap_sanitizer != 0
 }
 
+pub(crate) fn page_size() -> usize {
+    // SAFETY: takes no pointer.
+    unsafe { libc::getauxval(libc::AT_PAGESZ) as usize }
+}
+
 /// Whether libc has been given the environment. The loader and `.preinit_array` run before that.
 pub(crate) fn has_environment() -> bool {
     // SAFETY: it is written as the program starts, and afterwards by calls that no other may race with.

@@ -3,12 +3,17 @@
 //! No call ever waits for the start. One that comes meanwhile, from libc or from another library's `mmap` hook,
 //! is served by the next allocator.
 
+use std::ffi::c_void;
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use rdma_heap::internal::{malloc as heap, views};
+use rdma_heap_mpi::for_malloc;
 
-use crate::{errno, linking, next};
+use crate::family::{bound_free, malloc};
+use crate::linking::bound;
+use crate::objects::Object;
+use crate::{errno, linking, next, redirect, tuning};
 
 const NOT_YET: u8 = 0;
 const STARTING: u8 = 1;
@@ -36,25 +41,78 @@ fn start() -> bool {
     if STATE.compare_exchange(NOT_YET, STARTING, Relaxed, Relaxed).is_err() {
         return false;
     }
-    // SAFETY: only one call gets here. `build.rs` keeps the library loaded, and `tls` its thread-locals static.
-    let is_ready = !linking::has_sanitizer() && errno::preserved(|| unsafe { heap::start() });
-    if is_ready {
-        // SAFETY: whoever loads this library has asked for that, and the manual says what it means.
-        unsafe { rdma_heap_mpi::expose_local_memory() };
-    }
+    let is_ready = errno::preserved(take_over);
     // Release: whoever sees this sees the heap.
     STATE.store(if is_ready { READY } else { DISABLED }, Release);
     is_ready
+}
+
+/// Starts the heap, unless `malloc` is better left to the next allocator. Only [`start`] calls it.
+fn take_over() -> bool {
+    if linking::has_sanitizer() {
+        return stand_aside(format_args!("this program's sanitizer"));
+    }
+    let is_ours = |object: &Object| object.segment_at((take_over as *const ()).addr()).is_some();
+    let mut is_past_ours = false;
+    // SAFETY: opening a library allocates first, and this is the first allocation since there was an environment.
+    let (Some(ours), Some(next)) = (unsafe {
+        let next = Object::find(|object| {
+            let is_next = is_past_ours && object.definition(c"malloc").is_some();
+            is_past_ours |= is_ours(object);
+            is_next
+        });
+        (Object::find(is_ours), next)
+    }) else {
+        return stand_aside(format_args!("libc, which was loaded before this library"));
+    };
+    // It has calls of its own, such as `sdallocx`, that would be given our blocks.
+    if next.definition(c"gnu_get_libc_version").is_none() {
+        return stand_aside(format_args!("{:?}, which the program brought", next.path));
+    }
+    if for_malloc::is_observing() {
+        next::track_blocks();
+        return false;
+    }
+    tuning::read_environment();
+    // SAFETY: only one call gets here. `build.rs` keeps the library loaded, and `tls` its thread-locals static.
+    if !unsafe { heap::start() } {
+        return false;
+    }
+    // SAFETY: these are libc and this library. Starting a thread allocates first, so there is no other.
+    if let Err(error) = unsafe { redirect::libc_to(&next, &ours) } {
+        views::notice(format_args!(
+            "libc's symbols cannot be changed (errno {}), so a library that is opened with RTLD_DEEPBIND may crash. \
+             If one does, run without --malloc.",
+            error.raw_os_error().unwrap_or_default()
+        ));
+    }
+    // SAFETY: whoever loads this library has asked for that, and the manual says what it means.
+    unsafe { for_malloc::expose_local_memory() };
+    true
+}
+
+/// Says who has `malloc`, unless the library is only observing. Returns `false`.
+fn stand_aside(whose: std::fmt::Arguments<'_>) -> bool {
+    if !for_malloc::is_observing() {
+        views::notice(format_args!(
+            "malloc is left to {whose}, so only MPI_Alloc_mem is served from the heap."
+        ));
+    }
+    false
 }
 
 /// Does what cannot be done from inside `malloc`, whose caller may hold any of libc's locks.
 extern "C" fn before_main() {
     errno::preserved(|| {
         next::find_all();
-        if linking::has_sanitizer() {
-            views::notice(format_args!(
-                "malloc is left to this program's sanitizer, so only MPI_Alloc_mem is served from the heap."
-            ));
+        for_malloc::begin_tracking();
+        // A `malloc` in front of ours is an allocator, or a wrapper that calls on. The second starts the heap here.
+        let block = bound!(malloc: extern "C" fn(usize) -> *mut c_void)(1);
+        // SAFETY: the block has just come from the process's `malloc`.
+        unsafe { bound_free(block) };
+        // Relaxed: the next allocator needs nothing that we have written.
+        if !linking::has_sanitizer() && STATE.compare_exchange(NOT_YET, DISABLED, Relaxed, Relaxed).is_ok() {
+            stand_aside(format_args!("the allocator that the program has in front of this library"));
         } else if is_ready() {
             heap::report_at_exit();
         }

@@ -5,18 +5,8 @@ use std::io::Write;
 
 use rdma_heap::internal::malloc as heap;
 
-use crate::errno;
-
-/// `struct mallinfo` and `struct mallinfo2`, which differ only in the type of their fields.
-#[repr(C)]
-#[derive(Default)]
-struct Info<T> {
-    arena: T,
-    about_chunks: [T; 6],
-    uordblks: T,
-    fordblks: T,
-    keepcost: T,
-}
+use crate::next::{self, Info};
+use crate::{errno, start};
 
 fn info<T: Default>(convert: fn(usize) -> T) -> Info<T> {
     let (in_use, mapped) = heap::in_use_and_mapped();
@@ -27,16 +17,22 @@ fn info<T: Default>(convert: fn(usize) -> T) -> Info<T> {
 /// The figures wrap, as glibc's do.
 #[unsafe(no_mangle)]
 extern "C" fn mallinfo() -> Info<c_int> {
-    info(|bytes| bytes as c_int)
+    // SAFETY: it takes no pointer.
+    if start::is_ready() { info(|bytes| bytes as c_int) } else { unsafe { next::mallinfo() } }
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn mallinfo2() -> Info<usize> {
-    info(|bytes| bytes)
+    // SAFETY: it takes no pointer.
+    if start::is_ready() { info(|bytes| bytes) } else { unsafe { next::mallinfo2() } }
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn malloc_stats() {
+    if !start::is_ready() {
+        // SAFETY: it takes no pointer.
+        return unsafe { next::stats() };
+    }
     errno::preserved(|| {
         _ = std::io::stderr().write_all(format!("{}\n", rdma_heap::measure_stats()).as_bytes())
     });
@@ -44,6 +40,10 @@ extern "C" fn malloc_stats() {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn malloc_info(options: c_int, stream: *mut libc::FILE) -> c_int {
+    if !start::is_ready() {
+        // SAFETY: the program passes an open stream.
+        return unsafe { next::info(options, stream) };
+    }
     if options != 0 {
         return libc::EINVAL;
     }
@@ -59,6 +59,7 @@ unsafe extern "C" fn malloc_info(options: c_int, stream: *mut libc::FILE) -> c_i
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn malloc_trim(_pad: usize) -> c_int {
-    errno::preserved(heap::trim).into()
+extern "C" fn malloc_trim(pad: usize) -> c_int {
+    // SAFETY: it takes no pointer.
+    if start::is_ready() { errno::preserved(heap::trim).into() } else { unsafe { next::trim(pad) } }
 }

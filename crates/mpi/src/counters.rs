@@ -35,16 +35,5 @@ pub(crate) static SAVED: Counter = Counter::new();
 pub(crate) static PASSED: Counter = Counter::new();
 /// Those among them that were for the heap's memory, and asked for on-demand paging.
 pub(crate) static PASSED_ON_DEMAND: Counter = Counter::new();
-/// The bytes of those that passed through and are still registered, and the most that they have been.
-pub(crate) static PASSED_BYTES: Counter = Counter::new();
-pub(crate) static PASSED_PEAK: Counter = Counter::new();
-
-pub(crate) fn add_passed_bytes(bytes: usize) {
-    let bytes = bytes as u64;
-    let before = PASSED_BYTES.0.fetch_add(bytes, Relaxed);
-    PASSED_PEAK.0.fetch_max(before.wrapping_add(bytes), Relaxed);
-}
-
-pub(crate) fn sub_passed_bytes(bytes: usize) {
-    PASSED_BYTES.0.fetch_sub(bytes as u64, Relaxed);
-}
+/// The blocks of `malloc` that are large enough to get views.
+pub(crate) static MALLOC_BLOCKS: Counter = Counter::new();

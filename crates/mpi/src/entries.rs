@@ -13,9 +13,12 @@ use std::sync::LazyLock;
 
 use rdma_heap_c::boundary::guarded;
 
+use crate::exact::WindowMemory::{Allocated, Given};
+use crate::exact::making_window;
+use crate::ledger::{self, Origin};
 use crate::loader::{Library, next};
 use crate::mpi::{FAILED, MpiHandle, SUCCESS, Unit};
-use crate::{fork, memory, report, windows};
+use crate::{memory, report, settings, windows};
 
 /// Defines a function under two names. In its body, `$real()` makes the same call to the real MPI.
 ///
@@ -48,7 +51,14 @@ entry!(
     allocator [MPI_Alloc_mem c"MPI_Alloc_mem", PMPI_Alloc_mem c"PMPI_Alloc_mem"]
     (size: isize, info: MpiHandle, base: *mut *mut c_void),
     // SAFETY: MPI requires that `info` is a handle, and that `base` has room for a pointer.
-    real => unsafe { memory::alloc(size, info, base) }.unwrap_or_else(real)
+    real => unsafe { memory::alloc(size, info, base) }.unwrap_or_else(|| {
+        let code = real();
+        if code == SUCCESS && settings::is_observing() {
+            // SAFETY: MPI has just written a pointer there.
+            ledger::note_block(Origin::AllocMem, unsafe { base.read_unaligned() }.addr(), size as usize);
+        }
+        code
+    })
 );
 
 entry!(
@@ -62,7 +72,8 @@ entry!(
     (size: isize, unit: c_int, info: MpiHandle, comm: MpiHandle, base: *mut *mut c_void, win: *mut c_void),
     // SAFETY: MPI requires that `info` and `comm` are handles, that `base` and `win` have room, and that every rank
     // calls.
-    real => unsafe { windows::allocate(size, Unit::Int(unit), info, comm, base, win) }.unwrap_or_else(real)
+    real => unsafe { windows::allocate(size, Unit::Int(unit), info, comm, base, win) }
+        .unwrap_or_else(|| making_window(Allocated, real))
 );
 
 entry!(
@@ -71,11 +82,35 @@ entry!(
     real => if *HAS_LARGE_CALLS {
         // SAFETY: MPI requires that `info` and `comm` are handles, that `base` and `win` have room, and that every
         // rank calls.
-        unsafe { windows::allocate(size, Unit::Large(unit), info, comm, base, win) }.unwrap_or_else(real)
+        unsafe { windows::allocate(size, Unit::Large(unit), info, comm, base, win) }
+            .unwrap_or_else(|| making_window(Allocated, real))
     } else {
         // SAFETY: they are still the program's, but for a unit that is too large, which MPI now refuses.
         unsafe { MPI_Win_allocate(size, unit.try_into().unwrap_or(-1), info, comm, base, win) }
     }
+);
+
+entry!(
+    [MPI_Win_create c"MPI_Win_create", PMPI_Win_create c"PMPI_Win_create"]
+    (base: *mut c_void, size: isize, unit: c_int, info: MpiHandle, comm: MpiHandle, win: *mut c_void),
+    real => making_window(Given(base.addr(), size.max(0) as usize), real)
+);
+
+entry!(
+    [MPI_Win_create_c c"MPI_Win_create_c", PMPI_Win_create_c c"PMPI_Win_create_c"]
+    (base: *mut c_void, size: isize, unit: isize, info: MpiHandle, comm: MpiHandle, win: *mut c_void),
+    real => if *HAS_LARGE_CALLS {
+        making_window(Given(base.addr(), size.max(0) as usize), real)
+    } else {
+        // SAFETY: they are still the program's, but for a unit that is too large, which MPI now refuses.
+        unsafe { MPI_Win_create(base, size, unit.try_into().unwrap_or(-1), info, comm, win) }
+    }
+);
+
+entry!(
+    [MPI_Win_attach c"MPI_Win_attach", PMPI_Win_attach c"PMPI_Win_attach"]
+    (win: MpiHandle, base: *mut c_void, size: isize),
+    real => making_window(Given(base.addr(), size.max(0) as usize), real)
 );
 
 /// A program that looks for MPI 4's call at run time, as mpi4py does, finds ours even under an older MPI.
@@ -140,31 +175,71 @@ fortran_get_attr!(
 
 entry!(
     [MPI_Init c"MPI_Init", PMPI_Init c"PMPI_Init"] (argc: *mut c_int, argv: *mut *mut *mut c_char),
-    real => after_init(real())
+    real => starting(real)
 );
 
 entry!(
     [MPI_Init_thread c"MPI_Init_thread", PMPI_Init_thread c"PMPI_Init_thread"]
     (argc: *mut c_int, argv: *mut *mut *mut c_char, required: c_int, provided: *mut c_int),
-    real => after_init(real())
+    real => starting(real)
 );
 
 entry!(
     [MPI_Finalize c"MPI_Finalize", PMPI_Finalize c"PMPI_Finalize"] (),
-    real => {
-        _ = guarded(|| { report::before_finalize(); Ok(()) });
-        real()
-    }
+    real => finishing(real)
 );
 
-/// Does our own setting up, if the real `MPI_Init` returned success. Passes its `code` on.
-fn after_init(code: c_int) -> c_int {
+// Open MPI's OpenSHMEM starts and ends its MPI by calls of its own.
+entry!(
+    [shmem_init_thread c"shmem_init_thread", pshmem_init_thread c"pshmem_init_thread"]
+    (requested: c_int, provided: *mut c_int),
+    real => starting(real)
+);
+
+/// Defines an OpenSHMEM function that returns nothing, which `$around` makes the real call for.
+macro_rules! shmem_entry {
+    ($($name:ident $text:literal ($($parameter:ident: $type:ty),*) => $around:ident;)+) => {$(
+        #[unsafe(no_mangle)]
+        unsafe extern "C-unwind" fn $name($($parameter: $type),*) {
+            let Some(real) = next!($text, unsafe extern "C-unwind" fn($($type),*)) else {
+                say_once!("{} was called, but no shared library has it. Link it dynamically.", stringify!($name));
+                std::process::abort()
+            };
+            $around(|| {
+                // SAFETY: `real` has this function's type, and gets the arguments that the program meant for it.
+                unsafe { real($($parameter),*) };
+                SUCCESS
+            });
+        }
+    )+};
+}
+
+shmem_entry! {
+    shmem_init c"shmem_init" () => starting;
+    pshmem_init c"pshmem_init" () => starting;
+    start_pes c"start_pes" (count: c_int) => starting;
+    shmem_finalize c"shmem_finalize" () => finishing;
+    pshmem_finalize c"pshmem_finalize" () => finishing;
+}
+
+/// Has `real` start MPI, and does our own setting up if it succeeds.
+fn starting(real: impl FnOnce() -> c_int) -> c_int {
+    ledger::begin_start_up();
+    let code = real();
     if code == SUCCESS {
         _ = guarded(|| {
-            fork::after_init();
             report::after_init();
             Ok(())
         });
     }
     code
+}
+
+/// Reports, and then has `real` end MPI.
+fn finishing(real: impl FnOnce() -> c_int) -> c_int {
+    _ = guarded(|| {
+        report::before_finalize();
+        Ok(())
+    });
+    real()
 }

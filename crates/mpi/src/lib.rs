@@ -22,9 +22,13 @@ mod counters;
 mod loader;
 mod settings;
 
+mod exact;
 mod fabric;
 mod fork;
 mod mpi;
+
+mod ledger;
+mod node;
 
 mod verbs;
 
@@ -35,6 +39,8 @@ mod windows;
 mod report;
 
 mod entries;
+#[doc(hidden)]
+pub mod for_malloc;
 
 use std::io;
 
@@ -77,20 +83,4 @@ pub unsafe fn expose_heap() -> io::Result<()> {
     }
     settings::expose_heap();
     Ok(())
-}
-
-/// [`expose_heap`] for `librdma_heap_malloc.so`, whose heap is no global allocator's.
-///
-/// # Safety
-/// The job's other ranks touch only what MPI tells them to. The key of one message lets them read and write its whole
-/// region.
-#[doc(hidden)]
-pub unsafe fn expose_local_memory() {
-    settings::expose_heap();
-}
-
-/// The definition of `name` in the next library that has one, even if that was opened with `RTLD_LOCAL`.
-#[doc(hidden)]
-pub fn next_definition(name: &std::ffi::CStr) -> Option<std::ptr::NonNull<std::ffi::c_void>> {
-    loader::Library::next_with(name)?.symbol(name)
 }

@@ -33,7 +33,7 @@ fn contains(object: &libc::dl_phdr_info, address: usize) -> bool {
 }
 
 /// A number for the loaded object that holds `address`, which no other object has.
-fn object_at(address: usize) -> Option<usize> {
+pub(crate) fn object_at(address: usize) -> Option<usize> {
     find_object(|_, object| contains(object, address).then_some(object.dlpi_phdr.addr()))
 }
 
@@ -109,6 +109,11 @@ impl Library {
         })
     }
 
+    /// Whether its code or data is at `address`.
+    pub(crate) fn holds(self, address: usize) -> bool {
+        object_at(address) == Some(self.object)
+    }
+
     /// Its own definition of `name`, or else that of a library which it depends on.
     pub(crate) fn symbol_or_inherited(self, name: &CStr) -> Option<NonNull<c_void>> {
         // SAFETY: the handle is never closed while a `Library` has it.
@@ -145,8 +150,9 @@ macro_rules! next {
 }
 pub(crate) use next;
 
-/// Calls `classify` with the name of the file whose code called into us. `None` if that code is in no file.
-pub(crate) fn with_callers_file<T>(classify: impl Fn(&[u8]) -> T) -> Option<T> {
+/// Calls `each` with the return addresses on this thread's stack, from the innermost, until it returns `Some`.
+pub(crate) fn find_caller<T>(mut each: impl FnMut(usize) -> Option<T>) -> Option<T> {
+    type Visit<'a> = &'a mut dyn FnMut(usize) -> bool;
     // The unwinder that `std` links. Stable Rust has no other way to a return address.
     unsafe extern "C" {
         fn _Unwind_Backtrace(
@@ -155,17 +161,34 @@ pub(crate) fn with_callers_file<T>(classify: impl Fn(&[u8]) -> T) -> Option<T> {
         ) -> c_int;
         fn _Unwind_GetIP(frame: *mut c_void) -> usize;
     }
-    unsafe extern "C" fn first_outside(frame: *mut c_void, caller: *mut c_void) -> c_int {
-        // SAFETY: the unwinder passes a frame.
-        let address = unsafe { _Unwind_GetIP(frame) };
-        // SAFETY: `caller` is the pointer that we gave the unwinder, to a `usize` that outlives the walk.
-        unsafe { caller.cast::<usize>().write(address) };
-        // Anything but zero ends the walk.
-        (object_at(address) != object_at(our_address())).into()
+    unsafe extern "C" fn trampoline(frame: *mut c_void, visit: *mut c_void) -> c_int {
+        // SAFETY: the unwinder passes a frame, and the pointer that we gave it. Anything but zero ends the walk.
+        unsafe { (*visit.cast::<Visit<'_>>())(_Unwind_GetIP(frame)).into() }
     }
-    let mut caller = 0usize;
-    // SAFETY: `caller` outlives the call.
-    unsafe { _Unwind_Backtrace(first_outside, (&raw mut caller).cast()) };
+    let mut found = None;
+    let mut visit: Visit<'_> = &mut |address| {
+        found = each(address);
+        found.is_some()
+    };
+    // SAFETY: `visit` outlives the call.
+    unsafe { _Unwind_Backtrace(trampoline, (&raw mut visit).cast()) };
+    found
+}
+
+/// Whether this thread is inside the function that begins at `start`.
+pub(crate) fn is_called_by(start: NonNull<c_void>) -> bool {
+    unsafe extern "C" {
+        fn _Unwind_FindEnclosingFunction(address: usize) -> *mut c_void;
+    }
+    // SAFETY: it only searches the unwinder's tables for the address.
+    find_caller(|address| (unsafe { _Unwind_FindEnclosingFunction(address) } == start.as_ptr()).then_some(()))
+        .is_some()
+}
+
+/// Calls `classify` with the name of the file whose code called into us. `None` if that code is in no file.
+pub(crate) fn with_callers_file<T>(classify: impl Fn(&[u8]) -> T) -> Option<T> {
+    let ours = object_at(our_address());
+    let caller = find_caller(|address| (object_at(address) != ours).then_some(address))?;
     find_object(|path, object| {
         let name = path.to_bytes().rsplit(|&byte| byte == b'/').next()?;
         contains(object, caller).then(|| classify(name))

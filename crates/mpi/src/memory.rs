@@ -3,7 +3,7 @@
 //! Each returns `None` for a call that the real MPI should have.
 
 use std::alloc::Layout;
-use std::ffi::{c_int, c_void};
+use std::ffi::{CStr, c_int, c_void};
 use std::ptr::NonNull;
 use std::sync::{Mutex, OnceLock};
 
@@ -16,6 +16,7 @@ use rdma_heap_c::boundary::guarded;
 use rdma_heap_c::{RDMA_HEAP_MAX_ALIGN, RDMA_HEAP_MIN_ALIGN};
 
 use crate::counters::{LEFT_TO_MPI, SERVED};
+use crate::ledger::{self, Origin};
 use crate::mpi::{ErrorClass, FAILED, Mpi, MpiHandle, SUCCESS};
 use crate::{fabric, fork, settings};
 
@@ -55,6 +56,19 @@ fn is_host_memory(kinds: &str) -> bool {
     kinds.split(',').all(|kind| ["", "system", "mpi", "mpi:alloc_mem"].contains(&kind.trim()))
 }
 
+/// An info key that says where memory is to be, and whether a value of it asks for nothing special.
+type PlacementKey = (&'static CStr, fn(&str) -> bool);
+
+const PLACEMENT_KEYS: [PlacementKey; 5] = [
+    (c"mpi_memory_alloc_kinds", is_host_memory),
+    (c"mpi_assert_memory_alloc_kinds", is_host_memory),
+    // Open MPI's special pools.
+    (c"mpool_hints", |_| false),
+    // MPICH's kinds of memory, such as `hbm`, and its windows at one address on every rank.
+    (c"mpich_buf_type", |_| false),
+    (c"symheap_required", |value| value.trim().eq_ignore_ascii_case("false")),
+];
+
 /// Reads a value of `mpi_minimum_memory_alignment`. One below the default is ignored, as the standard says.
 fn alignment(text: &str) -> Option<usize> {
     let align = Size::parse(text).ok()?.0.max(RDMA_HEAP_MIN_ALIGN);
@@ -78,11 +92,10 @@ pub(crate) enum Refusal {
 unsafe fn read_info(mpi: &Mpi, call: &str, info: MpiHandle) -> Result<usize, Refusal> {
     // SAFETY: `info` is the handle that the program passed, which MPI checks as it would have for the program.
     let value = |key| unsafe { mpi.info_value(info, key) }.map_err(Refusal::Failed);
-    // The second is how Open MPI is asked for memory of a special kind.
-    if value(c"mpi_memory_alloc_kinds")?.is_some_and(|kinds| !is_host_memory(&kinds))
-        || value(c"mpool_hints")?.is_some()
-    {
-        return Err(Refusal::LeftToMpi);
+    for (key, is_ordinary) in PLACEMENT_KEYS {
+        if value(key)?.is_some_and(|value| !is_ordinary(&value)) {
+            return Err(Refusal::LeftToMpi);
+        }
     }
     let Some(text) = value(c"mpi_minimum_memory_alignment")? else { return Ok(RDMA_HEAP_MIN_ALIGN) };
     alignment(&text).ok_or_else(|| {
@@ -134,7 +147,7 @@ pub(crate) unsafe fn take(
 /// # Safety
 /// `info` is what the program passed as an `MPI_Info`, and `base` is null or has room for a pointer.
 pub(crate) unsafe fn alloc(size: isize, info: MpiHandle, base: *mut *mut c_void) -> Option<c_int> {
-    let Some(mpi) = Mpi::get() else {
+    let Some(mpi) = Mpi::get().filter(|_| !settings::is_observing()) else {
         LEFT_TO_MPI.count();
         return None;
     };
@@ -173,6 +186,10 @@ fn is_from_mpis_malloc(base: *mut c_void) -> bool {
 /// # Safety
 /// Nothing uses the block at `base` again.
 pub(crate) unsafe fn free(base: *mut c_void) -> Option<c_int> {
+    if settings::is_observing() {
+        ledger::forget_block(Origin::AllocMem, base.addr());
+        return None;
+    }
     let free = || {
         if is_from_mpis_malloc(base) {
             return Err(Misuse::Foreign);

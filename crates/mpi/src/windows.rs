@@ -5,9 +5,8 @@
 //! of an allocated window, and to free its block after it.
 
 use std::ffi::{c_int, c_void};
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ptr::{self, NonNull};
-use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rdma_heap::raw;
 use rdma_heap_c::boundary::guarded;
@@ -15,7 +14,7 @@ use rdma_heap_c::boundary::guarded;
 use crate::counters::{WINDOWS_LEFT, WINDOWS_SERVED};
 use crate::memory::{self, Refusal};
 use crate::mpi::{ErrorClass, Mpi, MpiHandle, SUCCESS, Unit, Window, WindowCalls};
-use crate::settings;
+use crate::{node, settings};
 
 /// A window's memory, which is freed with this. A window of no size has none.
 struct Block(Option<NonNull<u8>>);
@@ -56,27 +55,11 @@ fn mpi() -> Option<(&'static Mpi, &'static WindowCalls)> {
     Some((mpi, mpi.windows.as_ref()?))
 }
 
-/// Tells this node from the job's others.
-static NODE: LazyLock<u64> = LazyLock::new(|| {
-    let mut hasher = DefaultHasher::new();
-    std::fs::read("/proc/sys/kernel/hostname").unwrap_or_default().hash(&mut hasher);
-    hasher.finish()
-});
-
 /// What every rank tells the others, as bits that stay set only if all have them.
 const HAS_BLOCK: u64 = 1;
 const IS_WITHIN_LIMIT: u64 = 2;
 const HAS_VALID_ALIGNMENT: u64 = 4;
-const CREATES_WITHIN_A_NODE: u64 = 8;
-
-/// Whether this MPI can create a window whose ranks are all on one node.
-///
-/// Within one node, Open MPI's usual components can allocate windows that they cannot create: version 4.1 refuses
-/// one for a single rank, and crashes in `MPI_Compare_and_swap` on another. They register nothing there anyway.
-fn creates_within_a_node(mpi: &Mpi) -> bool {
-    let is_other = |name: &str| ["ucx", "pt2pt"].contains(&name);
-    !mpi.is_open_mpi || std::env::var("OMPI_MCA_osc").is_ok_and(|chosen| chosen.split(',').all(is_other))
-}
+const SHARES_NO_MEMORY: u64 = 8;
 
 /// Serves `MPI_Win_allocate`, and counts the outcome. `None` means that the real MPI should have the call, as it then
 /// does on every rank.
@@ -131,14 +114,15 @@ unsafe fn serve(
         Err(Refusal::Raise(_)) => HAS_BLOCK | HAS_VALID_ALIGNMENT,
         Err(Refusal::LeftToMpi | Refusal::Failed(_)) => HAS_BLOCK,
     };
-    if !creates_within_a_node(mpi) {
-        lacks |= CREATES_WITHIN_A_NODE;
+    if node::shares_memory(mpi) {
+        lacks |= SHARES_NO_MEMORY;
     }
     // SAFETY: `comm` is the program's, and each of its ranks is in this call.
-    let [all_have, ones, zeros] = match unsafe { calls.common_bits(mpi, comm, [!lacks, *NODE, !*NODE]) } {
-        Ok(bits) => bits,
-        Err(code) => return Some(code),
-    };
+    let [all_have, ones, zeros] =
+        match unsafe { calls.common_bits(mpi, comm, [!lacks, node::id(), !node::id()]) } {
+            Ok(bits) => bits,
+            Err(code) => return Some(code),
+        };
     for (bit, class) in [(IS_WITHIN_LIMIT, ErrorClass::NoMem), (HAS_VALID_ALIGNMENT, ErrorClass::InfoValue)] {
         if all_have & bit == 0 {
             drop(block);
@@ -147,7 +131,7 @@ unsafe fn serve(
         }
     }
     let is_on_one_node = ones | zeros == u64::MAX;
-    if all_have & HAS_BLOCK == 0 || is_on_one_node && all_have & CREATES_WITHIN_A_NODE == 0 {
+    if all_have & HAS_BLOCK == 0 || is_on_one_node && all_have & SHARES_NO_MEMORY == 0 {
         return None;
     }
     let block = block.ok()?;

@@ -175,7 +175,7 @@ impl State {
     /// Takes out the highest run that should go.
     fn take_run(&mut self, urgency: Urgency, progress: &mut Progress) -> Option<Run> {
         self.free.park_long();
-        while progress.wanted != 0 {
+        while progress.wanted != 0 && !memory::KEEPS_PAGES.load(Relaxed) {
             let free = self.free.tree.last_before(progress.below * UNITS_PER_GRAIN, UNITS_PER_GRAIN)?;
             let whole = free.start.div_ceil(UNITS_PER_GRAIN)..free.end / UNITS_PER_GRAIN;
             let Some(run) = self.run_in(whole.clone(), urgency, progress) else {
@@ -278,7 +278,7 @@ impl Tables {
     /// The range is inside a block of the caller's, and its contents are dead.
     pub(in crate::pool) unsafe fn drop_pages_in(&self, range: Range<usize>) -> Option<Range<usize>> {
         let whole = self.space.grain_of(range.start + GRAIN - 1)..self.space.grain_of(range.end);
-        if whole.is_empty() {
+        if whole.is_empty() || memory::KEEPS_PAGES.load(Relaxed) {
             return None;
         }
         let state = self.lock_zone_at(range.start)?;

@@ -12,7 +12,7 @@ use super::finding::{Finding, Status};
 const PREFIX: &str = "RDMA_HEAP_";
 const PROFILE_VARIABLE: &str = "RDMA_HEAP_PROFILE";
 /// The switches that only the MPI library reads.
-const MPI_SWITCHES: [&str; 2] = ["RDMA_HEAP_VIEWS", "RDMA_HEAP_WINDOWS"];
+const MPI_SWITCHES: [&str; 3] = ["RDMA_HEAP_OBSERVE", "RDMA_HEAP_VIEWS", "RDMA_HEAP_WINDOWS"];
 
 /// The reason, if this is the library's notice that it made a smaller first region. The self-test reports that.
 pub(super) fn why_initial_failed(notice: &str) -> Option<&str> {
@@ -52,7 +52,12 @@ pub(super) fn check(options: &Options, profiles: Option<&OsStr>) -> Vec<Finding>
 
     for (name, value) in env::vars_os() {
         let (name, value) = (name.to_string_lossy(), value.to_string_lossy());
-        if MPI_SWITCHES.contains(&&*name) && !value.trim().is_empty() && switch(value.trim()).is_none() {
+        let is_unwatched = name == "RDMA_HEAP_VIEWS" && value.trim().eq_ignore_ascii_case("unwatched");
+        if MPI_SWITCHES.contains(&&*name)
+            && !is_unwatched
+            && !value.trim().is_empty()
+            && switch(value.trim()).is_none()
+        {
             findings.push(Finding::new(
                 "settings",
                 Status::Problem,
@@ -97,8 +102,13 @@ fn in_force(options: &Options, profiles: Option<&OsStr>) -> Finding {
 /// A warning, if this variable looks like one of ours and is not. The slip may be in the prefix too, as in
 /// `RDMAHEAP_LIMIT`.
 fn misspelt(name: &str) -> Option<Finding> {
-    let known =
-        || VARIABLES.iter().map(|variable| variable.name).chain(MPI_SWITCHES).chain([DEVICE_VARIABLE]);
+    let known = || {
+        VARIABLES
+            .iter()
+            .map(|variable| variable.name)
+            .chain(MPI_SWITCHES)
+            .chain([DEVICE_VARIABLE, "RDMA_HEAP_REPORT_JSON"])
+    };
     let upper = name.to_ascii_uppercase();
     let (distance, nearest) = known().map(|known| (strsim::osa_distance(&upper, known), known)).min()?;
     if name == nearest || distance > 2 && !upper.starts_with(PREFIX) {

@@ -5,8 +5,7 @@
 #include <infiniband/verbs.h>
 #include <sched.h>
 #include <sys/syscall.h>
-
-struct ibv_mr *as_ucx(struct ibv_pd *pd, void *addr, size_t length, uint64_t iova, unsigned flags);
+#include "../../../mpi/tests/programs/as_ucx.h"
 
 static void move_to(int cpu) {
     cpu_set_t set;
@@ -23,7 +22,7 @@ static int node_of(void *page) {
 
 int main(void) {
     move_to(0);
-    struct ibv_pd *pd = ibv_alloc_pd(ibv_open_device(*ibv_get_device_list(NULL)));
+    struct ibv_pd *pd = domain_as_mpi(ibv_open_device(*ibv_get_device_list(NULL)));
     char *sent[3], *others[12];
     for (int i = 0; i < 3; i++) sent[i] = memset(aligned_alloc(2 * MIB, 2 * MIB), 1, 2 * MIB);
     for (int i = 0; i < 12; i++) others[i] = malloc(MIB);

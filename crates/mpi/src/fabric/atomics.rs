@@ -11,6 +11,8 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use super::Info;
 
 const FI_ATOMIC: u64 = 1 << 4;
+/// The attributes then describe a dma-buf, and no addresses.
+const FI_MR_DMABUF: u64 = 1 << 40;
 
 /// Has `verbs` register afresh, and not answer from its cache, where views are. It is not in the installed
 /// headers, but has had this value from libfabric 1.9 to 2.6.
@@ -50,6 +52,10 @@ static HAS_GIVEN_A_VIEW: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
     static IS_EXPLICIT: Cell<bool> = const { Cell::new(false) };
+}
+
+pub(super) fn is_explicit() -> bool {
+    IS_EXPLICIT.get()
 }
 
 /// Whether the registration that this thread is making may be a view. If so, it records that one was given.
@@ -147,29 +153,60 @@ unsafe extern "C" fn domain2(
     unsafe { opened(real::<Real>((*fabric).calls, DOMAIN2)(fabric, info, out, flags, context), info, out) }
 }
 
+/// The start of `fi_mr_attr`.
+#[repr(C)]
+struct Attributes {
+    parts: *const libc::iovec,
+    count: usize,
+}
+
+/// Whether a buffer is in the heap. Any other may come from the provider's cache, where it has a key of its own.
+fn is_ours(start: *const c_void) -> bool {
+    rdma_heap::offset_of(start.cast::<u8>()).is_some()
+}
+
+/// # Safety
+/// `parts` is null, or has `count` entries.
+unsafe fn has_ours(parts: *const libc::iovec, count: usize) -> bool {
+    // SAFETY: the caller gives that many.
+    !parts.is_null() && (0..count).any(|index| is_ours(unsafe { (*parts.add(index)).iov_base }))
+}
+
 /// Makes an explicit registration, with flags that keep it from any view.
-fn explicitly(flags: u64, register: impl FnOnce(u64) -> c_int) -> c_int {
+fn explicitly(flags: u64, is_ours: impl FnOnce() -> bool, register: impl FnOnce(u64) -> c_int) -> c_int {
     let was_explicit = IS_EXPLICIT.replace(true);
     // SeqCst: pairs with `admits_a_view`.
-    let status = register(if HAS_GIVEN_A_VIEW.load(SeqCst) { flags | OFI_MR_NOCACHE } else { flags });
+    let may_meet_a_view = HAS_GIVEN_A_VIEW.load(SeqCst) && flags & FI_MR_DMABUF == 0 && is_ours();
+    let status = register(if may_meet_a_view { flags | OFI_MR_NOCACHE } else { flags });
     IS_EXPLICIT.set(was_explicit);
     status
 }
 
 /// Defines the function for one place in `fi_ops_mr`, given the parameters before and after its flags.
 macro_rules! registering {
-    ($name:ident, $place:expr, ($($before:ident: $early:ty),+), ($($after:ident),+)) => {
+    ($name:ident, $place:expr, ($($before:ident: $early:ty),+), ($($after:ident),+), $is_ours:expr) => {
         unsafe extern "C" fn $name(domain: *mut Domain, $($before: $early,)+ flags: u64, $($after: *mut c_void),+) -> c_int {
             type Real = unsafe extern "C" fn(*mut Domain, $($early,)+ u64, $($after: *mut c_void),+) -> c_int;
             // SAFETY: only our copy of the table leads here, so the domain has that copy, and `Real` is the type of
             // the entry that it replaced. Only a flag is added to the arguments.
-            explicitly(flags, |flags| unsafe {
+            explicitly(flags, || $is_ours, |flags| unsafe {
                 real::<Real>((*domain).registering, $place)(domain, $($before,)+ flags, $($after),+)
             })
         }
     };
 }
 
-registering!(reg, REG, (start: *const c_void, len: usize, access: u64, offset: u64, key: u64), (region, context));
-registering!(regv, REGV, (parts: *const c_void, count: usize, access: u64, offset: u64, key: u64), (region, context));
-registering!(regattr, REGATTR, (attr: *const c_void), (region));
+registering!(
+    reg, REG, (start: *const c_void, len: usize, access: u64, offset: u64, key: u64), (region, context),
+    is_ours(start)
+);
+registering!(
+    regv, REGV, (parts: *const libc::iovec, count: usize, access: u64, offset: u64, key: u64), (region, context),
+    // SAFETY: libfabric requires that many parts.
+    unsafe { has_ours(parts, count) }
+);
+registering!(
+    regattr, REGATTR, (attributes: *const Attributes), (region),
+    // SAFETY: libfabric requires attributes with that many parts, unless they are of a dma-buf.
+    unsafe { attributes.as_ref().is_some_and(|it| has_ours(it.parts, it.count)) }
+);

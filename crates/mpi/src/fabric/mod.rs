@@ -51,9 +51,23 @@ pub(crate) fn explain() {
     );
 }
 
+fn provider_takes_views() -> bool {
+    HAS_RXM_ON_VERBS.load(Relaxed) && !HAS_UNKNOWN_PROVIDER.load(Relaxed)
+}
+
+/// What [`admits_a_view`] would say, with nothing recorded.
+pub(crate) fn would_admit_a_view() -> bool {
+    provider_takes_views() && !atomics::is_explicit()
+}
+
+/// Whether MPI's messages within a node go through `verbs`, if it does not use shared memory of its own.
+pub(crate) fn is_on_verbs() -> bool {
+    HAS_RXM_ON_VERBS.load(Relaxed)
+}
+
 /// Whether the registration of our memory that libfabric is making on this thread may be a view.
 pub(crate) fn admits_a_view() -> bool {
-    if HAS_RXM_ON_VERBS.load(Relaxed) && !HAS_UNKNOWN_PROVIDER.load(Relaxed) {
+    if provider_takes_views() {
         return atomics::admits_a_view();
     }
     // Not at `fi_fabric` already, since Open MPI opens providers that it then does not use.

@@ -23,7 +23,7 @@ pub(crate) const SUCCESS: c_int = 0;
 pub(crate) const FAILED: c_int = 1;
 
 /// A function that every MPI defines, and no profiler.
-const DEFINED_BY_EVERY_MPI: &CStr = c"PMPI_Comm_call_errhandler";
+pub(crate) const DEFINED_BY_EVERY_MPI: &CStr = c"PMPI_Comm_call_errhandler";
 
 /// The errors that we raise.
 #[derive(Clone, Copy)]
@@ -248,12 +248,15 @@ impl Mpi {
         self.ask_world(self.comm_rank)
     }
 
-    /// Every rank's numbers, on rank 0 alone. Every rank must call it.
-    pub(crate) fn gather<const N: usize>(&self, ours: [u64; N]) -> Option<Vec<[u64; N]>> {
+    /// Every rank's value, on rank 0 alone. Every rank must call it.
+    ///
+    /// # Safety
+    /// `T` is made of integers alone, with no padding.
+    pub(crate) unsafe fn gather<T: Copy>(&self, ours: T) -> Option<Vec<T>> {
         let is_root = self.rank()? == 0;
-        let mut all = vec![[0; N]; if is_root { self.ask_world(self.comm_size)? } else { 0 }];
-        let (from, to, len) = (ours.as_ptr().cast(), all.as_mut_ptr().cast(), size_of_val(&ours) as c_int);
-        // SAFETY: the root has room for every rank's bytes, and the others' `to` is not used.
+        let mut all = vec![ours; if is_root { self.ask_world(self.comm_size)? } else { 0 }];
+        let (from, to, len) = ((&raw const ours).cast(), all.as_mut_ptr().cast(), size_of::<T>() as c_int);
+        // SAFETY: the root has room for every rank's bytes, any of which make a `T`. The others' `to` is not used.
         let code = unsafe { (self.gather)(from, len, self.byte, to, len, self.byte, 0, self.comm_world) };
         (is_root && code == SUCCESS).then_some(all)
     }

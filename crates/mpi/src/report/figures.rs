@@ -1,206 +1,178 @@
-//! One rank's figures, and how they are printed: as its own line, or in the job's table.
+//! One rank's figures, and what they come to over a job.
 
-use std::fmt::Write;
-
-use rdma_heap::Size;
-
-#[derive(Clone, Copy)]
-pub(super) enum Figure {
-    Served,
-    LeftToMpi,
-    WindowsServed,
-    WindowsLeft,
-    InUse,
-    PeakInUse,
-    HugeShare,
-    Made,
-    Saved,
-    Passed,
-    OnDemand,
-    PassedBytes,
-    PeakPassedBytes,
-    Packets,
-    /// 1 if the flag is off and would help. These two are warnings, and have no row in the table.
-    NeedsMalloc,
-    NeedsWindows,
-}
-
-use Figure::*;
-
-/// In the order of the enum.
-const ROWS: [(Figure, &str); 16] = [
-    (Served, "allocations served"),
-    (LeftToMpi, "allocations left to MPI"),
-    (WindowsServed, "windows served"),
-    (WindowsLeft, "windows left to MPI"),
-    (InUse, "in use"),
-    (PeakInUse, "in use, peak"),
-    (HugeShare, "on huge pages"),
-    (Made, "registrations made"),
-    (Saved, "registrations saved"),
-    (Passed, "MPI's own registrations"),
-    (OnDemand, "MPI's own, of the heap on demand"),
-    (PassedBytes, "MPI's own, bytes"),
-    (PeakPassedBytes, "MPI's own, peak"),
-    (Packets, "packets on the node's RDMA ports"),
-    (NeedsMalloc, ""),
-    (NeedsWindows, ""),
-];
+use crate::ledger::{Account, Flags, ORIGINS, Origin, Tally};
 
 /// Stands for a figure that could not be measured.
-const UNKNOWN: u64 = u64::MAX;
+pub(super) const UNKNOWN: u64 = u64::MAX;
 
-const NO_ALLOCATION: &str = "no allocation reached the heap";
-const NEEDS_MALLOC: &str = "buffers from malloc, new or Fortran's allocate pass the heap by: to serve them, use \
-                            `rdma-heap run --malloc`";
-const NEEDS_WINDOWS: &str = "MPI_Win_allocate passed the heap by: to serve it, use `rdma-heap run --windows` on every \
-                             rank";
-const ON_DEMAND: &str = "UCX registered the heap's buffers on demand, as it does by default on Grace, and so got no \
-                         views: to have them, set UCX_REG_NONBLOCK_MEM_TYPES to cuda-managed or to nothing";
-const NO_PORT: &str = "no RDMA port with counters was found";
-const NO_PACKET: &str = "the RDMA ports' counters did not move: MPI used shared memory or TCP";
+/// A flag pays if it saves some rank this many registrations, and this share of its time after start-up.
+const LEAST_SAVED: u64 = 10;
+const LEAST_SHARE: f64 = 0.01;
 
-impl Figure {
-    fn show(self, value: f64) -> String {
-        match self {
-            InUse | PeakInUse | PassedBytes | PeakPassedBytes => Size(value as usize).to_string(),
-            HugeShare => format!("{value:.0}%"),
-            _ if value.fract() == 0.0 => value.to_string(),
-            _ => format!("{value:.1}"),
-        }
+/// Integers alone, so that they can be gathered.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(super) struct Figures {
+    pub(super) rank: u64,
+    pub(super) node: u64,
+    /// 1 if `--windows` would leave a window to MPI when all its ranks are on one node.
+    pub(super) shares_memory: u64,
+    pub(super) served: u64,
+    pub(super) left_to_mpi: u64,
+    pub(super) malloc_blocks: u64,
+    pub(super) windows_served: u64,
+    pub(super) windows_left: u64,
+    pub(super) in_use: u64,
+    pub(super) peak_in_use: u64,
+    pub(super) huge_percent: u64,
+    pub(super) made: u64,
+    pub(super) saved: u64,
+    pub(super) passed: u64,
+    pub(super) on_demand: u64,
+    pub(super) packets: u64,
+    /// The GPU on which it held the most, and the other one on which it held the most.
+    pub(super) gpu: GpuUse,
+    pub(super) stray_gpu: GpuUse,
+    pub(super) account: Account,
+}
+
+/// A rank's peak on one GPU. It is 0 if there is none.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(super) struct GpuUse {
+    pub(super) index: u64,
+    pub(super) peak: u64,
+}
+
+/// Each origin, with its name in JSON and in text.
+pub(super) const ORIGIN_NAMES: [(Origin, &str, &str); ORIGINS] = [
+    (Origin::Pools, "mpi_pools", "MPI's own pools"),
+    (Origin::Malloc, "malloc", "malloc"),
+    (Origin::AllocMem, "mpi_alloc_mem", "MPI_Alloc_mem"),
+    (Origin::Windows, "windows", "windows"),
+    (Origin::Static, "static", "static data"),
+    (Origin::Gpu, "gpu", "a GPU"),
+    (Origin::Other, "other", "stacks, mmap and the rest"),
+    (Origin::Heap, "heap", "the heap, shared by views"),
+];
+
+impl Account {
+    pub(super) fn run_nanos(&self) -> u64 {
+        self.start_up_nanos + self.steady_nanos
+    }
+
+    pub(super) fn registered(&self) -> Tally {
+        let mut all = self.start_up;
+        all += self.steady;
+        all
     }
 }
 
-/// Plain numbers, so that they can be gathered.
+/// Registrations over a job. The ranks wait for each other, so the time is that of the rank that spent the most.
 #[derive(Clone, Copy)]
-pub(super) struct Figures(pub(super) [u64; ROWS.len()]);
-
-impl Figures {
-    pub(super) fn new(measure: impl Fn(Figure) -> Option<u64>) -> Self {
-        Self(ROWS.map(|(figure, _)| measure(figure).unwrap_or(UNKNOWN)))
-    }
-
-    fn get(&self, figure: Figure) -> Option<u64> {
-        Some(self.0[figure as usize]).filter(|&value| value != UNKNOWN)
-    }
-
-    /// What the numbers alone might not make a reader notice.
-    fn warnings(&self) -> [Option<&'static str>; 6] {
-        [
-            (self.get(PeakInUse) == Some(0)).then_some(NO_ALLOCATION),
-            (self.get(NeedsMalloc) == Some(1)).then_some(NEEDS_MALLOC),
-            (self.get(NeedsWindows) == Some(1)).then_some(NEEDS_WINDOWS),
-            (self.get(OnDemand) > Some(0)).then_some(ON_DEMAND),
-            self.get(Packets).is_none().then_some(NO_PORT),
-            (self.get(Packets) == Some(0)).then_some(NO_PACKET),
-        ]
-    }
-
-    pub(super) fn line(&self, rank: usize) -> String {
-        let [
-            served,
-            left,
-            windows,
-            windows_left,
-            in_use,
-            peak,
-            huge,
-            made,
-            saved,
-            passed,
-            _,
-            bytes,
-            most,
-            packets,
-            ..,
-        ] = ROWS
-            .map(|(figure, _)| self.get(figure).map(|value| figure.show(value as f64)).unwrap_or_default());
-        let mut line = format!(
-            "rdma-heap: rank {rank}: allocations {served} served, {left} left to MPI; in use {in_use}, peak {peak}"
-        );
-        if self.get(HugeShare).is_some() {
-            _ = write!(line, ", {huge} on huge pages");
-        }
-        _ = write!(
-            line,
-            "; registrations {made} made, {saved} saved; MPI's own {passed}, now {bytes}, peak {most}"
-        );
-        if self.get(WindowsServed) > Some(0) || self.get(WindowsLeft) > Some(0) {
-            _ = write!(line, "; windows {windows} served, {windows_left} left to MPI");
-        }
-        if self.get(Packets) > Some(0) {
-            _ = write!(line, "; the RDMA ports moved {packets} packets");
-        }
-        self.warnings().iter().flatten().for_each(|warning| _ = write!(line, "; {warning}"));
-        line + "\n"
-    }
+pub(super) struct Cost {
+    pub(super) count: u64,
+    pub(super) nanos: u64,
+    /// Of the span of time that it was measured against.
+    pub(super) share: f64,
 }
 
-/// The ranks' figures in the order of their ranks. A rank that lacks a figure is left out of its row.
-pub(super) fn table(ranks: &[[u64; ROWS.len()]]) -> String {
-    let ranks: Vec<_> = ranks.iter().copied().map(Figures).collect();
-    let row = |label: &str, [least, mean, most, rank]: [&str; 4]| {
-        format!("{label:<34} {least:>14} {mean:>14} {most:>14} {rank:>8}\n")
-    };
-    let mut text =
-        row(&format!("rdma-heap: job of {}", ranks.len()), ["minimum", "mean", "maximum", "on rank"]);
-    for (figure, label) in ROWS.into_iter().filter(|(_, label)| !label.is_empty()) {
-        let known =
-            || ranks.iter().enumerate().filter_map(|(rank, figures)| Some((figures.get(figure)?, rank)));
-        // Of equals, `max_by_key` takes the last, and we want the lowest rank.
-        let cells = known().min().zip(known().rev().max_by_key(|&(value, _)| value)).map(|(least, most)| {
-            let mean = known().map(|(value, _)| value as f64).sum::<f64>() / known().count() as f64;
-            [figure.show(least.0 as f64), figure.show(mean), figure.show(most.0 as f64), most.1.to_string()]
-        });
-        text += &row(
-            &format!("  {label}"),
-            cells.as_ref().map_or(["-"; 4], |cells| cells.each_ref().map(String::as_str)),
-        );
+/// The ranks that a report is about: all of a job's, or one.
+pub(super) struct Job<'a> {
+    pub(super) ranks: &'a [Figures],
+    /// `None` if the library only observed.
+    pub(super) flags: Option<Flags>,
+}
+
+impl Job<'_> {
+    pub(super) fn most(&self, figure: impl Fn(&Account) -> u64) -> u64 {
+        self.ranks.iter().map(|rank| figure(&rank.account)).max().unwrap_or(0)
     }
-    for warning in [NO_ALLOCATION, NEEDS_MALLOC, NEEDS_WINDOWS, ON_DEMAND, NO_PORT, NO_PACKET] {
-        let count = ranks.iter().filter(|figures| figures.warnings().contains(&Some(warning))).count();
-        if count != 0 {
-            _ = writeln!(text, "  On {count} of {} ranks, {warning}.", ranks.len());
+
+    pub(super) fn cost(&self, tally: impl Fn(&Account) -> Tally, span: impl Fn(&Account) -> u64) -> Cost {
+        let accounts = || self.ranks.iter().map(|rank| &rank.account);
+        let share = |account| tally(account).nanos as f64 / span(account).max(1) as f64;
+        Cost {
+            count: accounts().map(|account| tally(account).count).sum(),
+            nanos: self.most(|account| tally(account).nanos),
+            share: accounts().map(share).fold(0.0, f64::max),
         }
     }
-    text
+
+    /// The sets of flags that could be added, each with its place in [`Flags::ALL`].
+    pub(super) fn choices(&self) -> impl Iterator<Item = (usize, Flags)> {
+        let keeps_windows = self.ranks.len() > 1
+            && self.ranks.iter().all(|rank| rank.shares_memory != 0 && rank.node == self.ranks[0].node);
+        let is_new = |flags: Flags| self.flags.is_none_or(|now| flags != now && flags.contains(now));
+        Flags::ALL
+            .into_iter()
+            .enumerate()
+            .filter(move |&(_, flags)| is_new(flags) && !(flags.windows && keeps_windows))
+    }
+
+    /// What a choice would save after start-up.
+    pub(super) fn saving(&self, choice: usize) -> Cost {
+        self.cost(|account| account.saved_steadily[choice], |account| account.steady_nanos)
+    }
+
+    /// The registrations that the job would make with a choice.
+    pub(super) fn forecast(&self, choice: usize) -> u64 {
+        self.ranks.iter().map(|rank| rank.account.registered().count - rank.account.saved[choice].count).sum()
+    }
+
+    /// The flags that would pay, if any. Each flag has its costs, so one is added only if it pays by itself.
+    pub(super) fn advice(&self) -> Option<(usize, Flags)> {
+        let pays_over = |choice: usize, before: Option<usize>| {
+            self.ranks.iter().map(|rank| &rank.account).any(|account| {
+                let now = account.saved_steadily[choice];
+                let before = before.map_or_else(Tally::default, |before| account.saved_steadily[before]);
+                now.count >= before.count + LEAST_SAVED
+                    && now.nanos.saturating_sub(before.nanos) as f64
+                        >= LEAST_SHARE * account.steady_nanos as f64
+            })
+        };
+        self.choices().fold(None, |best, choice| {
+            if pays_over(choice.0, best.map(|(index, _)| index)) { Some(choice) } else { best }
+        })
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn rank(served: u64, packets: Option<u64>) -> Figures {
-        Figures::new(|figure| match figure {
-            Served => Some(served),
-            PeakInUse => Some(served << 20),
-            HugeShare => None,
-            Packets => packets,
-            _ => Some(0),
-        })
+    /// A rank that ran for a second, and would save these registrations, of `micros` each, with each set of flags.
+    fn rank(saved: [u64; 4], micros: u64) -> Figures {
+        let saved_steadily = saved.map(|count| Tally { count, nanos: count * micros * 1000 });
+        let account = Account { steady_nanos: 1_000_000_000, saved_steadily, ..Account::default() };
+        Figures { account, ..Figures::default() }
+    }
+
+    fn advice(ranks: &[Figures], flags: Option<Flags>) -> Option<&'static str> {
+        Job { ranks, flags }.advice().map(|(_, flags)| flags.command())
     }
 
     #[test]
-    fn the_table_names_the_first_rank_with_the_maximum_and_skips_the_unknown() {
-        let text = table(&[rank(0, None).0, rank(4, Some(0)).0, rank(4, Some(9)).0]);
-        let rows: Vec<_> =
-            text.lines().map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
-        for row in [
-            "allocations served 0 2.7 4 1",
-            "in use, peak 0 bytes 2.7 MiB 4 MiB 1",
-            "on huge pages - - - -",
-            "packets on the node's RDMA ports 0 4.5 9 2",
-            &format!("On 1 of 3 ranks, {NO_ALLOCATION}."),
-            &format!("On 1 of 3 ranks, {NO_PACKET}."),
-        ] {
-            assert!(rows.iter().any(|it| it == row), "{row}\n{text}");
-        }
+    fn a_flag_is_advised_only_if_it_pays_by_itself() {
+        assert_eq!(advice(&[rank([0, 500, 0, 500], 10)], None), None);
+        assert_eq!(advice(&[rank([0, 3, 0, 3], 100_000)], None), None);
+        assert_eq!(advice(&[rank([500, 505, 500, 505], 100)], None), Some("rdma-heap run"));
+        assert_eq!(
+            advice(&[rank([0; 4], 0), rank([0, 500, 2, 502], 100)], None),
+            Some("rdma-heap run --malloc")
+        );
+        assert_eq!(advice(&[rank([0, 2, 500, 502], 100)], None), Some("rdma-heap run --windows"));
+        assert_eq!(advice(&[rank([0, 500, 300, 800], 100)], None), Some("rdma-heap run --malloc --windows"));
+        assert_eq!(
+            advice(&[rank([0, 500, 0, 500], 100)], Some(Flags::ALL[2])),
+            Some("rdma-heap run --malloc --windows")
+        );
     }
 
     #[test]
-    fn a_line_warns_of_still_ports_and_of_no_allocation() {
-        let (busy, idle) = (rank(4, Some(9)).line(1), rank(0, Some(0)).line(2));
-        assert!(busy.contains("moved 9 packets") && !busy.contains(NO_ALLOCATION), "{busy}");
-        assert!(idle.contains(NO_PACKET) && idle.contains(NO_ALLOCATION), "{idle}");
+    fn windows_are_not_advised_where_they_would_be_left_to_mpi() {
+        let on = |node| Figures { node, shares_memory: 1, ..rank([0, 0, 500, 500], 100) };
+        assert_eq!(advice(&[on(1), on(1)], None), None);
+        assert_eq!(advice(&[on(1), on(2)], None), Some("rdma-heap run --windows"));
     }
 }

@@ -3,16 +3,14 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-const PLACES: usize = 1 << 18;
-
 /// An address is in one of this many places after its home. All are searched, so an emptied place
 /// needs no mark.
 const REACH: usize = 32;
 
 /// Relaxed throughout: whoever asks about an address was handed it by the thread that inserted it.
-pub(super) struct AddressSet([AtomicUsize; PLACES + REACH]);
+pub(super) struct AddressSet<const PLACES: usize = { 1 << 18 }>([AtomicUsize; PLACES]);
 
-impl AddressSet {
+impl<const PLACES: usize> AddressSet<PLACES> {
     pub(super) const fn new() -> Self {
         Self([const { AtomicUsize::new(0) }; _])
     }
@@ -20,6 +18,7 @@ impl AddressSet {
     /// The places in which `address` may be.
     fn places(&self, address: usize) -> &[AtomicUsize] {
         let home = address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (usize::BITS - PLACES.ilog2());
+        let home = home.min(PLACES - REACH);
         &self.0[home..home + REACH]
     }
 
@@ -57,10 +56,11 @@ mod tests {
 
     #[test]
     fn a_full_set_refuses_and_loses_nothing() {
+        const PLACES: usize = 1 << 18;
         static SET: AddressSet = AddressSet::new();
         let addresses = (1..=2 * PLACES).map(|number| 0x5555_0000_0000 + number * 272);
         let (kept, refused): (Vec<_>, Vec<_>) = addresses.partition(|&address| SET.insert(address));
-        assert!(kept.len() > PLACES / 2 && refused.len() >= PLACES - REACH);
+        assert!(kept.len() > PLACES / 2 && refused.len() >= PLACES);
         assert!(!refused.iter().any(|&address| SET.contains(address) || SET.remove(address)));
         assert!(
             kept.iter()

@@ -29,3 +29,9 @@ pub(super) struct RegMrArgs {
     pub(super) iova: u64,
     pub(super) flags: c_uint,
 }
+
+impl RegMrArgs {
+    pub(super) fn range(&self) -> std::ops::Range<usize> {
+        self.addr.addr()..self.addr.addr().saturating_add(self.length)
+    }
+}

@@ -7,60 +7,30 @@ mod address_set;
 mod caller;
 mod ffi;
 mod view;
+mod watched;
 
 use std::ffi::{c_int, c_uint, c_void};
 use std::ptr;
+use std::time::Instant;
 
 use rdma_heap::internal::views;
 use rdma_heap_c::boundary::{guarded, set_errno};
 
-use crate::counters::{self, PASSED, PASSED_ON_DEMAND};
+use crate::counters::{MADE, PASSED, PASSED_ON_DEMAND};
+use crate::ledger::{self, Origin, Request};
 use crate::loader::{self, next};
-use address_set::AddressSet;
+use crate::settings;
 use caller::Caller;
 use ffi::{Mr, Pd, RegMrArgs};
 
 const ON_DEMAND: c_uint = 1 << 6;
 const REREG_ERR_INPUT: c_int = -1;
 
-/// The real regions whose lengths are in the count of bytes. Others are made by calls that we do not see.
-static COUNTED: AddressSet = AddressSet::new();
-
 /// Whether other libraries' calls of these functions come to us.
 pub(crate) fn is_interposed() -> bool {
-    [c"ibv_reg_mr", c"ibv_reg_mr_iova2", c"ibv_rereg_mr", c"ibv_dereg_mr", c"ibv_dealloc_pd"]
+    [c"ibv_reg_mr", c"ibv_reg_mr_iova2", c"ibv_rereg_mr", c"ibv_dereg_mr", c"ibv_alloc_pd", c"ibv_dealloc_pd"]
         .into_iter()
         .all(loader::binds_to_us)
-}
-
-/// Adds a real region's length to the count of bytes, if the set has room to remember that.
-///
-/// # Safety
-/// `mr` is a live region.
-unsafe fn count(mr: *mut Mr) {
-    if COUNTED.insert(mr.addr()) {
-        // SAFETY: the region is live, so its length may be read.
-        counters::add_passed_bytes(unsafe { (*mr).length });
-    }
-}
-
-/// Makes a call that may end `mr` or change its length, and keeps the count of bytes right.
-///
-/// # Safety
-/// `mr` is a live region, and is so after the call if `survives` says that of its result.
-unsafe fn recounting(mr: *mut Mr, call: impl FnOnce() -> c_int, survives: fn(c_int) -> bool) -> c_int {
-    // Taken out first: once it is freed, another thread's region may have its address.
-    let was_counted = COUNTED.remove(mr.addr());
-    if was_counted {
-        // SAFETY: the region is live until `call`, which has not run yet.
-        counters::sub_passed_bytes(unsafe { (*mr).length });
-    }
-    let result = call();
-    if was_counted && survives(result) {
-        // SAFETY: `survives` says that the region is still live.
-        unsafe { count(mr) };
-    }
-    result
 }
 
 /// Answers `ibv_reg_mr` with a view if it may have one, and otherwise with a real region.
@@ -68,12 +38,20 @@ unsafe fn recounting(mr: *mut Mr, call: impl FnOnce() -> c_int, survives: fn(c_i
 /// # Safety
 /// `pd` is a live domain, and the program may give these rights to this range.
 unsafe fn register(request: RegMrArgs) -> *mut Mr {
+    let began = Instant::now();
     // SAFETY: the domain is live, and the program has asked for these rights to this range.
-    if let Ok(Some(view)) = guarded(|| Ok(unsafe { view::make(request) })) {
-        return view;
+    if let Ok(Some(answer)) = guarded(|| Ok(unsafe { view::make(request) })) {
+        if answer.has_registered {
+            MADE.count();
+        }
+        account(|| ledger::add(Origin::Heap, answer.has_registered.into(), began.elapsed()));
+        if let Some(view) = answer.view {
+            return view;
+        }
     }
     // Found now, so that a hook which deregisters never has to call the loader.
     real_dereg_mr();
+    let began = Instant::now();
     // SAFETY: the domain is live, and the program has asked for this very registration.
     let mut mr = unsafe { pass_on(request) };
     if mr.is_null() && make_room_after_refusal() {
@@ -81,16 +59,35 @@ unsafe fn register(request: RegMrArgs) -> *mut Mr {
         mr = unsafe { pass_on(request) };
     }
     if !mr.is_null() {
+        let took = began.elapsed();
         PASSED.count();
-        // A region that pages on demand pins nothing, and may span every address.
         if request.flags & ON_DEMAND == 0 {
-            // SAFETY: the region has just been made, and the program does not have it yet.
-            unsafe { count(mr) };
-        } else if could_have_had_a_view(request) {
-            PASSED_ON_DEMAND.count();
+            views::show_children(&request.range());
         }
+        account(|| {
+            if request.flags & ON_DEMAND != 0 && could_have_had_a_view(request) {
+                PASSED_ON_DEMAND.count();
+            }
+            let request = Request {
+                range: request.range(),
+                domain: (request.pd.addr(), request.flags),
+                is_pool: caller::is_growing_a_pool(),
+                takes_views: view::would_be_taken(request),
+            };
+            ledger::add_passed(&request, took);
+        });
     }
     mr
+}
+
+/// Runs `record` if a report is asked for.
+fn account(record: impl FnOnce()) {
+    if settings::is_accounting() {
+        _ = guarded(|| {
+            record();
+            Ok(())
+        });
+    }
 }
 
 /// Ends our idle registrations, if `errno` says that the last one was refused for want of room. Returns whether any
@@ -105,8 +102,7 @@ fn make_room_after_refusal() -> bool {
 
 /// Whether this is UCX registering memory of the heap.
 fn could_have_had_a_view(request: RegMrArgs) -> bool {
-    let start = request.addr.addr();
-    views::owner(&(start..start.saturating_add(request.length))).is_some() && Caller::find() == Caller::Ucx
+    views::owner(&request.range()).is_some() && Caller::find(request.pd) == Caller::Ucx
 }
 
 /// Has the real libibverbs register the range.
@@ -134,12 +130,6 @@ fn real_dereg_mr() -> Option<unsafe extern "C" fn(*mut Mr) -> c_int> {
     next!(c"ibv_dereg_mr", unsafe extern "C" fn(*mut Mr) -> c_int)
 }
 
-/// For a program that has its own copy of `rdma-heap`, whose registrations must not be answered with views.
-#[unsafe(no_mangle)]
-extern "C" fn __rdma_heap_nest_own_request(change: isize) {
-    views::nest_own_request(change);
-}
-
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_reg_mr(pd: *mut Pd, addr: *mut c_void, length: usize, flags: c_uint) -> *mut Mr {
     // SAFETY: verbs requires a live domain of its callers, and the program has chosen the range and the rights.
@@ -165,8 +155,11 @@ unsafe extern "C" fn ibv_dereg_mr(mr: *mut Mr) -> c_int {
         return 0;
     }
     let Some(real) = real_dereg_mr() else { return libc::ENOSYS };
-    // SAFETY: it is no view, so it is a live region of the real library's, and it survives only a failure.
-    unsafe { recounting(mr, || real(mr), |errno| errno != 0) }
+    let began = Instant::now();
+    // SAFETY: it is no view, so it is a live region of the real library's.
+    let errno = unsafe { real(mr) };
+    ledger::add_deregistering(began.elapsed());
+    errno
 }
 
 #[unsafe(no_mangle)]
@@ -184,18 +177,63 @@ unsafe extern "C" fn ibv_rereg_mr(
         set_errno(libc::EOPNOTSUPP);
         return REREG_ERR_INPUT;
     };
-    // SAFETY: these are the program's arguments, and the region must be deregistered whatever happens.
-    unsafe { recounting(mr, || real(mr, changes, pd, addr, length, flags), |_| true) }
+    // SAFETY: these are the program's arguments.
+    unsafe { real(mr, changes, pd, addr, length, flags) }
+}
+
+/// It is only counted. A GPU's memory is registered this way.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_reg_dmabuf_mr(
+    pd: *mut Pd,
+    offset: u64,
+    length: usize,
+    iova: u64,
+    file: c_int,
+    flags: c_int,
+) -> *mut Mr {
+    type Real = unsafe extern "C" fn(*mut Pd, u64, usize, u64, c_int, c_int) -> *mut Mr;
+    let Some(real) = next!(c"ibv_reg_dmabuf_mr", Real) else {
+        set_errno(libc::EOPNOTSUPP);
+        return ptr::null_mut();
+    };
+    real_dereg_mr();
+    let began = Instant::now();
+    // SAFETY: these are the program's arguments.
+    let mr = unsafe { real(pd, offset, length, iova, file, flags) };
+    if !mr.is_null() {
+        PASSED.count();
+        account(|| ledger::add(Origin::Gpu, 1, began.elapsed()));
+    }
+    mr
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ibv_dealloc_pd(pd: *mut c_void) -> c_int {
+unsafe extern "C" fn ibv_alloc_pd(context: *mut c_void) -> *mut Pd {
+    let Some(real) = next!(c"ibv_alloc_pd", unsafe extern "C" fn(*mut c_void) -> *mut Pd) else {
+        set_errno(libc::ENOSYS);
+        return ptr::null_mut();
+    };
+    // SAFETY: this is the program's argument.
+    let pd = unsafe { real(context) };
+    if !pd.is_null() {
+        _ = guarded(|| {
+            caller::note_domain(pd);
+            Ok(())
+        });
+    }
+    pd
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_dealloc_pd(pd: *mut Pd) -> c_int {
     _ = guarded(|| {
+        caller::forget_domain(pd);
         view::detach(pd);
         Ok(())
     });
-    type Real = unsafe extern "C" fn(*mut c_void) -> c_int;
-    let Some(real) = next!(c"ibv_dealloc_pd", Real) else { return libc::ENOSYS };
+    let Some(real) = next!(c"ibv_dealloc_pd", unsafe extern "C" fn(*mut Pd) -> c_int) else {
+        return libc::ENOSYS;
+    };
     // SAFETY: the program gives the domain up, and our attachments in it have just been dropped.
     unsafe { real(pd) }
 }

@@ -5,7 +5,7 @@
 //! `madvise` hook, on the very thread that is releasing the region.
 
 use std::alloc::{GlobalAlloc, Layout, System};
-use std::ffi::{c_uint, c_void};
+use std::ffi::c_uint;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
@@ -17,8 +17,9 @@ use rdma_heap_c::RDMA_HEAP_LOCAL_WRITE;
 use super::address_set::AddressSet;
 use super::caller::Caller;
 use super::ffi::{Mr, Pd, RegMrArgs};
-use crate::counters::{MADE, SAVED};
-use crate::{fabric, fork, settings};
+use super::watched::{self, Watched};
+use crate::counters::SAVED;
+use crate::{exact, fabric, fork, settings};
 
 const RELAXED_ORDERING: c_uint = 1 << 20;
 
@@ -56,7 +57,7 @@ static BEFORE_UCX: extern "C" fn() = {
 struct Domain {
     pd: usize,
     flags: c_uint,
-    nic: Attachment,
+    nic: Attachment<Watched>,
     /// The sum of its views' lengths. It is never freed, since a view may outlive its domain. Relaxed: it is only a
     /// hint for the size of the next registration.
     viewed_bytes: &'static AtomicUsize,
@@ -76,15 +77,35 @@ fn rights(flags: c_uint) -> Option<Access> {
     (access.contains(Access::LOCAL_WRITE) == (flags & RDMA_HEAP_LOCAL_WRITE != 0)).then_some(access)
 }
 
-/// Answers a request with a view, if it may have one.
+/// Whether MPI's transport would take a view for this request, if the memory were ours.
+pub(super) fn would_be_taken(request: RegMrArgs) -> bool {
+    is_plain(request)
+        && settings::views() != settings::Views::Off
+        && match Caller::find(request.pd) {
+            Caller::Ucx => true,
+            Caller::Libfabric => fabric::would_admit_a_view(),
+            Caller::Other => false,
+        }
+}
+
+fn is_plain(request: RegMrArgs) -> bool {
+    request.length != 0 && request.iova == request.addr.addr() as u64 && rights(request.flags).is_some()
+}
+
+/// A request's answer, and what it took.
+pub(super) struct Answer {
+    pub(super) view: Option<*mut Mr>,
+    pub(super) has_registered: bool,
+}
+
+/// Answers a request with a view, if it may have one. `None` if the heap was not asked.
 ///
 /// # Safety
 /// `pd` is a live domain, and the program may give these rights to this range.
-pub(super) unsafe fn make(request: RegMrArgs) -> Option<*mut Mr> {
-    let RegMrArgs { pd, addr, length, iova, flags } = request;
-    let range = addr.addr()..addr.addr().checked_add(length)?;
-    let (pd, access) = (NonNull::new(pd)?, rights(flags)?);
-    if length == 0 || iova != range.start as u64 || views::is_our_own_request() {
+pub(super) unsafe fn make(request: RegMrArgs) -> Option<Answer> {
+    let RegMrArgs { pd, addr, length, flags, .. } = request;
+    let (range, pd, access) = (request.range(), NonNull::new(pd)?, rights(flags)?);
+    if !is_plain(request) || settings::is_observing() || exact::is_needed(&range) {
         return None;
     }
     let is_ours = match views::owner(&range)? {
@@ -92,16 +113,16 @@ pub(super) unsafe fn make(request: RegMrArgs) -> Option<*mut Mr> {
         Owner::LazyArena => true,
         Owner::OtherArena => false,
     };
-    if !(is_ours && settings::views_are_on()) {
+    if !is_ours || settings::views() == settings::Views::Off {
         return None;
     }
     // Only some are known to read nothing but the keys, the address and the length. Others index by key.
-    let takes_views = match Caller::find() {
+    let takes_views = match Caller::find(pd.as_ptr()) {
         Caller::Ucx => true,
         Caller::Libfabric => fabric::admits_a_view(),
         Caller::Other => false,
     };
-    if !takes_views {
+    if !(takes_views && watched::is_ready()) {
         return None;
     }
     let say_why = |error: Error| {
@@ -113,22 +134,24 @@ pub(super) unsafe fn make(request: RegMrArgs) -> Option<*mut Mr> {
         Ok(domain) => domain,
         Err(error) => return say_why(error),
     };
-    let (Keys { lkey, rkey }, hold, is_new) =
-        match views::key_and_hold(&nic, range, viewed_bytes.load(Relaxed)) {
+    let (Keys { lkey, rkey }, hold, has_registered) =
+        match views::key_and_hold(&nic, range.clone(), viewed_bytes.load(Relaxed)) {
             Ok(found) => found?,
             Err(error) => return say_why(error),
         };
+    if !watched::is_unchanged(&range) {
+        return Some(Answer { view: None, has_registered });
+    }
     // SAFETY: the domain is alive.
     let context = unsafe { pd.as_ref() }.context;
     let mr = Mr { context, pd: pd.as_ptr(), addr, length, handle: u32::MAX, lkey, rkey };
     viewed_bytes.fetch_add(length, Relaxed);
-    let view = publish(View { mr, tail: [0; _], hold, viewed_bytes })?;
-    if is_new {
-        MADE.count();
-    } else {
+    exact::note_view(range);
+    let view = publish(View { mr, tail: [0; _], hold, viewed_bytes });
+    if view.is_some() && !has_registered {
         SAVED.count();
     }
-    Some(view)
+    Some(Answer { view, has_registered })
 }
 
 /// Our attachment for this domain and these flags, which the first call makes.
@@ -144,7 +167,7 @@ unsafe fn domain(pd: NonNull<Pd>, flags: c_uint, access: Access) -> Result<Domai
     let device = unsafe { Verbs::from_raw_pd(pd.as_ptr().cast(), ()) }?;
     let device = if flags & RELAXED_ORDERING != 0 { device.with_relaxed_ordering()? } else { device };
     // SAFETY: only the `MPI_Alloc_mem` arena is ever asked about, or what `expose_heap` has added.
-    let nic = unsafe { views::attach_lazily(device, access) }?;
+    let nic = unsafe { views::attach_lazily(Watched(device), access) }?;
     // Two threads may both get here. They then have the same attachment, and list it twice.
     let domain = Domain { pd: pd.addr().get(), flags, nic, viewed_bytes: Box::leak(Box::default()) };
     domains().push(domain.clone());
@@ -209,7 +232,7 @@ pub(super) unsafe fn end(mr: *mut Mr) -> bool {
 }
 
 /// Undoes our registrations in a domain, which would keep it from being destroyed.
-pub(super) fn detach(pd: *mut c_void) {
+pub(super) fn detach(pd: *mut Pd) {
     if DOMAINS.get().is_some() {
         let gone: Vec<_> = domains().extract_if(.., |domain| domain.pd == pd.addr()).collect();
         // Outside the lock, since this calls the device.

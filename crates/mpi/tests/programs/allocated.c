@@ -101,6 +101,15 @@ static void what_one_rank_leaves_to_mpi_all_do(void) {
     put_and_free(&window, base, MIB, 64, 1);
 }
 
+static void a_key_that_places_the_window_is_not_dropped(void) {
+    char *base;
+    MPI_Win window;
+    CHECK(!allocate_with("symheap_required", "true", MIB, MPI_COMM_WORLD, &base, &window) && in_use() == 0);
+    put_and_free(&window, base, MIB, 64, 1);
+    CHECK(!allocate_with("symheap_required", "false", MIB, MPI_COMM_WORLD, &base, &window) && in_use() == MIB);
+    put_and_free(&window, base, MIB, 64, 1);
+}
+
 static void one_rank_alone_gets_a_window(void) {
     char *base;
     MPI_Win window;
@@ -149,6 +158,7 @@ int main(int argc, char **argv) {
     a_created_window_keeps_its_flavor_and_its_memory();
     alignment_is_honoured_and_a_rank_may_have_nothing();
     what_one_rank_leaves_to_mpi_all_do();
+    a_key_that_places_the_window_is_not_dropped();
     one_rank_alone_gets_a_window();
     errors_reach_the_communicator_on_every_rank();
     MPI_Finalize();

@@ -4,6 +4,7 @@
 #include <rdma/fi_domain.h>
 #include <rdma/fi_endpoint.h>
 
+#include "as_ucx.h"
 #include "pools.h"
 
 /* Debian's libfabric lacks it, but a program that looks finds ours. */
@@ -16,7 +17,7 @@ static struct fid_ep *endpoint;
 static struct fid_cq *queue;
 static fi_addr_t self;
 
-static void open_endpoint(void) {
+static int open_endpoint(void) {
     struct fi_info *hints = fi_allocinfo(), *info;
     struct fid_fabric *fabric;
     struct fid_av *addresses;
@@ -30,6 +31,7 @@ static void open_endpoint(void) {
     CHECK(!fi_av_open(domain, &(struct fi_av_attr){0}, &addresses, NULL) && !fi_ep_bind(endpoint, &addresses->fid, 0));
     CHECK(!fi_cq_open(domain, &(struct fi_cq_attr){0}, &queue, NULL) && !fi_ep_bind(endpoint, &queue->fid, FI_SEND | FI_RECV));
     CHECK(!fi_enable(endpoint) && !fi_getname(&endpoint->fid, name, &len) && fi_av_insert(addresses, name, 1, &self, 0, NULL) == 1);
+    return 0;
 }
 
 static void transfer(char *from, char *to, int byte) {
@@ -44,11 +46,23 @@ static void transfer(char *from, char *to, int byte) {
     CHECK(is_filled(to, byte, SIZE));
 }
 
+static void other_memory_is_still_cached(void) {
+    static char other[SIZE];
+    struct iovec part = {other, SIZE};
+    struct fi_mr_attr attr = {.mr_iov = &part, .iov_count = 1, .access = FI_REMOTE_WRITE};
+    struct fid_mr *region;
+    long before = kernel_registrations();
+    CHECK(!fi_mr_reg(domain, other, SIZE, attr.access, 0, 0, 0, &region, NULL) && !fi_close(&region->fid));
+    CHECK(!fi_mr_regv(domain, &part, 1, attr.access, 0, 0, 0, &region, NULL) && !fi_close(&region->fid));
+    CHECK(!fi_mr_regattr(domain, &attr, 0, &region) && !fi_close(&region->fid));
+    CHECK(kernel_registrations() == before + 1);
+}
+
 int main(int argc, char **argv) {
     char *blocks[BLOCKS];
     struct fid_mr *regions[BLOCKS];
     CHECK(!MPI_Init(&argc, &argv));
-    open_endpoint();
+    as_mpi(open_endpoint);
     for (int i = 0; i < BLOCKS; i++) blocks[i] = take(SIZE);
     transfer(blocks[0], blocks[1], 1);
     long before = kernel_registrations();
@@ -64,5 +78,6 @@ int main(int argc, char **argv) {
         for (int other = 0; other < i; other++) CHECK(fi_mr_key(regions[i]) != fi_mr_key(regions[other]));
     }
     CHECK(kernel_registrations() == before + BLOCKS);
+    other_memory_is_still_cached();
     MPI_Finalize();
 }

@@ -1,18 +1,8 @@
-/* A grant gets a registration of its own on a libfabric domain whose other requests get views. One rank, off RDMA
- * as for views.c, with the provider's cache off. With -DOWN_COPY, the grants are made by a static copy of the
- * C library, of memory that belongs to the preloaded one. */
+/* A grant gets a registration of its own on a libfabric domain, though the MPI library stands in front of libibverbs.
+ * One rank, off RDMA as for views.c, with the provider's cache off. */
 #include <rdma/fi_domain.h>
 
 #include "pools.h"
-
-#ifdef OWN_COPY
-static char *from_mpi(size_t size) {
-    char *block;
-    CHECK(MPI_Alloc_mem(size, MPI_INFO_NULL, &block) == MPI_SUCCESS);
-    return block;
-}
-#define take from_mpi
-#endif
 
 enum { SIZE = 4096, GRANTS = 4 };
 

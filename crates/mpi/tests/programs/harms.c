@@ -1,5 +1,5 @@
 /* Jobs that fit their limits without the library must fit them with it. Two ranks over RDMA, in the guest, with
- * RDMA_HEAP_UPKEEP=0, so that nothing goes merely because time has passed. */
+ * RDMA_HEAP_UPKEEP=0, so that nothing goes merely because time has passed, and RDMA_HEAP_WINDOWS=1. */
 #include <sys/mman.h>
 #include <sys/resource.h>
 

@@ -5,8 +5,7 @@
 #include <unistd.h>
 
 #include "pools.h"
-
-struct ibv_mr *as_ucx(struct ibv_pd *pd, void *addr, size_t length, uint64_t iova, unsigned flags);
+#include "as_ucx.h"
 
 static const char *in_a_child(char *block) {
     int status;
@@ -19,7 +18,7 @@ static const char *in_a_child(char *block) {
 
 int main(int argc, char **argv) {
     CHECK(!ibv_fork_init() && !MPI_Init(&argc, &argv));
-    struct ibv_pd *pd = ibv_alloc_pd(ibv_open_device(*ibv_get_device_list(NULL)));
+    struct ibv_pd *pd = domain_as_mpi(ibv_open_device(*ibv_get_device_list(NULL)));
     char *block = memset(take(MIB), 1, MIB), *neighbour = memset(take(MIB), 1, MIB);
     CHECK(as_ucx(pd, block, MIB, (uintptr_t)block, IBV_ACCESS_LOCAL_WRITE));
     const char *first = in_a_child(block);

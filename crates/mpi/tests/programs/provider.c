@@ -20,9 +20,13 @@ struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *addr, size_t length, ui
     return &granted;
 }
 
+struct ibv_pd *ibv_alloc_pd(struct ibv_context *device) { return calloc(1, sizeof(struct ibv_pd)); }
+
+/* It makes this library the job's own. */
+void pshmem_init(void) {}
+
 int register_as_provider(void *block) {
-    struct ibv_pd pd = {0};
-    return ibv_reg_mr_iova2(&pd, block, 4096, (uintptr_t)block, IBV_ACCESS_LOCAL_WRITE) != NULL;
+    return ibv_reg_mr_iova2(ibv_alloc_pd(NULL), block, 4096, (uintptr_t)block, IBV_ACCESS_LOCAL_WRITE) != NULL;
 }
 
 int MPI_Alloc_mem(MPI_Aint size, MPI_Info info, void *base) {

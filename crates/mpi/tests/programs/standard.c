@@ -54,6 +54,7 @@ static void info_is_honoured_or_ignored(void) {
     }
     CHECK(!alloc_with("no_such_key", "1", &block) && is_ours(block) && !MPI_Free_mem(block));
     CHECK(!alloc_with("mpi_memory_alloc_kinds", "system", &block) && is_ours(block) && !MPI_Free_mem(block));
+    CHECK(!alloc_with("mpich_buf_type", "network", &block) && !is_ours(block) && !MPI_Free_mem(block));
     CHECK(!alloc_with("mpi_memory_alloc_kinds", "cuda:host", &block) && !is_ours(block) && !MPI_Free_mem(block));
 }
 

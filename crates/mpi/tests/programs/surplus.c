@@ -5,8 +5,7 @@
 #include <sys/resource.h>
 
 #include "pools.h"
-
-struct ibv_mr *as_ucx(struct ibv_pd *pd, void *addr, size_t length, uint64_t iova, unsigned flags);
+#include "as_ucx.h"
 
 enum { LITTLE = 16 << 10, BLOCKS = 60 };
 
@@ -31,14 +30,13 @@ static void an_untouched_neighbour_is_left_for_its_first_touch(void) {
     ibv_dereg_mr(view), give(sent), give(neighbour);
 }
 
-static void a_large_block_gets_a_view_once_it_has_been_written(void) {
-    char *block = take(40 * MIB);
-    for (size_t at = 0; at < 40 * MIB; at += 4096) (void)*(volatile char *)(block + at);
-    struct ibv_mr *only_read = ask(block, LITTLE);
-    CHECK(!is_view(only_read) && pinned() == LITTLE);
-    struct ibv_mr *written = ask(memset(block, 1, 20 * MIB), LITTLE);
-    CHECK(is_view(written) && pinned() == LITTLE + 40 * MIB);
-    ibv_dereg_mr(only_read), ibv_dereg_mr(written), give(block);
+static void a_little_of_a_large_block_pins_a_little(void) {
+    char *block = memset(take(40 * MIB), 1, 40 * MIB);
+    struct ibv_mr *little = ask(block, LITTLE);
+    CHECK(little && pinned() <= 18 * MIB);
+    struct ibv_mr *most = ask(block, 30 * MIB);
+    CHECK(is_view(most));
+    ibv_dereg_mr(little), ibv_dereg_mr(most), give(block);
 }
 
 /* Asks for a little of each of many blocks, and keeps the answers as UCX would. Returns the bytes pinned. */
@@ -89,14 +87,14 @@ int main(int argc, char **argv) {
     struct ibv_context *device = ibv_open_device(*ibv_get_device_list(NULL));
     void (*tests[])(void) = {
         an_untouched_neighbour_is_left_for_its_first_touch,
-        a_large_block_gets_a_view_once_it_has_been_written,
+        a_little_of_a_large_block_pins_a_little,
         many_sparse_blocks_do_not_become_resident,
         scattered_messages_take_a_sixteenth_of_the_limit,
         a_registration_goes_for_room_only_when_it_has_no_view,
     };
     for (int i = 0; i < 5; i++) {
         if (i == 3) CHECK(!setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){32 * MIB, 32 * MIB}));
-        pd = ibv_alloc_pd(device);
+        pd = domain_as_mpi(device);
         tests[i]();
         CHECK(!ibv_dealloc_pd(pd) && pinned() == 0);
         rdma_heap_trim();

@@ -5,8 +5,7 @@
 #include <rdma_heap.h>
 
 #include "check.h"
-
-struct ibv_mr *as_ucx(struct ibv_pd *pd, void *addr, size_t length, uint64_t iova, unsigned flags);
+#include "as_ucx.h"
 
 enum { ALL = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC };
 
@@ -66,6 +65,15 @@ static void every_other_request_passes_through(void) {
     CHECK(!ask(block, MIB, IBV_ACCESS_REMOTE_WRITE) && errno == EINVAL);
 }
 
+/* NIXL's UCX is such a one, and its peers are not the job's ranks. */
+static void a_domain_that_mpi_did_not_make_gets_no_views(void) {
+    struct ibv_pd *other = ibv_alloc_pd(pd->context);
+    char *block = alloc(MIB);
+    CHECK(was_view(ask(block, MIB, ALL)));
+    struct ibv_mr *region = as_ucx(other, block, MIB, (uintptr_t)block, ALL);
+    CHECK(region && !was_view(region) && !ibv_dealloc_pd(other) && !MPI_Free_mem(block));
+}
+
 static void a_view_keeps_its_addresses_out_of_use_but_no_pages(void) {
     size_t before = pinned();
     char *block = alloc(80 * MIB);
@@ -82,9 +90,10 @@ int main(int argc, char **argv) {
     int ranks;
     CHECK(!MPI_Init(&argc, &argv) && !MPI_Comm_size(MPI_COMM_WORLD, &ranks) && ranks == 1);
     CHECK(pinned() == 0);
-    pd = ibv_alloc_pd(ibv_open_device(*ibv_get_device_list(NULL)));
+    pd = domain_as_mpi(ibv_open_device(*ibv_get_device_list(NULL)));
     views_share_one_registration_for_each_set_of_flags();
     every_other_request_passes_through();
+    a_domain_that_mpi_did_not_make_gets_no_views();
     a_view_keeps_its_addresses_out_of_use_but_no_pages();
     CHECK(ibv_dealloc_pd(pd) == 0);
     CHECK(pinned() == 0);
