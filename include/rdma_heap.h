@@ -305,6 +305,11 @@ typedef int (*rdma_heap_register_fn)(void *context, void *addr, size_t len, unsi
 typedef int (*rdma_heap_deregister_fn)(void *context, size_t key);
 
 /**
+ * Gives the number that peers know a live key by.
+ */
+typedef uint64_t (*rdma_heap_rkey_fn)(void *context, size_t key);
+
+/**
  * Describes a device. Zero is the default for every field, and those of other kinds must be zero.
  * Later versions may add fields at the end.
  */
@@ -365,6 +370,11 @@ typedef struct {
      * Callbacks: undoes that.
      */
     rdma_heap_deregister_fn deregister_memory;
+    /**
+     * Callbacks: set it if the device may give an ended key's number to a later registration, as mlx5
+     * does. The heap then keeps a revoked key from opening anything else for a while.
+     */
+    rdma_heap_rkey_fn reusable_rkey;
     /**
      * Callbacks: their first argument.
      */

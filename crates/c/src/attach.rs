@@ -9,7 +9,7 @@ use rdma_heap::libfabric::Domain;
 use rdma_heap::{Device, Limits, Verbs};
 
 use crate::boundary::{Failure, output, read_sized, required, status};
-use crate::device::{Callbacks, Other, rdma_heap_deregister_fn, rdma_heap_register_fn};
+use crate::device::{Callbacks, Other, rdma_heap_deregister_fn, rdma_heap_register_fn, rdma_heap_rkey_fn};
 use crate::fabric::{fi_info, fid_domain, fid_ep};
 use crate::nic::{AnyNic, Nic, checked_rights, rdma_heap_nic};
 use crate::verbs::ibv_pd;
@@ -96,6 +96,9 @@ pub struct rdma_heap_attach_options {
     pub register_memory: rdma_heap_register_fn,
     /// Callbacks: undoes that.
     pub deregister_memory: rdma_heap_deregister_fn,
+    /// Callbacks: set it if the device may give an ended key's number to a later registration, as mlx5
+    /// does. The heap then keeps a revoked key from opening anything else for a while.
+    pub reusable_rkey: rdma_heap_rkey_fn,
     /// Callbacks: their first argument.
     pub context: *mut c_void,
     /// Callbacks: the most bytes in one registration.
@@ -135,6 +138,7 @@ impl rdma_heap_attach_options {
                     "expose_heap",
                     "register_memory",
                     "deregister_memory",
+                    "reusable_rkey",
                     "context",
                     "max_len",
                     "max_registrations",
@@ -157,6 +161,7 @@ impl rdma_heap_attach_options {
             ("expose_heap", self.expose_heap != 0),
             ("register_memory", self.register_memory.is_some()),
             ("deregister_memory", self.deregister_memory.is_some()),
+            ("reusable_rkey", self.reusable_rkey.is_some()),
             ("context", !self.context.is_null()),
             ("max_len", self.max_len != 0),
             ("max_registrations", self.max_registrations != 0),
@@ -256,7 +261,8 @@ impl rdma_heap_attach_options {
         limits.releases_in_background = !self.has(RDMA_HEAP_ATTACH_NO_BACKGROUND);
         // SAFETY: the caller vouches for the fields.
         let name = unsafe { self.name() }.unwrap_or_else(|| "the device of callbacks".into());
-        Ok(Callbacks { name, limits, context: self.context.expose_provenance(), register, deregister })
+        let (context, reusable_rkey) = (self.context.expose_provenance(), self.reusable_rkey);
+        Ok(Callbacks { name, limits, context, register, deregister, reusable_rkey })
     }
 
     unsafe fn nic<D: Device>(&self, device: D) -> Result<Nic<D>, Failure> {

@@ -33,6 +33,9 @@ pub type rdma_heap_register_fn = Option<
 /// Undoes a registration, and returns 0 or an errno. After a failure the heap never reuses those pages.
 pub type rdma_heap_deregister_fn = Option<unsafe extern "C" fn(context: *mut c_void, key: usize) -> c_int>;
 
+/// Gives the number that peers know a live key by.
+pub type rdma_heap_rkey_fn = Option<unsafe extern "C" fn(context: *mut c_void, key: usize) -> u64>;
+
 /// The key of some memory on a ring, a GPU or a device of callbacks.
 #[derive(Default)]
 #[repr(C)]
@@ -50,6 +53,7 @@ pub(crate) struct Callbacks {
     pub(crate) context: usize,
     pub(crate) register: unsafe extern "C" fn(*mut c_void, *mut c_void, usize, c_uint, *mut usize) -> c_int,
     pub(crate) deregister: unsafe extern "C" fn(*mut c_void, usize) -> c_int,
+    pub(crate) reusable_rkey: rdma_heap_rkey_fn,
 }
 
 impl Callbacks {
@@ -107,6 +111,13 @@ impl Device for Other {
 
     fn identity(&self) -> Option<u128> {
         if let Self::Gpu(gpu) = self { gpu.identity() } else { None }
+    }
+
+    fn reusable_rkey(&self, &Word(key): &Word) -> Option<u64> {
+        let Self::Callbacks(device) = self else { return None };
+        let context = std::ptr::with_exposed_provenance_mut(device.context);
+        // SAFETY: the callback and its context are usable, and the heap asks only about a key that is live.
+        device.reusable_rkey.map(|rkey_of| unsafe { rkey_of(context, key) })
     }
 
     unsafe fn register(&self, memory: NonNull<[u8]>, access: Access) -> io::Result<(Word, Undo)> {

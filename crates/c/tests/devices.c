@@ -77,15 +77,15 @@ static void a_gpu_pins_only_what_it_is_asked_to(void) {
 }
 
 static struct device { int live, error; } device;
-struct key { char *start; size_t len; unsigned access; };
+struct key { char *start; size_t len; unsigned access; int number; };
 
 static int make_key(void *context, void *addr, size_t len, unsigned access, size_t *key) {
     struct device *it = context;
     if (it->error) return it->error;
     struct key *made = rdma_heap_alloc(sizeof *made, 0);
-    *made = (struct key){addr, len, access};
+    *made = (struct key){addr, len, access, __atomic_fetch_add(&it->live, 1, __ATOMIC_RELAXED)};
     *key = (uintptr_t)made;
-    return __atomic_add_fetch(&it->live, 1, __ATOMIC_RELAXED), 0;
+    return 0;
 }
 
 static int end_key(void *context, size_t key) {
@@ -131,6 +131,23 @@ static void added_rights_reach_only_memory_that_was_meant_to_have_them(void) {
     CHECK(!rdma_heap_detach(nic) && device.live == 0);
 }
 
+static uint64_t number_of(void *context, size_t key) { return (void)context, ((struct key *)key)->number; }
+
+static void a_revoked_number_does_not_open_the_next_grant(void) {
+    char *block = rdma_heap_alloc(SIZE, 0);
+    for (int is_told = 0; is_told <= 1; is_told++) {
+        uint64_t numbers[2];
+        CHECK(!ATTACH(&nic, CALLBACKS, .reusable_rkey = is_told ? number_of : NULL, .flags = RDMA_HEAP_ATTACH_LAZILY));
+        for (int i = 0; i < 2; i++) {
+            rdma_heap_grant grant;
+            CHECK(!rdma_heap_grant_create(nic, block, SIZE, WRITE, &grant));
+            numbers[i] = number_of(NULL, grant.rkey);
+            CHECK(!rdma_heap_grant_revoke(&grant));
+        }
+        CHECK((numbers[0] != numbers[1]) == is_told && !rdma_heap_detach(nic) && device.live == 0);
+    }
+}
+
 static void no_option_is_ignored(void) {
     struct { rdma_heap_attach_options known; uint64_t newer; } longer = {{CALLBACKS}, 1};
     REFUSED(rdma_heap_attach_with(NULL, sizeof longer.known, &nic), EINVAL, "`options` is NULL");
@@ -150,5 +167,6 @@ int main(void) {
     a_gpu_pins_only_what_it_is_asked_to();
     callbacks_get_the_rights_and_give_the_keys();
     added_rights_reach_only_memory_that_was_meant_to_have_them();
+    a_revoked_number_does_not_open_the_next_grant();
     no_option_is_ignored();
 }
