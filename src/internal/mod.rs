@@ -19,3 +19,9 @@ pub fn take_over_report() {
 pub fn keep_pages() {
     crate::os::memory::KEEPS_PAGES.store(true, std::sync::atomic::Ordering::Relaxed);
 }
+
+/// Runs `work`, whose small allocations the heap's limit does not refuse.
+pub fn past_the_limit<T>(work: impl FnOnce() -> T) -> T {
+    let _essential = crate::os::Essential::begin();
+    work()
+}

@@ -1,24 +1,19 @@
 //! Crossing between C and Rust: errors and panics on the way out, pointers and structs on the way in.
 
-use std::cell::UnsafeCell;
 use std::ffi::{c_char, c_int, c_void};
 use std::fmt;
-use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::{self, NonNull};
 
 use rdma_heap::{Error, ErrorKind};
 
-thread_local! {
-    /// It has no destructor, so it is still there in other destructors, and costs no allocation.
-    static LAST_ERROR: UnsafeCell<[u8; 2048]> = const { UnsafeCell::new([0; _]) };
-}
+use crate::last_error;
 
 /// Why this thread's last failed call failed, with the numbers and the fix. Never NULL: it is empty
 /// before the first failure. The next failure on this thread overwrites it.
 #[unsafe(no_mangle)]
 pub extern "C" fn rdma_heap_last_error() -> *const c_char {
-    LAST_ERROR.with(|text| text.get().cast_const().cast())
+    last_error::get()
 }
 
 /// An `errno`, whose message has become the thread's last error.
@@ -28,11 +23,7 @@ impl Failure {
     /// Makes `message` the thread's last error.
     #[cold]
     pub(crate) fn new(errno: c_int, message: impl fmt::Display) -> Self {
-        // Formatted elsewhere first: the message may quote a string that points into the last one.
-        let mut text = [0; 2048];
-        _ = write!(&mut text[..2047], "{message}");
-        // SAFETY: only this thread has the cell, and Rust keeps no reference into it.
-        LAST_ERROR.with(|last| unsafe { last.get().write(text) });
+        last_error::set(&message);
         Self(errno)
     }
 

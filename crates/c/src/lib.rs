@@ -5,6 +5,8 @@
 
 #![allow(non_camel_case_types, reason = "these are C's names")]
 
+mod last_error;
+
 mod blocks;
 #[doc(hidden)]
 pub mod boundary;
