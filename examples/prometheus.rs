@@ -61,10 +61,9 @@ fn metrics(stats: &Stats) -> String {
     let mut page = Page(String::new());
     let heap = [(String::new(), stats)];
     page.usage("in_use", "Bytes in live blocks and buffers", &heap, |heap| Some(heap.in_use));
-    page.usage("committed", "Bytes in regions", &heap, |heap| Some(heap.committed));
+    page.usage("committed", "Bytes that are mapped", &heap, |heap| Some(heap.committed));
     page.usage("huge", "Bytes on huge pages", &heap, |heap| heap.huge);
     page.family("limit_bytes", "The heap's limit", &heap, |heap| heap.limit);
-    page.family("regions", "Regions", &heap, |heap| Some(heap.regions));
 
     let arenas = labelled("arena", &stats.arenas, |arena| &arena.name);
     page.usage("arena_in_use", "Bytes in live buffers", &arenas, |arena| Some(arena.in_use));

@@ -439,7 +439,7 @@ typedef struct {
      */
     rdma_heap_usage in_use;
     /**
-     * In regions, touched or not.
+     * Mapped, touched or not.
      */
     rdma_heap_usage committed;
     /**
@@ -455,9 +455,9 @@ typedef struct {
      */
     uint64_t limit;
     /**
-     * The regions now.
+     * The arenas that have a handle or a buffer.
      */
-    uint64_t regions;
+    uint64_t arenas;
     /**
      * The registrations now.
      */

@@ -209,9 +209,7 @@ impl From<Failure> for Error {
     fn from(failure: Failure) -> Self {
         let kind = match failure {
             Failure::Occupied { .. } => ErrorKind::InvalidInput,
-            Failure::NoTransparent(_) | Failure::NoHugetlb { .. } | Failure::NoHoles(_) => {
-                ErrorKind::Unsupported
-            }
+            Failure::NoTransparent(_) | Failure::NoHugetlb { .. } => ErrorKind::Unsupported,
             _ => ErrorKind::OutOfMemory,
         };
         Self { kind, errno: None, message: Message::Space(failure) }

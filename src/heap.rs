@@ -5,8 +5,9 @@
 use std::alloc::{GlobalAlloc, Layout};
 use std::ptr::{self, NonNull};
 
-use crate::global::{self, Global};
-use crate::os::{memory, notice};
+use crate::global::Global;
+use crate::global::fast::{self, Fast};
+use crate::os::notice;
 use crate::pool::Class;
 use crate::settings::Settings;
 use crate::{start, watch};
@@ -59,25 +60,20 @@ impl RdmaHeap {
         }
     }
 
-    /// Finds the place for a block whose new size is large: `block` itself if it can be resized there, and otherwise
-    /// a new block, to which the caller moves the contents.
+    /// Resizes a block that is large, or will be. Null if there is no memory.
     ///
     /// # Safety
-    /// `block` is a live block of this heap with the layout `old`. The caller has no use for its bytes past the new
-    /// size.
+    /// As for `GlobalAlloc::realloc`.
     #[inline(never)]
     #[unsafe(link_section = "rdma_heap_calls")]
-    unsafe fn place_large(&self, block: *mut u8, old: Layout, new: Layout) -> *mut u8 {
-        let Some(global) = Global::get() else { return ptr::null_mut() };
-        watch::expect_live(block.addr());
-        let was_large = Class::of(old.size(), old.align()).is_none();
-        // SAFETY: the block is an extent, and the caller has no more use for what is cut off.
-        if was_large && unsafe { global.resize_large(block.addr(), old.size(), new.size()) } {
-            return block;
-        }
-        // What has grown once is likely to again.
-        let roomy = global.take_roomy(new);
-        roomy.map_or_else(|| Self::alloc_slow(new.size(), new.align(), false, self), memory::pointer)
+    unsafe fn realloc_slow(block: *mut u8, old: Layout, new: Layout) -> *mut u8 {
+        let Some((global, block)) = Global::get().zip(NonNull::new(block)) else { return ptr::null_mut() };
+        watch::expect_live(block.addr().get());
+        // SAFETY: the block is live with the layout `old`, and after a success the caller uses only the result.
+        let moved = unsafe { global.realloc(block, Class::of(old.size(), old.align()), old.size(), new) };
+        moved
+            .inspect_err(|&failure| global.report(new.size(), failure))
+            .map_or(ptr::null_mut(), NonNull::as_ptr)
     }
 }
 
@@ -86,7 +82,7 @@ impl RdmaHeap {
 unsafe impl GlobalAlloc for RdmaHeap {
     #[inline(always)]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        match global::alloc_cached(layout) {
+        match Fast::get().alloc(layout.size(), layout.align()) {
             Some(block) => block.as_ptr(),
             None => Self::alloc_slow(layout.size(), layout.align(), false, self),
         }
@@ -95,12 +91,12 @@ unsafe impl GlobalAlloc for RdmaHeap {
     #[inline(always)]
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
         // SAFETY: `GlobalAlloc` requires that the block came from this heap with this layout, and is not used again.
-        unsafe { global::free(block, layout) }
+        unsafe { fast::free(block, layout) }
     }
 
     #[inline]
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        match global::alloc_cached(layout) {
+        match Fast::get().alloc(layout.size(), layout.align()) {
             Some(block) => {
                 // SAFETY: the block is ours, and at least this long.
                 unsafe { block.write_bytes(0, layout.size()) };
@@ -114,22 +110,22 @@ unsafe impl GlobalAlloc for RdmaHeap {
     unsafe fn realloc(&self, block: *mut u8, old: Layout, size: usize) -> *mut u8 {
         // SAFETY: `GlobalAlloc` requires that `size`, rounded up to this alignment, does not overflow.
         let new = unsafe { Layout::from_size_align_unchecked(size, old.align()) };
-        let moved = match (Class::of(old.size(), old.align()), Class::of(size, old.align())) {
-            (from, to @ Some(_)) if from == to => {
-                watch::expect_live(block.addr());
-                block
-            }
-            // SAFETY: `GlobalAlloc` requires that `size` is not zero.
-            (_, Some(_)) => unsafe { self.alloc(new) },
-            // SAFETY: `GlobalAlloc` requires that the block is live with the layout `old`, and lets its end be cut
-            // off.
-            (_, None) => unsafe { self.place_large(block, old, new) },
+        let (Some(from), Some(to)) = (Class::of(old.size(), old.align()), Class::of(size, old.align()))
+        else {
+            // SAFETY: the caller's conditions are this function's.
+            return unsafe { Self::realloc_slow(block, old, new) };
         };
-        if !moved.is_null() && moved != block {
+        if from == to {
+            watch::expect_live(block.addr());
+            return block;
+        }
+        // SAFETY: `GlobalAlloc` requires that `size` is not zero.
+        let moved = unsafe { self.alloc(new) };
+        if !moved.is_null() {
             // SAFETY: both blocks are live and this long, and the caller gives up the old one.
             unsafe {
-                global::move_contents(block, moved, old.size().min(size));
-                self.dealloc(block, old);
+                moved.copy_from_nonoverlapping(block, old.size().min(size));
+                fast::free_small(block.expose_provenance(), from);
             }
         }
         moved

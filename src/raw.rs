@@ -21,7 +21,7 @@
 //! ```
 //!
 //! A pointer that is not a live block's is refused and changes nothing. One misuse can go unseen: a second free of
-//! a block that still sits in a cache, other than near the top of the calling thread's. `RDMA_HEAP_CHECK=1` sees it.
+//! a small block that still sits in a cache, other than near the top of the calling thread's. `RDMA_HEAP_CHECK=1` sees it.
 
 use std::alloc::Layout;
 use std::mem::ManuallyDrop;
@@ -30,9 +30,11 @@ use std::time::Duration;
 
 use crate::arena::{Arena, Block};
 use crate::error::{Error, ErrorKind};
+use crate::global::fast::{self, Fast};
 use crate::global::{self, Global};
 pub use crate::pool::Misuse;
-use crate::pool::{Class, Owner, Shape};
+use crate::pool::{Found, Owner};
+use crate::space::Failure;
 use crate::{start, watch};
 
 /// A size of zero gets a block of its own, as from `malloc`.
@@ -46,7 +48,7 @@ fn nonempty(layout: Layout) -> Layout {
 /// Why the heap cannot grow.
 #[inline]
 pub fn alloc(layout: Layout, zeroed: bool) -> Result<NonNull<u8>, Error> {
-    if !zeroed && let Some(block) = global::alloc_cached(layout) {
+    if !zeroed && let Some(block) = Fast::get().alloc(layout.size(), layout.align()) {
         return Ok(block);
     }
     Ok(start::heap()?.alloc(nonempty(layout), zeroed)?)
@@ -74,9 +76,9 @@ pub fn alloc_in<B>(
     arena.alloc_block(nonempty(layout), timeout).map(Block::into_raw)
 }
 
-pub(crate) fn identify(pointer: *const u8) -> Result<(&'static Global, Shape, Owner), Misuse> {
+pub(crate) fn identify(pointer: *const u8) -> Result<(&'static Global, Found), Misuse> {
     let global = Global::get().ok_or(Misuse::Foreign)?;
-    global.tables.identify(pointer.expose_provenance()).map(|(shape, owner)| (global, shape, owner))
+    global.tables.identify(pointer.expose_provenance()).map(|found| (global, found))
 }
 
 /// In the checked mode, ends the process with a report unless `pointer` is a live block or another allocator's.
@@ -92,12 +94,21 @@ pub(crate) fn expect_live_if_ours(pointer: *const u8) {
 /// # Errors
 /// If it is not a block.
 pub fn usable_size(pointer: *const u8) -> Result<usize, Misuse> {
-    identify(pointer).map(|(_, shape, _)| shape.size())
+    identify(pointer).map(|(_, found)| found.size)
 }
 
-enum Owned {
-    Global(&'static Global, Shape),
-    Arena(ManuallyDrop<Block>, Shape),
+/// A live block of the caller's. It has a `Block` if it is an arena's.
+pub(crate) struct Claimed {
+    global: &'static Global,
+    pointer: NonNull<u8>,
+    pub(crate) found: Found,
+    block: Option<ManuallyDrop<Block>>,
+}
+
+/// Why a block could not be moved. The heap's reason is not yet an [`Error`], since making one allocates.
+pub(crate) enum Refusal {
+    Heap(Failure),
+    Arena(Error),
 }
 
 /// Finds out whose block this is, and refuses one that a cache shows to be free.
@@ -105,24 +116,68 @@ enum Owned {
 /// # Safety
 /// If it is a live block, it is the caller's.
 #[inline]
-unsafe fn claim(pointer: *mut u8) -> Result<Owned, Misuse> {
+pub(crate) unsafe fn claim(pointer: *mut u8) -> Result<Claimed, Misuse> {
     expect_live_if_ours(pointer);
-    let (global, shape, owner) = identify(pointer)?;
-    let Owner::Arena(owner) = owner else {
-        return if global.just_freed(pointer.addr(), shape) {
-            Err(Misuse::AlreadyFree)
-        } else {
-            // A sweep may have moved it from the cache to its pool between those two looks.
-            identify(pointer).map(|_| Owned::Global(global, shape))
-        };
+    let ((global, found), address) = (identify(pointer)?, pointer.addr());
+    let block = match found.owner {
+        Owner::Global => None,
+        Owner::Arena(owner) => {
+            // SAFETY: the page map gave the class and the owner, and the block is the caller's.
+            Some(ManuallyDrop::new(unsafe { Block::from_identified(address, found.class, owner) }))
+        }
     };
-    // SAFETY: the page map gave the shape and the owner, and the block is the caller's.
-    let block = ManuallyDrop::new(unsafe { Block::from_identified(pointer.addr(), shape, owner) });
-    if block.just_freed() {
+    let was_just_freed = match &block {
+        Some(block) => block.just_freed(),
+        None => found.class.is_some_and(|class| global.just_freed(class, address)),
+    };
+    if was_just_freed {
         return Err(Misuse::AlreadyFree);
     }
-    // Upkeep may have moved it from the cache to its pool between those two looks.
-    identify(pointer).map(|_| Owned::Arena(block, shape))
+    if found.class.is_some() || block.is_some() {
+        // Another thread may have moved it from a cache to its pool between those two looks.
+        identify(pointer)?;
+    }
+    Ok(Claimed { global, pointer: NonNull::new(pointer).ok_or(Misuse::Foreign)?, found, block })
+}
+
+impl Claimed {
+    /// # Safety
+    /// Nothing uses the block any more.
+    #[inline]
+    unsafe fn free(self) {
+        let address = self.pointer.addr().get();
+        match (self.block, self.found.class) {
+            (Some(block), _) => drop(ManuallyDrop::into_inner(block)),
+            // SAFETY: the side tables gave its class.
+            (None, Some(class)) => unsafe { fast::free_small(address, class) },
+            // SAFETY: the side tables have it as a large block of this size.
+            (None, None) => unsafe { fast::free_large(address, self.found.size) },
+        }
+    }
+
+    /// # Safety
+    /// After a success, only the result is used.
+    pub(crate) unsafe fn realloc(self, layout: Layout) -> Result<NonNull<u8>, Refusal> {
+        let Found { class, size, .. } = self.found;
+        let is_near_enough = (size / 2..=size).contains(&layout.size());
+        if (class.is_some() || self.block.is_some())
+            && is_near_enough
+            && self.pointer.addr().get().is_multiple_of(layout.align())
+        {
+            return Ok(self.pointer);
+        }
+        let Some(block) = &self.block else {
+            // SAFETY: it is the global pool's and the caller's, with this class and size.
+            return unsafe { self.global.realloc(self.pointer, class, size, layout) }.map_err(Refusal::Heap);
+        };
+        let moved = block.sibling(layout).map_err(Refusal::Arena)?.into_raw();
+        // SAFETY: both blocks are live and this long, and the caller gives up the old one.
+        unsafe {
+            global::move_contents(self.pointer.as_ptr(), moved.as_ptr(), size.min(layout.size()));
+            self.free();
+        }
+        Ok(moved)
+    }
 }
 
 /// Frees a block of the global pool or of any arena.
@@ -134,15 +189,8 @@ unsafe fn claim(pointer: *mut u8) -> Result<Owned, Misuse> {
 /// If it is one, it is the caller's, and nothing uses it any more.
 #[inline]
 pub unsafe fn free(pointer: *mut u8) -> Result<(), Misuse> {
-    // SAFETY: `claim` passes only a live block, which the caller gives up, and the side tables gave its shape.
-    unsafe {
-        match claim(pointer)? {
-            Owned::Global(_, Shape::Small(class)) => global::free_small(pointer.addr(), class),
-            Owned::Global(_, shape) => global::free_large(pointer.addr(), shape.size()),
-            Owned::Arena(block, _) => drop(ManuallyDrop::into_inner(block)),
-        }
-    }
-    Ok(())
+    // SAFETY: `claim` passes only a live block, which the caller gives up.
+    unsafe { claim(pointer).map(|block| block.free()) }
 }
 
 /// Gives a block a new size and alignment, in the same pool or arena, and in place if it can.
@@ -157,27 +205,10 @@ pub unsafe fn realloc(pointer: NonNull<u8>, layout: Layout) -> Result<NonNull<u8
     watch::expect_live(address);
     let misused = |misuse| Error::new(ErrorKind::InvalidInput, format_args!("{address:#x} {misuse}."));
     // SAFETY: a live block here is the caller's, so no other thread frees it meanwhile.
-    let owned = unsafe { claim(pointer.as_ptr()) }.map_err(misused)?;
-    let (Owned::Global(_, shape) | Owned::Arena(_, shape)) = owned;
-    let stays = address.is_multiple_of(layout.align())
-        && match owned {
-            Owned::Global(global, Shape::Large(_)) if Class::of(layout.size(), layout.align()).is_none() => {
-                // SAFETY: it is an extent of the global pool, and the caller's.
-                unsafe { global.resize_large(address, shape.size(), layout.size()) }
-            }
-            _ => (shape.size() / 2..=shape.size()).contains(&layout.size()),
-        };
-    if stays {
-        return Ok(pointer);
-    }
-    let moved = match owned {
-        Owned::Global(..) => alloc(layout, false)?,
-        Owned::Arena(block, _) => block.sibling(layout)?.into_raw(),
-    };
-    // SAFETY: both blocks are live and this long, and the caller gives up the old one.
-    unsafe {
-        global::move_contents(pointer.as_ptr(), moved.as_ptr(), shape.size().min(layout.size()));
-        _ = free(pointer.as_ptr());
-    }
-    Ok(moved)
+    let block = unsafe { claim(pointer.as_ptr()) }.map_err(misused)?;
+    // SAFETY: the caller uses only the result after a success.
+    unsafe { block.realloc(layout) }.map_err(|refusal| match refusal {
+        Refusal::Heap(failure) => failure.into(),
+        Refusal::Arena(error) => error,
+    })
 }

@@ -21,7 +21,7 @@ pub(crate) fn with(settings: &Settings) -> Result<&'static Global, Failure> {
 fn first_use(settings: &Settings) -> Result<&'static Global, Failure> {
     static DONE: AtomicBool = AtomicBool::new(false);
     attach::watch_forks();
-    let global = Global::start(settings)?;
+    let global = Global::start(settings, |_, _| ())?;
     // Relaxed: the flag only picks one thread, and nobody waits for its work.
     // No lock is held here: the loader's lock is taken inside, and its holder may be allocating.
     if !DONE.swap(true, Relaxed) {

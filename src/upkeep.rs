@@ -7,14 +7,8 @@ use std::time::Duration;
 
 use crate::arena;
 use crate::attach::{self, Cause};
-use crate::global::Global;
-use crate::os::{UPKEEP, clock, notice, thread};
-use crate::pool::Urgency;
-
-const ROUND: Duration = Duration::from_millis(250);
-
-/// A sweep interrupts every running thread for a moment, so upkeep makes one only this often.
-const SWEEP_INTERVAL_MS: u64 = 1000;
+use crate::global::{Global, ROUND_MS};
+use crate::os::{UPKEEP, notice, thread};
 
 /// Starts the thread, unless it runs already or is turned off.
 pub(crate) fn start() {
@@ -35,16 +29,17 @@ pub(crate) fn start() {
 
 /// The thread: it sleeps until the flag is raised, and then makes rounds until one finds nothing left to wait for.
 fn run(global: &'static Global) {
-    let mut last_sweep = 0;
     loop {
         UPKEEP.wait();
         loop {
             // A device that panics has printed why, and costs the one registration that it was ending.
-            let has_trimmed = UPKEEP.pause(ROUND, || _ = catch_unwind(AssertUnwindSafe(|| trim(global))));
+            let has_trimmed = UPKEEP.pause(Duration::from_millis(ROUND_MS), || {
+                _ = catch_unwind(AssertUnwindSafe(|| trim(global)))
+            });
             if has_trimmed {
                 continue;
             }
-            let outcome = catch_unwind(AssertUnwindSafe(|| round(global, &mut last_sweep)));
+            let outcome = catch_unwind(AssertUnwindSafe(|| round(global)));
             let is_more_to_come = outcome.unwrap_or(true);
             if !is_more_to_come {
                 break;
@@ -54,29 +49,9 @@ fn run(global: &'static Global) {
 }
 
 /// Releases what has not been needed for a while. Returns whether a later round may find more.
-fn round(global: &'static Global, last_sweep: &mut u64) -> bool {
-    arena::empty_all_caches();
-    let mut is_more_to_come = global.caches_may_hold_memory();
-    if is_more_to_come && clock::millis() >= *last_sweep + SWEEP_INTERVAL_MS {
-        *last_sweep = clock::millis();
-        global.sweep();
-    }
-    global.drain_depot();
-    global.settle_now();
-    global.settle();
-
-    is_more_to_come |= attach::withdraw(Cause::Age);
-    for zone in global.tables.zones.all() {
-        if !zone.take_call_for_upkeep() {
-            continue;
-        }
-        // The call may have come after its registrations were looked at.
-        is_more_to_come = true;
-        if zone.release(Urgency::Stale) {
-            zone.call_upkeep();
-        }
-    }
-    is_more_to_come
+pub(crate) fn round(global: &'static Global) -> bool {
+    // In this order, a registration that ends has its pages dropped in the same round.
+    arena::maintain() | attach::withdraw(Cause::Age) | global.maintain()
 }
 
 /// Releases all that may go.
@@ -88,7 +63,5 @@ pub(crate) fn trim(global: &'static Global) {
     arena::give_up_freed_blocks();
     global.give_up_freed_blocks();
     attach::withdraw(Cause::Trim);
-    for zone in global.tables.zones.all() {
-        zone.release(Urgency::All);
-    }
+    global.zones.release_all();
 }

@@ -167,7 +167,7 @@ fn fail_in_turn(call: Call) {
                 is_bare
                     && device.live().len() == stuck
                     && stats.registrations == stuck
-                    && stats.regions <= 1 + stuck
+                    && (stuck != 0 || stats.committed.current <= 64 * MIB)
             });
         });
         if errors.is_some_and(|errors| errors.contains(NOT_REACHED)) {

@@ -74,7 +74,7 @@ fn the_report_comes_at_exit_and_only_when_asked_for() {
         |report| Fresh::new().set("REPORT", report).set("INITIAL", "4M").set("PAGES", "base").run(|| ());
     let [Some(unasked), Some(report)] = ["0", "1"].map(stderr) else { return };
     assert_eq!(unasked, "");
-    assert!(report.starts_with("rdma-heap: 1 region, on base pages; 0 registrations made\n"), "{report}");
+    assert!(report.starts_with("rdma-heap: on base pages; 0 registrations made\n"), "{report}");
     assert_eq!(row(&report, "committed"), "committed 4 MiB 4 MiB");
     assert_eq!(row(&report, "huge pages"), "huge pages 0 bytes 0 bytes");
 }

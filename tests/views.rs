@@ -1,4 +1,4 @@
-//! What the MPI library's views rest on. One test, since it needs the heap to itself.
+//! What the MPI library's views rest on. The first test has this process's heap to itself.
 
 use std::alloc::Layout;
 
@@ -6,10 +6,10 @@ use rdma_heap::Access;
 use rdma_heap::internal::views;
 use rdma_heap::raw;
 use rdma_heap::testing::TestDevice;
-use rdma_heap_test_support::MIB;
+use rdma_heap_test_support::{KIB, MIB, Random, alone};
 
 fn alloc(bytes: usize) -> *mut u8 {
-    raw::alloc(Layout::from_size_align(bytes, 16).unwrap(), false).unwrap().as_ptr()
+    raw::alloc(Layout::from_size_align(bytes, 1).unwrap(), false).unwrap().as_ptr()
 }
 
 #[test]
@@ -38,4 +38,27 @@ fn a_key_that_another_library_holds_is_for_its_block_and_its_addresses_stay_out_
         assert!(!(next..next.add(500 * MIB)).contains(&block), "held addresses were used again");
         drop(hold);
     }
+}
+
+#[test]
+fn another_librarys_key_covers_no_small_block_then_or_later() {
+    alone().with_defaults().run(|| {
+        let (mut random, mut small, mut holds) = (Random(3), Vec::new(), Vec::new());
+        // SAFETY: the device has no peers.
+        let nic = unsafe { views::attach_lazily(TestDevice::new(), Access::REMOTE_READ) }.unwrap();
+        for _ in 0..200 {
+            small.extend((0..100).map(|_| alloc(random.size(14)).addr()));
+            let size = 33 * KIB + random.size(20);
+            let block = alloc(size);
+            // SAFETY: the block is ours, and this long.
+            unsafe { block.write_bytes(1, size) };
+            holds.extend(views::key_and_hold(&nic, block.addr()..block.addr() + size, 0).unwrap());
+        }
+        assert!(holds.len() > 150, "only {} large blocks got a key", holds.len());
+        assert!(views::key_and_hold(&nic, small[0]..small[0] + 1, 0).unwrap().is_none());
+        for registration in nic.device().live() {
+            let reach = registration.address as usize..registration.address as usize + registration.len;
+            assert!(!small.iter().any(|block| reach.contains(block)));
+        }
+    });
 }

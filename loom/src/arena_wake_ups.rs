@@ -8,14 +8,17 @@ use std::task::{Wake, Waker};
 use loom::sync::{Condvar, Mutex};
 use loom::thread::{JoinHandle, spawn};
 
-use crate::os::{fork::Phase, thread};
-use crate::pool::{Class, Pool, Shape};
-use crate::shards::Shards;
+use crate::os::fork::Phase;
+use crate::os::sync::{Ordering::SeqCst, fence};
+use crate::pool::{Class, Placing, Pool, new_shard};
+use crate::shard::{Locked, Shard};
 use crate::waiters::{Need, Waiter, Waiters};
 
 const SMALL: Need = Need { align: 1, bytes: 1 };
 /// More than the arena's one block.
 const LARGE: Need = Need { align: 1, bytes: 2 };
+
+loom::thread_local!(static CHOICE: std::cell::Cell<usize> = std::cell::Cell::new(0));
 
 #[derive(Default)]
 struct Bell(Mutex<bool>, Condvar);
@@ -28,46 +31,61 @@ impl Wake for Bell {
 }
 
 struct Arena {
-    shards: Shards,
+    shards: [Box<Shard>; 2],
     waiters: Waiters,
-    pool: Pool,
+    pool: Box<Pool>,
 }
 
 impl Arena {
     /// An arena with one block, and that block, taken through shard 0, which is now open.
     fn full() -> (Rc<Self>, usize) {
-        let arena =
-            Self { shards: Shards::new(2).unwrap(), waiters: Waiters::default(), pool: Pool::default() };
-        arena.shards.around_fork(Phase);
+        let pool = Box::new(Pool::with(&[]));
+        let arena = Self { shards: [(); 2].map(|()| new_shard(&pool)), waiters: Waiters::default(), pool };
         arena.waiters.around_fork(Phase);
-        assert_eq!(arena.shards.bytes(), 0);
-        arena.pool.0.lock().push(7);
+        arena.pool.free.lock().push(7);
         let block = arena.take().unwrap();
         (Rc::new(arena), block)
     }
 
+    fn own(&self) -> &Shard {
+        &self.shards[CHOICE.with(std::cell::Cell::get)]
+    }
+
+    fn open(&self) -> Option<Locked<'_>> {
+        let mut shard = self.own().try_lock()?;
+        // SAFETY: the pool is boxed, and outlives every use of the shard.
+        unsafe { shard.open(&self.pool, || !self.waiters.is_pressed()) }.then_some(shard)
+    }
+
     fn take(&self) -> Option<usize> {
-        self.shards.refill(&self.pool, Class, true, || self.waiters.is_pressed())
+        let mut one = [0];
+        match self.open() {
+            Some(mut shard) => shard.take_small(Class, Placing::Tidy),
+            None => (self.pool.take_blocks(Class, &mut one, None) != 0).then_some(one[0]),
+        }
     }
 
     fn free(&self, block: usize) {
-        if !self.shards.home().push(Class, block) {
+        if !self.own().push(Class, block) {
             self.give(block, true);
         }
     }
 
     /// A block in a grain that is draining comes straight here, and may not be kept.
     fn give(&self, block: usize, may_keep: bool) {
-        let is_pressed = || self.waiters.is_pressed();
-        // SAFETY: blocks are only numbers here.
-        unsafe { self.shards.give(&self.pool, block, Shape::Small(Class), may_keep, is_pressed) };
+        match may_keep.then(|| self.open()).flatten() {
+            // SAFETY: blocks are only numbers here.
+            Some(mut shard) => unsafe { shard.give_small(Class, block) },
+            // SAFETY: blocks are only numbers here.
+            None => unsafe { self.pool.give_blocks(Class, &[block]) },
+        }
         self.waiters.wake(Some(SMALL.bytes));
     }
 
     fn press(&self) -> Waiter<'_> {
         let waiter = self.waiters.press();
-        // SAFETY: blocks are only numbers here.
-        unsafe { self.shards.drain(&self.pool) };
+        fence(SeqCst);
+        self.shards.iter().for_each(|shard| shard.lock().empty());
         waiter
     }
 
@@ -88,7 +106,7 @@ impl Arena {
     fn on_shard(self: &Rc<Self>, shard: usize, work: impl FnOnce(&Self) + 'static) -> JoinHandle<()> {
         let arena = self.clone();
         spawn(move || {
-            thread::set_number(shard);
+            CHOICE.with(|choice| choice.set(shard));
             work(&arena);
         })
     }
@@ -100,7 +118,7 @@ fn a_free_reaches_a_waiter_from_an_open_or_a_shut_shard() {
         loom::model(move || {
             let (arena, block) = Arena::full();
             let waiting = arena.on_shard(waiter, |arena| assert_eq!(arena.wait_for_block(), 7));
-            thread::set_number(freer);
+            CHOICE.with(|choice| choice.set(freer));
             arena.free(block);
             waiting.join().unwrap();
         });

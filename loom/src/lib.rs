@@ -6,21 +6,22 @@
 #![cfg(test)]
 #![allow(dead_code, reason = "the included files have parts that no protocol uses")]
 
-#[path = "../../src/global/depot.rs"]
-mod depot;
+#[path = "../../src/pool/edge.rs"]
+mod edge;
 #[path = "../../src/global/gate.rs"]
 mod gate;
-#[path = "../../src/arena/shards.rs"]
-mod shards;
+#[path = "../../src/pool/shard.rs"]
+mod shard;
 #[path = "../../src/attach/slot.rs"]
 mod slot;
-#[path = "../../src/global/stacks.rs"]
+#[path = "../../src/pool/stacks.rs"]
 mod stacks;
 #[path = "../../src/arena/waiters.rs"]
 mod waiters;
 
 mod os;
 mod pool;
+use pool::{self as blocks, self as budget, self as class, self as pieces, self as source, self as want};
 
 mod size {
     pub const KIB: usize = 1024;
@@ -28,8 +29,9 @@ mod size {
 }
 
 mod arena_wake_ups;
-mod depot_batches;
+mod fences;
 mod keys;
+mod shard_batches;
 mod sweeps;
 
 /// Three threads have too many interleavings, so their tests stop at a number of preemptions.

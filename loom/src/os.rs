@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 
 pub mod sync {
     pub use loom::cell::UnsafeCell;
-    pub use loom::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
+    pub use loom::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, Ordering, fence};
 
     pub fn back_off(_: &mut u32) {
         loom::thread::yield_now();
@@ -21,20 +21,6 @@ pub mod barrier {
 
     pub fn heavy() {
         fence(SeqCst);
-    }
-}
-
-pub mod thread {
-    loom::thread_local!(static NUMBER: std::cell::Cell<usize> = std::cell::Cell::new(0));
-
-    pub fn number() -> usize {
-        NUMBER.with(|number| number.get())
-    }
-
-    pub use number as number_so_far;
-
-    pub fn set_number(number: usize) {
-        NUMBER.with(|cell| cell.set(number));
     }
 }
 
@@ -55,16 +41,6 @@ pub mod fork {
             false
         }
     }
-}
-
-#[derive(Debug)]
-pub struct Errno;
-
-pub struct Signal;
-pub static UPKEEP: Signal = Signal;
-
-impl Signal {
-    pub fn raise(&self) {}
 }
 
 /// # Safety
@@ -88,23 +64,27 @@ macro_rules! relaxed {
             pub fn set(&self, value: $int) {
                 self.0.get_or_init(Box::default).store(value, sync::Ordering::Relaxed);
             }
+
+            pub fn publish(&self, value: $int) {
+                self.0.get_or_init(Box::default).store(value, sync::Ordering::Release);
+            }
+
+            pub fn observe(&self) -> $int {
+                self.0.get_or_init(Box::default).load(sync::Ordering::Acquire)
+            }
         }
     )*};
 }
 
 relaxed! {
     Relaxed8(AtomicU8, u8);
-    Relaxed16(AtomicU16, u16);
+    Relaxed32(AtomicU32, u32);
     RelaxedUsize(AtomicUsize, usize);
 }
 
 impl RelaxedUsize {
-    pub fn publish(&self, value: usize) {
-        self.0.get_or_init(Box::default).store(value, sync::Ordering::Release);
-    }
-
-    pub fn observe(&self) -> usize {
-        self.0.get_or_init(Box::default).load(sync::Ordering::Acquire)
+    pub unsafe fn read<T>(values: &[Self], look: impl FnOnce(&[usize]) -> T) -> T {
+        look(&Vec::from_iter(values.iter().map(Self::get)))
     }
 
     pub unsafe fn edit<T>(values: &[Self], change: impl FnOnce(&mut [usize]) -> T) -> T {
@@ -118,6 +98,7 @@ impl RelaxedUsize {
 #[derive(Default)]
 pub struct Lock<T>(Lazy<loom::sync::Mutex<()>>, std::cell::RefCell<T>);
 pub type SpinLock<T> = Lock<T>;
+pub type SpinGuard<'a, T> = Guard<'a, T>;
 
 pub struct Guard<'a, T>(std::cell::RefMut<'a, T>, loom::sync::MutexGuard<'a, ()>);
 
@@ -126,11 +107,15 @@ impl<T> Lock<T> {
         let held = self.0.get_or_init(Box::default).lock().unwrap();
         Guard(self.1.borrow_mut(), held)
     }
+
+    pub fn try_lock(&self) -> Option<Guard<'_, T>> {
+        let held = self.0.get_or_init(Box::default).try_lock().ok()?;
+        Some(Guard(self.1.borrow_mut(), held))
+    }
 }
 
 pub fn if_unlocked<T, R>(lock: &Lock<T>, work: impl FnOnce(&mut T) -> Option<R>) -> Option<R> {
-    let _held = lock.0.get_or_init(Box::default).try_lock().ok()?;
-    work(&mut lock.1.borrow_mut())
+    work(&mut *lock.try_lock()?)
 }
 
 impl<T> std::ops::Deref for Guard<'_, T> {
@@ -144,22 +129,5 @@ impl<T> std::ops::Deref for Guard<'_, T> {
 impl<T> std::ops::DerefMut for Guard<'_, T> {
     fn deref_mut(&mut self) -> &mut T {
         &mut self.0
-    }
-}
-
-pub struct Table<T>(Vec<T>);
-
-impl<T: Zeroable> Table<T> {
-    pub fn new(len: usize) -> Result<Self, Errno> {
-        // SAFETY: `T` says so, and an empty cell around a box is a null pointer.
-        Ok(Self((0..len).map(|_| unsafe { std::mem::zeroed() }).collect()))
-    }
-}
-
-impl<T> std::ops::Deref for Table<T> {
-    type Target = [T];
-
-    fn deref(&self) -> &[T] {
-        &self.0
     }
 }

@@ -1,6 +1,6 @@
 //! A sweeper empties a thread's stacks while that thread pops, pushes and takes its slow path.
 //!
-//! The stacks and the gate are the real ones, called in the order that `global::cache` and `global::sweep`
+//! The stacks and the gate are the real ones, called in the order that `global::cache` and `global::maintain`
 //! call them.
 
 use std::rc::Rc;
@@ -9,66 +9,67 @@ use loom::thread::spawn;
 
 use crate::gate::{Busy, Gate};
 use crate::os::{Lock, barrier, fork::Phase};
-use crate::pool::{Class, Thrift};
+use crate::pool::{Budget, Class};
 use crate::stacks::Stacks;
 
 struct Cache {
-    stacks: Stacks,
+    stacks: Stacks<8>,
     gate: Gate,
     pool: Lock<Vec<usize>>,
 }
 
 impl Cache {
-    /// An open cache that holds the blocks 1 and 2, and has room for two more.
-    fn stocked(is_diverted: bool) -> Rc<Self> {
+    /// An open cache that holds the blocks 1 and 2, and is this deep.
+    fn stocked(depth: usize) -> Rc<Self> {
         // SAFETY: both are `Zeroable`.
         let (stacks, gate) = unsafe { std::mem::zeroed() };
         let cache = Self { stacks, gate, pool: Lock::default() };
         cache.gate.around_fork(Phase);
         drop(cache.pool.lock());
-        let busy = cache.enter();
-        cache.stacks.countdown.set(100);
-        if is_diverted {
-            cache.stacks.divert();
+        // The first time makes every atomic.
+        for depth in [4, depth] {
+            cache.gate.shut(|| cache.stacks.close(&Budget));
+            (0..depth / 2).for_each(|_| cache.deepen());
+            [1, 2].into_iter().for_each(|block| cache.add(&cache.enter(), block));
         }
-        cache.stacks.deepen(Class, Thrift::NONE);
-        cache.stock(&busy, &[1, 2]);
-        drop(busy);
+        cache.pool.lock().clear();
         Rc::new(cache)
     }
 
-    fn enter(&self) -> Busy<'_> {
-        self.gate.enter(|| {
-            self.empty();
-            self.stacks.open();
-        })
+    fn start_afresh(&self) {
+        self.stacks.close(&Budget);
+        self.empty();
+        self.stacks.reset();
     }
 
-    fn stock(&self, _: &Busy<'_>, blocks: &[usize]) {
-        self.stacks.deepen(Class, Thrift::NONE);
-        let add = |slots: &mut [usize], len: usize| {
-            slots[len..][..blocks.len()].copy_from_slice(blocks);
-            len + blocks.len()
-        };
+    fn enter(&self) -> Busy<'_> {
+        self.gate.enter(|| self.start_afresh())
+    }
+
+    fn deepen(&self) {
+        // SAFETY: the owner has the lock of an open gate.
+        self.gate.while_open(|| self.start_afresh(), || _ = unsafe { self.stacks.deepen(Class, &Budget, 0) });
+    }
+
+    fn add(&self, _: &Busy<'_>, block: usize) {
         // SAFETY: the owner has passed the gate.
-        unsafe { self.stacks.edit(Class, add) };
+        unsafe { self.stacks.overflow(Class, block, |older| self.pool.lock().extend(older)) };
     }
 
     fn empty(&self) {
-        self.stacks.close();
         // SAFETY: the callers have the gate's lock.
         unsafe { self.stacks.take_all(|_, blocks| self.pool.lock().extend(blocks)) };
     }
 
     fn sweep(&self) {
-        self.gate.shut(|| self.stacks.close());
+        self.gate.shut(|| self.stacks.close(&Budget));
         barrier::heavy();
         self.gate.sweep_if_shut(|| self.empty());
     }
 
     fn pop(&self) -> Option<usize> {
         // SAFETY: each test has one owner.
-        unsafe { self.stacks.pop(Class, 1) }
+        unsafe { self.stacks.pop(Class) }
     }
 
     /// Returns the block if it was refused.
@@ -80,12 +81,12 @@ impl Cache {
 
 /// Checks that the blocks from 1 to `count` each end in one place. `owner` returns those that it is left with.
 fn beside_a_sweep(count: usize, owner: fn(&Cache) -> Vec<Option<usize>>) {
-    sweep_beside(false, count, owner);
+    sweep_beside(4, count, owner);
 }
 
-fn sweep_beside(is_diverted: bool, count: usize, owner: fn(&Cache) -> Vec<Option<usize>>) {
+fn sweep_beside(depth: usize, count: usize, owner: fn(&Cache) -> Vec<Option<usize>>) {
     loom::model(move || {
-        let cache = Cache::stocked(is_diverted);
+        let cache = Cache::stocked(depth);
         let theirs = cache.clone();
         let sweeper = spawn(move || theirs.sweep());
         let mut seen = Vec::from_iter(owner(&cache).into_iter().flatten());
@@ -111,12 +112,15 @@ fn a_push_that_was_under_way_is_not_lost() {
 #[test]
 fn the_slow_path_and_the_sweeper_take_turns() {
     beside_a_sweep(3, |cache| {
-        cache.stock(&cache.enter(), &[3]);
+        cache.add(&cache.enter(), 3);
         vec![cache.pop()]
     });
 }
 
 #[test]
-fn a_diverted_pop_and_the_sweeper_never_get_the_same_block() {
-    sweep_beside(true, 2, |cache| vec![cache.pop(), cache.pop()]);
+fn a_stack_that_deepens_does_not_open_itself_to_a_pop_during_a_sweep() {
+    sweep_beside(2, 2, |cache| {
+        cache.deepen();
+        vec![cache.pop()]
+    });
 }

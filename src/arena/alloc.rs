@@ -10,6 +10,7 @@ use super::block::Block;
 use super::growth::Effort;
 use super::store::Store;
 use crate::error::{Error, ErrorKind};
+use crate::pool::Placing;
 
 impl Store {
     #[inline(always)]
@@ -38,12 +39,13 @@ impl Store {
     }
 
     /// Takes a block, growing the arena if need be, but leaves other threads' caches alone.
+    #[inline]
     pub(super) fn take_or_grow(
         self: &Arc<Self>,
         layout: Layout,
         effort: Effort,
     ) -> Result<Option<Block>, Error> {
-        let mut block = self.take(layout, true);
+        let mut block = self.take(layout, Placing::Tidy);
         if block.is_none() {
             self.check_possible(layout)?;
             // A failure to grow is met again, and reported, once the caches have been emptied.

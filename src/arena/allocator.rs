@@ -6,7 +6,7 @@ use allocator_api2::alloc::{AllocError, Allocator, Layout};
 
 use super::block::Block;
 use super::handle::Arena;
-use crate::pool::Owner;
+use crate::pool::{Found, Owner};
 
 /// ```
 /// let arena = rdma_heap::Arena::builder().build()?;
@@ -28,12 +28,13 @@ unsafe impl Allocator for Arena {
 
     unsafe fn deallocate(&self, block: NonNull<u8>, layout: Layout) {
         let address = block.as_ptr().expose_provenance();
-        // The layout does not tell the shape: near its limit, an arena gives a small block an extent.
+        // The layout does not tell the class: near its limit, an arena gives a small block an extent.
         if layout.size() != 0
-            && let Ok((shape, Owner::Arena(owner))) = self.store.pool.tables.identify(address)
+            && let Ok(Found { class, owner: Owner::Arena(owner), .. }) =
+                self.store.pool().tables.identify(address)
         {
             // SAFETY: the block came from `allocate`, which gave up its owner, and the caller uses it no more.
-            drop(unsafe { Block::from_identified(address, shape, owner) });
+            drop(unsafe { Block::from_identified(address, class, owner) });
         }
     }
 }

@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 
 use super::store::Store;
 use crate::error::{Error, ErrorKind};
-use crate::pool::{self, Shape};
+use crate::pool::{Class, Large};
 
 /// A size and an alignment that a pool can be asked for.
 #[inline]
@@ -28,7 +28,8 @@ pub(super) fn layout(size: usize, align: usize) -> Result<Layout, Error> {
 /// Frees its block when dropped. The arena's store lives as long as any of its blocks is out.
 pub struct Block {
     pub(super) start: NonNull<u8>,
-    pub(super) shape: Shape,
+    /// `None` for a large block.
+    pub(super) class: Option<Class>,
     pub(super) store: NonNull<Store>,
 }
 
@@ -41,29 +42,35 @@ impl Block {
     /// Becomes the owner of a block.
     ///
     /// # Safety
-    /// The block is out of this store with this shape, and has no other owner. `store` came from
+    /// The block is out of this store in this class, and has no other owner. `store` came from
     /// the store's `Arc`.
     #[inline(always)]
-    pub(super) unsafe fn new(store: NonNull<Store>, address: usize, shape: Shape) -> Self {
+    pub(super) unsafe fn new(store: NonNull<Store>, address: usize, class: Option<Class>) -> Self {
         // SAFETY: the heap is not at address 0.
         let start = unsafe { NonNull::new_unchecked(crate::os::memory::pointer(address)) };
-        Self { start, shape, store }
+        Self { start, class, store }
     }
 
     /// Takes over a block that `Tables::identify` found, whose owner is an arena.
     ///
     /// # Safety
     /// The block is live, and has no other owner.
-    pub(crate) unsafe fn from_identified(address: usize, shape: Shape, owner: NonNull<()>) -> Self {
+    pub(crate) unsafe fn from_identified(address: usize, class: Option<Class>, owner: NonNull<()>) -> Self {
         // SAFETY: an arena gives the pointer from its store's `Arc` as the owner of its blocks.
-        unsafe { Self::new(owner.cast(), address, shape) }
+        unsafe { Self::new(owner.cast(), address, class) }
+    }
+
+    /// The bytes that it really has.
+    pub(super) fn size(&self) -> usize {
+        let large = || self.store().pool().tables.large_at(self.start.addr().get());
+        self.class.map_or_else(|| large().as_ref().map_or(0, Large::size), Class::size)
     }
 
     /// Sets its first `len` bytes to zero, without making a very large block resident.
     pub(super) fn zero(&mut self, len: usize) {
-        let start = self.start.addr().get();
+        let (start, len) = (self.start.addr().get(), len.min(self.size()));
         // SAFETY: the bytes are in this block, which is ours.
-        unsafe { self.store().pool.tables.zero(start..start + len.min(self.shape.size()), len) };
+        unsafe { self.store().pool().tables.zero(start..start + len, len) };
     }
 
     /// Gives up the block without freeing it.
@@ -78,7 +85,11 @@ impl Block {
 
     /// Whether this thread's cache shows that the block was in truth freed already.
     pub(crate) fn just_freed(&self) -> bool {
-        self.store().shards.holds(self.start.addr().get(), self.shape)
+        let (store, address) = (self.store(), self.start.addr().get());
+        match &store.resting {
+            Some(resting) => resting.just_freed(address, self.class),
+            None => self.class.is_some_and(|class| store.shards.just_freed(class, address)),
+        }
     }
 }
 
@@ -86,13 +97,10 @@ impl Drop for Block {
     #[inline]
     fn drop(&mut self) {
         let address = self.start.addr().get();
-        if let Shape::Small(class) = self.shape
-            && pool::may_cache(address, 0)
-            && self.store().shards.home().push(class, address)
-        {
-            return;
+        // SAFETY: the block is the pool's and ours to give. The store is not touched again once a shard has it.
+        if !self.class.is_some_and(|class| unsafe { self.store().shards.push(class, address) }) {
+            // SAFETY: the block is still out, so the store is alive; and it is ours to give.
+            unsafe { Store::free(self.store, address, self.class) };
         }
-        // SAFETY: the block is still out, so the store is alive; and it is ours to give.
-        unsafe { Store::free(self.store, address, self.shape) };
     }
 }

@@ -31,14 +31,10 @@ impl Store {
     fn hold_outer_locks(&self, phase: Phase) {
         phase.hold_and(&self.background, |background| background.is_running &= !phase.is_child());
         self.waiters.around_fork(phase);
-        if phase.is_child() && self.file.is_some() {
-            // The cached blocks are the parent's to hand out. Every inner lock has been released by now.
-            std::mem::forget(self.press());
-        }
     }
 
     fn hold_inner_locks(&self, phase: Phase) {
-        self.shards.around_fork(phase);
-        self.pool.around_fork(phase);
+        self.resting.iter().for_each(|resting| resting.around_fork(phase));
+        self.pool().around_fork(phase);
     }
 }

@@ -13,12 +13,12 @@ use crate::attach::{self, Asker, Cause, prefault};
 use crate::error::Error;
 use crate::os::fork::{NoFork, Process};
 use crate::os::{Essential, UPKEEP};
-use crate::pool::{Claim, Fit, Growth, LARGE_SLAB, Policy, UNIT, Urgency, Want, Zone};
+use crate::pool::{Claim, Fit, Growth, Kind, LARGE_SLAB, Placing, Policy, UNIT, Urgency, Want, Zone};
 use crate::size::MIB;
 use crate::space::{Failure, GRAIN, SharedFile};
 
 /// An arena doubles until its steps are this large.
-const LEAST_STEP: usize = 16 * MIB;
+const LEAST_STEP: usize = 32 * MIB;
 
 /// How much a thread may do to get memory.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -43,10 +43,16 @@ fn step(held: usize, fit: Fit, largest: usize) -> usize {
 }
 
 impl Store {
-    /// Whether the limit lets the arena grow by `fit`, once it has released `releasable` bytes.
+    /// Whether the limit lets the arena grow for `fit`, once it has released `releasable` bytes.
     fn may_grow(&self, fit: Fit, releasable: usize) -> bool {
-        let held = self.pool.shares().held().saturating_sub(releasable);
-        self.plan.fixed.is_none() && fit.bytes() <= self.plan.limit.saturating_sub(held)
+        let shares = self.pool().shares();
+        if shares.host.is_some() {
+            return shares.host_for(fit).is_some();
+        }
+        // What a file grows by joins its free end.
+        let needed = if self.file.is_some() { UNIT } else { fit.bytes() };
+        self.plan.fixed.is_none()
+            && needed <= self.plan.limit.saturating_sub(shares.held().saturating_sub(releasable))
     }
 
     /// The bytes in empty grains of the arena's own, other than its reserve.
@@ -56,9 +62,9 @@ impl Store {
 
     /// Whether [`grow`](Self::grow) has anything to try.
     pub(super) fn could_grow(&self, layout: Layout) -> bool {
-        let Some(fit) = self.fit_for(layout) else { return false };
-        let has_unready_room = self.pool.shares().zones_have_room_for(&Want::new(fit, false));
-        has_unready_room || self.may_grow(fit, self.releasable())
+        let Some(want) = self.want_for(layout, Placing::Anywhere) else { return false };
+        let has_unready_room = self.pool().shares().zones_have_room_for(&want);
+        has_unready_room || self.may_grow(want.fit, self.releasable())
     }
 
     /// Grows the arena until it can take a block. `None` means that the limit is in the way.
@@ -67,32 +73,28 @@ impl Store {
         layout: Layout,
         effort: Effort,
     ) -> Result<Option<Block>, Error> {
-        self.grow(layout, effort, |tidy| self.take(layout, tidy))
+        self.grow(layout, effort, |placing| self.take(layout, placing))
     }
 
-    /// Makes memory ready until `take` succeeds, which is told whether to be tidy. It tries these in turn: a
+    /// Makes memory ready until `take` succeeds. It tries these in turn: a
     /// tidy place; one after giving up what is idle; any place at all.
     pub(super) fn grow<T>(
         &self,
         layout: Layout,
         effort: Effort,
-        take: impl Fn(bool) -> Option<T>,
+        take: impl Fn(Placing) -> Option<T>,
     ) -> Result<Option<T>, Error> {
         let _essential = Essential::begin();
         UPKEEP.restart_after_fork();
-        let mut tidy = true;
+        let mut placing = Placing::Tidy;
         let mut has_released = false;
         let mut failure = None;
         loop {
-            if let Some(taken) = take(tidy) {
+            if let Some(taken) = take(placing) {
                 return Ok(Some(taken));
             }
             self.check_usable()?;
-            let outcome = match self.fit_for(layout) {
-                Some(fit) => self.prepare(&Want::new(fit, tidy), effort),
-                None => Ok(false),
-            };
-            match outcome {
+            match self.want_for(layout, placing).map_or(Ok(false), |want| self.prepare(&want, effort)) {
                 Ok(true) => continue,
                 Ok(false) => {}
                 Err(error) if error.is_shortage() => failure = Some(error),
@@ -105,14 +107,13 @@ impl Store {
                     continue;
                 }
             }
-            if !tidy {
+            if std::mem::replace(&mut placing, Placing::Anywhere) == Placing::Anywhere {
                 break;
             }
-            tidy = false;
         }
         // Upkeep may have had free memory out of the zone, so look once more while it cannot.
         let reshaping = self.own.get().map(|own| own.reshape());
-        let taken = take(false);
+        let taken = take(Placing::Anywhere);
         drop(reshaping);
         match (taken, failure) {
             (None, Some(error)) => {
@@ -135,13 +136,12 @@ impl Store {
             if may_deregister {
                 attach::withdraw(Cause::Trim);
             }
-            for zone in self.global.tables.zones.all() {
-                zone.release(Urgency::All);
-            }
+            self.global.zones.release_all();
             return true;
         }
-        let helps = |fit| self.may_grow(fit, self.releasable());
-        let Some(own) = self.own.get().filter(|_| self.fit_for(layout).is_some_and(helps)) else {
+        let helps = |want: Want| self.may_grow(want.fit, self.releasable());
+        let Some(own) = self.own.get().filter(|_| self.want_for(layout, Placing::Tidy).is_some_and(helps))
+        else {
             return false;
         };
         if may_deregister {
@@ -159,7 +159,7 @@ impl Store {
         };
         let result = self.make_ready(&claim, effort);
         drop(claim);
-        self.held.set(self.pool.shares().held());
+        self.held.set(self.pool().shares().held());
         result.map(|()| true)
     }
 
@@ -188,44 +188,42 @@ impl Store {
         Ok(())
     }
 
-    /// Claims a place for `want`: as a guest in the global zone, or in the arena's own, which it grows if the limit
-    /// allows. `None` means that there is no such place.
+    /// Claims a place for `want`, after growing a zone if the limit allows. `None` means that there is no such place.
     fn claim(&self, want: &Want) -> Result<Option<Claim>, Failure> {
-        let process = Process::current();
-        let claim_as_guest = || {
-            let Some((host, want)) = self.pool.shares().as_guest(want) else { return Ok(None) };
-            self.global.first_region()?;
-            let claim = |tidy| host.lock().claim(&Want { tidy, ..want }, process);
-            if want.permanent || !want.tidy {
-                Ok(claim(want.tidy))
-            } else {
-                self.global
-                    .grow_and_take(&self.global.main, want.fit, |tidy| claim(true).filter(|_| tidy))
-                    .map(Some)
-            }
-        };
-        if want.tidy
-            && let Some(claim) = claim_as_guest()?
-        {
-            return Ok(Some(claim));
+        let shares = self.pool().shares();
+        if shares.host.is_some() {
+            let may_be_guest = shares.host_for(want.fit).is_some();
+            drop(shares);
+            return if may_be_guest { self.claim_as_guest(want) } else { Ok(None) };
         }
+        drop(shares);
         let own = self.own_zone()?;
         let reshaping = own.reshape();
         loop {
-            let claim = own.lock().claim(want, process);
-            if claim.is_some() || !want.tidy || !self.may_grow(want.fit, 0) {
-                drop(reshaping);
-                return if claim.is_some() || want.tidy { Ok(claim) } else { claim_as_guest() };
+            let claim = own.lock().claim(want, Process::current());
+            if claim.is_some() || !want.is_tidy() || !self.may_grow(want.fit, 0) {
+                return Ok(claim);
             }
-            let held = self.pool.shares().held();
+            let held = self.pool().shares().held();
             let wanted = step(held, want.fit, self.global.settings.largest_region);
             let wanted = wanted.min(self.plan.limit.saturating_sub(held) / GRAIN * GRAIN);
-            match own.grow(&reshaping, Growth { fit: want.fit, wanted, offset: None }) {
-                // The file has no gap that long, which a free may change.
+            let fit = if self.file.is_some() { Fit { units: 1, align: 1 } } else { want.fit };
+            match own.grow(&reshaping, Growth { fit, wanted, offset: None }) {
                 Err(Failure::Addresses { .. }) if self.file.is_some() => return Ok(None),
                 grown => grown?,
             }
         }
+    }
+
+    /// Claims a place in the global zone, which it grows for a tidy one that need not be permanent.
+    fn claim_as_guest(&self, want: &Want) -> Result<Option<Claim>, Failure> {
+        let host = &self.global.main;
+        self.global.first_region()?;
+        let claim = || host.zone.lock().claim(want, Process::current());
+        if want.permanent || !want.is_tidy() {
+            return Ok(claim());
+        }
+        self.global.grow_and_take(host, want.fit, |_| claim()).map(Some)
     }
 
     /// The arena's own zone, which is made at the first call. If two threads make one, the loser's is dropped.
@@ -234,15 +232,14 @@ impl Store {
             return Ok(own);
         }
         let file = self.file.as_ref().map(SharedFile::backing);
-        let made =
-            Zone::create(self.pool.tables, Policy { file, ..self.plan.policy(&self.global.settings) })?;
-        let mut shares = self.pool.shares();
+        let made = self.global.zones.create(Policy { file, ..self.plan.policy(&self.global.settings) })?;
+        let mut shares = self.pool().shares();
         let own = *shares.own.get_or_insert(made);
         self.own.get_or_init(|| own);
         drop(shares);
         if !std::ptr::eq(own, made) {
             made.close();
-            made.abandon();
+            self.global.zones.abandon(made);
         }
         Ok(own)
     }
@@ -268,28 +265,27 @@ impl Store {
             mapped?;
             // A device that is attached meanwhile leaves it unready.
             while own.lock().next_ready(0).is_none() {
-                let Some(claim) = own.lock().claim(&Want::new(fit, false), Process::current()) else { break };
+                let Some(claim) = own.lock().claim(&Want::new(fit, Placing::Anywhere), Process::current())
+                else {
+                    break;
+                };
                 self.make_ready(&claim, Effort::Register)?;
             }
         }
-        self.reserved.set(self.pool.shares().held());
+        self.reserved.set(self.pool().shares().held());
         self.held.set(self.reserved.get());
         Ok(())
     }
 
     /// Tries to borrow the reserve from the global zone, and returns whether it could.
     fn borrow(&self, fit: Fit) -> Result<bool, Error> {
-        let Some((host, want)) = self.pool.shares().as_guest(&Want::new(fit, true)) else { return Ok(false) };
-        self.global.first_region()?;
-        let claim = || host.lock().claim(&want, Process::current());
-        while !self.pool.shares().borrow(&want) {
-            let claim = match want.permanent {
-                true => claim(),
-                false => {
-                    self.global.grow_and_take(&self.global.main, fit, |tidy| claim().filter(|_| tidy)).ok()
-                }
-            };
-            let Some(claim) = claim else { return Ok(false) };
+        // Outside the first region, a large one would keep a registration that the heap's blocks have left.
+        let want = Want { kind: Kind::Loan, permanent: fit.bytes() > GRAIN, ..Want::new(fit, Placing::Tidy) };
+        if self.pool().shares().host.is_none() {
+            return Ok(false);
+        }
+        while !self.pool().borrow(&want) {
+            let Ok(Some(claim)) = self.claim_as_guest(&want) else { return Ok(false) };
             self.make_ready(&claim, Effort::Register)?;
         }
         Ok(true)
@@ -304,8 +300,8 @@ mod tests {
     #[test]
     fn a_step_is_a_twelfth_and_suits_the_block() {
         let step = |held, block: usize| step(held, Fit { units: block / UNIT, align: 1 }, GIB);
-        assert_eq!([0, 4 * MIB, 100 * MIB].map(|held| step(held, UNIT)), [GRAIN, 4 * MIB, 16 * MIB]);
-        assert_eq!(step(384 * MIB, UNIT), 32 * MIB);
+        assert_eq!([0, 4 * MIB, 100 * MIB].map(|held| step(held, UNIT)), [GRAIN, 4 * MIB, 32 * MIB]);
+        assert_eq!(step(768 * MIB, UNIT), 64 * MIB);
         assert_eq!(step(384 * MIB, 9 * MIB), 40 * MIB);
         assert_eq!(step(64 * GIB, UNIT), GIB);
         assert_eq!(step(0, 3 * GIB), 3 * GIB);

@@ -32,28 +32,28 @@ pub(super) fn remove(store: &Store) {
     }
 }
 
-/// Empties the arenas' caches, and lets their zones drain. It does not allocate, and an arena that has been
-/// idle since the last call costs two loads.
-pub(crate) fn empty_all_caches() {
-    for_each_chosen(Store::needs_upkeep, Store::upkeep);
+/// The arenas' part of a round of maintenance: their resting buffers. It does not allocate. Returns whether there were
+/// any to see to.
+pub(crate) fn maintain() -> bool {
+    for_each_chosen(Store::needs_maintenance, Store::maintain)
 }
 
-/// For when memory is short: as [`empty_all_caches`], after emptying the checked mode's quarantines.
+/// For when memory is short: gives the pools what rests, and what the checked mode has in quarantine.
 pub(crate) fn give_up_freed_blocks() {
     if Mode::Checking.is_on() {
         for_each_chosen(|_| true, |store| store.release_quarantined(0));
     }
-    empty_all_caches();
+    for_each_chosen(|store| store.resting.is_some() && store.has_grown(), Store::release_all_resting);
 }
 
-/// Calls `each` with the list unlocked.
-fn for_each_chosen(is_chosen: fn(&Store) -> bool, each: fn(&Store)) {
+/// Calls `each` with the list unlocked. Returns whether it did at all.
+fn for_each_chosen(is_chosen: fn(&Store) -> bool, each: fn(&Store)) -> bool {
     let mut next_number = 0;
     loop {
         let list = LIST.lock();
         let from = list.arenas.partition_point(|(number, _)| *number < next_number);
         let Some((number, store)) = list.arenas[from..].iter().find(|it| is_chosen(&it.1)).cloned() else {
-            return;
+            return next_number != 0;
         };
         drop(list);
         next_number = number + 1;

@@ -5,7 +5,7 @@
 //!
 //! Each module uses only those before it in this list:
 //!
-//! 1. Parts that stand alone: `plan`, `shards`, `waiters`, `words`, `view`.
+//! 1. Parts that stand alone: `plan`, `resting`, `waiters`, `words`, `view`.
 //! 2. One arena's state, and all arenas: `store`, `stats`, `list`.
 //! 3. Freeing: `settle`, `watched`, `free`, `block`, `fork`.
 //! 4. Allocating: `take`, `growth`, `alloc`, `open`, `waiting`.
@@ -18,8 +18,6 @@ mod allocator;
 mod block;
 mod buffer;
 mod builder;
-#[cfg(test)]
-mod crowds;
 mod equality;
 mod exposed;
 mod fork;
@@ -31,9 +29,9 @@ mod list;
 mod memfd;
 mod open;
 mod plan;
+mod resting;
 mod revoke;
 mod settle;
-mod shards;
 mod shared;
 mod stats;
 mod store;
@@ -52,7 +50,7 @@ pub use builder::ArenaBuilder;
 pub use exposed::{ExposedArena, ExposedBuffer};
 pub use handle::Arena;
 pub use kind::BufferKind;
-pub(crate) use list::{all_in_use, all_stats, empty_all_caches, give_up_freed_blocks};
+pub(crate) use list::{all_in_use, all_stats, give_up_freed_blocks, maintain};
 pub use shared::SharedBuffer;
 pub use stats::ArenaStats;
 #[cfg(feature = "bytemuck")]

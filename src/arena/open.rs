@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 
 use super::plan::Plan;
-use super::shards::Shards;
+use super::resting::Resting;
 use super::store::{Revocation, Store};
 use super::waiters::Waiters;
 use super::{fork, list};
@@ -17,13 +17,10 @@ use crate::error::Error;
 use crate::gauge::Gauge;
 use crate::global::Global;
 use crate::os::fork::Process;
-use crate::os::{Lock, Mapped, RelaxedUsize, limits};
-use crate::pool::{Owner, Pool, Purpose, Shares};
-use crate::size::MIB;
+use crate::os::{Lock, RelaxedUsize};
+use crate::pool::{Owner, Pool, Purpose, Shards, Shares, UNIT};
 use crate::space::{Failure, SharedFile};
 use crate::watch::Quarantine;
-
-const MOST_SHARDS: usize = 64;
 
 /// A reference that keeps the arena open.
 pub(super) struct OpenStore(Arc<Store>);
@@ -31,8 +28,6 @@ pub(super) struct OpenStore(Arc<Store>);
 impl OpenStore {
     pub(super) fn new(global: &'static Global, plan: Plan) -> Result<Self, Error> {
         let (tables, purpose) = (global.tables, plan.purpose());
-        // A cache for each CPU would cost a small arena more than its buffers do.
-        let shards = (4 * limits::cpus()).min(MOST_SHARDS).min(plan.limit / MIB).max(1);
         let host = (purpose == Purpose::Local).then_some(global.main.zone);
         let shares = Shares::new(tables, plan.limit, host, purpose != Purpose::ExposedLazily);
         let file = create_file(global, &plan)?;
@@ -40,9 +35,11 @@ impl OpenStore {
         let mut place = Arc::<Store>::new_uninit();
         let owner = Owner::Arena(NonNull::new(Arc::as_ptr(&place).cast_mut()).expect("an `Arc`").cast());
         Arc::get_mut(&mut place).expect("a new `Arc` is unique").write(Store {
-            shards: Shards::new(shards).map_err(Failure::SideTables)?,
+            shards: Shards::new(Pool::with_shares(tables, owner, shares), global.shard_list)
+                .map_err(Failure::SideTables)?,
+            // MPI's memory is exempt: every rank of the job may reach all of it anyway.
+            resting: (purpose == Purpose::Exposed || plan.is_shared).then(Resting::new),
             waiters: Waiters::default(),
-            pool: Mapped::new(Pool::with_shares(tables, owner, shares)).map_err(Failure::SideTables)?,
             own: OnceLock::new(),
             swept_drains: RelaxedUsize::default(),
             reserved: RelaxedUsize::default(),
@@ -103,8 +100,7 @@ fn create_file(global: &'static Global, plan: &Plan) -> Result<Option<SharedFile
     if !plan.is_shared {
         return Ok(None);
     }
-    // Only the pages in use take memory. The rest leaves a large buffer a gap among scattered small ones.
-    let len = plan.fixed.map_or(plan.limit.saturating_mul(2), |fixed| fixed.size);
+    let len = plan.fixed.map_or(plan.limit / UNIT * UNIT, |fixed| fixed.size);
     let (offset, pages) = (plan.fixed.map(|fixed| fixed.offset), plan.policy(&global.settings).source.pages);
     Ok(Some(SharedFile::create(global.space(), &plan.name, len, offset, pages)?))
 }

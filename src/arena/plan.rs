@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::attach::Audience;
-use crate::pool::{Policy, Purpose};
+use crate::pool::{Policy, Purpose, User};
 use crate::settings::{Pages, Settings};
 use crate::space::{GRAIN, PageSource};
 
@@ -55,10 +55,14 @@ impl Plan {
         let numa_node = self.numa_node.or(settings.numa_node);
         let is_lazy = purpose == Purpose::ExposedLazily;
         Policy {
-            usable: if is_tiny { (2 * self.limit).next_multiple_of(GRAIN / 32) } else { GRAIN },
-            keeps_pages: true,
+            // A file ends where the limit does.
+            usable: if is_tiny && !self.is_shared {
+                (2 * self.limit).next_multiple_of(GRAIN / 32)
+            } else {
+                GRAIN
+            },
             registers_whole: !is_lazy || settings.initial.is_some(),
-            ..Policy::new(purpose, PageSource { pages, numa_node, is_limited: self.is_plain() })
+            ..Policy::new(User::Arena, purpose, PageSource { pages, numa_node, is_limited: self.is_plain() })
         }
     }
 }

@@ -8,16 +8,16 @@ use super::list;
 use super::store::Store;
 use crate::attach::{self, Cause};
 use crate::os::UPKEEP;
-use crate::pool::{Class, Shape, Urgency};
+use crate::pool::{Class, Urgency};
 
 impl Store {
-    /// Does what is due once a block of this shape has gone back to a cache or to the pool.
+    /// Does what is due once a block of this size has gone back to a cache or to the pool.
     #[inline]
-    pub(super) fn after_free(&self, shape: Shape) {
+    pub(super) fn after_free(&self, size: usize) {
         UPKEEP.restart_after_fork();
         self.settle();
         if self.waiters.is_pressed() {
-            self.wake(shape.size());
+            self.wake(size);
             self.finish_if_unused();
         }
     }
@@ -31,15 +31,11 @@ impl Store {
     /// Lets the zones drain and release what they should, and the caches follow.
     fn settle(&self) {
         if let Some(own) = self.own.get() {
-            if own.has_alarm() {
-                self.pool.tick(own);
-            }
-            self.pool.settle(own);
-            if own.drains() != self.swept_drains.get() {
-                self.swept_drains.set(own.drains());
-                // SAFETY: the shards cache for this pool.
-                unsafe { self.shards.drain_those_in_use(&self.pool) };
-            }
+            own.settle();
+            self.follow_drains();
+        }
+        if self.rests_too_much() && !UPKEEP.is_raised() {
+            UPKEEP.raise();
         }
         self.global.settle();
     }
@@ -50,10 +46,15 @@ impl Store {
     /// sure that one of them sees both changes. It may run more than once, and at the same time: each run
     /// returns only when no device reaches the arena's memory any more.
     pub(super) fn finish_if_unused(&self) {
-        let mut shares = self.pool.shares();
-        if !self.is_closing() || !shares.is_empty() {
+        if !self.is_closing() {
             return;
         }
+        self.release_all_resting();
+        let mut shares = self.pool().shares();
+        if !shares.is_empty() {
+            return;
+        }
+        let host = shares.host;
         shares.repay();
         drop(shares);
         if let Some(own) = self.own.get() {
@@ -61,9 +62,10 @@ impl Store {
             attach::withdraw(Cause::Closing(own));
             own.release(Urgency::All);
         }
-        if !UPKEEP.is_running() {
+        if let Some(host) = host.filter(|host| host.has_grown() && !UPKEEP.is_running()) {
             // Nothing else would give back what the global zone grew by for a guest.
-            self.global.main.zone.release(Urgency::All);
+            attach::withdraw(Cause::TrimZone(host));
+            host.release(Urgency::All);
         }
         list::remove(self);
     }

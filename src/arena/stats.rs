@@ -12,7 +12,8 @@ use crate::gauge::Usage;
 pub struct ArenaStats {
     /// The name that it was built with.
     pub name: String,
-    /// In live buffers, each rounded up to its size class. The peak counts whole slabs, as the limit does.
+    /// In live buffers, each rounded up to its size class. The peak counts whole slabs, as the limit does, and
+    /// what was cached.
     pub in_use: Usage,
     /// Taken from the heap, in use or not.
     pub held: Usage,
@@ -27,8 +28,8 @@ impl Store {
         let _essential = crate::os::Essential::begin();
         ArenaStats {
             name: self.plan.name.to_string(),
-            in_use: Usage::new(self.in_use(), self.pool.peak()),
-            held: Usage::new(self.pool.shares().held(), self.held.peak().max(self.pool.peak())),
+            in_use: Usage::new(self.in_use(), self.pool().peak()),
+            held: Usage::new(self.pool().shares().held(), self.held.peak().max(self.pool().peak())),
             limit: Some(self.plan.limit).filter(|&limit| limit != usize::MAX),
             refusals: self.refusals.load(Relaxed),
         }

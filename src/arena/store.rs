@@ -10,25 +10,26 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 
 use super::plan::Plan;
-use super::shards::Shards;
+use super::resting::Resting;
 use super::waiters::Waiters;
 use crate::error::{Error, ErrorKind, Fullness};
 use crate::gauge::Gauge;
 use crate::global::Global;
 use crate::os::fork::Process;
-use crate::os::{Essential, Lock, Mapped, RelaxedUsize};
-use crate::pool::{Fit, Pool, UNIT, Zone};
+use crate::os::{Lock, Mapped, RelaxedUsize};
+use crate::pool::{Fit, Placing, Pool, Shards, UNIT, Zone};
 use crate::size::Size;
 use crate::space::SharedFile;
-use crate::watch::Quarantine;
+use crate::watch::{self, Quarantine};
 
 pub(crate) struct Store {
-    pub(super) shards: Shards,
+    /// The pool and its caches. Outside the heap, like all that the allocator relies on.
+    pub(super) shards: Mapped<Shards>,
+    /// If others can reach its memory. It then caches nothing, and zeroes each buffer as it hands it out.
+    pub(super) resting: Option<Resting>,
     pub(super) waiters: Waiters,
     pub(super) plan: Plan,
     pub(super) global: &'static Global,
-    /// Outside the heap, like all that the allocator relies on.
-    pub(super) pool: Mapped<Pool>,
     /// Its own zone, once it needs one.
     pub(super) own: OnceLock<&'static Zone>,
     /// That zone's count of drains when the shards were last emptied.
@@ -90,8 +91,8 @@ pub(super) struct Round {
     pub(super) layout: Layout,
     /// The arena's count of changes as it began.
     pub(super) changes: u64,
-    /// Whether it made a place ready, and if so whether a tidy one.
-    pub(super) outcome: Result<Option<bool>, Error>,
+    /// What kind of place it made ready, if any.
+    pub(super) outcome: Result<Option<Placing>, Error>,
 }
 
 impl Store {
@@ -105,6 +106,16 @@ impl Store {
             Arc::increment_strong_count(store.as_ptr());
             Arc::from_raw(store.as_ptr())
         }
+    }
+
+    #[inline(always)]
+    pub(super) fn pool(&self) -> &Pool {
+        &self.shards.pool
+    }
+
+    /// Whether a shard may be opened.
+    pub(super) fn may_cache(&self) -> bool {
+        self.resting.is_none() && !self.waiters.is_pressed() && !watch::is_on()
     }
 
     /// Fails if the arena hands out no more buffers. Its caches are then shut for good.
@@ -161,7 +172,7 @@ impl Store {
     /// Counts a refusal for lack of room, and makes its error.
     pub(super) fn refuse(&self, kind: ErrorKind, layout: Layout) -> Error {
         self.count_refusal();
-        let (in_use, taken, held) = (self.in_use(), self.pool.taken(), self.pool.shares().held());
+        let (in_use, taken, held) = (self.in_use(), self.pool().taken(), self.pool().shares().held());
         let figures = Fullness { wanted: layout.size(), in_use, taken, held, limit: self.plan.limit };
         Error::arena_full(kind, self.plan.name.clone(), figures)
     }
@@ -172,30 +183,57 @@ impl Store {
         self.handles.load(Acquire) == 0
     }
 
-    pub(super) fn needs_upkeep(&self) -> bool {
-        self.shards.is_any_in_use() || self.own.get().is_some_and(|own| own.is_unsettled())
+    /// Whether it has memory of its own that could go.
+    pub(super) fn has_grown(&self) -> bool {
+        self.own.get().is_some_and(|own| own.has_grown())
     }
 
-    /// Empties the caches, and lets the arena's own zone drain and release what it should.
-    pub(super) fn upkeep(&self) {
-        let _essential = Essential::begin();
-        // SAFETY: the shards cache for this pool.
-        unsafe { self.shards.drain_those_in_use(&self.pool) };
-        if let Some(own) = self.own.get() {
-            self.pool.settle_now(own);
+    pub(super) fn rests_too_much(&self) -> bool {
+        self.resting
+            .as_ref()
+            .is_some_and(|resting| self.has_grown() && resting.has_too_much_for_a_round(self.pool()))
+    }
+
+    fn has_drained(&self) -> bool {
+        self.own.get().is_some_and(|own| own.drains() != self.swept_drains.get())
+    }
+
+    pub(super) fn needs_maintenance(&self) -> bool {
+        self.rests_too_much() || self.has_drained()
+    }
+
+    pub(super) fn maintain(&self) {
+        if let Some((resting, own)) = self.resting.as_ref().zip(self.own.get()) {
+            resting.trim(self.pool());
+            own.settle();
         }
+        self.follow_drains();
+    }
+
+    /// Gives up the freed blocks that would keep its own zone from draining, if that has begun to.
+    pub(super) fn follow_drains(&self) {
+        if let Some(own) = self.own.get().filter(|_| self.has_drained()) {
+            self.swept_drains.set(own.drains());
+            self.shards.empty();
+            self.resting.iter().for_each(|resting| resting.release_draining(self.pool()));
+            own.settle();
+        }
+    }
+
+    pub(super) fn release_all_resting(&self) {
+        self.resting.iter().for_each(|resting| _ = resting.release_oldest(self.pool(), usize::MAX));
     }
 
     /// The bytes in live blocks.
     pub(super) fn in_use(&self) -> usize {
-        self.pool.handed_out().saturating_sub(self.shards.bytes())
+        self.shards.handed_out().saturating_sub(self.resting.as_ref().map_or(0, Resting::bytes))
     }
 }
 
 impl Drop for Store {
     fn drop(&mut self) {
         if let Some(own) = self.own.get() {
-            own.abandon();
+            self.global.zones.abandon(own);
         }
     }
 }

@@ -20,7 +20,7 @@ use super::waiters::Need;
 use crate::attach;
 use crate::error::{Error, ErrorKind};
 use crate::os::Essential;
-use crate::pool::{Class, Fit, UNIT, Want};
+use crate::pool::{Class, Fit, Placing, UNIT};
 
 struct Unpark(Thread);
 
@@ -40,7 +40,7 @@ impl OpenStore {
         if let Some(block) = self.take_cached(layout) {
             return Some(block);
         }
-        let block = self.take(layout, true)?;
+        let block = self.take(layout, Placing::Tidy)?;
         self.share_what_is_left(layout);
         Some(block)
     }
@@ -118,7 +118,7 @@ impl OpenStore {
     /// failed since `first_round`.
     fn take_or_grow_later(&self, layout: Layout, first_round: u64) -> Result<Option<Block>, Error> {
         let changes = self.changes.load(Relaxed);
-        if let Some(block) = self.take(layout, true) {
+        if let Some(block) = self.take(layout, Placing::Tidy) {
             return Ok(Some(block));
         }
         self.check_usable()?;
@@ -131,9 +131,9 @@ impl OpenStore {
         };
         let last = background.last.as_ref().filter(is_no_smaller).map(|it| (it.changes, it.outcome.clone()));
         drop(background);
-        let is_tidy_out_of_reach =
-            !could_grow || last.as_ref().is_some_and(|(_, outcome)| !matches!(outcome, Ok(Some(true))));
-        if is_tidy_out_of_reach && let Some(block) = self.take(layout, false) {
+        let is_tidy_out_of_reach = !could_grow
+            || last.as_ref().is_some_and(|(_, outcome)| !matches!(outcome, Ok(Some(Placing::Tidy))));
+        if is_tidy_out_of_reach && let Some(block) = self.take(layout, Placing::Anywhere) {
             return Ok(Some(block));
         }
         match last {
@@ -160,7 +160,9 @@ impl OpenStore {
         let started = crate::os::thread::spawn("rdma-heap-grow", move || {
             let changes = store.changes.load(Relaxed);
             let grow = || {
-                store.grow(layout, Effort::FaultIn, |tidy| store.has_room_for(layout, tidy).then_some(tidy))
+                store.grow(layout, Effort::FaultIn, |placing| {
+                    store.has_room_for(layout, placing).then_some(placing)
+                })
             };
             let panicked = Error::fixed(ErrorKind::Device, "a device panicked while the arena grew.");
             let outcome = catch_unwind(AssertUnwindSafe(grow)).unwrap_or(Err(panicked));
@@ -179,13 +181,13 @@ impl OpenStore {
 
 impl Store {
     /// Whether `take` would succeed, or there is no point to going on since the arena has closed.
-    fn has_room_for(&self, layout: Layout, tidy: bool) -> bool {
-        let has_room = |fit| self.pool.shares().has_room_for(&Want::new(fit, tidy));
-        self.is_closing() || self.fit_for(layout).is_some_and(has_room)
+    fn has_room_for(&self, layout: Layout, placing: Placing) -> bool {
+        let has_room = |want| self.pool().shares().has_room_for(&want);
+        self.is_closing() || self.want_for(layout, placing).is_some_and(has_room)
     }
 
     /// Records how a run of the background thread ended, and wakes the waiters.
-    fn end_round(&self, layout: Layout, changes: u64, outcome: Result<Option<bool>, Error>) {
+    fn end_round(&self, layout: Layout, changes: u64, outcome: Result<Option<Placing>, Error>) {
         let mut background = self.background.lock();
         background.last = Some(Round { number: background.rounds, layout, changes, outcome });
         background.rounds += 1;

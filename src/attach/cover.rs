@@ -15,7 +15,7 @@ use crate::device::{Access, Device};
 use crate::error::{Error, ErrorKind};
 use crate::os::fork::{NoFork, Process};
 use crate::os::{Essential, back_off, clock};
-use crate::pool::{Pin, State};
+use crate::pool::{Pin, State, User};
 use crate::space::{Failure, Hold};
 
 /// The sizes of a registration, from the largest.
@@ -150,7 +150,10 @@ impl<D: Device> KeyTable<D> {
                 return Err(Error::not_in_heap(range.start, range.len(), false));
             };
             refusal::check_purpose(self.registrar.limits, zone.policy.purpose)?;
-            let block = zone.block_grains(range).ok_or(Error::not_in_heap(range.start, range.len(), true))?;
+            let mut block =
+                zone.block_grains(range).ok_or(Error::not_in_heap(range.start, range.len(), true))?;
+            // A device without keys finds a registration by its address, so it can have no byte in two.
+            let must_end_cleanly = !self.registrar.limits.keyed;
             let slice = zone.whole_pages(tables.space.grains_of(range));
             match self.find(&records, &zone, range, &block, &slice, largest == Cut::Slice) {
                 Some(Step::Found(mut covered)) => {
@@ -169,36 +172,51 @@ impl<D: Device> KeyTable<D> {
             if zone.is_exposed() && !self.terms.for_library && !matches!(asker, Asker::Arena { .. }) {
                 return Err(Error::fixed(ErrorKind::NotRegistered, UNNAMED));
             }
+            if must_end_cleanly {
+                block = zone.to_clean_ends(block);
+            }
+            let is_for_library = matches!(asker, Asker::Library { .. });
+            let part =
+                part_for_library(&block, &slice).filter(|_| is_for_library).map(|it| zone.whole_pages(it));
             let is_sparing = self.terms.is_sparing(&zone);
             let Some(room) = &room else {
                 // Measuring the room takes system calls. So it is done with no lock, and then we look again.
-                let open = zone.open_grains();
+                let (open, has_slack) = (zone.open_grains(), zone.policy.has_slack());
                 drop(zone);
                 drop(records);
                 let largest = self.global.settings.largest_region;
-                let room = room.insert(sizing::Room::of(&self.registrar, open, largest, is_sparing));
+                let room =
+                    room.insert(sizing::Room::of(&self.registrar, open, has_slack, largest, is_sparing));
                 if let Asker::Library { keyed } = asker {
-                    let reach = room.widest(&block, range, asker);
-                    let registered = self.registrar.counters.bytes.now();
-                    budget =
-                        Some(surplus::Budget::new(&tables.space, range, &block, reach, registered, keyed));
+                    let (core, registered) =
+                        (part.as_ref().unwrap_or(&block), self.registrar.counters.bytes.now());
+                    let reach = room.widest(core, range, asker);
+                    budget = Some(surplus::Budget::new(&tables.space, range, core, reach, registered, keyed));
                 }
                 continue;
             };
 
+            let (most, mut gap) = (room.widest(&block, range, asker), gap(&records, &block));
+            // The library's peers reach all of the registration, and small blocks hold the program's pointers.
+            let hides_slabs = is_for_library && zone.policy.user == User::Home;
+            if hides_slabs {
+                let Some(clear) = zone.without_slabs(&block, most, &gap) else { return Ok(None) };
+                gap = clear;
+            }
             let permanent = zone.permanent_grains();
             let is_whole = permanent.contains(&block.start)
                 && !is_sparing
+                && !hides_slabs
                 && (!self.terms.lazy || zone.policy.registers_whole);
-            let could_slice = slice.len() < block.len();
+            let could_slice = slice.len() < block.len() && !must_end_cleanly;
             let is_hopeless =
                 could_slice && matches!(asker, Asker::Locate | Asker::Worker) && !room.ever_fits(&block);
             let (cut, grains) = match largest {
                 Cut::Permanent if is_whole => (Cut::Permanent, permanent),
+                _ if part.is_some() => (Cut::Slice, part.clone().unwrap_or(slice)),
                 _ if is_hopeless || largest == Cut::Slice => (Cut::Slice, slice),
                 _ if asker == Asker::Reserve || largest == Cut::Block => (Cut::Block, block.clone()),
                 _ => {
-                    let (most, gap) = (room.widest(&block, range, asker), gap(&records, &block));
                     let core = if budget.is_some() {
                         surplus::with_older(&zone, &block, most, &gap)
                     } else {
@@ -209,7 +227,7 @@ impl<D: Device> KeyTable<D> {
             };
             // Whoever sets the size of the permanent grains asks for them to be pinned.
             let grains = match budget.as_ref().filter(|_| cut != Cut::Permanent) {
-                Some(budget) => budget.narrow(&zone, &block, grains),
+                Some(budget) => budget.narrow(&zone, part.as_ref().unwrap_or(&block), grains),
                 None => Some(grains),
             };
             let Some(grains) = grains else { return Ok(None) };
@@ -219,6 +237,14 @@ impl<D: Device> KeyTable<D> {
             let Some(mut pin) = zone.pin(grains.clone(), true, Process::current()) else {
                 return Ok(Some(Step::Wait));
             };
+            // A shard may have put a block across an end before the fence was up.
+            if must_end_cleanly && zone.to_clean_ends(grains.clone()) != grains {
+                drop((zone, records));
+                return Ok(Some(Step::Wait));
+            }
+            if hides_slabs {
+                zone.bar_slabs(&mut pin);
+            }
             let access = self.choose_rights(&mut zone, &mut pin, asker);
             let (id, range) = (records.next_id, zone.addresses(grains.clone()));
             let part_of = (cut == Cut::Slice).then(|| block.clone());
@@ -329,6 +355,13 @@ impl<D: Device> KeyTable<D> {
         }
         Ok(())
     }
+}
+
+/// The few grains around a slice that another library gets, if its block has many more.
+fn part_for_library(block: &Range<usize>, slice: &Range<usize>) -> Option<Range<usize>> {
+    const STEP: usize = 4;
+    let part = (slice.start / STEP * STEP).max(block.start)..slice.end.next_multiple_of(STEP).min(block.end);
+    (block.len() > slice.len() + 2 * STEP).then_some(part)
 }
 
 /// The grains around a block's that no registration has.

@@ -76,7 +76,7 @@ impl<D: Device> Attached<D> {
             if !arenas_only {
                 attached.register_ahead(global.first_region()?.range.clone())?;
             }
-            for zone in global.tables.zones.all() {
+            for zone in global.zones.all() {
                 attached.register_for_arenas(zone)?;
             }
         }

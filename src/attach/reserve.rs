@@ -34,18 +34,18 @@ impl<D: Device> KeyTable<D> {
         self.has_reserved.store(true, Relaxed);
         let (global, fit, process) = (self.global, Fit::block(layout), Process::current());
         // The reserve is in the main home, and must serve every thread.
-        global.use_main_home_only();
+        global.measure_out();
         // Free blocks in the slabs that there are will be used before the reserve is.
         let mut is_all_registered = true;
-        for zone in global.zones() {
+        for zone in global.home_zones() {
             is_all_registered &= self.register_what_is_in_use(zone, bytes.max(LEAST_IN_USE))?;
         }
         if bytes == 0 {
             return Ok(());
         }
         loop {
-            let claim = global.grow_for(&global.main, fit, |tidy| {
-                global.main.zone.lock().claim(&Want::new(fit, tidy), process)
+            let claim = global.grow_for(&global.main, fit, |placing| {
+                global.main.zone.lock().claim(&Want::new(fit, placing), process)
             })?;
             let _essential = Essential::begin();
             let _no_fork = NoFork::new();

@@ -4,7 +4,8 @@
 //! pin a little. So a block's registration is widened by 16 MiB, or by an eighth of what is pinned already.
 //!
 //! Nor is it widened by more than an eighth of its own zone. A zone does not reopen a registration that is large
-//! beside it, so one among many would otherwise abandon each in turn, and pin more all the time.
+//! beside it, so one among many would otherwise abandon each in turn, and pin more all the time. A zone that has no slack
+//! grows by a quarter while it is small, and makes up for those steps by going on to 32 MiB.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
@@ -48,13 +49,18 @@ impl Room {
     pub(super) fn of<D: Device>(
         registrar: &Registrar<D>,
         open: usize,
+        has_slack: bool,
         largest_region: usize,
         is_sparing: bool,
     ) -> Self {
         let (device, counters) = (registrar.limits, &registrar.counters);
         let memlock = if device.pins { limits::memlock() } else { None };
         let pinned = counters.bytes.now() / GRAIN;
-        let least = if is_sparing { LEAST_WIDENING.min(pinned) } else { LEAST_WIDENING };
+        let least = match (is_sparing, has_slack) {
+            (true, _) => LEAST_WIDENING.min(pinned),
+            (false, true) => LEAST_WIDENING,
+            (false, false) => (2 * LEAST_WIDENING).min(open.div_ceil(4)),
+        };
         Self {
             widening: least.max(pinned.min(open) / 8),
             longest: device.max_len / GRAIN,

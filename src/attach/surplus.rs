@@ -110,7 +110,7 @@ impl Budget {
     ) -> Option<Range<usize>> {
         // Its owner may be about to touch such a neighbour from the NUMA node where it should be.
         let awaits_first_touch = |&grain: &usize| {
-            self.untouched_in(grain) == GRAIN && zone.empty_since(&(grain..grain + 1)).is_none()
+            self.untouched_in(grain) == GRAIN && zone.empty_until(&(grain..grain + 1)).is_none()
         };
         let start = (wide.start..block.start).rev().find(awaits_first_touch).map_or(wide.start, |it| it + 1);
         let bounds = start..(block.end..wide.end).find(awaits_first_touch).unwrap_or(wide.end);

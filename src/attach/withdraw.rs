@@ -14,13 +14,13 @@ use crate::error::Error;
 use crate::os::{back_off, clock, memory, thread};
 use crate::pool::{Pin, State, Zone};
 
-/// Late enough that a burst which comes back within a second finds its memory still registered.
-const STALE_MS: u64 = 1000;
+/// A registration of grains that were empty already is for blocks that are about to come.
+const LEAST_LIFE_MS: u64 = 1000;
 
 /// Why registrations should end, which decides which ones.
 #[derive(Clone, Copy)]
 pub(crate) enum Cause {
-    /// Those that have been empty for a while.
+    /// Those that have been empty for longer than their grains are kept.
     Age,
     /// All that are empty, but the permanent ones.
     Trim,
@@ -153,7 +153,7 @@ impl<D: Device> KeyTable<D> {
                 Verdict::Goes
             };
         }
-        let Some(empty_since) = zone.empty_since(&record.grains) else { return Verdict::Stays };
+        let Some(kept_until) = zone.empty_until(&record.grains) else { return Verdict::Stays };
         let is_permanent =
             zone.permanent_grains().contains(&record.grains.start) && !self.lets_first_region_go(zone, cause);
         let is_wanted = match cause {
@@ -168,7 +168,7 @@ impl<D: Device> KeyTable<D> {
         };
         if is_wanted {
             Verdict::Stays
-        } else if matches!(cause, Cause::Age) && clock::millis() < empty_since.max(since) + STALE_MS {
+        } else if matches!(cause, Cause::Age) && clock::millis() < kept_until.max(since + LEAST_LIFE_MS) {
             Verdict::StaysForNow
         } else {
             Verdict::Goes

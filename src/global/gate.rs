@@ -44,10 +44,17 @@ impl Gate {
     #[cold]
     fn open(&self, reopen: impl FnOnce()) {
         self.is_busy.publish(0);
+        self.while_open(reopen, || self.is_busy.set(1));
+    }
+
+    /// For the cache's thread, when it is not busy. Calls `work` under the lock, after `reopen` if the gate was shut.
+    pub(super) fn while_open(&self, reopen: impl FnOnce(), work: impl FnOnce()) {
         let _lock = self.lock.lock();
-        reopen();
-        self.is_open.set(1);
-        self.is_busy.set(1);
+        if !self.is_open() {
+            reopen();
+            self.is_open.set(1);
+        }
+        work();
     }
 
     pub(super) fn is_open(&self) -> bool {

@@ -4,10 +4,11 @@ use std::alloc::Layout;
 use std::mem::discriminant;
 use std::time::Duration;
 
-use super::{FirstRegion, Global, Home};
+use super::home::Home;
+use super::{FirstRegion, Global};
 use crate::os::fork::{self, NoFork};
 use crate::os::{UPKEEP, limits, notice, thread};
-use crate::pool::{Class, Fit, Growth, Urgency, Want};
+use crate::pool::{Class, Fit, Growth, Large, Placing, UNIT, Want};
 use crate::size::{MIB, Size};
 use crate::space::{Failure, GRAIN};
 
@@ -17,22 +18,23 @@ const DEFAULT_INITIAL: usize = 64 * MIB;
 const LEAST_STEP: usize = 16 * MIB;
 
 impl Global {
-    /// Calls `take` until it succeeds, making room for `fit` in between. It is told whether to be tidy.
+    /// Calls `take` until it succeeds, making room for `fit` in between.
     #[cold]
     pub(crate) fn grow_for<T>(
         &'static self,
         home: &Home,
         fit: Fit,
-        take: impl Fn(bool) -> Option<T>,
+        take: impl Fn(Placing) -> Option<T>,
     ) -> Result<T, Failure> {
         self.first_region()?;
+        home.shards.give_back_own_pieces();
         let mut result = self.grow_and_take(home, fit, &take);
         if result.is_err() {
             self.give_up_freed_blocks();
-            self.tables.zones.all().for_each(|zone| _ = zone.release(Urgency::All));
+            self.zones.release_all();
             result = self.grow_and_take(home, fit, &take);
         }
-        // Empty registrations and the arenas' caches count against the limit too, and only upkeep may call a
+        // Empty registrations count against the limit too, and only upkeep may call a
         // device. It cannot while this thread is forking, and may be waiting for a device that this one is in.
         let may_help = matches!(result, Err(Failure::Limit { wanted, limit, .. }) if wanted <= limit);
         if may_help && !NoFork::is_held() && !fork::is_under_way() && !thread::is_ours() {
@@ -44,8 +46,12 @@ impl Global {
 
     /// Says so if it is fragmentation that has the heap at its limit.
     pub(crate) fn explain(&self, failure: Failure, asked: usize) -> Failure {
-        let in_arenas =
-            self.tables.taken.now().saturating_sub(self.homes().map(|home| home.pool.taken()).sum());
+        let in_arenas = self
+            .tables
+            .budget
+            .taken
+            .now()
+            .saturating_sub(self.homes().map(|home| home.shards.pool.taken()).sum());
         failure.given_use(self.in_use() + in_arenas, asked)
     }
 
@@ -54,17 +60,17 @@ impl Global {
         &self,
         home: &Home,
         fit: Fit,
-        take: impl Fn(bool) -> Option<T>,
+        take: impl Fn(Placing) -> Option<T>,
     ) -> Result<T, Failure> {
         let reshaping = home.zone.reshape();
         loop {
-            if let Some(taken) = take(true) {
+            if let Some(taken) = take(Placing::Tidy) {
                 return Ok(taken);
             }
             // A block that takes a whole step still leaves room beside it, which its registration may take in.
             let wanted = self.step(home).max(if fit.bytes() < 2 * LEAST_STEP { 2 * fit.bytes() } else { 0 });
             if let Err(failure) = home.zone.grow(&reshaping, Growth { fit, wanted, offset: None }) {
-                return take(false).ok_or(failure);
+                return take(Placing::Anywhere).ok_or(failure);
             }
         }
     }
@@ -82,8 +88,11 @@ impl Global {
         let reshaping = self.essential_zone.reshape();
         loop {
             let taken = match class {
-                Some(class) => self.essentials.take_blocks(class, &mut [0], false).first().copied(),
-                None => self.essentials.take_extent(&Want::new(fit, false)),
+                Some(class) => self.essentials.take_block(class, Some(Placing::Anywhere)),
+                None => self.essentials.take_extent(&Want::new(fit, Placing::Anywhere)).map(|extent| {
+                    // SAFETY: the extent has just been taken from this pool, for these units.
+                    unsafe { self.essentials.hand_out(&Large { extent, units: fit.units, lead: 0 }, 0) }
+                }),
             };
             match taken {
                 Some(address) => return Ok(address),
@@ -100,13 +109,18 @@ impl Global {
         let _reshaping = self.main.zone.reshape();
         match self.first.get() {
             Some(first) => Ok(first),
-            None => self.map_first_region().map(|first| self.first.get_or_init(|| first)),
+            None => self.map_first_region().map(|first| {
+                self.first.get_or_init(|| {
+                    self.tables.budget.allow_for_first_region(first.range.len());
+                    first
+                })
+            }),
         }
     }
 
     fn map_first_region(&self) -> Result<FirstRegion, Failure> {
         let map = |least: usize, wanted| {
-            let fit = Fit { units: least.div_ceil(crate::pool::UNIT), align: 1 };
+            let fit = Fit { units: least.div_ceil(UNIT), align: 1 };
             let pages = self.main.zone.grow_permanent(Growth { fit, wanted, offset: None })?;
             let range = self.space().addresses(self.main.zone.lock().permanent_grains());
             Ok(FirstRegion { range, pages })
@@ -126,12 +140,13 @@ impl Global {
     }
 
     pub(crate) fn default_initial() -> usize {
-        limits::memlock().map_or(usize::MAX, |limit| limit.soft / 4 / GRAIN * GRAIN).min(DEFAULT_INITIAL)
+        let memlock = limits::memlock().map_or(usize::MAX, |limit| limit.soft);
+        (memlock / 4).min(limits::addresses() / 16).min(DEFAULT_INITIAL) / GRAIN * GRAIN
     }
 
     /// Says why an allocation fails, since a null pointer cannot. A run of one cause is told once.
     #[cold]
-    pub(super) fn report(&self, bytes: usize, failure: Failure) {
+    pub(crate) fn report(&self, bytes: usize, failure: Failure) {
         let last = self.last_failure.lock().replace(failure);
         if last.is_none_or(|last| discriminant(&last) != discriminant(&failure)) {
             let or = match failure {

@@ -10,42 +10,45 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::Global;
 use super::cache::{Cache, ThreadCache};
-use super::stacks::Stacks;
 use crate::os::fork::Phase;
 use crate::os::thread::{ExitHook, Id};
-use crate::os::{Lock, Table, notice};
+use crate::os::{Lock, Table, memory, notice};
 use crate::watch::Mode;
 
-/// Stacks that are never opened, so that every call takes the slow path.
-// SAFETY: they are `Zeroable`.
-static NO_STACKS: Stacks = unsafe { std::mem::zeroed() };
+/// A cache with no countdown and no class map, so that every call takes the slow path before it writes anything.
+// SAFETY: it is `Zeroable`.
+static NO_CACHE: Cache = unsafe { std::mem::zeroed() };
 
 /// How many caches a new thread checks for one whose thread died without giving it up.
 const PROBES: usize = 4;
 
 thread_local! {
-    static STACKS: Cell<&'static Stacks> = const { Cell::new(&NO_STACKS) };
+    static CACHE: Cell<&'static Cache> = const { Cell::new(&NO_CACHE) };
     /// This thread will get no cache: it is exiting, or is being given one further up its stack.
     static IS_CACHELESS: Cell<bool> = const { Cell::new(false) };
 }
 
-/// The calling thread's stacks, or ones that are never opened.
+/// The calling thread's cache, or [`NO_CACHE`].
 #[inline(always)]
-pub(super) fn stacks() -> &'static Stacks {
-    STACKS.with(Cell::get)
+pub(super) fn cache() -> &'static Cache {
+    CACHE.with(Cell::get)
 }
 
-/// How far `STACKS` is from the thread pointer. In the static block, that is the same for every thread.
+/// How far `CACHE` is from the thread pointer. In the static block, that is the same for every thread. It is 0
+/// until that is known to hold. Relaxed: it guards no data.
 #[cfg(target_arch = "x86_64")]
 static STATIC_PLACE: AtomicUsize = AtomicUsize::new(0);
 
-/// Readies [`static_stacks`]. The caller publishes the result.
-pub(super) fn find_static_place() {
+/// Readies [`static_cache`].
+///
+/// # Safety
+/// This code's thread-locals are in the static block.
+pub(super) unsafe fn find_static_place() {
     #[cfg(target_arch = "x86_64")]
     {
         // SAFETY: the word at the thread pointer is the thread pointer itself.
         let thread = unsafe { read_thread_word(0) };
-        let place = STACKS.with(|stacks| stacks.as_ptr().expose_provenance());
+        let place = CACHE.with(|cache| cache.as_ptr().expose_provenance());
         STATIC_PLACE.store(place.wrapping_sub(thread), Ordering::Relaxed);
     }
 }
@@ -63,17 +66,18 @@ unsafe fn read_thread_word(offset: usize) -> usize {
     word
 }
 
-/// As [`stacks`], at the cost of the initial-exec model, where a shared library would otherwise make a call.
-///
-/// # Safety
-/// This code's thread-locals are in the static block, and the caller has seen [`find_static_place`] return.
+/// As [`cache`], at the cost of the initial-exec model, where a shared library would otherwise make a call. `None` before
+/// [`find_static_place`].
 #[inline(always)]
-pub(super) unsafe fn static_stacks() -> &'static Stacks {
+pub(super) fn static_cache() -> Option<&'static Cache> {
     #[cfg(target_arch = "x86_64")]
-    // SAFETY: that word is this thread's `STACKS`, which always holds such a reference.
-    return unsafe { &*ptr::with_exposed_provenance(read_thread_word(STATIC_PLACE.load(Ordering::Relaxed))) };
+    {
+        let place = STATIC_PLACE.load(Ordering::Relaxed);
+        // SAFETY: that word is this thread's `CACHE`, which always holds such a reference.
+        (place != 0).then(|| unsafe { &*ptr::with_exposed_provenance(read_thread_word(place)) })
+    }
     #[cfg(not(target_arch = "x86_64"))]
-    stacks()
+    Some(cache())
 }
 
 pub(super) struct Threads {
@@ -81,12 +85,15 @@ pub(super) struct Threads {
     /// The head of the list of every cache, which only ever grows.
     newest: AtomicUsize,
     lists: Lock<Lists>,
+    /// How many vacant caches keep the pages of their stacks, for threads to come.
+    most_warm: usize,
 }
 
 #[derive(Default)]
 struct Lists {
-    /// The head of the list of caches without a thread.
-    vacant: usize,
+    /// The heads of the lists of caches without a thread: those that have kept their pages, and the others.
+    vacant: [usize; 2],
+    warm: usize,
     /// The next cache to check for a dead thread.
     next_to_probe: usize,
 }
@@ -101,37 +108,41 @@ fn address_of(cache: &'static Cache) -> usize {
 }
 
 impl Threads {
-    pub(super) fn new() -> Self {
+    pub(super) fn new(cpus: usize) -> Self {
         let exit_hook = ExitHook::new(on_exit).inspect_err(|errno| {
             notice::once!(
                 Other,
                 "no pthread key is left ({errno}), so threads have no caches and allocation is slow."
             );
         });
-        Self { exit_hook: exit_hook.ok(), newest: AtomicUsize::new(0), lists: Lock::default() }
+        Self {
+            exit_hook: exit_hook.ok(),
+            newest: AtomicUsize::new(0),
+            lists: Lock::default(),
+            most_warm: 4 * cpus,
+        }
     }
 
     /// The calling thread's cache, if it has one.
     #[inline]
     pub(super) fn existing(global: &'static Global) -> Option<ThreadCache> {
-        let stacks = stacks();
-        // A cache begins with its stacks.
-        let cache = cache_at(if ptr::eq(stacks, &NO_STACKS) { 0 } else { ptr::from_ref(stacks).addr() })?;
         // SAFETY: it came from this thread's own thread-local.
-        Some(unsafe { ThreadCache::new(cache, global) })
+        Some(cache())
+            .filter(|&cache| !ptr::eq(cache, &NO_CACHE))
+            .map(|cache| unsafe { ThreadCache::new(cache, global) })
     }
 
     /// The calling thread's cache, made now if need be.
     #[inline]
     pub(super) fn current(global: &'static Global) -> Option<ThreadCache> {
-        if ptr::eq(stacks(), &NO_STACKS) {
+        if ptr::eq(cache(), &NO_CACHE) {
             global.threads.adopt(global);
         }
         Self::existing(global)
     }
 
     #[cold]
-    fn adopt(&self, global: &Global) {
+    fn adopt(&self, global: &'static Global) {
         if Mode::Uncached.is_on() {
             return;
         }
@@ -139,10 +150,11 @@ impl Threads {
         let Some(cache) = self.reuse(global).or_else(|| self.create()) else {
             return IS_CACHELESS.set(false);
         };
-        cache.begin_thread();
+        // SAFETY: it has just become this thread's.
+        unsafe { ThreadCache::new(cache, global) }.begin_thread();
         // SAFETY: the hook expects this thread's cache.
         if unsafe { hook.arm(ptr::from_ref(cache).cast()) } {
-            STACKS.set(&cache.stacks);
+            CACHE.set(cache);
         } else {
             self.lists.lock().vacate(cache);
         }
@@ -154,7 +166,7 @@ impl Threads {
         let mut lists = self.lists.lock();
         for _ in 0..PROBES {
             let next = cache_at(lists.next_to_probe).or_else(|| self.all().next());
-            let Some(cache) = next.filter(|_| lists.vacant == 0) else { break };
+            let Some(cache) = next.filter(|_| lists.vacant == [0; 2]) else { break };
             lists.next_to_probe = cache.older.get();
             if Id(cache.thread.get()).has_exited() {
                 // SAFETY: its thread is gone.
@@ -162,8 +174,10 @@ impl Threads {
                 lists.vacate(cache);
             }
         }
-        let cache = cache_at(lists.vacant)?;
-        lists.vacant = cache.next_vacant.get();
+        let is_cold = lists.warm == 0;
+        let cache = cache_at(lists.vacant[usize::from(is_cold)])?;
+        lists.vacant[usize::from(is_cold)] = cache.next_vacant.get();
+        lists.warm -= usize::from(!is_cold);
         cache.thread.set(Id::current().0);
         Some(cache)
     }
@@ -172,8 +186,7 @@ impl Threads {
         let cache = Table::<Cache>::new(1).ok()?.leak().first()?;
         cache.thread.set(Id::current().0);
         let _lists = self.lists.lock();
-        let older = self.newest.load(Ordering::Relaxed);
-        cache.follow(older, cache_at(older));
+        cache.older.set(self.newest.load(Ordering::Relaxed));
         // Release: a reader of the list sees the link.
         self.newest.store(address_of(cache), Ordering::Release);
         Some(cache)
@@ -199,21 +212,27 @@ impl Threads {
                 continue;
             }
             if cache.gate.forget_thread() {
-                cache.forget_blocks();
+                // It may have been half-way through moving its blocks, so they are dropped.
+                cache.close(&global.tables.budget);
+                cache.stacks.reset();
             }
             // SAFETY: its thread is gone.
             unsafe { retire(cache, global) };
             self.lists.lock().vacate(cache);
         }
-        // One of them may have been between raising its capacity and borrowing it.
-        global.budget.reset(own.map(Cache::loan).unwrap_or_default());
     }
 }
 
 impl Lists {
+    /// Lists a cache that has kept its pages.
     fn vacate(&mut self, cache: &'static Cache) {
+        self.warm += 1;
+        self.list(cache, false);
+    }
+
+    fn list(&mut self, cache: &'static Cache, is_cold: bool) {
         cache.thread.set(0);
-        cache.next_vacant.set(std::mem::replace(&mut self.vacant, address_of(cache)));
+        cache.next_vacant.set(std::mem::replace(&mut self.vacant[usize::from(is_cold)], address_of(cache)));
     }
 }
 
@@ -222,43 +241,30 @@ impl Lists {
 /// # Safety
 /// Its thread is the caller, who does not use it again, or is gone.
 unsafe fn retire(cache: &Cache, global: &Global) {
-    // SAFETY: `shut` holds the lock, `empty` closes the stacks first, and no thread is in them.
-    cache.gate.shut(|| unsafe { cache.empty(global) });
+    cache.gate.shut(|| {
+        cache.stacks.close(&global.tables.budget);
+        // SAFETY: `shut` holds the lock, the stacks are closed, and no thread is in them.
+        unsafe { cache.empty(global) };
+    });
 }
 
 unsafe extern "C" fn on_exit(_cache: *mut c_void) {
     if let Some(global) = Global::get()
         && let Some(own) = Threads::existing(global)
     {
-        STACKS.set(&NO_STACKS);
+        CACHE.set(&NO_CACHE);
         // SAFETY: this is its thread, which has just let go of it.
         unsafe { retire(own.cache, global) };
-        global.threads.lists.lock().vacate(own.cache);
+        let mut lists = global.threads.lists.lock();
+        if lists.warm < global.threads.most_warm {
+            lists.vacate(own.cache);
+            drop(lists);
+        } else {
+            drop(lists);
+            // SAFETY: the stacks are closed and empty, and have no owner until the cache is listed.
+            unsafe { memory::discard_whole_pages(own.cache.stacks.slots()) };
+            global.threads.lists.lock().list(own.cache, true);
+        }
         global.settle();
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::global::stacks::deepest;
-    use crate::pool::{Class, Thrift};
-
-    #[test]
-    fn stacks_at_their_deepest_leave_each_other_alone() {
-        // SAFETY: it is `Zeroable`.
-        let stacks = unsafe { Box::<Stacks>::new_zeroed().assume_init() };
-        let blocks = |class: Class| (1..=deepest(class)).map(move |number| number << 8 | class.index());
-        stacks.open();
-        for class in Class::all() {
-            (0..12).for_each(|_| _ = stacks.deepen(class, Thrift::NONE));
-            // SAFETY: no other thread has them.
-            let push = |block| unsafe { stacks.push(class, block) };
-            assert!(blocks(class).all(push) && !push(1));
-        }
-        for class in Class::all() {
-            // SAFETY: no other thread has them.
-            assert!(std::iter::from_fn(|| unsafe { stacks.pop(class, 1) }).eq(blocks(class).rev()));
-        }
     }
 }

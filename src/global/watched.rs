@@ -1,32 +1,20 @@
 //! The global pool's paths while a mode of [`watch`] is on.
 //!
-//! A profile must count every allocation, but see only the frees of its samples. So the stacks are
-//! [diverted](super::stacks::Stacks::divert), and a small sample comes from the essentials, whose frees no cache
-//! takes. That would cost a heap with a set size its one registration, or its limit. There a sample stays in the
-//! pool, and each free in its grain looks whether it may be one.
+//! A profile must count every allocation, but see only the frees of its samples. So it sets the
+//! [countdown](super::ticker), and a small sample comes from the essentials, whose frees no cache takes. That would cost
+//! a heap with a set size its one registration, or its limit. There a sample stays in the pool, and the frees around it
+//! take the slow path.
 
 use std::alloc::Layout;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::stacks::rarely;
-use super::{Global, Threads};
+use super::Global;
+use super::threads::Threads;
 use crate::os::memory;
-use crate::pool::{self, Class, Fit, Shape};
+use crate::pool::{Class, Fit};
 use crate::space::Failure;
 use crate::watch::{self, Mode, QUARANTINE, sampler};
-
-/// Calls `push` if [`pool::may_cache`], or if the block's grain is detoured only since samples are beside it.
-/// Returns whether that took the block. Each case has its own call, which keeps the first a straight line.
-#[inline(always)]
-pub(super) fn push_if_cacheable(block: usize, tag: u8, push: impl FnOnce() -> bool) -> bool {
-    if pool::may_cache(block, tag) {
-        push()
-    } else {
-        rarely();
-        pool::may_cache_after_detour(block, tag) && !watch::may_be_sampled(block) && push()
-    }
-}
 
 impl Global {
     /// Takes the place of the slow path of allocation.
@@ -56,21 +44,21 @@ impl Global {
     ) -> Result<NonNull<u8>, Failure> {
         let is_due = match Threads::current(self).filter(|_| class.is_some()) {
             Some(own) => {
-                let (left, is_due) = sampler::count_down(own.cache.stacks.countdown.get(), layout.size());
-                own.cache.stacks.countdown.set(left);
+                let (left, is_due) = sampler::count_down(own.cache.ticker.countdown.get(), layout.size());
+                own.cache.ticker.countdown.set(left);
                 is_due
             }
             None => watch::is_due(layout.size()),
         };
         let hides_from_caches = is_due && class.is_some() && !Mode::Uncached.is_on();
-        let goes_apart = hides_from_caches && !self.samples_in_place.load(Relaxed);
+        let goes_apart = hides_from_caches && !self.is_measured_out.load(Relaxed);
         let apart = if goes_apart { self.take_apart(layout) } else { None };
         let block = match apart {
             Some(block) => block,
             None => self.alloc_unwatched(layout, zeroed)?,
         };
         if hides_from_caches && apart.is_none() {
-            pool::detour_for_good(block.addr().get());
+            self.home_of(block.addr().get()).zone.lock().hide_from_stacks(block.addr().get());
         }
         if is_due {
             watch::sample(block.addr().get(), layout.size());
@@ -111,16 +99,13 @@ impl Global {
     pub(super) fn release_quarantined(&'static self, keep: usize) {
         let mut any = false;
         for block in self.quarantine.take_all_but(keep) {
-            match self.tables.identify(block) {
-                // SAFETY: the block is free, and goes to the pool that it came from.
-                Ok((Shape::Small(class), _)) => unsafe { self.pool_of(block).give_blocks(class, &[block]) },
-                // SAFETY: the block is free, and the page map has it as an extent, or `give_extent` refuses it.
-                _ => unsafe { self.pool_of(block).give_extent(block) },
-            }
+            let class = self.tables.identify(block).ok().and_then(|found| found.class);
+            // SAFETY: the block is free, and goes to the pool that it came from, which refuses one that it does not know.
+            unsafe { self.pool_of(block).give_block(block, class) };
             any = true;
         }
         if any {
-            self.after_free(None);
+            self.settle();
         }
     }
 

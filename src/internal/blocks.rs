@@ -16,7 +16,7 @@ pub fn expect_live(pointer: *const u8) {
 
 /// Whether `pointer` is the start of a block of this arena.
 pub fn is_in<B>(arena: &Arena<B>, pointer: *const u8) -> bool {
-    raw::identify(pointer).is_ok_and(|(.., owner)| arena.is_owner(owner))
+    raw::identify(pointer).is_ok_and(|(_, found)| arena.is_owner(found.owner))
 }
 
 /// Where `pointer` is in the file of a shared arena.

@@ -3,6 +3,8 @@
 
 pub mod blocks;
 pub mod malloc;
+#[cfg(feature = "testing")]
+pub mod simulation;
 pub mod system;
 pub mod views;
 

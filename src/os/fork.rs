@@ -8,12 +8,12 @@ use std::cell::Cell;
 use std::marker::PhantomData;
 use std::sync::Once;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU32, AtomicUsize};
+use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicUsize};
 
 use lock_api::Mutex;
 
 use super::lock::{Forkable, IS_FORKING};
-use super::{Lock, back_off};
+use super::{Lock, back_off, memory};
 
 /// The layers that have locks to take before a fork, in the order in which they take them.
 #[derive(Clone, Copy)]
@@ -22,8 +22,9 @@ pub(crate) enum Layer {
     /// The lists of attachments and of arenas, under which a thread may allocate.
     Attach,
     Arenas,
-    /// The locks under which a zone grows, and then the pools' own.
+    /// The locks under which a zone grows, then those of threads' caches and of shards, and then the pools' own.
     Zones,
+    Caches,
     ArenaPools,
     Global,
 }
@@ -79,8 +80,19 @@ pub(crate) fn is_under_way() -> bool {
 type Handlers = [Option<fn(Phase)>; Layer::Global as usize + 1];
 
 static HANDLERS: Lock<Handlers> = Lock::new([None; _]);
-/// Goes up in each forked child. Relaxed: it is written only while the child has a single thread.
-static GENERATION: AtomicU32 = AtomicU32::new(0);
+
+/// Where this process's number is, which is 0 until it is first asked for. The kernel zeroes that page in every child,
+/// even one that `clone` or `_Fork` made without our handlers. Relaxed, as is the next: the number guards no data.
+static NUMBER: AtomicPtr<AtomicU32> = AtomicPtr::new((&raw const NUMBER_IF_NO_PAGE).cast_mut());
+static NUMBER_IF_NO_PAGE: AtomicU32 = AtomicU32::new(0);
+/// The last number that this process or an ancestor took.
+static LAST_NUMBER: AtomicU32 = AtomicU32::new(0);
+
+#[inline(always)]
+fn number() -> &'static AtomicU32 {
+    // SAFETY: it points to a static, or to a page that is never unmapped.
+    unsafe { &*NUMBER.load(Relaxed) }
+}
 
 /// Has `handler` called around every fork from now on. Call it with no lock held.
 pub(crate) fn watch(layer: Layer, handler: fn(Phase)) {
@@ -91,6 +103,9 @@ pub(crate) fn watch(layer: Layer, handler: fn(Phase)) {
 fn install() {
     static INSTALLED: Once = Once::new();
     INSTALLED.call_once(|| {
+        if let Ok(number) = memory::map_wiped_in_children::<AtomicU32>() {
+            NUMBER.store(std::ptr::from_ref(number).cast_mut(), Relaxed);
+        }
         // SAFETY: the three functions take nothing and do not unwind.
         unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
     });
@@ -103,12 +118,16 @@ pub(crate) struct Process(u32);
 impl Process {
     pub(crate) fn current() -> Self {
         install();
-        Self(GENERATION.load(Relaxed))
+        if number().load(Relaxed) == 0 {
+            // Of threads that ask at once, the first to write wins.
+            _ = number().compare_exchange(0, LAST_NUMBER.fetch_add(1, Relaxed) + 1, Relaxed, Relaxed);
+        }
+        Self(number().load(Relaxed))
     }
 
     #[inline]
     pub(crate) fn is_current(self) -> bool {
-        self.0 == GENERATION.load(Relaxed)
+        self.0 == number().load(Relaxed)
     }
 }
 
@@ -204,7 +223,7 @@ extern "C" fn in_child() {
     if !is_under_way() {
         return;
     }
-    GENERATION.fetch_add(1, Relaxed);
+    number().store(0, Relaxed);
     super::UPKEEP.forget_thread();
     // Relaxed: the child has only this thread, so no other thread's guard is left to count.
     GUARDS.store(DEPTH.get().min(1), Relaxed);

@@ -38,6 +38,11 @@ pub(crate) fn file_size() -> usize {
     limit(libc::RLIMIT_FSIZE as i32).soft
 }
 
+/// The most addresses that this process may have.
+pub(crate) fn addresses() -> usize {
+    limit(libc::RLIMIT_AS as i32).soft
+}
+
 /// Whether this process has `CAP_IPC_LOCK` in the first user namespace, which alone lifts the memlock limit.
 fn may_lock_any_amount() -> bool {
     const VERSION_3: u32 = 0x2008_0522;

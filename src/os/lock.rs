@@ -22,6 +22,8 @@ pub(crate) type Guard<'a, T> = lock_api::MutexGuard<'a, Sleeping, T>;
 /// A lock for short, seldom contended work. Unlocking is a plain store.
 pub(crate) type SpinLock<T> = lock_api::Mutex<Spinning, T>;
 
+pub(crate) type SpinGuard<'a, T> = lock_api::MutexGuard<'a, Spinning, T>;
+
 // SAFETY: a mutex is its raw lock and its value, and a `Sleeping` of zeros is `UNLOCKED`.
 unsafe impl<T: Zeroable> Zeroable for Lock<T> {}
 // SAFETY: a mutex is its raw lock and its value, and a `Spinning` of zeros is unlocked.

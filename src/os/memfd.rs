@@ -82,37 +82,3 @@ pub(crate) fn map(file: RawFd, offset: usize, range: Range<usize>) -> Result<(),
     }
     Ok(())
 }
-
-/// Frees the pages of these bytes of the file, which then read as zeros in every process.
-///
-/// # Safety
-/// Their contents are dead.
-pub(crate) unsafe fn punch(file: RawFd, bytes: Range<usize>) -> Result<(), Errno> {
-    let mode = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
-    // SAFETY: nobody needs the bytes that this turns to zero.
-    Errno::check(unsafe {
-        libc::fallocate(file, mode, bytes.start as libc::off_t, bytes.len() as libc::off_t)
-    })
-}
-
-/// As [`punch`], through a mapping. `MADV_DONTNEED` would leave the pages in the file, and their bytes too.
-///
-/// # Safety
-/// The range is the caller's mapping of a file, and its contents are dead.
-pub(crate) unsafe fn punch_mapped(range: Range<usize>) -> Result<(), Errno> {
-    let start = memory::pointer(range.start).cast();
-    // SAFETY: nobody needs the bytes that this turns to zero.
-    let remove = || Errno::check(unsafe { libc::madvise(start, range.len(), libc::MADV_REMOVE) });
-    match remove() {
-        // The program has called `mlockall`. The range is locked again, for the pages that it gets later.
-        Err(Errno(libc::EINVAL)) => {
-            // SAFETY: unlocking changes no byte.
-            Errno::check(unsafe { libc::munlock(start, range.len()) })?;
-            let removed = remove();
-            // SAFETY: locking changes no byte.
-            unsafe { libc::mlock2(start, range.len(), libc::MLOCK_ONFAULT) };
-            removed
-        }
-        removed => removed,
-    }
-}

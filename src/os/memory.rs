@@ -12,7 +12,7 @@ use std::sync::atomic::AtomicBool;
 use libc::{MAP_ANONYMOUS, MAP_FIXED_NOREPLACE, MAP_PRIVATE, PROT_NONE, PROT_READ, PROT_WRITE};
 
 use super::sanitizers::Unobserved;
-use super::{Errno, pages};
+use super::{Errno, Zeroable, pages};
 
 /// Linux 6.1. The `libc` crate has it for glibc only.
 const MADV_COLLAPSE: i32 = 25;
@@ -53,6 +53,30 @@ pub(super) fn map_for<T>(count: usize) -> Result<NonNull<T>, Errno> {
 pub(crate) fn map_for_ever<T>(count: usize) -> Result<&'static mut [MaybeUninit<T>], Errno> {
     // SAFETY: the mapping is new, fits that many, and is never removed.
     Ok(unsafe { NonNull::slice_from_raw_parts(map_for(count)?, count).as_mut() })
+}
+
+/// Maps `bytes` of zeros by a bare system call. No other library hooks that, so it may be made under any lock.
+pub(super) fn mmap_unhooked(bytes: usize) -> Result<NonNull<u8>, Errno> {
+    let (rights, flags) = (i64::from(PROT_READ | PROT_WRITE), i64::from(MAP_PRIVATE | MAP_ANONYMOUS));
+    // SAFETY: without `MAP_FIXED`, a new mapping disturbs no other.
+    let address = unsafe { libc::syscall(libc::SYS_mmap, 0usize, bytes, rights, flags, -1i64, 0usize) };
+    Errno::check(address)?;
+    NonNull::new(pointer(address as usize)).ok_or(Errno(libc::ENOMEM))
+}
+
+/// A zeroed value for the rest of the process's life. See [`mmap_unhooked`].
+pub(crate) fn map_unhooked<T: Zeroable>() -> Result<&'static T, Errno> {
+    const { assert!(align_of::<T>() <= 4096, "a mapping is aligned to a page, and no further") };
+    // SAFETY: the mapping is new, holds a valid value, and is never removed.
+    Ok(unsafe { mmap_unhooked(size_of::<T>())?.cast().as_ref() })
+}
+
+/// As [`map_unhooked`], but every child finds the value zeroed again, however it was made. That needs Linux 4.14.
+pub(super) fn map_wiped_in_children<T: Zeroable>() -> Result<&'static T, Errno> {
+    let value = map_unhooked::<T>()?;
+    // SAFETY: the mapping has nothing else, and zeros are a valid value.
+    Errno::check(unsafe { libc::syscall(libc::SYS_madvise, value, size_of::<T>(), libc::MADV_WIPEONFORK) })?;
+    Ok(value)
 }
 
 /// Undoes [`map_for`].
@@ -132,6 +156,19 @@ pub(crate) unsafe fn discard(range: Range<usize>) -> Result<(), Errno> {
     }
 }
 
+/// Drops the whole pages in part of a side table. A refusal costs only memory.
+///
+/// # Safety
+/// The range is the caller's and its contents are dead.
+pub(crate) unsafe fn discard_whole_pages(range: Range<usize>) {
+    let page = pages::base_size();
+    let whole = range.start.next_multiple_of(page)..range.end / page * page;
+    if !whole.is_empty() {
+        // SAFETY: these pages lie in the caller's range.
+        _ = unsafe { discard(whole) };
+    }
+}
+
 /// Advice that changes no byte.
 #[derive(Clone, Copy)]
 #[repr(i32)]
@@ -148,6 +185,12 @@ pub(crate) enum Advice {
 pub(crate) fn advise(range: Range<usize>, advice: Advice) -> Result<(), Errno> {
     // SAFETY: no `Advice` changes a byte.
     Errno::check(unsafe { libc::madvise(void(range.start), range.len(), advice as i32) })
+}
+
+/// As [`advise`], by a bare system call, for a caller that holds a lock which another library's hook might need.
+pub(crate) fn advise_unhooked(range: Range<usize>, advice: Advice) -> Result<(), Errno> {
+    // SAFETY: no `Advice` changes a byte.
+    Errno::check(unsafe { libc::syscall(libc::SYS_madvise, range.start, range.len(), advice as i32) })
 }
 
 /// Faults the range in for writing. Where a touch would raise `SIGBUS`, this returns an error.

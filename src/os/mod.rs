@@ -36,7 +36,7 @@ pub(crate) mod userfaultfd;
 pub(crate) use errno::Errno;
 pub(crate) use essential::Essential;
 pub(crate) use list::List;
-pub(crate) use lock::{Guard, Lock, SpinLock, back_off, if_unlocked};
+pub(crate) use lock::{Guard, Lock, SpinGuard, SpinLock, back_off, if_unlocked};
 pub(crate) use mapped::Mapped;
 pub(crate) use relaxed::{Relaxed8, Relaxed16, Relaxed32, Relaxed64, RelaxedUsize};
 pub(crate) use sparse::{Sparse, SparseRef};

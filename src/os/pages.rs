@@ -21,17 +21,26 @@ pub(crate) fn transparent_size() -> Result<usize, &'static str> {
     }
     let size = file::number(c"/sys/kernel/mm/transparent_hugepage/hpage_pmd_size");
     let size = size.ok_or("/sys/kernel/mm/transparent_hugepage is missing")?;
-    let never = |path: &CStr| {
-        file::find_line(path, |line| (!line.contains("[inherit]")).then(|| line.contains("[never]")))
+    if transparent_mode_is(size, "[never]") != Some(false) {
+        return Err(
+            "they are set to never in /sys/kernel/mm/transparent_hugepage; write madvise to its `enabled`",
+        );
+    }
+    Ok(size)
+}
+
+/// Whether memory gets transparent huge pages without asking.
+pub(crate) fn are_always_transparent() -> bool {
+    transparent_size().is_ok_and(|size| transparent_mode_is(size, "[always]") == Some(true))
+}
+
+fn transparent_mode_is(size: usize, mode: &str) -> Option<bool> {
+    let read = |path: &CStr| {
+        file::find_line(path, |line| (!line.contains("[inherit]")).then(|| line.contains(mode)))
     };
     let own =
         Line::new(format_args!("/sys/kernel/mm/transparent_hugepage/hugepages-{}kB/enabled", size >> 10));
-    match never(own.as_c_str()).or_else(|| never(c"/sys/kernel/mm/transparent_hugepage/enabled")) {
-        Some(false) => Ok(size),
-        _ => Err(
-            "they are set to never in /sys/kernel/mm/transparent_hugepage; write madvise to its `enabled`",
-        ),
-    }
+    read(own.as_c_str()).or_else(|| read(c"/sys/kernel/mm/transparent_hugepage/enabled"))
 }
 
 /// The pages of this size in the hugetlb pool that are free and promised to nobody.

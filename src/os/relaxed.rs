@@ -38,10 +38,27 @@ relaxed! {
     RelaxedUsize(AtomicUsize, usize);
 }
 
+impl Relaxed16 {
+    /// Makes it at least `value`. Several threads may do this at once.
+    #[inline(always)]
+    pub(crate) fn raise(&self, value: u16) {
+        if self.get() < value {
+            self.0.fetch_max(value, Relaxed);
+        }
+    }
+}
+
 impl Relaxed32 {
-    /// For the rare count that two owners share. It wraps, so adding the negation subtracts.
-    pub(crate) fn add_atomically(&self, amount: u32) {
-        self.0.fetch_add(amount, Relaxed);
+    /// Sets it so that a thread which [observes](Self::observe) the value sees all that came before.
+    #[inline(always)]
+    pub(crate) fn publish(&self, value: u32) {
+        self.0.store(value, Release);
+    }
+
+    /// Reads it, and sees all that came before the value was [published](Self::publish).
+    #[inline(always)]
+    pub(crate) fn observe(&self) -> u32 {
+        self.0.load(Acquire)
     }
 }
 
@@ -56,6 +73,16 @@ impl RelaxedUsize {
     #[inline(always)]
     pub(crate) fn observe(&self) -> usize {
         self.0.load(Acquire)
+    }
+
+    /// Shows the values as plain integers.
+    ///
+    /// # Safety
+    /// No thread writes them during the call.
+    #[inline(always)]
+    pub(crate) unsafe fn read<T>(values: &[Self], look: impl FnOnce(&[usize]) -> T) -> T {
+        // SAFETY: a `RelaxedUsize` has the layout of a `usize`, and the caller rules out any write.
+        look(unsafe { std::slice::from_raw_parts(values.as_ptr().cast(), values.len()) })
     }
 
     /// Lends out the values as plain integers.

@@ -1,7 +1,7 @@
 //! What the concurrent protocols are built from. The interleaving tests compile the same source
 //! files against loom's versions of these names.
 
-pub(crate) use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
+pub(crate) use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, Ordering, fence};
 
 pub(crate) use super::lock::back_off;
 

@@ -15,6 +15,8 @@ unsafe impl<T: Zeroable, const N: usize> Zeroable for [T; N] {}
 unsafe impl Zeroable for usize {}
 // SAFETY: an integer.
 unsafe impl Zeroable for u8 {}
+// SAFETY: an integer.
+unsafe impl Zeroable for std::sync::atomic::AtomicU32 {}
 // SAFETY: it has no bytes.
 unsafe impl Zeroable for () {}
 // SAFETY: zero is the null pointer.

@@ -3,7 +3,6 @@
 use std::cell::Cell;
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::{Errno, Essential};
 
@@ -28,26 +27,6 @@ impl ExitHook {
         // SAFETY: the key is never deleted.
         unsafe { libc::pthread_setspecific(self.0, argument) == 0 }
     }
-}
-
-thread_local! {
-    static NUMBER: Cell<usize> = const { Cell::new(0) };
-}
-
-/// A small number for this thread: they count up from 1, in the order that threads first ask.
-pub(crate) fn number() -> usize {
-    static THREADS: AtomicUsize = AtomicUsize::new(0);
-    if NUMBER.get() == 0 {
-        // Relaxed: the numbers need only differ.
-        NUMBER.set(THREADS.fetch_add(1, Relaxed) + 1);
-    }
-    NUMBER.get()
-}
-
-/// This thread's [`number`], or 0 if it has not asked for one yet.
-#[inline(always)]
-pub(crate) fn number_so_far() -> usize {
-    NUMBER.get()
 }
 
 /// The kernel's name for a thread, with its process's.

@@ -4,7 +4,7 @@
 use std::ops::{Deref, DerefMut};
 use std::ptr::{self, NonNull};
 
-use super::{Errno, Zeroable};
+use super::{Errno, Zeroable, memory};
 
 /// A `Vec` that is outside the heap, and never shrinks.
 pub(crate) struct UnhookedVec<T> {
@@ -45,21 +45,17 @@ impl<T: Zeroable> UnhookedVec<T> {
 
     /// Maps the first `bytes`, or grows the mapping to that, moving it if need be.
     fn map(&mut self, bytes: usize) -> Result<(), Errno> {
-        let address = if self.mapped == 0 {
-            let (rights, flags) =
-                (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
-            // SAFETY: without `MAP_FIXED`, a new mapping disturbs no other.
-            unsafe {
-                libc::syscall(libc::SYS_mmap, 0usize, bytes, rights as i64, flags as i64, -1i64, 0usize)
-            }
+        let start = if self.mapped == 0 {
+            memory::mmap_unhooked(bytes)?.cast()
         } else {
             let flags = libc::MREMAP_MAYMOVE as i64;
             // SAFETY: the mapping is this array's, and `&mut self` shows that no entry is borrowed.
-            unsafe { libc::syscall(libc::SYS_mremap, self.start.as_ptr(), self.mapped, bytes, flags) }
+            let address =
+                unsafe { libc::syscall(libc::SYS_mremap, self.start.as_ptr(), self.mapped, bytes, flags) };
+            Errno::check(address)?;
+            NonNull::new(ptr::with_exposed_provenance_mut(address as usize)).ok_or(Errno(libc::ENOMEM))?
         };
-        Errno::check(address)?;
-        let start = NonNull::new(ptr::with_exposed_provenance_mut(address as usize));
-        (self.start, self.mapped) = (start.ok_or(Errno(libc::ENOMEM))?, bytes);
+        (self.start, self.mapped) = (start, bytes);
         Ok(())
     }
 }

@@ -44,14 +44,25 @@ impl UpkeepFlag {
         }
     }
 
+    /// Whether a round is due. Relaxed: it is only a hint.
+    #[inline]
+    pub(crate) fn is_raised(&self) -> bool {
+        self.state.load(Relaxed) == RAISED
+    }
+
+    /// For whoever is about to make a round.
+    pub(crate) fn lower(&self) {
+        // Acquire: pairs with `raise`. It reads and writes, so that it sees every call up to the moment of lowering.
+        _ = self.state.compare_exchange(RAISED, LOWERED, AcqRel, Relaxed);
+    }
+
     /// Sleeps until the flag is raised, and lowers it.
     pub(crate) fn wait(&self) {
         // Relaxed: this only decides whether to sleep.
         while self.state.compare_exchange(LOWERED, ASLEEP, Relaxed, Relaxed) != Err(RAISED) {
             futex::wait(&self.state, ASLEEP, None);
         }
-        // Acquire: pairs with `raise`. A swap, so that it sees every call up to the moment of lowering.
-        self.state.swap(LOWERED, AcqRel);
+        self.lower();
     }
 
     /// Asks the thread, if there is one, to release all that it can now, and waits for that. The wait has a bound,

@@ -5,8 +5,8 @@
 //! own size, so is the address of every block in it.
 
 use std::alloc::Layout;
+use std::ops::Range;
 
-use super::bins;
 use crate::size::{KIB, MIB};
 use crate::space::GRAIN;
 
@@ -22,8 +22,15 @@ pub(super) const SMALL_SLAB: usize = 64 * KIB;
 pub(crate) const LARGE_SLAB: usize = 256 * KIB;
 const LARGEST_BLOCK: usize = 32 * KIB;
 
-/// Extents up to this many units come in a few sizes only, so that caches can hold them.
-pub(super) const CACHEABLE_UNITS: usize = 256;
+pub(super) fn units_of(grains: &Range<usize>) -> Range<usize> {
+    grains.start * UNITS_PER_GRAIN..grains.end * UNITS_PER_GRAIN
+}
+
+/// The grains that an extent touches.
+#[inline(always)]
+pub(super) fn grains_of(units: &Range<usize>) -> Range<usize> {
+    units.start / UNITS_PER_GRAIN..units.end.div_ceil(UNITS_PER_GRAIN)
+}
 
 const SIZES: [u16; CLASSES] = {
     let (mut sizes, mut class) = ([0; CLASSES], 0);
@@ -45,6 +52,29 @@ const BY_SIZE: [u8; LARGEST_BLOCK / SMALLEST_BLOCK] = {
     table
 };
 
+/// Tells where a class's blocks begin, with one multiplication.
+///
+/// `factor` times the size is 2^64 and a small excess. So the offset of block `n` times `factor` wraps to `n`
+/// excesses, and any other offset gives at least `factor`.
+#[derive(Clone, Copy)]
+struct Starts {
+    factor: u64,
+    /// The excess, times the blocks in a slab.
+    bound: u32,
+    slab_mask: u32,
+}
+
+const STARTS: [Starts; CLASSES] = {
+    let (mut table, mut index) = ([Starts { factor: 0, bound: 0, slab_mask: 0 }; _], 0);
+    while let Some(class) = Class::new(index) {
+        let factor = ((1u128 << 64) / class.size() as u128) as u64 + 1;
+        let bound = factor.wrapping_mul(class.size() as u64) as u32 * class.blocks_per_slab() as u32;
+        table[index] = Starts { factor, bound, slab_mask: class.slab_size() as u32 - 1 };
+        index += 1;
+    }
+    table
+};
+
 /// Always below [`CLASSES`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Class(u8);
@@ -59,6 +89,13 @@ impl Class {
 
     pub(crate) const fn new(index: usize) -> Option<Self> {
         if index < CLASSES { Some(Self(index as u8)) } else { None }
+    }
+
+    /// # Safety
+    /// The index is below [`CLASSES`].
+    #[inline(always)]
+    pub(super) const unsafe fn new_unchecked(index: u8) -> Self {
+        Self(index)
     }
 
     pub(crate) fn all() -> impl Iterator<Item = Self> {
@@ -84,6 +121,13 @@ impl Class {
     pub(crate) const fn blocks_per_slab(self) -> usize {
         self.slab_size() / self.size()
     }
+
+    /// Whether a block begins at `address`, which is in a slab of this class.
+    #[inline(always)]
+    pub(crate) fn has_block_at(self, address: usize) -> bool {
+        let Starts { factor, bound, slab_mask } = STARTS[self.index()];
+        u64::from(address as u32 & slab_mask).wrapping_mul(factor) < u64::from(bound)
+    }
 }
 
 /// What an extent must be like, in units.
@@ -94,16 +138,12 @@ pub(crate) struct Fit {
 }
 
 impl Fit {
+    pub(super) const WHOLE_GRAIN: Self = Self { units: UNITS_PER_GRAIN, align: UNITS_PER_GRAIN };
+
     /// For a block that gets an extent to itself.
     #[inline]
     pub(crate) fn block(layout: Layout) -> Self {
-        Self { units: Self::units_for(layout.size()), align: layout.align().div_ceil(UNIT) }
-    }
-
-    #[inline]
-    pub(crate) fn units_for(size: usize) -> usize {
-        let units = size.div_ceil(UNIT).max(1);
-        if units <= CACHEABLE_UNITS { bins::round_up(units) } else { units }
+        Self { units: layout.size().div_ceil(UNIT).max(1), align: layout.align().div_ceil(UNIT) }
     }
 
     pub(crate) fn slab(class: Class) -> Self {
@@ -144,6 +184,14 @@ mod tests {
                     "{size} bytes aligned to {align}"
                 );
             }
+        }
+    }
+
+    #[test]
+    fn no_pointer_inside_a_block_or_after_the_last_passes_for_one() {
+        for class in Class::all() {
+            let starts = (0..class.slab_size()).filter(|offset| class.has_block_at((5 << 40) + offset));
+            assert!(starts.eq((0..class.blocks_per_slab()).map(|block| block * class.size())), "{class:?}");
         }
     }
 

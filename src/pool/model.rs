@@ -1,8 +1,9 @@
-//! A pool against a model, with registrations coming and going, while everything that is not a live block is
+//! A pool and its shards against a model, with registrations coming and going, while everything that is not a live block is
 //! overwritten with noise, as a confused NIC or a hostile peer might do.
 
 use std::alloc::Layout;
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::LazyLock;
 
 use proptest::prelude::*;
@@ -10,12 +11,18 @@ use proptest::test_runner::{Config, RngSeed};
 
 use super::*;
 use crate::os::fork::Process;
-use crate::os::memory;
+use crate::os::{Mapped, memory};
 use crate::settings::Pages;
-use crate::size::{GIB, MIB};
+use crate::size::{GIB, KIB, MIB};
 use crate::space::{GRAIN, PageSource};
 
-static TABLES: LazyLock<Tables> = LazyLock::new(|| Tables::new(Some(4 * GIB), None, None).unwrap());
+static TABLES: LazyLock<Tables> = LazyLock::new(|| {
+    let tables = Tables::new(Some(4 * GIB), None, None).unwrap();
+    tables.budget.allow_for_cpus(8);
+    tables
+});
+static ZONES: LazyLock<Zones> = LazyLock::new(|| Zones::new(&TABLES));
+static SHARD_LIST: LazyLock<ShardList> = LazyLock::new(|| ShardList::new(3));
 
 #[derive(Clone, Debug)]
 enum Step {
@@ -41,6 +48,9 @@ enum Step {
     /// Ends the registrations that are empty.
     Withdraw,
     Release,
+    /// Goes on as a thread that has another shard.
+    MoveTo(u8),
+    EmptyShards,
 }
 
 fn step() -> impl Strategy<Value = Step> {
@@ -56,6 +66,8 @@ fn step() -> impl Strategy<Value = Step> {
         4 => (which(), 1..10usize).prop_map(|(which, most)| Step::Register { which, most }),
         1 => Just(Step::Withdraw),
         2 => Just(Step::Release),
+        3 => (0..3u8).prop_map(Step::MoveTo),
+        1 => Just(Step::EmptyShards),
     ]
 }
 
@@ -76,7 +88,7 @@ struct Registered {
 }
 
 struct Model {
-    pool: Pool,
+    shards: Mapped<Shards>,
     zone: &'static Zone,
     /// Whether free memory is overwritten. If not, large blocks are asked for zeroed instead.
     noisy: bool,
@@ -87,11 +99,19 @@ struct Model {
 
 impl Model {
     fn new(noisy: bool) -> Self {
-        let source = PageSource { pages: Pages::Auto, numa_node: None, is_limited: false };
-        let zone = Zone::create(&TABLES, Policy::new(Purpose::Local, source)).unwrap();
+        // One kind has the pages of `malloc`, and keeps its slabs apart.
+        let source = PageSource {
+            pages: if noisy { Pages::Auto } else { Pages::Base },
+            numa_node: None,
+            is_limited: false,
+        };
+        let slabs = if noisy { SlabGrains::Shared } else { SlabGrains::Apart };
+        let policy =
+            Policy { slabs, is_sparing_of_pages: !noisy, ..Policy::new(User::Home, Purpose::Local, source) };
+        let zone = ZONES.create(policy).unwrap();
         zone.grow_permanent(Growth { fit: Fit { units: 1, align: 1 }, wanted: GRAIN, offset: None }).unwrap();
         Self {
-            pool: Pool::in_zone(zone),
+            shards: Shards::new(Pool::in_zone(zone), &SHARD_LIST).unwrap(),
             zone,
             noisy,
             live: BTreeMap::new(),
@@ -102,11 +122,17 @@ impl Model {
 
     fn alloc(&mut self, layout: Layout, tidy: bool) {
         let class = Class::of(layout.size(), layout.align());
-        let want = Want::new(class.map_or(Fit::block(layout), Fit::slab), tidy);
+        let placing = if tidy { Placing::Tidy } else { Placing::Anywhere };
+        let want = Want::new(class.map_or(Fit::block(layout), Fit::slab), placing);
+        let hand_out = |extent: Range<usize>| {
+            let spare = (extent.len() * UNIT - layout.size()).min(usize::from(self.stamp) * 1000);
+            let block = Large { extent, units: want.fit.units, lead: spare & !(layout.align().max(64) - 1) };
+            // SAFETY: the extent has just been taken, for these units.
+            unsafe { self.shards.pool.hand_out(&block, if self.noisy { 0 } else { layout.size() }) }
+        };
         let take = || match class {
-            Some(class) => self.pool.take_blocks(class, &mut [0], tidy).first().copied(),
-            None if self.noisy => self.pool.take_extent(&want),
-            None => self.pool.take_zeroed_extent(&want, layout.size()),
+            Some(class) => self.shards.take_small(class, placing, || true),
+            None => self.shards.take_extent(&want, || true).map(hand_out),
         };
         let address = take().unwrap_or_else(|| {
             self.zone
@@ -114,7 +140,8 @@ impl Model {
                 .unwrap();
             take().expect("the zone grew to fit it")
         });
-        assert!(address.is_multiple_of(layout.align()) && !TABLES.is_draining(address));
+        assert!(address.is_multiple_of(layout.align()));
+        assert!(!TABLES.is_draining(address), "a new block is in a grain that is draining");
         let is_zeroed = class.is_none() && !self.noisy;
         assert!(!is_zeroed || holds(address..address + layout.size(), 0), "a zeroed block is not zero");
         self.record(address, layout);
@@ -127,8 +154,8 @@ impl Model {
             before.is_none_or(|(start, (layout, _))| start + layout.size() <= address),
             "two blocks overlap"
         );
-        let (shape, owner) = TABLES.identify(address).unwrap();
-        assert!(shape.size() >= layout.size() && owner == Owner::Global);
+        let found = TABLES.identify(address).unwrap();
+        assert!(found.size >= layout.size() && found.owner == Owner::Global);
         assert_eq!(TABLES.identify(address + 8), Err(Misuse::NotABlock));
         self.stamp = self.stamp % 100 + 1;
         bytes(address..end).fill(self.stamp);
@@ -150,18 +177,26 @@ impl Model {
         // SAFETY: the model had it as live.
         unsafe {
             match Class::of(layout.size(), layout.align()) {
-                Some(class) => self.pool.give_blocks(class, &[address]),
-                None => self.pool.give_extent(address),
+                Some(class) => self.shards.give_small(class, address, || true),
+                None if self.shards.try_keep_large(address) => {}
+                None => self.shards.give_large(address, || true),
             }
         }
-        self.pool.settle(self.zone);
+        let drains = self.zone.drains();
+        self.zone.settle();
+        if self.zone.drains() != drains {
+            self.shards.empty();
+        }
     }
 
     fn resize(&mut self, which: usize, size: usize) {
         let Some((address, mut layout, stamp)) = self.forget(which) else { return };
-        let is_large = Class::of(layout.size(), layout.align()).is_none();
-        // SAFETY: the model had it as a live extent.
-        if is_large && unsafe { self.pool.resize_extent(address, Fit::units_for(size)) } {
+        let resize = |block: Large| {
+            self.shards.make_room_after(&block.extent);
+            // SAFETY: the model had it as a live block.
+            unsafe { self.shards.pool.resize_large(&block, (block.lead + size).div_ceil(UNIT)) }
+        };
+        if TABLES.large_at(address).is_some_and(resize) {
             assert!(holds(address..address + size.min(layout.size()), stamp));
             layout = Layout::from_size_align(size, layout.align()).unwrap();
         }
@@ -181,18 +216,21 @@ impl Model {
         );
         let (served, pin) =
             (zone.covered_whole(&grains, None), zone.pin(grains.clone(), true, Process::current()));
+        drop(zone);
+        pin.as_ref().unwrap().promote();
         self.registered.push(Registered { _pin: pin.unwrap(), grains, served });
     }
 
-    /// Returns the taken extents.
+    /// Returns the extents of blocks and slabs.
     fn check(&self) -> Vec<Range<usize>> {
         let registered: Vec<_> = self.registered.iter().map(|it| it.grains.clone()).collect();
-        let taken = self.zone.lock().check(&registered);
-        for (class, PerClass { slabs, spare }) in Class::all().zip(&self.pool.classes) {
-            assert_eq!(slabs.lock().checked_spare(class), spare.get());
-        }
-        let size = |(&address, _)| TABLES.identify(address).unwrap().0.size();
-        assert_eq!(self.pool.handed_out(), self.live.iter().map(size).sum());
+        let large: Vec<_> = self.live.keys().filter_map(|&address| TABLES.large_at(address)).collect();
+        let (blocks, pieces) =
+            (Vec::from_iter(large.iter().map(|it| it.extent.clone())), self.shards.checked_pieces());
+        let taken = self.zone.lock().check(&registered, &blocks, &pieces);
+        let small =
+            self.live.keys().filter_map(|&address| TABLES.identify(address).unwrap().class).map(Class::size);
+        assert_eq!(self.shards.handed_out(), small.chain(large.iter().map(|it| it.units * UNIT)).sum());
         for (&address, (layout, _)) in &self.live {
             let block = TABLES.space.grains_of(&(address..address + layout.size()));
             for Registered { grains, served, .. } in &self.registered {
@@ -230,9 +268,11 @@ impl Model {
                 Step::Resize { which, size } => model.resize(which, size),
                 Step::Register { which, most } => model.register(which, most),
                 Step::Withdraw => {
-                    model.registered.retain(|it| model.zone.lock().empty_since(&it.grains).is_none())
+                    model.registered.retain(|it| model.zone.lock().empty_until(&it.grains).is_none())
                 }
-                Step::Release => _ = model.zone.release(Urgency::All),
+                Step::Release => model.zone.release(Urgency::All),
+                Step::MoveTo(shard) => Shards::choose(shard),
+                Step::EmptyShards => model.shards.empty(),
             }
             let taken = model.check();
             if noisy {
@@ -243,11 +283,12 @@ impl Model {
             model.free(0);
         }
         model.registered.clear();
-        assert_eq!((model.check(), model.pool.taken()), (vec![], 0));
+        model.shards.empty();
+        assert_eq!((model.check(), model.shards.pool.taken()), (vec![], 0));
         model.zone.close();
         model.zone.release(Urgency::All);
         assert_eq!((model.check(), model.zone.held()), (vec![], 0));
-        model.zone.abandon();
+        ZONES.abandon(model.zone);
     }
 }
 

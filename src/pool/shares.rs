@@ -3,29 +3,38 @@
 //! It looks in up to three places, in this order:
 //!
 //! 1. Its *loan*: a reserve that was cut from the global zone in one piece.
-//! 2. The global zone, as a *guest*. It may have the first region, whose registration is there anyway, and
-//!    while it is small any other part. So a small arena costs what it uses, and not a whole grain.
-//! 3. A zone of its own, which keeps a burst of buffers apart from the program's other blocks.
+//! 2. A zone of its own, if it needs particular memory or its reserve is too large for a loan.
+//! 3. The global zone, as a *guest*, if any memory would do. So such an arena costs what it uses, and no more.
 
 use std::ops::Range;
 
 use super::class::{Fit, UNIT, UNITS_PER_GRAIN};
 use super::tables::Tables;
 use super::tree::Tree;
-use super::zone::{Dirty, Want, Zone};
-use crate::space::GRAIN;
+use super::want::{Kind, Want};
+use super::zone::{State, Zone};
 
-/// An arena that holds no more than this may be a guest anywhere.
-const SMALL_ARENA: usize = GRAIN;
+/// An extent, and the units after it that are lent along with it.
+pub(super) struct Taken {
+    pub(super) extent: Range<usize>,
+    pub(super) lent: Range<usize>,
+}
+
+impl Taken {
+    pub(super) fn from(zone: &mut State, want: &Want, most_lent: usize) -> Option<Self> {
+        let extent = zone.take(want)?;
+        Some(Self { lent: zone.lend(extent.end, most_lent, want), extent })
+    }
+}
 
 pub(crate) struct Shares {
-    /// The most units that its slabs and large blocks may have, and what they have.
+    /// The most units that its slabs, large blocks and shards' pieces may have, and what they have.
     limit: usize,
-    pub(super) taken: usize,
+    taken: usize,
     /// Whether it takes only memory that is registered already.
     needs_ready: bool,
     /// The global zone, if any memory would do.
-    host: Option<&'static Zone>,
+    pub(crate) host: Option<&'static Zone>,
     /// The units that it has as a guest.
     guest: usize,
     loan: Range<usize>,
@@ -67,38 +76,32 @@ impl Shares {
         fit.units <= self.limit - self.taken
     }
 
-    /// The global zone, and what to ask of it, if the arena may be its guest for this. At the heap's limit,
-    /// an untidy request may have any part of it.
-    pub(crate) fn as_guest(&self, want: &Want) -> Option<(&'static Zone, Want)> {
-        let held = self.held().saturating_add(want.fit.bytes());
-        let is_within_limit = held / UNIT <= self.limit.next_multiple_of(UNITS_PER_GRAIN);
-        let permanent = want.tidy && held > SMALL_ARENA;
-        self.host.filter(|_| is_within_limit).map(|host| (host, Want { permanent, is_rare: false, ..*want }))
+    /// The units by which what it holds may still grow. That may pass the limit by less than a grain.
+    fn room_to_hold(&self) -> usize {
+        self.limit.next_multiple_of(UNITS_PER_GRAIN).saturating_sub(self.held() / UNIT)
     }
 
-    pub(super) fn take(&mut self, want: &Want, mut dirty: Option<&mut Dirty>) -> Option<Range<usize>> {
-        if !self.allows(want.fit) {
-            return None;
-        }
+    /// The global zone, if the arena may be its guest for this.
+    pub(crate) fn host_for(&self, fit: Fit) -> Option<&'static Zone> {
+        self.host.filter(|_| fit.units <= self.room_to_hold())
+    }
+
+    pub(super) fn take(&mut self, want: &Want, most_lent: usize) -> Option<Taken> {
+        let most_lent = most_lent.min((self.limit - self.taken).checked_sub(want.fit.units)?);
         let want = Want { ready: self.needs_ready, ..*want };
-        let mut extent = self.take_from_loan(&want, dirty.as_deref_mut());
-        let take_as_guest = |shares: &mut Self, dirty: Option<&mut Dirty>| {
-            let (host, want) = shares.as_guest(&want)?;
-            let extent = host.lock().take(&want, dirty)?;
-            shares.guest += extent.len();
-            Some(extent)
-        };
-        if extent.is_none() && want.tidy {
-            extent = take_as_guest(self, dirty.as_deref_mut());
-        }
-        if extent.is_none() {
-            extent = self.own.and_then(|own| own.lock().take(&want, dirty.as_deref_mut()));
-        }
-        if extent.is_none() && !want.tidy {
-            extent = take_as_guest(self, dirty);
-        }
-        self.taken += if extent.is_some() { want.fit.units } else { 0 };
-        extent
+        let taken = self.take_from_loan(&want, most_lent);
+        let taken = taken.or_else(|| Taken::from(&mut self.own?.lock(), &want, most_lent));
+        let taken = taken.or_else(|| self.take_as_guest(&want, most_lent))?;
+        self.taken += want.fit.units + taken.lent.len();
+        debug_assert!(self.taken <= self.limit);
+        Some(taken)
+    }
+
+    fn take_as_guest(&mut self, want: &Want, most_lent: usize) -> Option<Taken> {
+        let host = self.host_for(want.fit)?;
+        let taken = Taken::from(&mut host.lock(), want, most_lent.min(self.room_to_hold() - want.fit.units))?;
+        self.guest += taken.extent.len() + taken.lent.len();
+        Some(taken)
     }
 
     /// Whether `take` would succeed.
@@ -109,10 +112,10 @@ impl Shares {
 
     /// With `ready` unset, whether there is a place that could be made ready.
     pub(crate) fn zones_have_room_for(&self, want: &Want) -> bool {
-        self.as_guest(want).is_some_and(|(host, want)| host.lock().has_room_for(&want))
-            || self.own.is_some_and(|own| own.lock().has_room_for(want))
+        [self.own, self.host_for(want.fit)].into_iter().flatten().any(|zone| zone.lock().has_room_for(want))
     }
 
+    /// A free extent of the loan, and the place in it.
     fn place_in_loan(&self, want: &Want) -> Option<(Range<usize>, Range<usize>)> {
         let mut from = 0;
         while let Some(free) = self.free_in_loan.first_after(from, want.fit.units) {
@@ -126,39 +129,32 @@ impl Shares {
         None
     }
 
-    fn take_from_loan(&mut self, want: &Want, dirty: Option<&mut Dirty>) -> Option<Range<usize>> {
+    fn take_from_loan(&mut self, want: &Want, most_lent: usize) -> Option<Taken> {
         let (free, extent) = self.place_in_loan(want)?;
-        self.free_in_loan.carve(free, extent.clone());
-        if let Some(dirty) = dirty {
-            dirty.note(extent.clone());
-        }
-        Some(extent)
-    }
-
-    pub(super) fn is_in_loan(&self, unit: usize) -> bool {
-        self.loan.contains(&unit)
+        let lent = extent.end..free.end.min(extent.end + most_lent);
+        self.free_in_loan.carve(free, extent.start..lent.end);
+        Some(Taken { extent, lent })
     }
 
     /// `units` is what the extent counted for against the limit.
-    pub(super) fn give(&mut self, zone: &'static Zone, extent: Range<usize>, units: usize) {
+    pub(super) fn give(&mut self, zone: &'static Zone, extent: Range<usize>, kind: Kind, units: usize) {
         self.taken -= units;
-        if self.is_in_loan(extent.start) {
+        debug_assert_eq!(self.loan.contains(&extent.start), self.loan.contains(&(extent.end - 1)));
+        if self.loan.contains(&extent.start) {
             return self.free_in_loan.merge(extent);
         }
         if self.host.is_some_and(|host| std::ptr::eq(host, zone)) {
             self.guest -= extent.len();
         }
-        zone.lock().give(extent);
+        zone.lock().give(extent, kind);
     }
 
-    /// Cuts a reserve from the global zone. Returns whether it had room.
-    pub(crate) fn borrow(&mut self, want: &Want) -> bool {
-        debug_assert!(self.loan.is_empty());
-        let want = Want { ready: self.needs_ready, ..*want };
-        let Some(loan) = self.host.and_then(|host| host.lock().take(&want, None)) else { return false };
-        self.loan = loan.clone();
-        self.free_in_loan.insert(loan);
-        true
+    /// Cuts a reserve from the global zone, if it has room.
+    pub(super) fn borrow(&mut self, want: &Want) -> Option<Range<usize>> {
+        debug_assert!(self.loan.is_empty() && want.kind == Kind::Loan);
+        self.loan = self.host?.lock().take(&Want { ready: self.needs_ready, ..*want })?;
+        self.free_in_loan.insert(self.loan.clone());
+        Some(self.loan.clone())
     }
 
     /// Gives the loan back. The pool is empty.
@@ -167,7 +163,7 @@ impl Shares {
         let loan = std::mem::take(&mut self.loan);
         if let Some(host) = self.host.filter(|_| !loan.is_empty()) {
             self.free_in_loan.set_len(loan.end, 0);
-            host.lock().give(loan);
+            host.lock().give(loan, Kind::Loan);
         }
     }
 }

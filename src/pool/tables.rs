@@ -1,21 +1,31 @@
 //! The side tables: everything that the pools know of their memory, kept outside it.
 //!
-//! They are indexed by place in the heap, so all pools share one set. An entry is written only under a
-//! lock of whoever has that memory.
+//! They are indexed by place in the heap, so all pools share one set. An entry is written only by
+//! whoever has that memory.
 
 use std::ops::Range;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use super::bitmap::Slab;
+use super::budget::Budget;
 use super::class::{SMALL_SLAB, UNIT, UNITS_PER_GRAIN};
-use super::page_map::Page;
-use super::slab::Slab;
-use super::tree::Node;
-use super::zone::{Grain, Zones};
-use crate::gauge::Gauge;
-use crate::os::fork::Phase;
-use crate::os::{Sparse, memory, notice};
+use super::grain::Grain;
+use super::page::Page;
+use crate::os::{Relaxed32, Sparse, memory, notice};
 use crate::space::{Failure, GRAIN, Space, TABLE_BYTES};
 
 const SLABS_PER_GRAIN: usize = GRAIN / SMALL_SLAB;
+
+/// The node of the [`Tree`](super::tree::Tree) extent that ends on a unit.
+#[repr(C)]
+pub(super) struct Node {
+    pub(super) len: Relaxed32,
+    /// The most that `len` is in this node and those under it.
+    pub(super) longest: Relaxed32,
+    pub(super) lower: Relaxed32,
+    pub(super) higher: Relaxed32,
+}
 
 /// One grain's share of the large tables. It is all atomic integers, and begins as zeros.
 #[repr(C)]
@@ -37,9 +47,14 @@ fn place_in_sheet(unit: usize) -> usize {
 pub(crate) struct Tables {
     pub(crate) space: Space,
     pub(super) grains: Sparse<Grain>,
-    pub(crate) zones: Zones,
-    /// The bytes in slabs and large blocks, over all pools.
-    pub(crate) taken: Gauge,
+    /// Some zone may need settling. With this, a slow path need not look at each of them.
+    has_work: AtomicBool,
+    /// The process may pin only a few grains, and has begun to. Relaxed, as is the next: it only stops shards from
+    /// keeping extents.
+    pub(super) is_cramped: AtomicBool,
+    /// Memory has been registered for blocks to come, which should therefore not go where none is.
+    pub(super) has_reservation: AtomicBool,
+    pub(crate) budget: Budget,
 }
 
 impl Tables {
@@ -50,7 +65,33 @@ impl Tables {
     ) -> Result<Self, Failure> {
         let space = Space::new(size, base, limit)?;
         let grains = Sparse::new(space.size() / GRAIN).map_err(Failure::SideTables)?;
-        Ok(Self { space, grains, zones: Zones::new(), taken: Gauge::new() })
+        Ok(Self {
+            space,
+            grains,
+            has_work: false.into(),
+            is_cramped: false.into(),
+            has_reservation: false.into(),
+            budget: Budget::default(),
+        })
+    }
+
+    /// Call it after raising the hint that says what the work is.
+    #[inline]
+    pub(super) fn announce_work(&self) {
+        // Release: whoever takes the announcement sees the hint.
+        self.has_work.store(true, Release);
+    }
+
+    /// Whether work has been announced since this was last true.
+    #[inline]
+    pub(crate) fn take_announced_work(&self) -> bool {
+        self.has_work.load(Relaxed) && self.has_work.swap(false, Acquire)
+    }
+
+    /// Whether `address` is in memory that the heap is trying to empty.
+    #[inline]
+    pub(crate) fn is_draining(&self, address: usize) -> bool {
+        self.grains.get(self.space.grain_of(address)).is_some_and(|it| !it.is_open() && !it.zone().is_null())
     }
 
     #[inline(always)]
@@ -103,14 +144,12 @@ impl Tables {
         &self.sheet(unit).slabs[unit % UNITS_PER_GRAIN / (SMALL_SLAB / UNIT)]
     }
 
-    /// The bytes of a grain that are in slabs, but not in their taken blocks. It may be out of date.
-    pub(super) fn spare_in(&self, grain: usize) -> usize {
-        self.sheet(grain * UNITS_PER_GRAIN).slabs.iter().map(Slab::spare).sum()
-    }
-
     /// The bytes of a zone's grain that are in blocks, those in caches and a loan included. It may be out of date.
     pub(crate) fn live_in(&self, number: usize) -> usize {
-        self.grain(number).live(number, || self.spare_in(number))
+        let grain = self.grain(number);
+        let slabs =
+            if grain.slabs.get() == 0 { &[][..] } else { &self.sheet(number * UNITS_PER_GRAIN).slabs };
+        (usize::from(grain.taken.get()) * UNIT).saturating_sub(slabs.iter().map(Slab::spare).sum())
     }
 
     /// Gives back the table pages of grains that hold no block and no free extent.
@@ -119,16 +158,5 @@ impl Tables {
         // SAFETY: a sheet is atomics, for which a change to zero is an ordinary write. A refusal costs
         // only memory, since all that is read before it is written is zero already.
         _ = unsafe { memory::discard(sheets) };
-    }
-
-    /// The locks that come before any pool's.
-    pub(crate) fn hold_outer_locks(&self, phase: Phase) {
-        self.zones.hold_outer_locks(phase);
-    }
-
-    /// The locks that come after every pool's.
-    pub(crate) fn hold_inner_locks(&self, phase: Phase) {
-        self.zones.hold_inner_locks(self, phase);
-        self.space.around_fork(phase);
     }
 }

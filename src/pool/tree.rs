@@ -6,20 +6,10 @@
 
 use std::ops::Range;
 
-use super::tables::Tables;
-use crate::os::Relaxed32;
+use super::tables::{Node, Tables};
 
 /// No extent ends on unit 0.
 const NONE: u32 = 0;
-
-#[repr(C)]
-pub(super) struct Node {
-    len: Relaxed32,
-    /// The most that `len` is in this node and those under it.
-    longest: Relaxed32,
-    lower: Relaxed32,
-    higher: Relaxed32,
-}
 
 /// All ranges are of units.
 pub(super) struct Tree {

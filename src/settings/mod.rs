@@ -153,8 +153,7 @@ impl Default for Settings {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Pages {
-    /// Transparent huge pages; where those are off, the 2 MiB hugetlb pool; then base pages. A
-    /// fallback is reported.
+    /// Transparent huge pages, or where those are off, base pages. That fallback is reported.
     #[default]
     Auto,
     /// Transparent huge pages.

@@ -35,24 +35,15 @@ impl Mapper {
             (Pages::Transparent, Err(why)) => Err(Failure::NoTransparent(why)),
             (Pages::Huge2M | Pages::Huge1G, _) => map_hugetlb(range, pages, node),
             (Pages::Base, _) => map_anonymous(range, Pages::Base, node),
-            (Pages::Auto, Err(why)) => match map_hugetlb(range.clone(), Pages::Huge2M, node) {
-                Ok(pages) => {
-                    once!(
-                        Other,
-                        "using the hugetlb pool, not transparent huge pages: {why}. RDMA_HEAP_PAGES=2M chooses this."
-                    );
-                    Ok(pages)
-                }
-                Err(Failure::Foreign) => Err(Failure::Foreign),
-                Err(failure) => {
-                    once!(
-                        Other,
-                        "using base pages, which RDMA_HEAP_PAGES=base chooses without this line. \
-                         No transparent huge pages: {why}. Also {failure}"
-                    );
-                    map_anonymous(range, Pages::Base, node)
-                }
-            },
+            // Never the hugetlb pool: a forked child needs a second copy of its pages from there, and dies without.
+            (Pages::Auto, Err(why)) => {
+                once!(
+                    Other,
+                    "using base pages, since there are no transparent huge pages: {why}. RDMA_HEAP_PAGES=base \
+                     chooses them without this line, and RDMA_HEAP_PAGES=2M chooses the hugetlb pool."
+                );
+                map_anonymous(range, Pages::Base, node)
+            }
         }
     }
 }

@@ -16,7 +16,6 @@ pub(crate) enum Failure {
     Occupied { offset: usize, len: usize, heap: usize },
     Foreign,
     NoFile(Errno),
-    NoHoles(Errno),
     FileSize { wanted: usize, limit: usize },
     Locked { wanted: usize },
     Commit { wanted: usize, errno: Errno },
@@ -85,11 +84,6 @@ impl fmt::Display for Failure {
                 f,
                 "the kernel gave no file for a shared arena (memfd_create: {errno}). Check `ulimit -n`, and the \
                  container's seccomp profile."
-            ),
-            Self::NoHoles(errno) => write!(
-                f,
-                "a shared arena punches holes in its file, and the kernel refused (fallocate: {errno}), as gVisor \
-                 does. Use another container runtime, or allow the call in its seccomp profile."
             ),
             Self::FileSize { wanted, limit } => write!(
                 f,

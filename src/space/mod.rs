@@ -64,8 +64,6 @@ struct Entry {
     has_tables: Relaxed8,
     /// Non-zero while it is set aside for a [`SharedFile`].
     is_for_file: Relaxed8,
-    /// What is mapped there: see [`shared`].
-    sharing: Relaxed8,
     /// See [`Hold`].
     holds: AtomicU32,
 }
@@ -188,8 +186,6 @@ impl Space {
         if mapped.is_ok()
             && let Err(failure) = self.map_tables(grains.clone())
         {
-            // SAFETY: the grains were just mapped from one source, and nobody has put anything in them.
-            unsafe { self.leave_file(grains.clone()) };
             // SAFETY: nobody has been given their addresses.
             is_still_mapped = unsafe { memory::unmap(self.addresses(grains.clone())) }.is_err();
             mapped = Err(failure);
@@ -234,7 +230,7 @@ impl Space {
     ) -> Result<Range<usize>, Failure> {
         let (count, all) = (len / GRAIN, self.size / GRAIN);
         if let Some(file) = request.file {
-            return self.choose_in_file(file, len, align, request);
+            return self.choose_in_file(file, len);
         }
         if let Some(offset) = request.offset {
             let grains = offset / GRAIN..offset / GRAIN + count;
@@ -288,8 +284,6 @@ impl Space {
     /// They came from [`map`](Self::map) with this `is_limited`, and nothing uses or pins them.
     pub(crate) unsafe fn unmap(&self, grains: Range<usize>, is_limited: bool) {
         let range = self.addresses(grains.clone());
-        // SAFETY: the caller has no more use for their contents.
-        unsafe { self.leave_file(grains.clone()) };
         // SAFETY: the caller has no more use for them.
         let unmapped = unsafe { memory::unmap(range.clone()) };
         if let Err(errno) = unmapped {
@@ -312,12 +306,8 @@ impl Space {
         }
     }
 
-    /// Holds the lock across a fork, and has the child leave its parent's files alone.
     pub(crate) fn around_fork(&self, phase: Phase) {
         phase.hold(&self.claims);
-        if phase.is_child() {
-            self.disown_files();
-        }
     }
 }
 

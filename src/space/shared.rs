@@ -1,10 +1,8 @@
 //! Grains that are mapped from a file, so that other processes can map the same pages.
 //!
-//! A file has a run of the heap's addresses set aside for it, byte for byte. Its grains are mapped and given back
-//! like any others, but giving one back also punches it out of the file, which would otherwise keep its pages.
-//!
-//! A forked child has the same pages, and not a copy. So it never punches: what is free in its tables may be in
-//! use in its parent's.
+//! A file has a run of the heap's addresses set aside for it, byte for byte, which its zone maps from the start as it
+//! grows. Its pages are never dropped, since another process may have pinned them. They go when the last process that
+//! has the file lets go of it.
 
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
@@ -14,17 +12,13 @@ use crate::os::memory::{self, Advice};
 use crate::os::{Errno, limits, memfd, notice, pages};
 use crate::settings::Pages;
 
-/// The values of an entry's `sharing`. They change only while the grain is claimed.
-const PRIVATE: u8 = 0;
-const OUR_FILE: u8 = 1;
-const PARENTS_FILE: u8 = 2;
-
 /// A file in memory, with the addresses that are set aside for it. Dropping it closes the file and frees those. Any
 /// that are still mapped stay claimed until they go.
 pub(crate) struct SharedFile {
     space: &'static Space,
     file: OwnedFd,
     grains: Range<usize>,
+    len: usize,
     pages: Pages,
 }
 
@@ -33,13 +27,14 @@ pub(crate) struct SharedFile {
 pub(crate) struct FileBacking {
     file: RawFd,
     first_grain: usize,
-    grains: usize,
+    /// The address after its last byte, which need not end a grain.
+    pub(crate) end: usize,
     /// Never `Auto`.
     pages: Pages,
 }
 
 impl SharedFile {
-    /// Makes a file of at least `len` bytes, at `offset` in the heap if that is given. It is placed so that an
+    /// Makes a file of `len` bytes, or of whole hugetlb pages, at `offset` in the heap if that is given. It is placed so that an
     /// offset in it is as aligned as its address.
     pub(crate) fn create(
         space: &'static Space,
@@ -51,7 +46,6 @@ impl SharedFile {
         if len > space.size {
             return Err(Failure::Addresses { wanted: len, heap: space.size });
         }
-        // A file is on hugetlb pages or not for life, so there is no falling back to them.
         let pages = match (pages, pages::transparent_size()) {
             (Pages::Auto | Pages::Transparent, Ok(_)) => Pages::Transparent,
             (Pages::Transparent, Err(why)) => return Err(Failure::NoTransparent(why)),
@@ -61,7 +55,7 @@ impl SharedFile {
             }
             _ => pages,
         };
-        let (len, limit) = (len.next_multiple_of(pages.hugetlb_size().unwrap_or(GRAIN)), limits::file_size());
+        let (len, limit) = (len.next_multiple_of(pages.hugetlb_size().unwrap_or(1)), limits::file_size());
         if len > limit {
             return Err(Failure::FileSize { wanted: len, limit });
         }
@@ -71,28 +65,33 @@ impl SharedFile {
                 _ => Failure::NoFile(errno),
             })?;
 
+        let span = len.next_multiple_of(GRAIN);
         let (align, source) =
-            (len.next_power_of_two(), PageSource { pages, numa_node: None, is_limited: false });
-        let request = MapRequest { least: len, wanted: len, align, within: None, offset, source, file: None };
-        let grains = space.claim(len, align, &request)?;
+            (span.next_power_of_two(), PageSource { pages, numa_node: None, is_limited: false });
+        let request =
+            MapRequest { least: span, wanted: span, align, within: None, offset, source, file: None };
+        let grains = space.claim(span, align, &request)?;
         space.set_aside(grains.clone(), true);
         space.release_claim(grains.clone(), false, true);
-        Ok(Self { space, file, grains, pages })
+        Ok(Self { space, file, grains, len, pages })
     }
 
     pub(crate) fn len(&self) -> usize {
-        self.grains.len() * GRAIN
+        self.len
     }
 
     /// Where `address` is in the file, if it is in it.
     pub(crate) fn offset_of(&self, address: usize) -> Option<usize> {
-        let range = self.space.addresses(self.grains.clone());
-        range.contains(&address).then(|| address - range.start)
+        address.checked_sub(self.start()).filter(|&offset| offset < self.len)
+    }
+
+    fn start(&self) -> usize {
+        self.space.addresses(self.grains.clone()).start
     }
 
     pub(crate) fn backing(&self) -> FileBacking {
         let (file, pages) = (self.file.as_raw_fd(), self.pages);
-        FileBacking { file, first_grain: self.grains.start, grains: self.grains.len(), pages }
+        FileBacking { file, first_grain: self.grains.start, end: self.start() + self.len, pages }
     }
 }
 
@@ -123,37 +122,18 @@ impl Space {
         claims.first_vacant = claims.first_vacant.min(grains.start).max(self.size / GRAIN / 2);
     }
 
-    /// Finds the first run of the file's grains that is vacant and fits. The caller holds the lock on the claims.
-    pub(super) fn choose_in_file(
-        &self,
-        file: FileBacking,
-        len: usize,
-        align: usize,
-        request: &MapRequest,
-    ) -> Result<Range<usize>, Failure> {
-        let is_taken = |grain: &usize| {
-            self.entries.get(*grain).is_none_or(|entry| entry.claimed.get() != 0 || entry.is_held())
-        };
-        let mut start = file.first_grain;
-        loop {
-            if let Some(within) = request.within
-                && start * GRAIN % within + request.least > within
-            {
-                start = start.next_multiple_of(within / GRAIN);
-            }
-            start = start.next_multiple_of(align / GRAIN);
-            let grains = start..start + len / GRAIN;
-            if grains.end > file.first_grain + file.grains {
-                return Err(Failure::Addresses { wanted: len, heap: file.grains * GRAIN });
-            }
-            match grains.clone().rev().find(is_taken) {
-                Some(grain) => start = grain + 1,
-                None => return Ok(grains),
-            }
-        }
+    /// The file's next `len` bytes. The caller holds the lock on the claims.
+    pub(super) fn choose_in_file(&self, file: FileBacking, len: usize) -> Result<Range<usize>, Failure> {
+        let all = file.first_grain..self.grain_of(file.end - 1) + 1;
+        let start =
+            all.start + self.entries(all.clone()).take_while(|entry| entry.claimed.get() != 0).count();
+        let grains = start..start + len / GRAIN;
+        let is_vacant =
+            grains.end <= all.end && self.entries(grains.clone()).all(|entry| entry.claimed.get() == 0);
+        is_vacant.then_some(grains).ok_or(Failure::Addresses { wanted: len, heap: all.len() * GRAIN })
     }
 
-    /// Maps grains that the caller has claimed, as zeros. After an error, nothing of ours is there.
+    /// Maps grains that the caller has claimed. After an error, nothing of ours is there.
     pub(super) fn map_from_file(
         &self,
         file: FileBacking,
@@ -171,59 +151,13 @@ impl Space {
                 _ => Failure::HugetlbDenied { wanted, page, errno },
             },
         };
-        // SAFETY: the grains were not mapped, so no buffer is there, whatever another process has written.
-        let punch = || unsafe { memfd::punch(file.file, offset..offset + wanted) };
-        punch().map_err(Failure::NoHoles)?;
         memfd::map(file.file, offset, range.clone()).map_err(explain)?;
         if let Err(errno) = prepare(range.clone(), file.pages, node) {
             // SAFETY: just mapped, and shown to nobody.
             _ = unsafe { memory::unmap(range) };
-            _ = punch();
             return Err(explain(errno));
         }
-        self.entries(grains).for_each(|entry| entry.sharing.set(OUR_FILE));
         Ok(file.pages)
-    }
-
-    /// What is mapped at these grains, which are of one zone and so are all alike.
-    fn sharing(&self, grains: &Range<usize>) -> u8 {
-        let sharing = self.entries.get(grains.start).map_or(PRIVATE, |entry| entry.sharing.get());
-        debug_assert!(self.entries(grains.clone()).all(|entry| entry.sharing.get() == sharing));
-        sharing
-    }
-
-    /// Frees the pages of mapped grains, which then read as zeros. In a parent's file, where nothing is allocated
-    /// again, it only lets go of them.
-    ///
-    /// # Safety
-    /// The grains are of one zone, and their contents are dead.
-    pub(crate) unsafe fn discard(&self, grains: Range<usize>) -> Result<(), Errno> {
-        let (sharing, range) = (self.sharing(&grains), self.addresses(grains));
-        // SAFETY: the caller has no use for the contents, and no other process allocates from our own file.
-        unsafe { if sharing == OUR_FILE { memfd::punch_mapped(range) } else { memory::discard(range) } }
-    }
-
-    /// Frees the pages that these grains have in our file, if any. Call it just before they are unmapped.
-    ///
-    /// # Safety
-    /// The grains are of one zone, and their contents are dead.
-    pub(super) unsafe fn leave_file(&self, grains: Range<usize>) {
-        if self.sharing(&grains) == OUR_FILE
-            // SAFETY: the caller has no use for the contents, and no other process allocates from our own file.
-            && let Err(errno) = unsafe { memfd::punch_mapped(self.addresses(grains.clone())) }
-        {
-            notice::once!(Other, "a shared arena's idle pages stay in its file (madvise: {errno}).");
-        }
-        self.entries(grains).for_each(|entry| entry.sharing.set(PRIVATE));
-    }
-
-    /// Marks, in a forked child, every shared grain as its parent's.
-    pub(super) fn disown_files(&self) {
-        for (_, entry) in self.entries.entries() {
-            if entry.sharing.get() == OUR_FILE {
-                entry.sharing.set(PARENTS_FILE);
-            }
-        }
     }
 }
 

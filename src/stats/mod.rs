@@ -29,7 +29,8 @@ use crate::settings::Pages;
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct Stats {
-    /// In live blocks and buffers, each rounded up to its size class. The peak counts whole slabs.
+    /// In live blocks and buffers, each rounded up to its size class. The peak counts whole slabs, and what was
+    /// cached.
     pub in_use: Usage,
     /// Mapped. Pages that were never touched or have been given back count too.
     pub committed: Usage,
@@ -41,8 +42,6 @@ pub struct Stats {
     pub limit: Option<usize>,
     /// The pages that the first region got, once there is one.
     pub pages: Option<Pages>,
-    /// The separate runs of memory that are mapped now.
-    pub regions: usize,
     /// The registrations now.
     pub registrations: usize,
     /// The registrations ever made.
@@ -119,13 +118,12 @@ pub(crate) fn snapshot(global: Option<&Global>) -> Stats {
     attach::for_each_device(|name, counters, slack| devices.push(device_stats(name, counters, slack)));
     let in_arenas: usize = arenas.iter().map(|arena| arena.in_use.current).sum();
     Stats {
-        in_use: Usage::new(in_global_pool + in_arenas, global.tables.taken.peak()),
+        in_use: Usage::new(in_global_pool + in_arenas, global.tables.budget.taken.peak()),
         committed: Usage::from(&global.space().committed),
         huge: HUGE_IS_KNOWN.load(Relaxed).then(|| Usage::from(&HUGE)),
         registered: totals.registered,
         limit: global.settings.limit,
         pages: global.first.get().map(|first| first.pages),
-        regions: global.tables.zones.regions(),
         registrations: totals.registrations,
         registrations_made: totals.registrations_made,
         registrations_failed: totals.registrations_failed,

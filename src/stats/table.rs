@@ -68,12 +68,10 @@ impl Display for Stats {
 
 fn headline(stats: &Stats, f: &mut Formatter<'_>) -> fmt::Result {
     let plural = |count| if count == 1 { "" } else { "s" };
-    write!(f, "rdma-heap: {} region{}", stats.regions, plural(stats.regions as u64))?;
-    let on = if stats.regions == 1 { "on" } else { "the first on" };
     match stats.pages {
-        None => {}
-        Some(Pages::Transparent) => write!(f, ", {on} transparent huge pages")?,
-        Some(pages) => write!(f, ", {on} {pages} pages")?,
+        None => write!(f, "rdma-heap: no first region")?,
+        Some(Pages::Transparent) => write!(f, "rdma-heap: on transparent huge pages")?,
+        Some(pages) => write!(f, "rdma-heap: on {pages} pages")?,
     }
     if let Some(limit) = stats.limit {
         write!(f, "; limit {}", Size(limit))?;

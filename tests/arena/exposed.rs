@@ -131,3 +131,46 @@ fn a_fixed_arena_is_whole_and_its_place_is_its_own() {
     drop((arena, whole));
     eventually("its place is free again", || at(0).is_ok());
 }
+
+/// An exposed arena and a shared one, which have no limit to speak of, or else just `limit`.
+fn reachable_arenas(nic: &rdma_heap::Attachment<TestDevice>, limit: usize) -> [rdma_heap::ExposedArena; 2] {
+    let builder = Arena::builder().limit(limit);
+    [builder.clone().expose(nic, Access::REMOTE_READ), builder.shared()]
+        .map(|builder| builder.build().unwrap())
+}
+
+#[test]
+fn a_new_buffer_never_shows_an_earlier_peers_message() {
+    let (nic, mut random) = (attach(TestDevice::new()).unwrap(), Random(5));
+    for arena in reachable_arenas(&nic, 8 * MIB) {
+        let mut held = Vec::new();
+        for _ in 0..1500 {
+            held.truncate(random.below(8));
+            let Ok(buffer) = arena.alloc(random.size(20)) else { continue };
+            let usable = rdma_heap::raw::usable_size(buffer.as_ptr()).unwrap();
+            // SAFETY: the buffer has that many initialised bytes, and no peer.
+            let all = unsafe { std::slice::from_raw_parts_mut(buffer.as_ptr(), usable) };
+            assert!(*all == *vec![0; usable], "{} bytes", buffer.len());
+            all.fill(0xAB);
+            held.push(buffer);
+        }
+    }
+}
+
+#[test]
+fn freed_buffers_are_used_again_oldest_first() {
+    let (nic, mut random) = (attach(TestDevice::new()).unwrap(), Random(6));
+    for size in [4 * KIB, 20 * KIB, 128 * KIB, 2 * MIB] {
+        for arena in reachable_arenas(&nic, 8 * MIB) {
+            let mut all = Vec::from_iter(std::iter::from_fn(|| arena.alloc(size).ok()));
+            random.shuffle(&mut all);
+            let freed = Vec::from_iter(all.into_iter().map(|buffer| buffer.as_ptr()));
+            let again = Vec::from_iter(freed.iter().map(|_| arena.alloc(size).unwrap()));
+            assert!(again.iter().map(|buffer| buffer.as_ptr()).eq(freed), "{size}");
+        }
+    }
+    for arena in reachable_arenas(&nic, 8 * MIB) {
+        let [first, second] = [(); 2].map(|()| arena.alloc(4 * KIB).unwrap().as_ptr());
+        assert_ne!(first, second, "a buffer was used again while there were others");
+    }
+}

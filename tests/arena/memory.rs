@@ -93,7 +93,8 @@ fn an_arenas_memory_goes_with_its_last_buffer() {
                     .into_iter()
                     .for_each(|buffer| _ = scope.spawn(move || assert_eq!(buffer.last(), Some(&3))));
             });
-            assert!(stats().arenas.is_empty() && stats().regions == 1, "{}", stats());
+            assert!(stats().arenas.is_empty());
+            assert_eq!(stats().committed.current, 2 * MIB);
         }
     });
 }
@@ -104,7 +105,7 @@ fn a_device_near_its_limit_gets_a_smaller_region_and_then_an_error() {
         let nic = attach(TestDevice::new().with_max_bytes(200 * MIB)).unwrap();
         let arena = Arena::builder().build().unwrap();
         let buffers = crate::fill(&arena, MIB);
-        assert_eq!((buffers.len(), stats().committed.current), (200, 200 * MIB));
+        assert_eq!((buffers.len(), arena.stats().held.current), (200, 200 * MIB));
         assert_eq!(arena.alloc(MIB).unwrap_err().raw_os_error(), Some(libc::ENOMEM));
         assert_eq!(nic.device().registered_bytes(), 200 * MIB);
     });
@@ -132,7 +133,7 @@ fn growth_for_a_task_that_was_cancelled_goes_back() {
         let mut context = std::task::Context::from_waker(std::task::Waker::noop());
         _ = std::pin::pin!(arena.alloc_async(32 * MIB)).poll(&mut context);
         eventually("it grows, and shrinks", || {
-            arena.stats().held.peak != 0 && arena.stats().held.current == 0
+            stats().committed.peak > 32 * MIB && stats().committed.current == 2 * MIB
         });
     });
 }

@@ -4,6 +4,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use rdma_heap::internal::simulation;
 use rdma_heap::testing::TestDevice;
 use rdma_heap::{Access, Arena, ArenaView, ErrorKind, ExposedArena, ExposedBuffer, Pages, attach};
 use rdma_heap_test_support::*;
@@ -55,37 +56,57 @@ fn every_buffer_is_at_its_offset_as_the_arena_grows_and_drains() {
 }
 
 #[test]
-fn freed_memory_leaves_the_file_and_comes_back_as_zeros() {
-    for upkeep in ["0", "1"] {
-        alone().set("UPKEEP", upkeep).run(|| {
-            let _nic = (upkeep == "1").then(|| attach(TestDevice::new()).unwrap());
-            let (arena, file) = shared(256 * MIB);
-            // The gaps between the survivors are too short to unmap, and the tail is long enough.
-            let mut burst: Vec<_> = (0..64).map(|_| filled(&arena, 0xEE, 2 * MIB)).collect();
-            assert!(resident_in(&file) >= 128 * MIB);
-            burst.sort_by_key(ExposedBuffer::as_ptr);
-            let kept: Vec<_> = burst.into_iter().step_by(8).take(4).collect();
-            if upkeep == "0" {
-                assert!(resident_in(&file) <= 24 * MIB, "{}", resident_in(&file));
-            } else {
-                // Each survivor keeps its registration.
-                eventually("the tail has gone", || resident_in(&file) <= 64 * MIB);
-            }
-            drop(_nic);
+fn the_file_keeps_its_pages_for_a_worker_that_has_pinned_them() {
+    for upkeep in [false, true] {
+        alone().run(|| {
+            simulation::begin(upkeep);
+            let nic = attach(TestDevice::new()).unwrap();
+            let (arena, file) = shared(128 * MIB);
+            assert_eq!(file.metadata().unwrap().len(), 128 * MIB as u64);
+            drop(Vec::from_iter((0..64).map(|_| filled(&arena, 0xEE, 2 * MIB))));
+            simulation::advance(5000);
             rdma_heap::trim();
-            assert_eq!(resident_in(&file), 8 * MIB);
-            assert!(kept.iter().all(|buffer| is_in_file(&file, buffer, 0xEE)));
+            assert_eq!((resident_in(&file), nic.device().registered_bytes()), (128 * MIB, 64 * MIB));
 
-            // What another process left in the unused part of the file does not reach new buffers.
-            (1..256).for_each(|step| _ = file.write_at(&[0xEE], step * 2 * MIB as u64).unwrap());
-            let again: Vec<_> = (0..32).map(|_| arena.alloc(2 * MIB).unwrap()).collect();
-            assert!(again.iter().all(|buffer| is_in_file(&file, buffer, 0)));
+            // Zeroing this would drop its pages anywhere else.
+            let whole = arena.alloc(128 * MIB).unwrap();
+            assert!(resident_in(&file) == 128 * MIB && is_in_file(&file, &whole, 0));
         });
     }
 }
 
 #[test]
-fn an_arena_that_has_gone_leaves_no_page_descriptor_or_address_taken() {
+fn a_file_is_as_long_as_its_limit_and_can_be_filled() {
+    for limit in [4 * KIB, 100 * KIB, 3 * MIB + 4 * KIB] {
+        let (arena, file) = shared(limit);
+        assert_eq!(file.metadata().unwrap().len(), limit as u64);
+        drop(filled(&arena, 1, 4 * KIB));
+        assert!(is_in_file(&file, &filled(&arena, 2, limit), 2));
+    }
+}
+
+#[test]
+fn a_child_that_ran_no_fork_handler_cannot_allocate_over_its_parents_buffers() {
+    alone().set("UPKEEP", "0").run(|| {
+        let (arena, file) = shared(8 * MIB);
+        let (mut buffer, mut status) = (Some(filled(&arena, 7, MIB)), -1);
+        // SAFETY: the harness's other thread is asleep, and the child ends with `_exit`.
+        let child = unsafe { libc::syscall(libc::SYS_clone, libc::SIGCHLD, 0, 0, 0, 0) } as i32;
+        if child == 0 {
+            drop(buffer.take());
+            let is_refused = arena.alloc(8 * MIB).is_err_and(|error| error.kind() == ErrorKind::Forked);
+            drop(arena);
+            // SAFETY: takes no pointer.
+            unsafe { libc::_exit((!is_refused).into()) };
+        }
+        // SAFETY: writes one `int`.
+        assert_eq!((unsafe { libc::waitpid(child, &mut status, 0) }, status), (child, 0));
+        assert!(is_in_file(&file, &buffer.unwrap(), 7));
+    });
+}
+
+#[test]
+fn an_arena_that_has_gone_leaves_no_descriptor_or_address_taken() {
     alone().run(|| {
         let descriptors = || std::fs::read_dir("/proc/self/fd").unwrap().count();
         let (before, builder) = (descriptors(), Arena::builder().fixed(GIB, 4 * MIB));
@@ -96,21 +117,8 @@ fn an_arena_that_has_gone_leaves_no_page_descriptor_or_address_taken() {
         drop(arena);
         assert!(is_in_file(&file, &buffer, 1));
         drop(buffer);
-        assert_eq!((resident_in(&file), descriptors()), (0, before + 1));
+        assert_eq!(descriptors(), before + 1);
         builder.build().unwrap().alloc_zeroed(4 * MIB).unwrap();
-    });
-}
-
-#[test]
-fn locked_memory_leaves_the_file_too() {
-    alone().run(|| {
-        let (arena, file) = shared(64 * MIB);
-        let buffer = filled(&arena, 1, MIB);
-        // SAFETY: locking changes no byte.
-        assert_eq!(unsafe { libc::mlock(buffer.as_ptr().cast(), 64 * KIB) }, 0);
-        drop(buffer);
-        rdma_heap::trim();
-        assert_eq!(resident_in(&file), 0);
     });
 }
 
@@ -119,7 +127,7 @@ fn a_forked_child_cannot_allocate_and_its_frees_leave_the_parents_bytes() {
     alone().run(|| {
         let (arena, file) = shared(64 * MIB);
         let buffers = [64, MIB, 20 * MIB].map(|len| filled(&arena, 7, len));
-        // The child would find this one in its cache.
+        // The child would find this one resting.
         drop(arena.alloc(64).unwrap());
         let mut inherited = Some((arena, buffers));
         let status = in_fork(|| {
@@ -136,9 +144,7 @@ fn a_forked_child_cannot_allocate_and_its_frees_leave_the_parents_bytes() {
             rdma_heap::trim();
 
             let (own, own_file) = shared(8 * MIB);
-            drop(filled(&own, 9, MIB));
-            rdma_heap::trim();
-            assert_eq!(resident_in(&own_file), 0);
+            assert!(is_in_file(&own_file, &filled(&own, 9, MIB), 9));
         });
         let (arena, buffers) = inherited.unwrap();
         assert_eq!(status, 0);
@@ -196,7 +202,7 @@ fn a_view_stays_inside_its_file_and_its_rights() {
 
 #[test]
 fn a_file_with_no_gap_is_a_full_arena_and_a_free_makes_room() {
-    let (arena, _file) = shared(16 * MIB);
+    let (arena, _file) = shared(32 * MIB);
     // Each keeps one grain of every four, so no 8 MiB are free in a row.
     let mut posts: Vec<_> = (0..4).map(|_| arena.alloc_aligned(MIB, 8 * MIB).unwrap()).collect();
     assert_eq!(arena.alloc(8 * MIB).unwrap_err().kind(), ErrorKind::ArenaFull);
@@ -239,17 +245,8 @@ fn a_file_that_cannot_be_had_is_an_error_that_names_the_cause() {
             assert_eq!(unsafe { libc::setrlimit(resource, &limit) }, 0);
         };
         lower(libc::RLIMIT_FSIZE, 16 << 20);
-        assert_mentions(&build(64 * MIB).unwrap_err(), &["128 MiB", "ulimit -f", "16 MiB"]);
+        assert_mentions(&build(64 * MIB).unwrap_err(), &["64 MiB", "ulimit -f", "16 MiB"]);
         lower(libc::RLIMIT_NOFILE, 0);
         assert_mentions(&build(MIB).unwrap_err(), &["memfd_create", "ulimit -n"]);
-    });
-}
-
-#[test]
-fn a_kernel_that_punches_no_holes_is_not_taken_for_a_lack_of_memory() {
-    alone().run(|| {
-        fail_on_this_thread(libc::SYS_fallocate, None, libc::EOPNOTSUPP);
-        let buffer = Arena::builder().limit(MIB).shared().build().and_then(|arena| arena.alloc(64));
-        assert_error(buffer, ErrorKind::Unsupported, &["fallocate", "gVisor"]);
     });
 }

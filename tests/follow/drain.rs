@@ -104,7 +104,8 @@ impl Server {
     fn settles(&self, values: &mut Vec<Value>) {
         values.shrink_to_fit();
         let live = values.iter().map(|value| value.place().1).sum::<usize>() + size_of_val(&values[..]);
-        let bound = first_region() + live * 3 / 2 + 16 * MIB;
+        let bound =
+            promised(first_region(), live, values.iter().map(|value| value.place().1).max().unwrap_or(0));
         eventually(
             &format!("{} MiB for {} live comes to {}", self.held() / MIB, live / MIB, bound / MIB),
             || {

@@ -190,3 +190,51 @@ fn ten_thousand_small_arenas_cost_about_their_own_size() {
         });
     }
 }
+
+#[test]
+fn a_key_covers_its_whole_block_however_that_has_grown() {
+    alone().with_defaults().run(|| {
+        let (nic, mut random) = (rdma_heap::attach_lazily(lean_device(usize::MAX)).unwrap(), Random(4));
+        let mut blocks = vec![Vec::<u8>::new(); 12];
+        for _ in 0..3000 {
+            let block = &mut blocks[random.below(12)];
+            match random.below(3) {
+                0 => *block = Vec::with_capacity(33 * KIB + random.size(23)),
+                _ => block.reserve_exact(block.capacity() % (12 * MIB) + random.size(22)),
+            }
+            // Not every one, so that blocks lie across the ends of their neighbours' registrations.
+            if random.below(3) == 0 {
+                let (address, len) = (block.as_ptr() as u64, block.capacity());
+                let lkey = nic.locate_mut(&mut block.spare_capacity_mut()[len - 1..]).unwrap().lkey();
+                nic.device().check_local(address, len, lkey, Access::LOCAL_WRITE).unwrap();
+            }
+        }
+    });
+}
+
+#[test]
+fn a_device_without_keys_has_no_byte_twice_and_no_block_in_part() {
+    for is_cramped in [false, true] {
+        if is_cramped { alone().with_memlock(8 * MIB) } else { alone() }.with_defaults().run(|| {
+            let mut limits = rdma_heap::Limits::new();
+            (limits.keyed, limits.pins) = (false, false);
+            let nic =
+                rdma_heap::attach_lazily(rdma_heap::testing::TestDevice::new().with_limits(limits)).unwrap();
+            let (mut random, mut blocks) = (Random(7), vec![Vec::<u8>::new(); 100]);
+            for _ in 0..600 {
+                let block = &mut blocks[random.below(100)];
+                block.reserve_exact(block.capacity() % (3 * MIB) + random.size(20));
+                if random.below(4) == 0 {
+                    locate_whole(&nic, block);
+                }
+            }
+            let mut pinned = Vec::from_iter(nic.device().live().iter().map(|it| (it.address, it.len as u64)));
+            pinned.sort();
+            assert!(pinned.windows(2).all(|two| two[0].0 + two[0].1 <= two[1].0), "{pinned:x?}");
+            for (start, len) in blocks.iter().map(|block| (block.as_ptr() as u64, block.capacity() as u64)) {
+                let cuts = |end: u64| start < end && end < start + len;
+                assert!(!pinned.iter().any(|&(address, length)| cuts(address) || cuts(address + length)));
+            }
+        });
+    }
+}

@@ -111,15 +111,16 @@ fn an_empty_registered_region_goes_back_and_its_key_with_it() {
         alone().set("UPKEEP", upkeep).run(|| {
             let (device, nic) = attached();
             let before = resident();
-            let old_key = nic.locate(&vec![1u8; 200 * MIB]).unwrap().key();
+            nic.locate(&vec![1u8; 200 * MIB]).unwrap();
             if upkeep == "0" {
                 assert!(resident() >= before + 200 * MIB, "pinned pages were dropped");
                 trim();
             }
             eventually("the region goes", || resident() <= before + 4 * MIB);
-            assert_eq!((device.deregistrations(), stats().regions), (1, 1));
+            assert_eq!((device.deregistrations(), stats().committed.current), (1, 64 * MIB));
             let again = vec![1u8; 200 * MIB];
-            assert_ne!(nic.locate(&again).unwrap().key(), old_key);
+            device.check_source(&nic.locate(&again).unwrap()).unwrap();
+            assert_eq!(device.registrations(), 3);
         });
     }
 }

@@ -51,8 +51,8 @@ fn a_child_gets_errors_from_its_parents_attachment_and_never_calls_its_device() 
             drop((large, nic));
             rdma_heap::trim();
             assert_eq!(
-                (device.registrations(), device.deregistrations(), rdma_heap::stats().regions),
-                (2, 0, 1)
+                (device.registrations(), device.deregistrations(), rdma_heap::stats().committed.current),
+                (2, 0, 64 * MIB)
             );
 
             let own = attach(TestDevice::new()).unwrap();

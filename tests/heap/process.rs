@@ -95,7 +95,7 @@ fn a_hook_on_munmap_hears_of_every_page_that_goes() {
                     let _upkeep = Arena::builder().build().unwrap();
                     drop(block);
                     eventually("upkeep purges it", || CACHED.load(SeqCst) == 0);
-                    assert_eq!(stats().regions, 2);
+                    assert!(stats().committed.current > 64 * MIB, "it was unmapped, and not purged");
                 }
                 _ => (drop(block), trim()).1,
             }

@@ -54,7 +54,7 @@ fn trim_gives_back_all_but_the_live_pages() {
         drop(black_box(vec![vec![1u8; 3000]; 50_000]));
         rdma_heap::trim();
         assert!(resident() <= before + 4 * MIB, "{} to {}", before, resident());
-        assert_eq!(rdma_heap::stats().regions, 1);
+        assert_eq!(rdma_heap::stats().committed.current, 64 * MIB);
     });
 }
 

@@ -18,7 +18,7 @@ fn bytes_in_use_are_exact_whatever_the_caches_hold() {
 }
 
 #[test]
-fn regions_and_registrations_are_counted_with_their_peaks() {
+fn memory_and_registrations_are_counted_with_their_peaks() {
     alone().run(|| {
         let nics = ["a", "b"].map(|name| attach(TestDevice::named(name)).unwrap());
         nics[0].locate(&vec![0u8; 100 * MIB]).unwrap();
@@ -26,7 +26,7 @@ fn regions_and_registrations_are_counted_with_their_peaks() {
         let stats = stats();
         assert_eq!((stats.committed.current, stats.committed.peak), (64 * MIB, 164 * MIB));
         assert_eq!((stats.registered.current, stats.registered.peak), (128 * MIB, 228 * MIB));
-        assert_eq!((stats.regions, stats.registrations, stats.registrations_made), (1, 2, 3));
+        assert_eq!((stats.registrations, stats.registrations_made), (2, 3));
         let json = serde_json::to_value(&stats).unwrap();
         assert_eq!(
             (&json["devices"][1]["name"], &json["devices"][0]["registered"]["peak"]),

@@ -6,6 +6,7 @@ use std::ptr::NonNull;
 
 use rdma_heap::Size;
 use rdma_heap::internal::blocks;
+use rdma_heap::internal::malloc::Fast;
 use rdma_heap::internal::views;
 use rdma_heap::raw::{self, Misuse};
 
@@ -37,7 +38,22 @@ pub(crate) fn layout(size: usize, align: usize) -> Result<Layout, Failure> {
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "rdma_heap_calls")]
 pub extern "C" fn rdma_heap_alloc(size: usize, align: usize) -> *mut c_void {
-    boundary::block(|| Ok(raw::alloc(layout(size, align)?, false)?))
+    let fast = Fast::get_static().filter(|_| align & align.wrapping_sub(1) == 0);
+    match fast.and_then(|fast| fast.alloc(size, align.max(1))) {
+        Some(block) => block.as_ptr().cast(),
+        None => alloc_slowly(size, align),
+    }
+}
+
+/// All but the fast path that the `malloc` library has. `extern "C"` lets it be a tail call.
+#[inline(never)]
+#[unsafe(link_section = "rdma_heap_calls")]
+extern "C" fn alloc_slowly(size: usize, align: usize) -> *mut c_void {
+    let is_usual = align.is_power_of_two() || align == 0;
+    match is_usual.then(|| Fast::get().alloc(size, align.max(1))).flatten() {
+        Some(block) => block.as_ptr().cast(),
+        None => boundary::block(|| Ok(raw::alloc(layout(size, align)?, false)?)),
+    }
 }
 
 /// Like `rdma_heap_alloc`, with the `size` bytes set to zero.
@@ -69,7 +85,20 @@ pub unsafe extern "C" fn rdma_heap_realloc(block: *mut c_void, size: usize, alig
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "rdma_heap_calls")]
 pub unsafe extern "C" fn rdma_heap_free(block: *mut c_void) {
-    if !block.is_null() {
+    // SAFETY: nothing uses the block again, not even a posted transfer.
+    if !Fast::get_static().is_some_and(|fast| unsafe { fast.free_checked(block.cast()) }) {
+        // SAFETY: the cache has not taken it, so it is still ours to give.
+        unsafe { free_slowly(block) };
+    }
+}
+
+/// # Safety
+/// As for `rdma_heap_free`.
+#[inline(never)]
+#[unsafe(link_section = "rdma_heap_calls")]
+unsafe extern "C" fn free_slowly(block: *mut c_void) {
+    // SAFETY: nothing uses the block again.
+    if !block.is_null() && !unsafe { Fast::get().free_checked(block.cast()) } {
         keeping_errno(|| {
             // SAFETY: nothing uses the block again, not even a posted transfer. A pointer that is no block is refused.
             if let Err(misuse) = unsafe { raw::free(block.cast()) } {

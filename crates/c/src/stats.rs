@@ -29,7 +29,7 @@ impl From<Usage> for rdma_heap_usage {
 pub struct rdma_heap_stats {
     /// In live blocks, each rounded up to its size class. The peak counts whole slabs.
     pub in_use: rdma_heap_usage,
-    /// In regions, touched or not.
+    /// Mapped, touched or not.
     pub committed: rdma_heap_usage,
     /// On huge pages by the kernel's count, as of the last `rdma_heap_measure_stats`.
     pub huge: rdma_heap_usage,
@@ -37,8 +37,8 @@ pub struct rdma_heap_stats {
     pub registered: rdma_heap_usage,
     /// The heap's limit, or 0 if it has none.
     pub limit: u64,
-    /// The regions now.
-    pub regions: u64,
+    /// The arenas that have a handle or a buffer.
+    pub arenas: u64,
     /// The registrations now.
     pub registrations: u64,
     /// The registrations ever made.
@@ -55,7 +55,7 @@ impl From<Stats> for rdma_heap_stats {
             huge: stats.huge.unwrap_or_default().into(),
             registered: stats.registered.into(),
             limit: stats.limit.unwrap_or(0) as u64,
-            regions: stats.regions as u64,
+            arenas: stats.arenas.len() as u64,
             registrations: stats.registrations as u64,
             registrations_made: stats.registrations_made,
             registrations_failed: stats.registrations_failed,

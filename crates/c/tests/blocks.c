@@ -147,7 +147,7 @@ static void older_and_newer_structs_work(void) {
     memset(&out, 0xff, sizeof out);
     CHECK(rdma_heap_get_stats(&out.known, sizeof out.known.in_use) == 0);
     CHECK(out.known.in_use.current == stats().in_use.current && out.known.committed.current == UINT64_MAX);
-    CHECK(rdma_heap_measure_stats(&out.known, sizeof out) == 0 && out.known.regions > 0 && out.later == 0);
+    CHECK(rdma_heap_measure_stats(&out.known, sizeof out) == 0 && out.known.committed.current > 0 && out.later == 0);
     REFUSED(rdma_heap_get_stats(&out.known, 0), EINVAL, "sizeof");
 
     struct { rdma_heap_arena_options known; uint64_t later; } in = {{.pages = 99}, 0};

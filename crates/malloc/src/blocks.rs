@@ -7,7 +7,8 @@ use std::alloc::Layout;
 use std::ffi::c_void;
 use std::ptr::{self, NonNull};
 
-use rdma_heap::internal::{malloc as heap, views};
+use rdma_heap::internal::malloc::{self as heap, Fast};
+use rdma_heap::internal::views;
 use rdma_heap::raw::{self, Misuse};
 
 use crate::{errno, next, start};
@@ -15,10 +16,15 @@ use crate::{errno, next, start};
 /// What `malloc` promises.
 pub(crate) const MIN_ALIGN: usize = 16;
 
+#[inline(always)]
+fn alloc_cached(size: usize, align: usize) -> Option<NonNull<u8>> {
+    Fast::get_static()?.alloc(size, align)
+}
+
 /// A block, or null with `errno` set. `align` is a power of two, and anything less than [`MIN_ALIGN`] gets that.
 #[inline(always)]
 pub(crate) fn alloc(size: usize, align: usize) -> *mut c_void {
-    match heap::alloc_cached(size, align) {
+    match alloc_cached(size, align) {
         Some(block) => block.as_ptr().cast(),
         None => alloc_slowly(size, align, false),
     }
@@ -26,7 +32,7 @@ pub(crate) fn alloc(size: usize, align: usize) -> *mut c_void {
 
 #[inline(always)]
 pub(crate) fn alloc_zeroed(size: usize) -> *mut c_void {
-    match heap::alloc_cached(size, 1) {
+    match alloc_cached(size, 1) {
         // SAFETY: the block is ours, and at least this long.
         Some(block) => unsafe { libc::memset(block.as_ptr().cast(), 0, size) },
         None => alloc_slowly(size, 1, true),
@@ -67,23 +73,14 @@ fn or_no_memory(block: Option<NonNull<u8>>) -> *mut c_void {
 /// If it is a live block of any allocator's, it is the caller's, and nothing uses it any more.
 #[inline(always)]
 pub(crate) unsafe fn free(block: *mut c_void) {
-    // SAFETY: the caller gives the block up, and each slow path gets what it is meant to.
-    unsafe { heap::free_cached(block.cast(), || free_overflowing(block), || free_slowly(block)) }
+    // SAFETY: the caller gives the block up.
+    if !Fast::get_static().is_some_and(|fast| unsafe { fast.free(block.cast()) }) {
+        // SAFETY: the cache has not taken it, so it is still ours to give.
+        unsafe { free_slowly(block) };
+    }
 }
 
-/// Frees a small block for which the thread's cache has no room.
-///
-/// # Safety
-/// [`heap::free_cached`] has just turned this block away for that reason, and nothing uses it any more.
-#[cold]
-#[inline(never)]
-unsafe extern "C" fn free_overflowing(block: *mut c_void) {
-    // SAFETY: `free_cached` calls this only for a small block that its full cache turned away, and the program has
-    // given it up.
-    errno::preserved(|| unsafe { heap::free_overflowing(block.cast()) });
-}
-
-/// Frees any other pointer, and reports one that is in the heap but is no live block.
+/// Frees what the thread's cache would not take, and reports one that is in the heap but is no live block.
 ///
 /// # Safety
 /// If it is a live block of any allocator's, it is the caller's, and nothing uses it any more.
@@ -94,7 +91,7 @@ unsafe extern "C" fn free_slowly(block: *mut c_void) {
         return;
     }
     // SAFETY: the caller gives the block up.
-    errno::preserved(|| match unsafe { heap::free(block.cast()) } {
+    errno::preserved(|| match unsafe { raw::free(block.cast()) } {
         Ok(()) => {}
         // SAFETY: a block that is not ours is the next allocator's.
         Err(Misuse::Foreign) => unsafe { next::free(block) },
@@ -111,12 +108,11 @@ pub(crate) unsafe fn realloc(block: *mut c_void, size: usize) -> *mut c_void {
     if block.is_null() {
         return alloc(size, 1);
     }
-    // SAFETY: the block is the caller's, so no other thread is writing it.
-    if let Some(old) = unsafe { heap::small_size(block.cast()) } {
+    if let Some(old) = Fast::get_static().and_then(|fast| fast.size_of(block.cast())) {
         if size <= old && size >= old / 2 {
             return block;
         }
-        if let Some(moved) = heap::alloc_cached(size, 1) {
+        if let Some(moved) = alloc_cached(size, 1) {
             // SAFETY: both blocks are live and this long, and the caller gives up the old one.
             unsafe {
                 moved.as_ptr().copy_from_nonoverlapping(block.cast(), old.min(size));

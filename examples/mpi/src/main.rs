@@ -52,12 +52,13 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         println!("40 fresh Vecs took {} registrations", after - before);
     }
 
-    // Each is too large for the first region, so `trim` releases its region while MPI still has keys.
-    let regions = rdma_heap::stats().regions;
+    // Each is too large for the first region, so `trim` releases its memory while MPI still has keys.
+    rdma_heap::trim();
+    let committed = rdma_heap::stats().committed.current;
     for number in 101..=104 {
         drop(transfer(&world, 80 << 20, 1 << 20, number));
         rdma_heap::trim();
-        assert_eq!(rdma_heap::stats().regions, regions);
+        assert_eq!(rdma_heap::stats().committed.current, committed);
     }
     if world.rank() == 1 {
         println!("the data was right across 4 trims");

@@ -1,12 +1,14 @@
 //! Giving a zone more grains. That maps addresses and touches no page, so it is cheap to take plenty.
 
-use std::cell::Cell;
 use std::ops::Range;
-use std::sync::atomic::Ordering::Relaxed;
 
-use super::{Policy, State, Urgency, Zone, units_of};
-use crate::os::{Guard, clock};
-use crate::pool::class::{Fit, UNIT, UNITS_PER_GRAIN};
+use super::policy::{Policy, User};
+use super::reshaping::Reshaping;
+use super::state::{State, Zone};
+use crate::os::clock;
+use crate::pool::class::{Fit, UNIT, UNITS_PER_GRAIN, units_of};
+use crate::pool::class_map::ClassMap;
+use crate::pool::grain::Flag;
 use crate::settings::Pages;
 use crate::space::{Failure, GRAIN, MapRequest};
 
@@ -21,61 +23,13 @@ pub(crate) struct Growth {
     pub(crate) offset: Option<usize>,
 }
 
-thread_local! {
-    static IS_RESHAPING: Cell<bool> = const { Cell::new(false) };
-}
-
-/// While it lives, no other thread has free memory out of the zone, or is adding any.
-pub(crate) struct Reshaping<'a>(Option<Guard<'a, ()>>);
-
-impl Reshaping<'_> {
-    /// Whether this thread has one. A call to the allocator is then from another library's hook.
-    pub(crate) fn is_held() -> bool {
-        IS_RESHAPING.get()
-    }
-}
-
-impl Drop for Reshaping<'_> {
-    fn drop(&mut self) {
-        if self.0.is_some() {
-            IS_RESHAPING.set(false);
-        }
-    }
-}
-
 impl Zone {
-    /// Takes the lock for mapping and unmapping, unless this thread holds such a lock already.
-    ///
-    /// The lock is held across `mmap` and `munmap`, whose hooks may allocate. Such a call goes on without
-    /// it, which is safe, and at worst makes the zone grow when it need not.
-    pub(crate) fn reshape(&self) -> Reshaping<'_> {
-        if IS_RESHAPING.get() {
-            return Reshaping(None);
-        }
-        IS_RESHAPING.set(true);
-        Reshaping(Some(self.reshaping.lock()))
-    }
-
-    /// Like [`reshape`](Self::reshape), for a free, which never waits.
-    pub(super) fn try_reshape(&self) -> Option<Reshaping<'_>> {
-        if IS_RESHAPING.get() {
-            return None;
-        }
-        let guard = self.reshaping.try_lock()?;
-        IS_RESHAPING.set(true);
-        Some(Reshaping(Some(guard)))
-    }
-
     /// Maps more grains, and adds them to the free extents.
-    pub(crate) fn grow(&self, reshaping: &Reshaping<'_>, growth: Growth) -> Result<(), Failure> {
-        // What is idle did not do, and should not stay beside what takes its place.
-        if growth.fit.window().is_none() && self.lock().is_over_budget() {
-            self.release_while(reshaping, Urgency::Excess);
-        }
+    pub(crate) fn grow(&self, _: &Reshaping<'_>, growth: Growth) -> Result<(), Failure> {
         let (grains, pages) = self.map(growth)?;
         self.lock().add(grains, pages);
         // Whoever asked for it may not use it.
-        self.call_upkeep();
+        self.ask_for_round();
         Ok(())
     }
 
@@ -89,11 +43,13 @@ impl Zone {
             return Ok(pages);
         }
         state.permanent = grains.clone();
-        state.free.set_permanent(units_of(&grains));
-        state.policy.sets_aside &= grains.len() >= 16;
+        state.free.iter_mut().for_each(|set| set.set_permanent(units_of(&grains)));
         state.add(grains.clone(), pages);
         state.fence(&grains, 1);
-        grains.clone().for_each(|number| state.open(number));
+        for number in grains {
+            state.grain(number).set(Flag::Permanent, true);
+            state.open(number);
+        }
         self.permanent.set(self.held.get());
         Ok(pages)
     }
@@ -101,28 +57,23 @@ impl Zone {
     /// Maps the grains right after a taken extent that ends the zone's memory, so that it can be `len` long.
     ///
     /// Returns whether it did.
-    pub(crate) fn grow_behind(&self, start: usize, len: usize, wanted: usize) -> bool {
+    pub(crate) fn grow_behind(&self, extent: Range<usize>, len: usize, wanted: usize) -> bool {
         let reshaping = self.reshape();
         let state = self.lock();
-        let start = self.tables.unit(start);
-        let mut end = start + self.tables.page(start).footprint();
-        if let Some(free) = state.free_after(end) {
-            end = free.end;
-        }
+        let end = state.free_after(extent.end).map_or(extent.end, |free| free.end);
         let is_last = end.is_multiple_of(UNITS_PER_GRAIN) && state.own(end / UNITS_PER_GRAIN).is_none();
-        let is_fenced = (start / UNITS_PER_GRAIN + 1..=end / UNITS_PER_GRAIN)
-            .any(|number| self.tables.grains.get(number).is_some_and(|grain| grain.fences.get() != 0));
+        let is_fenced = (extent.start / UNITS_PER_GRAIN + 1..=end / UNITS_PER_GRAIN)
+            .any(|number| self.tables.grains.get(number).is_some_and(|grain| grain.edge.is_fenced()));
         drop(state);
-        let fit = Fit { units: (start + len).saturating_sub(end), align: 1 };
-        if !is_last || is_fenced {
-            return false;
-        }
-        self.grow(&reshaping, Growth { fit, wanted, offset: Some(end * UNIT) }).is_ok()
+        let fit = Fit { units: (extent.start + len).saturating_sub(end), align: 1 };
+        is_last
+            && !is_fenced
+            && self.grow(&reshaping, Growth { fit, wanted, offset: Some(end * UNIT) }).is_ok()
     }
 
     /// Maps grains and their records. They are in no zone yet.
     fn map(&self, Growth { fit, wanted, offset }: Growth) -> Result<(Range<usize>, Pages), Failure> {
-        let Policy { source, file, .. } = self.lock().policy;
+        let Policy { user, source, file, .. } = self.lock().policy;
         let within = fit.window().map(|units| units * UNIT);
         let request =
             MapRequest { least: fit.bytes(), wanted, align: fit.align_bytes(), within, offset, source, file };
@@ -134,7 +85,25 @@ impl Zone {
             unsafe { self.tables.space.unmap(grains, source.is_limited) };
             return Err(Failure::SideTables(errno));
         }
+        if user == User::Home {
+            self.extend_class_map(self.tables.space.addresses(grains.clone()).end);
+        }
         Ok((grains, pages))
+    }
+
+    /// Has the class map reach `end`. It leaves out the heap's lower half, which is used last. Frees that it does not
+    /// reach, there or for lack of memory, take the slow path.
+    fn extend_class_map(&self, end: usize) {
+        let start = self.tables.space.base() + self.tables.space.size() / 2;
+        if end > start.max(self.class_map_end.get())
+            && let Ok(longer) = ClassMap::new(start, end)
+        {
+            let mut state = self.lock();
+            if longer.end() > state.class_map.end() {
+                std::mem::replace(&mut state.class_map, longer).move_to(longer);
+                self.class_map_end.set(longer.end());
+            }
+        }
     }
 }
 
@@ -142,13 +111,9 @@ impl State {
     /// Makes newly mapped grains part of the zone: free, and closed until they are first used.
     fn add(&mut self, grains: Range<usize>, pages: Pages) {
         let now = clock::millis();
-        self.count_runs(&grains, true);
-        for number in grains.clone() {
-            let grain = self.tables.grain(number);
-            grain.enter(self.zone(), pages, now);
-            super::grain::set_tag(self.tables.address(number * UNITS_PER_GRAIN), self.policy.tag);
+        for grain in grains.clone().map(|number| self.tables.grain(number)) {
+            grain.enter(std::ptr::from_ref(self.zone()).cast(), pages, now);
             self.counts.idle += usize::from(grain.is_idle());
-            self.set_open(number, false);
         }
         self.bounds = match self.counts.held {
             0 => grains.clone(),
@@ -156,25 +121,5 @@ impl State {
         };
         self.set_held(self.counts.held + grains.len());
         self.add_free(units_of(&grains));
-    }
-
-    /// Sets the count of grains, and its copy outside the lock.
-    pub(super) fn set_held(&mut self, grains: usize) {
-        self.counts.held = grains;
-        self.zone().held.set(grains * self.policy.usable);
-    }
-
-    /// Keeps the count of runs right for grains that are about to come or go. The permanent ones are a
-    /// run of their own.
-    pub(super) fn count_runs(&mut self, grains: &Range<usize>, are_coming: bool) {
-        let is_like = |number: usize| {
-            self.own(number).is_some()
-                && self.permanent.contains(&number) == self.permanent.contains(&grains.start)
-        };
-        let neighbours =
-            isize::from(is_like(grains.start.wrapping_sub(1))) + isize::from(is_like(grains.end));
-        let change = if are_coming { 1 - neighbours } else { neighbours - 1 };
-        self.counts.runs = self.counts.runs.wrapping_add_signed(change);
-        self.tables.zones.runs.fetch_add(change as usize, Relaxed);
     }
 }

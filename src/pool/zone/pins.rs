@@ -1,15 +1,17 @@
-//! What a zone does for registrations: cutting them to size, and keeping their pages in place.
+//! Keeping the pages of registrations in place, and their ends clear of new blocks.
 
 use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::drain::SLACK_GRAINS;
-use super::grain::{ALL_FRESH, Flag};
-use super::{Grain, State, Want, Zone, grains_of};
-use crate::os::Relaxed32;
-use crate::os::fork::{Phase, Process};
-use crate::pool::class::{UNIT, UNITS_PER_GRAIN};
+use super::state::{State, Zone};
+use crate::os::fork::Process;
+use crate::os::memory::{self, Advice};
+use crate::os::{Relaxed32, clock};
+use crate::pool::class::grains_of;
+use crate::pool::grain::{ALL_FRESH, Flag};
+use crate::pool::want::Want;
 use crate::settings::Pages;
-use crate::space::GRAIN;
 
 /// Keeps grains' pages where they are. Every registration of heap memory holds one. Dropping it takes the
 /// zone's lock.
@@ -20,6 +22,8 @@ pub(crate) struct Pin {
     is_fenced: bool,
     /// Peers can reach the grains. See [`State::count_as_remote`].
     pub(super) is_remote: bool,
+    /// No slab may come to the grains.
+    bars_slabs: bool,
     process: Process,
 }
 
@@ -36,106 +40,7 @@ fn adjust(count: &Relaxed32, change: i32) {
     count.set(count.get().wrapping_add_signed(change));
 }
 
-impl Grain {
-    pub(super) fn joins_or_begins_a_registration(&self) -> bool {
-        self.joins.get() != 0 || self.fences.get() != 0 && self.pins.get() != 0
-    }
-}
-
 impl State {
-    /// The grains of the block that `range` is in. `None` if the range runs past the end of anything that a
-    /// registration could cover. A range over several blocks gets the grains of them all.
-    pub(crate) fn block_grains(&self, range: &Range<usize>) -> Option<Range<usize>> {
-        let touched = self.tables.space.grains_of(range);
-        for number in touched.clone() {
-            let grain = self.own(number)?;
-            if number > touched.start && grain.fences.get() != 0 && grain.straddler().is_none() {
-                return None;
-            }
-        }
-        let straddler_at = |address: usize| {
-            let unit = self.tables.unit(address);
-            let around = [0, 1].map(|step| self.own(unit / UNITS_PER_GRAIN + step)?.straddler());
-            around.into_iter().flatten().find(|extent| extent.contains(&unit))
-        };
-        let start = straddler_at(range.start).map_or(touched.start, |extent| grains_of(&extent).start);
-        let end = straddler_at(range.end - 1).map_or(touched.end, |extent| grains_of(&extent).end);
-        Some(self.whole_pages(start..end))
-    }
-
-    /// Rounds a run of grains out to whole hugetlb pages, since a device may refuse part of one.
-    pub(crate) fn whole_pages(&self, grains: Range<usize>) -> Range<usize> {
-        let step = self.grains_per_page();
-        grains.start / step * step..grains.end.next_multiple_of(step)
-    }
-
-    fn grains_per_page(&self) -> usize {
-        self.policy.source.pages.hugetlb_size().map_or(1, |page| page / GRAIN)
-    }
-
-    /// Whether a grain's start is *clean*: no block straddles it.
-    fn is_clean(&self, number: usize) -> bool {
-        self.own(number).is_none_or(|grain| grain.straddler().is_none())
-    }
-
-    /// Widens a block's grains over their neighbours, to at most `most` in all and within `bounds`, so that
-    /// those need no registration of their own. Each end moves to where no block straddles, if it can.
-    pub(crate) fn widen(&self, own: &Range<usize>, most: usize, bounds: &Range<usize>) -> Range<usize> {
-        if self.grains_per_page() > 1 {
-            return own.clone();
-        }
-        let (is_open, is_permanent) = (self.grain(own.start).is_open(), self.permanent.contains(&own.start));
-        let may_join = |number: usize| {
-            let is_wanted = |grain: &Grain| {
-                // Around a block that is draining, nothing new is to come.
-                let has_use = is_open || grain.taken.get() != 0 || grain.claims.get() != 0;
-                has_use && !grain.has(Flag::Dropping) && !self.is_barred(number)
-            };
-            bounds.contains(&number)
-                && self.permanent.contains(&number) == is_permanent
-                && self.own(number).is_some_and(is_wanted)
-                && !self.awaits_first_touch(number)
-        };
-        // Ending where other devices' registrations do lets them all go at once.
-        let is_clean_fence = |number: usize| self.grain(number).fences.get() != 0 && self.is_clean(number);
-        let lower_ends = |room: usize| {
-            let reach = (own.start.saturating_sub(room)..own.start).rev();
-            reach
-                .take_while(move |&it| may_join(it) && !is_clean_fence(it + 1))
-                .filter(|&it| self.is_clean(it))
-        };
-
-        let room = most.saturating_sub(own.len());
-        let start =
-            if self.is_clean(own.start) { None } else { lower_ends(room).next() }.unwrap_or(own.start);
-        let reach =
-            (own.end..(start + most).max(own.end)).take_while(|&it| may_join(it) && !is_clean_fence(it));
-        let ends = reach.map(|number| number + 1);
-        // The permanent grains are packed, and may have no clean place. A registration that stopped short
-        // there would overlap the next at every grain.
-        let farthest = ends.clone().last().filter(|_| is_permanent && !self.is_clean(own.end));
-        let end = ends.filter(|&end| self.is_clean(end)).last().or(farthest).unwrap_or(own.end);
-        lower_ends(most.saturating_sub(end - own.start)).last().unwrap_or(start)..end
-    }
-
-    /// Those of a registration's grains in which it covers every block whole, but perhaps the one at `except`.
-    pub(crate) fn covered_whole(&self, grains: &Range<usize>, except: Option<usize>) -> Range<usize> {
-        let matters = |extent: &Range<usize>| except.is_none_or(|it| !extent.contains(&self.tables.unit(it)));
-        let straddler = |number| self.own(number)?.straddler().filter(matters).map(|it| grains_of(&it));
-        let start = straddler(grains.start).map_or(grains.start, |straddler| straddler.end);
-        start..straddler(grains.end).map_or(grains.end, |straddler| straddler.start).max(start)
-    }
-
-    /// The bytes to register for these grains.
-    pub(crate) fn addresses(&self, grains: Range<usize>) -> Range<usize> {
-        let range = self.tables.space.addresses(grains);
-        range.start..range.end - (GRAIN - self.policy.usable)
-    }
-
-    pub(crate) fn is_closed(&self) -> bool {
-        self.is_closed
-    }
-
     /// Keeps these grains' pages in place. `None` while the pages of one of them are being dropped, which soon ends.
     pub(crate) fn pin(&mut self, grains: Range<usize>, is_fenced: bool, process: Process) -> Option<Pin> {
         if grains.clone().any(|number| self.grain(number).has(Flag::Dropping)) {
@@ -145,7 +50,16 @@ impl State {
         if is_fenced && grains.clone().any(|number| self.grain(number).is_open()) {
             self.open(grains.start);
         }
-        Some(Pin { zone: self.zone(), grains, is_fenced, is_remote: false, process })
+        Some(Pin { zone: self.zone(), grains, is_fenced, is_remote: false, bars_slabs: false, process })
+    }
+
+    /// Keeps slabs out of a pin's grains, which have none, until it is dropped.
+    pub(crate) fn bar_slabs(&mut self, pin: &mut Pin) {
+        debug_assert!(
+            !pin.bars_slabs && pin.grains.clone().all(|number| self.grain(number).slabs.get() == 0)
+        );
+        pin.bars_slabs = true;
+        pin.grains.clone().for_each(|number| adjust(&self.grain(number).slab_bars, 1));
     }
 
     /// Adds a pin to the counts of its grains, or with a `change` of -1 takes it off.
@@ -156,7 +70,7 @@ impl State {
                 adjust(&grain.pins, change);
                 if is_fenced {
                     // Most registrations fault the pages in.
-                    grain.fresh_from.set(grain.fresh_from.get().max(ALL_FRESH));
+                    grain.fresh_from.raise(ALL_FRESH);
                 }
             });
             if is_fenced && number > grains.start {
@@ -166,27 +80,29 @@ impl State {
         if is_fenced {
             self.fence(grains, change);
             self.registrations = self.registrations.wrapping_add_signed(change as isize);
+            if self.policy.is_cramped {
+                self.tables.is_cramped.store(self.is_registered(), Relaxed);
+            }
         }
     }
 
-    /// Adds or removes a fence at each end. The grain after the last may be another zone's, which is why
-    /// the count is changed atomically.
+    /// Adds or removes a fence at each end. The grain after the last may be another zone's.
     pub(super) fn fence(&self, grains: &Range<usize>, change: i32) {
         for grain in [grains.start, grains.end].into_iter().filter_map(|it| self.tables.grains.get(it)) {
-            grain.fences.add_atomically(change as u32);
+            grain.edge.add_fence(change);
         }
     }
 
-    /// Since when these pinned grains have held nothing, if they hold nothing and nothing waits for them.
-    pub(crate) fn empty_since(&self, grains: &Range<usize>) -> Option<u64> {
-        let mut since = 0;
+    /// Until when these pinned grains are kept, if they hold nothing and nothing waits for them.
+    pub(crate) fn empty_until(&self, grains: &Range<usize>) -> Option<u64> {
+        let mut until = 0;
         for grain in grains.clone().map(|number| self.grain(number)) {
             if grain.taken.get() != 0 || grain.claims.get() != 0 {
                 return None;
             }
-            since = since.max(grain.emptied_at.get());
+            until = until.max(grain.kept_until());
         }
-        Some(since)
+        Some(until)
     }
 
     /// Whether `reserve` registered these grains, and no block has used them yet.
@@ -203,28 +119,26 @@ impl State {
             adjust(&grain.withdrawals, 1);
         }
         if self.is_reserved(grains) {
-            self.reservation = None;
+            self.set_reservation(None);
         }
         self.tables.space.expire(grains.clone())
     }
 
     /// Finds the place where an extent would go, and keeps it while it is registered.
     pub(crate) fn claim(&mut self, want: &Want, process: Process) -> Option<Claim> {
-        self.drain.note_request(want.fit);
+        self.history.note_request(want.fit);
         let extent = self.find(want)?.extent;
         let pin = self.pin(grains_of(&extent), false, process)?;
         for number in pin.grains.clone() {
-            adjust(&self.grain(number).claims, 1);
-            self.grain(number).set(Flag::ForLargeBlock, pin.grains.len() > SLACK_GRAINS);
-            self.open_if_closed(number);
+            let grain = self.grain(number);
+            grain.note_wanted(clock::millis);
+            adjust(&grain.claims, 1);
+            grain.set(Flag::ForLargeBlock, pin.grains.len() > SLACK_GRAINS);
+            if !grain.is_open() {
+                self.open(number);
+            }
         }
         Some(Claim { pin, range: self.tables.addresses(extent.start..extent.start + want.fit.units) })
-    }
-
-    fn open_if_closed(&mut self, number: usize) {
-        if !self.grain(number).is_open() {
-            self.open(number);
-        }
     }
 
     /// Lets arenas take from those of these grains that are this zone's.
@@ -232,35 +146,8 @@ impl State {
         grains.filter_map(|number| self.own(number)).for_each(|grain| grain.set(Flag::Ready, true));
     }
 
-    /// The first grain from `from` on that arenas may take from.
-    pub(crate) fn next_ready(&self, from: usize) -> Option<usize> {
-        (from.max(self.bounds.start)..self.bounds.end)
-            .find(|&number| self.own(number).is_some_and(|grain| grain.has(Flag::Ready)))
-    }
-
-    /// The first grain from `from` on that has blocks in it.
-    pub(crate) fn next_used(&self, from: usize) -> Option<usize> {
-        (from.max(self.bounds.start)..self.bounds.end)
-            .find(|&number| self.own(number).is_some_and(|grain| grain.taken.get() != 0))
-    }
-
-    /// A range that begins a grain and ends with the block that straddles its end, if one does.
-    pub(crate) fn blocks_of(&self, number: usize) -> Range<usize> {
-        let first = self.own(number).and_then(Grain::straddler).map_or(0, |it| it.end);
-        let first = first.clamp(number * UNITS_PER_GRAIN, (number + 1) * UNITS_PER_GRAIN - 1);
-        let range = self.addresses(number..number + 1);
-        self.tables.address(first).min(range.end - UNIT)..range.end
-    }
-
-    /// In a forked child, forgets the parent's pins.
-    pub(super) fn around_fork(&mut self, phase: Phase) {
-        if phase.is_child() {
-            self.forget_pins();
-        }
-    }
-
     /// Clears every count of pins in a forked child, whose pages are copies that no device has pinned.
-    fn forget_pins(&mut self) {
+    pub(super) fn forget_pins(&mut self) {
         self.remote.pins = 0;
         self.registrations = 0;
         for number in self.bounds.clone() {
@@ -269,6 +156,7 @@ impl State {
                 grain.joins.set(0);
                 grain.claims.set(0);
                 grain.withdrawals.set(0);
+                grain.slab_bars.set(0);
                 grain.set(Flag::Dropping, false);
                 grain.set(Flag::ForLargeBlock, false);
             }
@@ -276,7 +164,7 @@ impl State {
         if !self.permanent.is_empty() {
             self.fence(&self.permanent, 1);
         }
-        self.zone().call_upkeep();
+        self.zone().ask_for_round();
     }
 }
 
@@ -297,7 +185,9 @@ impl Pin {
 
     /// Asks for huge pages, if the zone has held them back. Call it with no lock held.
     pub(crate) fn promote(&self) {
-        self.zone.promote(self.grains.clone());
+        if self.zone.lock().set_promoted(self.grains.clone(), true) {
+            _ = memory::advise(self.zone.tables.space.addresses(self.grains.clone()), Advice::HugePages);
+        }
     }
 
     /// The pages that the grains really got.
@@ -312,8 +202,11 @@ impl Drop for Pin {
             let mut state = self.zone.lock();
             state.count_pin(&self.grains, self.is_fenced, -1);
             state.remote.pins -= usize::from(self.is_remote);
+            if self.bars_slabs {
+                self.grains.clone().for_each(|number| adjust(&state.grain(number).slab_bars, -1));
+            }
             // Its idle pages may go now.
-            self.zone.call_upkeep();
+            self.zone.ask_for_round();
         }
     }
 }
@@ -328,7 +221,7 @@ impl Drop for Claim {
     fn drop(&mut self) {
         if self.pin.process.is_current() {
             let state = self.pin.zone.lock();
-            let now = crate::os::clock::millis();
+            let now = clock::millis();
             for grain in self.pin.grains.clone().map(|number| state.grain(number)) {
                 adjust(&grain.claims, -1);
                 grain.set(Flag::ForLargeBlock, false);

@@ -10,10 +10,13 @@
 
 use std::ops::Range;
 
-use super::free::{Walk, listed_below};
-use super::grain::Flag;
-use super::{Dirty, State, grains_of, units_of};
-use crate::pool::class::{Fit, UNIT, UNITS_PER_GRAIN};
+use super::free::Set;
+use super::policy::{SlabGrains, User};
+use super::state::{Reservation, State};
+use crate::pool::class::{Fit, UNIT, UNITS_PER_GRAIN, grains_of, units_of};
+use crate::pool::grain::Flag;
+use crate::pool::lists::Walk;
+use crate::pool::want::{Kind, Want};
 
 /// After this many places that are long enough but will not do, longer ones are tried. All are, before the
 /// zone is called full.
@@ -24,161 +27,146 @@ const TRIES_FOR_OPEN: usize = 4;
 
 const EVERYWHERE: Range<usize> = 0..usize::MAX;
 
-/// What an extent must be like, and where it may be.
-#[derive(Clone, Copy)]
-pub(crate) struct Want {
-    pub(crate) fit: Fit,
-    /// Follow the rules that let memory be cut apart and drained. Without this, any free units will do.
-    pub(crate) tidy: bool,
-    /// Only where every device that should has registered it.
-    pub(crate) ready: bool,
-    /// Only where some device has registered it.
-    pub(crate) registered: bool,
-    /// Only in the permanent grains.
-    pub(crate) permanent: bool,
-    /// Only at the front of a free extent that is this many times as long.
-    pub(crate) room: usize,
-    /// It is the first slab of its class.
-    pub(crate) is_rare: bool,
-    /// A grain that is draining is opened only if it lies below this unit.
-    pub(crate) opens_below: usize,
-}
-
-impl Want {
-    pub(crate) fn new(fit: Fit, tidy: bool) -> Self {
-        Self {
-            fit,
-            tidy,
-            ready: false,
-            registered: false,
-            permanent: false,
-            room: 1,
-            is_rare: false,
-            opens_below: usize::MAX,
-        }
-    }
-}
-
-/// Memory that the user has had registered for blocks to come. It does not drain.
-pub(super) struct Reservation {
-    pub(super) grains: Range<usize>,
-    /// Until its first use, it stays however long it is empty.
-    pub(super) is_used: bool,
-    /// There is unregistered memory below it, which would otherwise be used first.
-    is_preferred: bool,
-    /// It has served its purpose when the zone has this much taken.
-    pub(super) goal: usize,
-}
-
 /// An extent that could be taken, and the free extent that it is part of.
 pub(super) struct Place {
-    free: Range<usize>,
+    pub(super) set: Set,
+    pub(super) free: Range<usize>,
     pub(super) extent: Range<usize>,
+    /// It is a slab at the start of a free grain, which would be kept for slabs.
+    pub(super) begins_slab_grain: bool,
+}
+
+impl Place {
+    fn new(set: Set, free: Range<usize>, extent: Range<usize>) -> Self {
+        Self { set, free, extent, begins_slab_grain: false }
+    }
+
+    fn grain(&self) -> usize {
+        self.extent.start / UNITS_PER_GRAIN
+    }
 }
 
 impl State {
-    /// Takes an extent, which may be longer than was asked for. `dirty` gets the parts of it that may not be zero.
-    #[inline]
-    pub(in crate::pool) fn take(&mut self, want: &Want, dirty: Option<&mut Dirty>) -> Option<Range<usize>> {
-        self.drain.note_request(want.fit);
-        let Place { free, extent } = self.find(want)?;
-        if let Some(reservation) = &mut self.reservation {
-            reservation.is_used |= reservation.grains.contains(&(extent.start / UNITS_PER_GRAIN));
-        }
-        self.occupy(free, extent.start, extent.clone(), dirty);
-        Some(extent)
-    }
-
     /// Whether [`take`](Self::take) would succeed.
     pub(crate) fn has_room_for(&mut self, want: &Want) -> bool {
         self.find(want).is_some()
     }
 
-    /// Finds the place for an extent, without taking it.
-    #[inline]
+    /// Finds the place for an extent, without taking it. Slabs and large blocks share a grain only if they must.
     pub(super) fn find(&mut self, want: &Want) -> Option<Place> {
         // Alignment is reckoned on offsets, which holds for addresses only up to the heap's own.
         if want.fit.align_bytes() > self.tables.space.size() {
             return None;
         }
-        if let Some(reservation) = self.reservation.as_ref().filter(|it| it.is_preferred && !want.permanent) {
-            let within = units_of(&reservation.grains);
-            self.free.park_long();
-            if let Some(place) = self.search_tree(want, within, NEAR_MISSES) {
-                return Some(place);
+        let (place, other_set) = match want.kind {
+            Kind::Slab { .. } if self.policy.slabs == SlabGrains::Apart => {
+                (self.find_for_slab(want), Set::General)
             }
+            _ => (self.find_in(Set::General, want), Set::ForSlabs),
+        };
+        if place.is_some() || want.is_tidy() { place } else { self.find_in(other_set, want) }
+    }
+
+    /// Finds a place among other slabs, or at the start of a free grain if that comes first in the usual order.
+    fn find_for_slab(&mut self, want: &Want) -> Option<Place> {
+        let among_slabs = self.find_in(Set::ForSlabs, want);
+        let mut whole = Want { fit: Fit::WHOLE_GRAIN, ..*want };
+        match &among_slabs {
+            Some(place) if self.permanent.contains(&place.grain()) => return among_slabs,
+            Some(place) if self.grain(place.grain()).is_open() => whole.permanent = true,
+            Some(place) => whole.opens_below = place.extent.start,
+            None => {}
+        }
+        let begin = |place: Place| {
+            let extent = place.extent.start..place.extent.start + want.fit.units;
+            Place { extent, begins_slab_grain: true, ..place }
+        };
+        self.find_in(Set::General, &whole).map(begin).or(among_slabs)
+    }
+
+    fn find_in(&mut self, set: Set, want: &Want) -> Option<Place> {
+        if let Some(reservation) = self.reservation.as_ref().filter(|it| it.is_preferred && !want.permanent)
+            && let Some(place) = self.search_tree(set, want, units_of(&reservation.grains), NEAR_MISSES)
+        {
+            return Some(place);
         }
         // A very large block would need a registration to itself, beside the one that it passed over.
         if want.fit.window().is_none()
             && self.registrations != 0
             && !want.permanent
             && !want.ready
-            && let Some(place) = self.search(&Want { registered: true, ..*want }, NEAR_MISSES)
+            && let Some(place) = self.search(set, &Want { registered: true, ..*want }, NEAR_MISSES)
         {
             return Some(place);
         }
-        self.search(want, NEAR_MISSES).or_else(|| self.search_everything(want))
-    }
-
-    #[cold]
-    fn search_everything(&mut self, want: &Want) -> Option<Place> {
-        self.search(want, usize::MAX)
+        let place = self.search(set, want, NEAR_MISSES);
+        // Room to spare is only ever a preference.
+        if place.is_some() || want.room != 0 { place } else { self.search(set, want, usize::MAX) }
     }
 
     /// Searches the permanent grains, and then the others.
-    #[inline(always)]
-    fn search(&mut self, want: &Want, near_misses: usize) -> Option<Place> {
-        let mut place = self.search_lists(want, true, near_misses);
-        if place.is_none() && self.free.permanent_in_tree != 0 {
-            place = self.search_tree(want, units_of(&self.permanent), near_misses);
-        }
+    fn search(&mut self, set: Set, want: &Want, near_misses: usize) -> Option<Place> {
+        let place = self.search_lists(set, want, true, near_misses);
+        let place = place.or_else(|| self.search_tree(set, want, units_of(&self.permanent), near_misses));
         if place.is_some() || want.permanent {
             return place;
         }
-        self.search_lists(want, false, near_misses)
-            .or_else(|| self.search_tree(want, EVERYWHERE, near_misses))
+        self.search_lists(set, want, false, near_misses)
+            .or_else(|| self.search_tree(set, want, EVERYWHERE, near_misses))
     }
 
     /// Searches the listed extents for a good fit in an open grain. Those that it finds draining are parked.
-    #[inline(always)]
-    fn search_lists(&mut self, want: &Want, is_permanent: bool, near_misses: usize) -> Option<Place> {
-        let len = want.fit.units.checked_mul(want.room).filter(|&len| len < listed_below(is_permanent))?;
-        let mut walk = Walk::new(is_permanent, len, near_misses);
-        while let Some(free) = walk.next(&self.free) {
-            if !self.grain(free.start / UNITS_PER_GRAIN).is_open() {
-                self.free.park(free);
+    fn search_lists(
+        &mut self,
+        set: Set,
+        want: &Want,
+        is_permanent: bool,
+        near_misses: usize,
+    ) -> Option<Place> {
+        let len = want.fit.units + want.room;
+        let mut walk = Walk::new(len, near_misses);
+        while let Some(free) = walk.next(self.free[set as usize].lists(is_permanent), self.tables) {
+            let is_open = |unit: usize| self.grain(unit / UNITS_PER_GRAIN).is_open();
+            if !is_open(free.start) {
+                self.free[set as usize].park(free);
             } else if free.len() >= len
                 && let Some(extent) = self.place_in(want, free.clone())
             {
-                let is_open = |unit: usize| self.grain(unit / UNITS_PER_GRAIN).is_open();
                 if is_open(extent.start) && is_open(extent.end - 1) {
-                    return Some(Place { free, extent });
+                    return Some(Place::new(set, free, extent));
                 }
-                self.free.park(free);
+                self.free[set as usize].park(free);
             }
         }
         None
     }
 
     /// Searches the tree for the lowest place, or one in an open grain if that comes soon after.
-    fn search_tree(&self, want: &Want, within: Range<usize>, mut near_misses: usize) -> Option<Place> {
-        let (mut from, mut len) = (within.start, want.fit.units.checked_mul(want.room)?);
+    fn search_tree(
+        &self,
+        set: Set,
+        want: &Want,
+        within: Range<usize>,
+        mut near_misses: usize,
+    ) -> Option<Place> {
+        let (tree, mut from, mut len) =
+            (&self.free[set as usize].tree, within.start, want.fit.units + want.room);
         // The lowest place in a grain that is draining, and how many more are tried for an open one.
         let (mut draining, mut tries) = (None, TRIES_FOR_OPEN);
-        while let Some(free) = self.free.tree.first_after(from, len).filter(|free| free.start < within.end) {
+        while let Some(free) = tree.first_after(from, len).filter(|free| free.start < within.end) {
             let part = free.start.max(from)..free.end.min(within.end);
             from = free.end;
+            let mut is_hopeless = false;
             match self.place_in(want, part) {
-                Some(extent) if self.grain(extent.start / UNITS_PER_GRAIN).is_open() => {
-                    return Some(Place { free, extent });
-                }
+                Some(extent) if self.is_open_to(want, &extent) => return Some(Place::new(set, free, extent)),
                 Some(extent) if draining.is_none() && extent.start < want.opens_below => {
-                    draining = Some(Place { free, extent });
+                    draining = Some(Place::new(set, free, extent));
                     continue;
                 }
-                _ => {}
+                Some(_) => is_hopeless = true,
+                None => {}
             }
-            if draining.is_some() {
+            if draining.is_some() || is_hopeless {
                 tries -= 1;
                 if tries == 0 {
                     break;
@@ -192,17 +180,22 @@ impl State {
         draining
     }
 
+    /// Whether an extent begins in an open grain, and also ends in one if it may open none.
+    fn is_open_to(&self, want: &Want, extent: &Range<usize>) -> bool {
+        let is_open = |unit: usize| self.grain(unit / UNITS_PER_GRAIN).is_open();
+        is_open(extent.start) && (want.opens_below != 0 || is_open(extent.end - 1))
+    }
+
     /// The lowest extent in `free` that will do.
-    #[inline(always)]
     fn place_in(&self, want: &Want, free: Range<usize>) -> Option<Range<usize>> {
         let mut start = free.start;
         loop {
-            start = (start + want.fit.align - 1) & !(want.fit.align - 1);
+            start = start.next_multiple_of(want.fit.align);
             if start + want.fit.units > free.end {
                 return None;
             }
             let extent = self.lay_out(want, start);
-            if extent.end > free.end {
+            if extent.end > free.end.min(self.end()) {
                 return None;
             }
             if extent.start != start {
@@ -216,20 +209,24 @@ impl State {
         }
     }
 
+    /// The unit after the last that may be used. A file may end inside a grain.
+    pub(super) fn end(&self) -> usize {
+        self.policy.file.map_or(usize::MAX, |file| self.tables.unit(file.end))
+    }
+
     /// The first extent from `start` on that is as tidy as it needs to be.
-    #[inline(always)]
     fn lay_out(&self, want: &Want, start: usize) -> Range<usize> {
-        let (units, number) = (want.fit.units, start / UNITS_PER_GRAIN);
-        if !want.tidy || self.permanent.contains(&number) {
+        let (units, grain) = (want.fit.units, self.grain(start / UNITS_PER_GRAIN));
+        if !want.is_tidy() || grain.has(Flag::Permanent) {
             return start..start + units;
         }
-        let is_apart =
-            units >= UNITS_PER_GRAIN / 2 && self.policy.keeps_large_apart && self.registrations != 0;
-        if !is_apart && self.grain(number).joins_or_begins_a_registration() {
+        let is_apart = units >= UNITS_PER_GRAIN / 2 && self.policy.is_cramped && self.registrations != 0;
+        let is_registered = grain.joins.get() != 0 || grain.edge.is_fenced() && grain.pins.get() != 0;
+        if !is_apart && is_registered {
             return start..start + units;
         }
         match want.fit.window().filter(|_| !is_apart) {
-            Some(window) if (start & (window - 1)) + units <= window => start..start + units,
+            Some(window) if start % window + units <= window => start..start + units,
             Some(window) => start.next_multiple_of(window)..start.next_multiple_of(window) + units,
             None => {
                 let start = start.next_multiple_of(UNITS_PER_GRAIN);
@@ -238,8 +235,14 @@ impl State {
         }
     }
 
+    /// Whether a grain is kept for the first slab of each class. A program's few long-lived odds and ends would
+    /// otherwise land wherever a burst had got to, and keep that memory pinned.
+    pub(super) fn is_set_aside(&self, number: usize) -> bool {
+        let is_plentiful = self.permanent.len() >= 16 && !self.policy.registers_whole;
+        self.policy.user == User::Home && is_plentiful && number == self.permanent.end - 1
+    }
+
     /// If the extent may not be where it is, the next grain that it could begin on.
-    #[inline(always)]
     fn obstacle(&self, want: &Want, extent: &Range<usize>) -> Option<usize> {
         let grains = grains_of(extent);
         if self.policy.usable < UNITS_PER_GRAIN * UNIT
@@ -247,25 +250,23 @@ impl State {
         {
             return Some(grains.start + 1);
         }
-        if want.tidy && !want.is_rare && self.policy.sets_aside && grains.contains(&(self.permanent.end - 1))
-        {
-            // A block that has much of the first region should not be sent elsewhere for this.
-            if want.fit.window().is_some() {
-                return Some(self.permanent.end);
-            }
-        }
+        // A block that has much of the first region should not be sent elsewhere for this.
+        let may_have_any =
+            matches!(want.kind, Kind::Slab { is_first: true, .. }) || want.fit.window().is_none();
         for number in grains.clone() {
             let grain = self.grain(number);
-            if number > grains.start && grain.fences.get() != 0 {
+            if number > grains.start && grain.edge.is_fenced() {
                 return Some(number);
             }
             let is_unready =
                 want.ready && !grain.has(Flag::Ready) || want.registered && grain.pins.get() == 0;
-            if is_unready || want.tidy && grain.has(Flag::ForLargeBlock) || self.is_barred(number) {
+            let is_spoken_for = grain.has(Flag::ForLargeBlock) || !may_have_any && self.is_set_aside(number);
+            let bars_slabs = want.kind != Kind::Large && grain.slab_bars.get() != 0;
+            if is_unready || want.is_tidy() && is_spoken_for || bars_slabs || self.is_barred(number) {
                 return Some(number + 1);
             }
         }
-        if want.tidy && !self.grain(grains.start).is_open() {
+        if want.is_tidy() && !self.grain(grains.start).is_open() {
             let joined = self.joined_to(grains.start);
             if !self.is_worth_opening(&joined, want.fit) {
                 return Some(joined.end);
@@ -279,7 +280,7 @@ impl State {
         if !self.permanent.contains(&grains.start) {
             grains.clone().for_each(|number| self.open(number));
             let goal = self.taken + bytes / UNIT / 4 * 3;
-            self.reservation = Some(Reservation { grains, is_used: false, is_preferred, goal });
+            self.set_reservation(Some(Reservation { grains, is_used: false, is_preferred, goal }));
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Giving pages that nothing pins back to the kernel.
+//! Giving pages that nothing pins back to the kernel. A [grain](crate::pool::grain) says when its time has come.
 //!
 //! A long run of free grains is unmapped and leaves the zone. A short one between blocks is only purged,
 //! since each hole would be one more of the process's limited mappings.
@@ -6,16 +6,16 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::grain::Flag;
-use super::growth::Reshaping;
-use super::{State, Zone, units_of};
-use crate::os::{clock, memory, notice};
-use crate::pool::class::UNITS_PER_GRAIN;
+use super::free::Set;
+use super::policy::User;
+use super::reshaping::Reshaping;
+use super::state::{State, Zone};
+use crate::os::memory::{self, Advice, KEEPS_PAGES};
+use crate::os::{clock, notice, thread};
+use crate::pool::class::{UNITS_PER_GRAIN, units_of};
+use crate::pool::grain::{Flag, Grain};
 use crate::pool::tables::Tables;
 use crate::space::GRAIN;
-
-/// For how long a grain must have been empty before upkeep takes its pages.
-const STALE_MS: u64 = 600;
 
 /// The shortest hole that is worth a mapping, in grains.
 const LEAST_HOLE: usize = 8;
@@ -26,18 +26,14 @@ const BATCH: usize = 32;
 /// Which free memory should go.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Urgency {
-    /// What is over the budget of a zone that has no upkeep.
-    Excess,
-    /// What has not been needed for a while.
+    /// What has been empty for longer than it is kept.
     Stale,
-    /// All that may.
+    /// That, and what is not expected back, until only this many grains are idle.
+    Unexpected(usize),
+    /// Any, until only this many grains are idle.
+    DownTo(usize),
+    /// All that may. What comes after this is not taken for a load that repeats.
     All,
-}
-
-/// Free grains that are out of the zone's free extents for the length of a system call.
-struct Run {
-    grains: Range<usize>,
-    action: Action,
 }
 
 /// How a run's pages go.
@@ -49,83 +45,63 @@ enum Action {
     Purge,
 }
 
-/// How far down a release has got, and what it has seen.
-struct Progress {
+/// One pass over a zone's free grains, from the highest down.
+struct Pass {
+    urgency: Urgency,
+    now: u64,
     below: usize,
+    /// Of the grains that were idle as it began, those that it has not taken.
+    idle_left: usize,
+}
+
+impl Pass {
     /// How many more idle grains should go.
-    wanted: usize,
-    /// The grains that have been empty since this time or longer may go.
-    empty_since: u64,
-    met_young_grains: bool,
-    /// The kernel has refused a purge.
-    has_failed: bool,
-    /// How many frees had emptied a grain of the zone when the release began.
-    emptyings: usize,
+    fn wanted(&self) -> usize {
+        match self.urgency {
+            Urgency::Unexpected(kept) | Urgency::DownTo(kept) => self.idle_left.saturating_sub(kept),
+            Urgency::Stale | Urgency::All => usize::MAX,
+        }
+    }
+
+    fn spares(&self, grain: &Grain) -> bool {
+        match self.urgency {
+            Urgency::Stale => self.now < grain.kept_until(),
+            Urgency::Unexpected(_) => self.now < grain.kept_until() && grain.is_expected_back(),
+            Urgency::DownTo(_) | Urgency::All => false,
+        }
+    }
 }
 
 impl Zone {
-    /// Gives free memory back to the kernel. Returns whether anything is left that will be stale later. Call it with
-    /// no lock held.
-    pub(crate) fn release(&self, urgency: Urgency) -> bool {
-        // Only upkeep and `trim` may wait. The others are frees.
-        let may_wait = urgency == Urgency::All || crate::os::thread::is_ours();
-        if !may_wait {
-            let Some(reshaping) = self.try_reshape() else { return true };
-            return self.release_while(&reshaping, urgency);
+    /// Gives free memory back to the kernel. Call it with no lock held.
+    pub(crate) fn release(&self, urgency: Urgency) {
+        // Only upkeep and `trim` may wait for a thread that is mapping. The others are allocating or freeing.
+        let may_wait = urgency == Urgency::All || thread::is_ours();
+        let mut pass =
+            Pass { urgency, now: clock::millis(), below: usize::MAX, idle_left: self.lock().counts.idle };
+        // A thread that must grow gets its turn between two runs.
+        while let Some(reshaping) = if may_wait { Some(self.reshape()) } else { self.try_reshape() } {
+            if !self.release_run(&reshaping, &mut pass) {
+                return;
+            }
         }
-        let mut reshaping = self.reshape();
-        let mut progress = self.begin_release(urgency);
-        while self.release_run(&reshaping, urgency, &mut progress) {
-            // A thread that must grow gets its turn between two runs.
-            drop(reshaping);
-            reshaping = self.reshape();
-        }
-        progress.met_young_grains
-    }
-
-    /// Like [`release`](Self::release), for a caller that keeps the lock on reshaping throughout.
-    pub(super) fn release_while(&self, reshaping: &Reshaping<'_>, urgency: Urgency) -> bool {
-        let mut progress = self.begin_release(urgency);
-        while self.release_run(reshaping, urgency, &mut progress) {}
-        progress.met_young_grains
-    }
-
-    /// Whether [`call_upkeep`](Self::call_upkeep) has been called since this last was.
-    pub(crate) fn take_call_for_upkeep(&self) -> bool {
-        self.wants_upkeep.load(Relaxed) && self.wants_upkeep.swap(false, Relaxed)
-    }
-
-    fn begin_release(&self, urgency: Urgency) -> Progress {
-        let state = self.lock();
-        Progress {
-            below: usize::MAX / UNITS_PER_GRAIN,
-            wanted: if urgency == Urgency::Excess { state.excess() } else { usize::MAX },
-            empty_since: match urgency {
-                Urgency::Stale => clock::millis().saturating_sub(STALE_MS),
-                Urgency::Excess | Urgency::All => u64::MAX,
-            },
-            met_young_grains: false,
-            has_failed: false,
-            emptyings: state.budget.emptyings(),
-        }
+        self.ask_for_round();
     }
 
     /// Unmaps or purges one run of grains, with the zone's lock let go for the system call. Returns whether there may
     /// be more.
-    fn release_run(&self, _: &Reshaping<'_>, urgency: Urgency, progress: &mut Progress) -> bool {
+    fn release_run(&self, _: &Reshaping<'_>, pass: &mut Pass) -> bool {
         let mut state = self.lock();
-        let idle_before = state.counts.idle;
-        let Some(Run { grains, action }) = state.take_run(urgency, progress) else {
-            // A grain that another thread has emptied meanwhile may lie where this release had already looked.
-            let has_seen_all = !progress.met_young_grains && state.budget.emptyings() == progress.emptyings;
-            if has_seen_all && !progress.has_failed {
-                state.exempt_what_is_left(progress.wanted);
-            }
+        let Some((grains, action)) = state.take_run(pass) else {
+            // What other threads have emptied meanwhile is not among these, and so can set off another pass.
+            state.history.idle_left = pass.idle_left.min(state.counts.idle);
+            state.check_if_unsettled();
             return false;
         };
-        let (is_limited, idle) = (state.policy.source.is_limited, idle_before - state.counts.idle);
-        if urgency == Urgency::Excess {
-            state.budget.note_purged(idle);
+        let (is_limited, was_promoted) =
+            (state.policy.source.is_limited, state.set_promoted(grains.clone(), false));
+        if action == Action::Unmap {
+            state.remove(grains.clone());
         }
         drop(state);
 
@@ -136,7 +112,7 @@ impl Zone {
             return true;
         }
         // SAFETY: the grains are free, and while they are `Dropping` nothing can take or pin them.
-        let is_purged = unsafe { self.tables.purge(grains.clone()) };
+        let is_purged = unsafe { self.tables.purge(grains.clone(), was_promoted) };
         let mut state = self.lock();
         for grain in grains.clone().map(|number| self.tables.grain(number)) {
             grain.set(Flag::Dropping, false);
@@ -144,28 +120,22 @@ impl Zone {
                 grain.fresh_from.set(if is_purged { 0 } else { UNITS_PER_GRAIN as u16 })
             });
         }
+        pass.idle_left += if is_purged { 0 } else { grains.len() };
         state.add_free(units_of(&grains));
-        if !is_purged {
-            state.exempt_what_is_left(usize::MAX);
-            progress.has_failed = true;
-        }
         true
     }
 
     /// Ends the owner's use of the zone. Nothing more is registered, and the permanent grains may go.
     pub(crate) fn close(&self) {
         let mut state = self.lock();
-        if state.is_closed {
-            return;
-        }
-        state.is_closed = true;
         let permanent = state.permanent.clone();
-        if !permanent.is_empty() {
-            permanent.clone().for_each(|number| state.set_open(number, false));
+        if !std::mem::replace(&mut state.is_closed, true) && !permanent.is_empty() {
+            for number in permanent.clone() {
+                state.set_open(number, false);
+                state.grain(number).set(Flag::Permanent, false);
+            }
             state.fence(&permanent, -1);
-            state.count_runs(&permanent, false);
             state.permanent = 0..0;
-            state.count_runs(&permanent, true);
             self.permanent.set(0);
         }
     }
@@ -173,63 +143,71 @@ impl Zone {
 
 impl State {
     /// Takes out the highest run that should go.
-    fn take_run(&mut self, urgency: Urgency, progress: &mut Progress) -> Option<Run> {
-        self.free.park_long();
-        while progress.wanted != 0 && !memory::KEEPS_PAGES.load(Relaxed) {
-            let free = self.free.tree.last_before(progress.below * UNITS_PER_GRAIN, UNITS_PER_GRAIN)?;
+    fn take_run(&mut self, pass: &mut Pass) -> Option<(Range<usize>, Action)> {
+        // Another process may have pinned a file's pages, and would go on using the old ones.
+        if !self.is_closed && (KEEPS_PAGES.load(Relaxed) || self.policy.file.is_some()) {
+            return None;
+        }
+        while pass.wanted() != 0 {
+            let general = &self.free[Set::General as usize];
+            let free =
+                general.tree.last_before(pass.below.saturating_mul(UNITS_PER_GRAIN), UNITS_PER_GRAIN)?;
             let whole = free.start.div_ceil(UNITS_PER_GRAIN)..free.end / UNITS_PER_GRAIN;
-            let Some(run) = self.run_in(whole.clone(), urgency, progress) else {
-                progress.below = free.start / UNITS_PER_GRAIN;
+            let Some((grains, action)) = self.run_in(whole, pass) else {
+                pass.below = free.start / UNITS_PER_GRAIN;
                 continue;
             };
-            progress.below = run.grains.start;
-            self.free.carve(free, units_of(&run.grains));
-            if run.action == Action::Unmap {
-                self.count_runs(&run.grains, false);
-                self.set_held(self.counts.held - run.grains.len());
-            }
-            for number in run.grains.clone() {
-                let grain = self.grain(number);
-                progress.wanted = progress.wanted.saturating_sub(grain.is_idle().into());
+            pass.below = grains.start;
+            self.free[Set::General as usize].carve(free, units_of(&grains));
+            for grain in grains.clone().map(|number| self.tables.grain(number)) {
+                pass.idle_left = pass.idle_left.saturating_sub(grain.is_idle().into());
                 self.edit(grain, |grain| grain.fresh_from.set(0));
-                if run.action == Action::Unmap {
-                    self.set_open(number, false);
-                    grain.set_detoured(self.tables.address(number * UNITS_PER_GRAIN), false);
-                    grain.leave();
-                } else {
-                    grain.set(Flag::Dropping, true);
-                }
+                grain.lose_patience();
+                grain.set(Flag::WasUsed, grain.has(Flag::WasUsed) && pass.urgency != Urgency::All);
+                grain.set(Flag::Dropping, action == Action::Purge);
             }
-            if run.action == Action::Unmap && self.is_reserved(&run.grains) {
-                self.reservation = None;
-            }
-            return Some(run);
+            return Some((grains, action));
         }
         None
     }
 
+    /// Takes grains that are about to be unmapped out of the zone.
+    fn remove(&mut self, grains: Range<usize>) {
+        self.set_held(self.counts.held - grains.len());
+        if self.is_reserved(&grains) {
+            self.set_reservation(None);
+        }
+        for number in grains {
+            self.set_open(number, false);
+            self.grain(number).leave();
+        }
+    }
+
     /// The highest run that should go among these free grains.
-    fn run_in(&self, whole: Range<usize>, urgency: Urgency, progress: &mut Progress) -> Option<Run> {
+    fn run_in(&self, whole: Range<usize>, pass: &Pass) -> Option<(Range<usize>, Action)> {
         let is_edge = self.own(whole.start.wrapping_sub(1)).is_none() || self.own(whole.end).is_none();
-        let is_worth_a_hole = urgency == Urgency::All || whole.len() >= LEAST_HOLE || is_edge;
+        let is_worth_a_hole = pass.urgency == Urgency::All || whole.len() >= LEAST_HOLE || is_edge;
+        let is_purgeable = self.policy.is_purgeable();
         // `None` leaves the grain as it is.
-        let mut action_for = |number: usize| {
+        let action_for = |number: usize| {
             let grain = self.grain(number);
-            let is_permanent = self.permanent.contains(&number);
-            let unmaps = !is_permanent && (is_worth_a_hole || !grain.is_purgeable());
+            let is_permanent = grain.has(Flag::Permanent);
+            let unmaps = !is_permanent && (is_worth_a_hole || !is_purgeable);
             let purges =
-                grain.is_idle() && grain.is_purgeable() && !(is_permanent && self.policy.keeps_pages);
+                grain.is_idle() && is_purgeable && !(is_permanent && self.policy.user == User::Arena);
             if grain.pins.get() != 0 || !(unmaps || purges) {
                 return None;
             }
-            let is_young = grain.emptied_at.get() > progress.empty_since;
-            progress.met_young_grains |= is_young;
-            (!is_young).then_some(if unmaps { Action::Unmap } else { Action::Purge })
+            if pass.spares(grain) {
+                self.zone().ask_for_round();
+                return None;
+            }
+            Some(if unmaps { Action::Unmap } else { Action::Purge })
         };
         // Pages larger than a grain go whole or not at all.
-        let step = self.policy.source.pages.hugetlb_size().map_or(1, |page| page / GRAIN);
-        let mut end = whole.end.min(progress.below) / step * step;
-        let most_idle = BATCH.min(progress.wanted).max(step);
+        let step = self.policy.grains_per_page();
+        let mut end = whole.end.min(pass.below) / step * step;
+        let most_idle = BATCH.min(pass.wanted()).max(step);
         while end >= whole.start + step {
             let action = action_for(end - 1);
             let (mut start, mut idle) = (end, 0);
@@ -242,9 +220,7 @@ impl State {
                 idle += usize::from(self.grain(start).is_idle());
             }
             match (action, start.next_multiple_of(step)) {
-                (Some(action), start) if start < end => {
-                    return Some(Run { grains: start..end, action });
-                }
+                (Some(action), start) if start < end => return Some((start..end, action)),
                 _ => end -= step,
             }
         }
@@ -257,10 +233,11 @@ impl Tables {
     ///
     /// # Safety
     /// The grains' contents are dead, and they are marked as `Dropping`.
-    unsafe fn purge(&self, grains: Range<usize>) -> bool {
-        memory::announce_unmapping(self.space.addresses(grains.clone()));
+    unsafe fn purge(&self, grains: Range<usize>, was_promoted: bool) -> bool {
+        let range = self.space.addresses(grains);
+        memory::announce_unmapping(range.clone());
         // SAFETY: nobody needs the contents, and the mark keeps devices away.
-        let purged = unsafe { self.space.discard(grains.clone()) };
+        let purged = unsafe { memory::discard(range.clone()) };
         if let Err(errno) = purged {
             notice::once!(
                 Other,
@@ -268,7 +245,9 @@ impl Tables {
                  Linux 5.18."
             );
         }
-        self.forget_density(grains);
+        if was_promoted {
+            _ = memory::advise(range, Advice::BasePages);
+        }
         purged.is_ok()
     }
 
@@ -278,66 +257,22 @@ impl Tables {
     /// The range is inside a block of the caller's, and its contents are dead.
     pub(in crate::pool) unsafe fn drop_pages_in(&self, range: Range<usize>) -> Option<Range<usize>> {
         let whole = self.space.grain_of(range.start + GRAIN - 1)..self.space.grain_of(range.end);
-        if whole.is_empty() || memory::KEEPS_PAGES.load(Relaxed) {
+        if whole.is_empty() || KEEPS_PAGES.load(Relaxed) {
             return None;
         }
-        let state = self.lock_zone_at(range.start)?;
-        let may_drop =
-            |&number: &usize| self.grain(number).pins.get() == 0 && self.grain(number).is_purgeable();
-        let start = whole.clone().find(may_drop)?;
-        let run = start..start + (start..whole.end).take_while(may_drop).count();
+        let mut state = self.lock_zone_at(range.start).filter(|state| state.policy.is_purgeable())?;
+        let is_unpinned = |&number: &usize| self.grain(number).pins.get() == 0;
+        let start = whole.clone().find(is_unpinned)?;
+        let run = start..start + (start..whole.end).take_while(is_unpinned).count();
         let mark = |on| run.clone().for_each(|number| self.grain(number).set(Flag::Dropping, on));
         mark(true);
-        let zone = state.zone();
+        let (zone, was_promoted) = (state.zone(), state.set_promoted(run.clone(), false));
         drop(state);
         // SAFETY: the grains lie in the range, and have just been marked.
-        let is_purged = unsafe { self.purge(run.clone()) };
+        let is_purged = unsafe { self.purge(run.clone(), was_promoted) };
         let state = zone.lock();
         mark(false);
         drop(state);
         is_purged.then(|| self.space.addresses(run))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use rdma_heap_test_support::alone;
-
-    use super::super::{Growth, Policy, Purpose};
-    use super::*;
-    use crate::Pages;
-    use crate::pool::{Fit, Pool, Want};
-    use crate::size::GIB;
-    use crate::space::PageSource;
-
-    #[test]
-    fn what_is_freed_during_a_release_is_not_taken_for_memory_that_cannot_go() {
-        // With no upkeep thread, which another test might start.
-        alone().run(|| {
-            for urgency in [Urgency::Excess, Urgency::All] {
-                let tables = Box::leak(Box::new(Tables::new(Some(GIB), None, None).unwrap()));
-                let source = PageSource { pages: Pages::Base, numa_node: None, is_limited: false };
-                let zone = Zone::create(tables, Policy::new(Purpose::Local, source)).unwrap();
-                let (pool, fit) = (Pool::in_zone(zone), Fit { units: 64 * UNITS_PER_GRAIN, align: 1 });
-                let reshaping = zone.reshape();
-                let mut blocks = [(); 2].map(|()| {
-                    zone.grow(&reshaping, Growth { fit, wanted: 64 * GRAIN, offset: None }).unwrap();
-                    pool.take_extent(&Want::new(fit, false)).unwrap()
-                });
-                blocks.sort_unstable();
-                // SAFETY: each block is this pool's, and is given back once.
-                let free = |block| unsafe { pool.give_extent(block) };
-
-                free(blocks[0]);
-                let mut progress = zone.begin_release(urgency);
-                assert!(zone.release_run(&reshaping, urgency, &mut progress));
-                free(blocks[1]);
-                while zone.release_run(&reshaping, urgency, &mut progress) {}
-                assert!(zone.lock().keeps_more_than_promised());
-
-                zone.release_while(&reshaping, urgency);
-                assert!(zone.lock().counts.idle <= 2);
-            }
-        });
     }
 }

@@ -3,16 +3,9 @@
 //! A registration with remote rights counts from before the device is asked until it has let go, and for good
 //! if it fails to. None is begun in a revoked zone. So a count of zero there means that no peer gets in again.
 
-use super::{Pin, Purpose, State};
-
-/// What a zone knows of peers' access to it.
-#[derive(Default)]
-pub(super) struct Rights {
-    pub(super) pins: usize,
-    is_revoked: bool,
-    /// A device that does not end its keys has given one out.
-    has_lingering_keys: bool,
-}
+use super::pins::Pin;
+use super::policy::Purpose;
+use super::state::State;
 
 impl State {
     /// Whether its rights are its arena's to give, and not any attachment's.

@@ -23,7 +23,7 @@ pub use pages::{Pages, page};
 pub use random::Random;
 pub use seccomp::fail_on_this_thread;
 pub use task::{Task, block_on};
-pub use usage::{mappings, resident, status};
+pub use usage::{mappings, promised, resident, status};
 
 /// 2^10 bytes.
 pub const KIB: usize = 1 << 10;

@@ -19,3 +19,9 @@ pub fn resident() -> usize {
 pub fn mappings() -> usize {
     std::fs::read_to_string("/proc/self/maps").unwrap().lines().count()
 }
+
+/// The most that may be pinned, or with no device resident, for these live bytes and this largest block.
+pub fn promised(first_region: usize, live: usize, largest: usize) -> usize {
+    let cpus = std::thread::available_parallelism().unwrap().get();
+    first_region + live * 3 / 2 + 2 * largest + ((16 + 4 * cpus) << 20)
+}
