@@ -4,8 +4,11 @@ use std::io;
 
 use ibverbs::QueuePair;
 use ibverbs_sys::{
-    ibv_modify_qp, ibv_qp_attr, ibv_qp_attr_mask as Mask, ibv_qp_state as state, ibv_query_qp,
+    ibv_modify_qp, ibv_qp_attr, ibv_qp_attr_mask as Mask, ibv_qp_state as state, ibv_query_pkey, ibv_query_qp,
 };
+
+/// The bit of a partition key that is not part of its name.
+const FULL_MEMBER: u16 = 0x8000;
 
 /// Connects `pair` again as it was, but in the partition at `index`. That can be set only on the way up from reset.
 /// Nothing may have been posted.
@@ -22,6 +25,13 @@ pub(crate) fn reconnect(pair: &QueuePair<'_>, index: u16) -> io::Result<()> {
     check(unsafe {
         ibv_query_qp(raw, &mut attributes, (init | receive | send).0 as i32, &mut Default::default())
     })?;
+    // Not every driver checks the index itself.
+    let mut key = 0;
+    // SAFETY: the queue pair keeps its context, and the call writes one key.
+    let status = unsafe { ibv_query_pkey((*raw).context, attributes.port_num, index.into(), &mut key) };
+    if status != 0 || u16::from_be(key) & !FULL_MEMBER == 0 {
+        return Err(io::Error::other("the port has none there"));
+    }
     attributes.pkey_index = index;
     let steps = [
         (state::IBV_QPS_RESET, Mask(0)),
