@@ -36,7 +36,7 @@ const ROUND_MS: (u64, u64) = (1000, 1500);
 /// The time between rounds while memory surges, in a small job.
 const HURRIED_ROUND_MS: u64 = 100;
 /// After a slow round, the writer rests this many times as long, so a file system in trouble gets less to do.
-const REST_FACTOR: u32 = 4;
+const REST_FACTOR: u32 = 2;
 /// The writer gives up after this many rounds without /proc, as after `chroot`.
 const MOST_BLIND_ROUNDS: usize = 30;
 

@@ -147,6 +147,18 @@ fn a_larger_program_of_an_earlier_launch_and_a_scripts_helpers_are_left_out() {
     assert_eq!(folder.each("profile . --program larger", "pid"), json!([1]));
 }
 
+#[test]
+fn a_program_that_called_exec_is_not_taken_for_dead() {
+    let folder = Folder::of([alone("gzip", &[1], 400.0, |_| 5)]);
+    for ending in ["timeline", "peak.heap"] {
+        fs::rename(folder.0.child(format!("pid-1.{ending}")), folder.0.child(format!("pid-1-a.{ending}")))
+            .unwrap();
+    }
+    folder.add(&Process { ending: "", ..alone("solver", &[1], 500.0, |_| 50) });
+    assert_eq!(folder.each("profile .", "program"), json!(["solver"]));
+    assert_eq!(folder.each("profile .", "state"), json!(["exited"]));
+}
+
 fn leaking_job(ranks: u32, started: f64) -> Folder {
     let course = |number| -> fn(u64) -> u64 {
         if number == 2 { |second| 100 + 8 * second + second / 2 } else { |second| 50 + second / 30 % 2 * 50 }
@@ -214,7 +226,7 @@ fn a_rank_on_anothers_gpu_is_pointed_out() {
         folder.said(
             command,
             0,
-            &["Rank 1 held 300.0 MiB on GPU 0, besides its own GPU 1.\n", "exited with 3"],
+            &["Rank 1 held 300.0 MiB on GPU 0, besides its own GPU 1.\n", "Rank 1 exited with status 3"],
         );
     }
 }

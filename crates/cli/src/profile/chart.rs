@@ -191,9 +191,9 @@ impl<'a> Panel<'a> {
 
     fn band(&self, members: &[&Member]) -> String {
         let (mut least, mut median, mut most) = (Vec::new(), Vec::new(), Vec::new());
-        for seconds in
-            (0..=BAND_COLUMNS).map(|column| self.seconds * f64::from(column) / f64::from(BAND_COLUMNS))
-        {
+        // At the very ends, only the first rank to start or the last to stop has a figure.
+        for column in 0..BAND_COLUMNS {
+            let seconds = self.seconds * (f64::from(column) + 0.5) / f64::from(BAND_COLUMNS);
             let at = |member: &&Member| {
                 member.timeline.at(self.started - member.timeline.started + seconds, self.figure)
             };

@@ -177,7 +177,20 @@ impl Job {
 
     /// Sentences on whatever is wrong. `grew` names the function that grew last in the [casualty](Self::casualty).
     pub fn findings(&self, grew: Option<&str>) -> Vec<String> {
-        let mut lines = Vec::from_iter(self.casualty().map(|index| self.death(&self.members[index], grew)));
+        // `MPI_Abort` may call `exit`, and the launcher then kills the other ranks.
+        let failed = self
+            .members
+            .iter()
+            .filter_map(|it| Some((it, it.timeline.status.filter(|&status| status != 0)?)));
+        let first = failed.min_by(|a, b| a.0.timeline.last_heard().total_cmp(&b.0.timeline.last_heard()));
+        let mut lines = Vec::from_iter(first.map(|(member, status)| {
+            format!(
+                "{} exited with status {status} after {}.",
+                capital(&member.label()),
+                duration(member.timeline.age())
+            )
+        }));
+        lines.extend(self.casualty().map(|index| self.death(&self.members[index], grew)));
         let others = self.count(State::Died).saturating_sub(1);
         if others > 0 {
             lines.push(format!("{} died too.", counted(others, &format!("other {}", self.noun()))));

@@ -55,11 +55,19 @@ impl<'a> Family<'a> {
             .unwrap_or(0)
     }
 
+    /// Whether it is more than a helper. A rank that has only just begun is.
+    fn matters(&self, index: usize) -> bool {
+        let Member { name, timeline } = &self.all[index];
+        let is_under_way = timeline.state == State::Running && name.rank.is_some();
+        let is_lost = matches!(timeline.state, State::Died | State::Unknown);
+        // Where the preload is exported, this very command has a timeline.
+        timeline.program != "rdma-heap" && (self.weight(index) != 0 || is_under_way || is_lost)
+    }
+
     /// The latest process of the last program that matters.
     fn anchor(&self) -> usize {
         let (all, last) = (self.all, self.all.len() - 1);
-        let matters = |&index: &usize| self.weight(index) != 0 || all[index].timeline.state != State::Exited;
-        let program = &all[(0..=last).rfind(matters).unwrap_or(last)].timeline.program;
+        let program = &all[(0..=last).rfind(|&index| self.matters(index)).unwrap_or(last)].timeline.program;
         all.iter().rposition(|member| member.timeline.program == *program).unwrap_or(last)
     }
 
@@ -93,9 +101,7 @@ impl<'a> Family<'a> {
         let is_ranked = |index: usize| self.all[index].name.rank.is_some();
         // A batch script has a rank of its own, and goes on after the job that it started.
         let ranked = (0..self.all.len()).filter(|&index| is_in_launch(index) && is_ranked(index));
-        let latest = ranked.max_by_key(|&index| {
-            (self.weight(index) != 0 || self.all[index].timeline.state != State::Exited, index)
-        });
+        let latest = ranked.max_by_key(|&index| (self.matters(index), index));
         let ranks = latest.map(|latest| self.ranks_with(latest)).unwrap_or_default();
         let belongs =
             |&index: &usize| if is_ranked(index) { ranks.contains(&index) } else { is_in_launch(index) };
@@ -143,6 +149,14 @@ impl<'a> Family<'a> {
 /// The latest run, in the order of its ranks. `all` is not empty, and so neither is that.
 pub(super) fn latest(mut all: Vec<Member>, notes: &mut Vec<String>) -> Vec<Member> {
     all.sort_by(|a, b| a.timeline.started.total_cmp(&b.timeline.started));
+    // A program that called `exec` has not died: it ends as the one that it became.
+    let lasts = Family::new(&all);
+    for (index, last) in
+        Vec::from_iter((0..all.len()).filter_map(|index| Some((index, lasts.line(index).next()?))))
+    {
+        (all[index].timeline.state, all[index].timeline.status) =
+            (all[last].timeline.state, all[last].timeline.status);
+    }
     let family = Family::new(&all);
     let run = family.latest_run();
     let chosen = family.one_for_each_rank(&run);
