@@ -3,6 +3,8 @@
 //! A library may be unloaded at any time, and another may take its addresses. So what is kept of one is checked once in
 //! each walk of a stack, while a frame on that stack keeps it loaded.
 
+use std::ops::Range;
+
 use super::libraries::Libraries;
 use super::map::Map;
 use super::memory_map::{self, KERNEL_MAP};
@@ -61,31 +63,38 @@ pub(super) struct Code {
     /// By the address of the instruction. They are all of objects in `known`.
     rules: Map<Rule>,
     walk: u64,
-    /// The index of the entry that was used last.
-    last: usize,
+    /// The addresses and the index of the entry that this walk used last.
+    last: (Range<usize>, usize),
     pub(super) libraries: Libraries,
 }
 
 impl Code {
     pub(super) const fn new() -> Self {
-        Self { known: UnhookedVec::new(), rules: Map::new(), walk: 0, last: 0, libraries: Libraries::new() }
+        Self {
+            known: UnhookedVec::new(),
+            rules: Map::new(),
+            walk: 0,
+            last: (0..0, 0),
+            libraries: Libraries::new(),
+        }
     }
 
     pub(super) fn begin_walk(&mut self) {
         self.walk += 1;
+        self.last = (0..0, 0);
     }
 
     /// How to unwind from this instruction.
     ///
     /// # Safety
     /// A frame of this thread's is there, and has been since [`begin_walk`](Self::begin_walk).
+    #[inline(always)]
     pub(super) unsafe fn rule(&mut self, address: usize) -> Rule {
         // SAFETY: the caller's conditions are that function's.
         let Some(known) = (unsafe { self.look_up(address) }) else { return Rule::FOR_GENERATED_CODE };
-        let index = self.known[known].object.unwind_index;
         self.rules.get(address).unwrap_or_else(|| {
             // SAFETY: the frame keeps the object loaded.
-            let rule = unsafe { Rule::at(address, index) };
+            let rule = unsafe { Rule::at(address, self.known[known].object.unwind_index) };
             // Without memory it is only worked out again.
             _ = self.rules.get_or_insert(address, rule);
             rule
@@ -96,6 +105,7 @@ impl Code {
     ///
     /// # Safety
     /// As for [`rule`](Self::rule).
+    #[inline(always)]
     pub(super) unsafe fn shift(&mut self, address: usize) -> usize {
         // SAFETY: the caller's conditions are that function's.
         if let Some(known) = unsafe { self.look_up(address) }.map(|index| &mut self.known[index]) {
@@ -115,20 +125,32 @@ impl Code {
     ///
     /// # Safety
     /// As for [`rule`](Self::rule).
-    #[inline]
+    #[inline(always)]
     unsafe fn look_up(&mut self, address: usize) -> Option<usize> {
+        // SAFETY: the caller's conditions are that function's.
+        if self.last.0.contains(&address) { Some(self.last.1) } else { unsafe { self.search(address) } }
+    }
+
+    /// # Safety
+    /// As for [`rule`](Self::rule).
+    #[inline(never)]
+    unsafe fn search(&mut self, address: usize) -> Option<usize> {
+        self.last = (0..0, 0);
         let has = |known: &Known| known.object.addresses().contains(&address);
-        let last = Some(self.last).filter(|&last| self.known.get(last).is_some_and(has));
         // SAFETY: the caller has a frame there.
         let is_current = |known: &Known| known.walk == self.walk || unsafe { known.still_has(address) };
-        self.last = match last.or_else(|| self.known.iter().position(has)) {
+        let index = match self.known.iter().position(has) {
             Some(index) if is_current(&self.known[index]) => index,
             // SAFETY: the caller has a frame there.
             _ => unsafe { self.learn(address) }?,
         };
-        let known = &mut self.known[self.last];
+        let known = &mut self.known[index];
         known.walk = self.walk;
-        (known.kind != Kind::Generated).then_some(self.last)
+        if known.kind == Kind::Generated {
+            return None;
+        }
+        self.last = (known.object.addresses(), index);
+        Some(index)
     }
 
     /// # Safety

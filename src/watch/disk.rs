@@ -27,7 +27,9 @@ impl Text {
 
     pub(super) fn push(&mut self, more: &[u8]) -> Result<(), Errno> {
         let end = self.len + more.len();
-        self.bytes.extend(end.saturating_sub(self.bytes.len()))?;
+        if end > self.bytes.len() {
+            self.bytes.extend(end.next_multiple_of(4096) - self.bytes.len())?;
+        }
         self.bytes[self.len..end].copy_from_slice(more);
         self.len = end;
         Ok(())

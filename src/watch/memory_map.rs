@@ -59,6 +59,15 @@ pub(super) fn lines(map: &[u8]) -> impl Iterator<Item = Line<'_>> {
     map.split_inclusive(|&byte| byte == b'\n').filter_map(Line::parse)
 }
 
+/// Those that end in this path, which spares reading the numbers of the rest.
+fn lines_with<'a>(map: &'a [u8], path: &[u8]) -> impl Iterator<Item = Line<'a>> {
+    let has_path = |line: &&[u8]| {
+        let line = line.trim_ascii_end();
+        line.strip_suffix(DELETED).unwrap_or(line).ends_with(path.trim_ascii_end())
+    };
+    map.split_inclusive(|&byte| byte == b'\n').filter(has_path).filter_map(Line::parse)
+}
+
 /// The mapping that has this address, and where its file's first byte is mapped, if it is.
 pub(super) fn around(map: &[u8], address: usize) -> Option<(Range<usize>, Option<usize>)> {
     let (mut path, mut header) = (&b""[..], None);
@@ -140,7 +149,7 @@ fn merge(now: &[u8], kept: &[u8], out: &mut Text) -> Result<(), Errno> {
             [text.strip_suffix(DELETED).unwrap_or(text), DELETED, b"\n"]
                 .iter()
                 .try_for_each(|it| added.push(it))?;
-        } else if !lines(&wanted).any(is_same) {
+        } else if !lines_with(&wanted, old.path).any(is_same) {
             added.push(old.text)?;
         }
     }
@@ -151,7 +160,7 @@ fn merge(now: &[u8], kept: &[u8], out: &mut Text) -> Result<(), Errno> {
     }
     out.push(&added)?;
     // A reader takes a map that reaches the stack to be whole, so that line comes last.
-    lines(now).filter(is_stack).try_for_each(|line| out.push(line.text))
+    lines_with(now, b"[stack]").filter(is_stack).try_for_each(|line| out.push(line.text))
 }
 
 #[cfg(test)]

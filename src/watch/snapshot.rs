@@ -107,13 +107,23 @@ impl Snapshot {
             let frames = row.frames.of(&self.frames);
             // Readers want an address on every line. No code is at this one.
             let frames = if frames.is_empty() { &[1] } else { frames };
-            frames.iter().try_for_each(|frame| write!(text, " {frame:#x}"))?;
+            frames.iter().try_for_each(|&frame| push_address(&mut text, frame))?;
             text.push(b"\n")?;
         }
         text.push(b"\nMAPPED_LIBRARIES:\n")?;
         text.push(map.current()?)?;
         path.replace(&text)
     }
+}
+
+/// Writes ` {address:#x}`. Addresses are most of a file, and `write!` takes five times the instructions.
+fn push_address(text: &mut Text, address: usize) -> Result<(), Errno> {
+    let mut word = *b" 0x0123456789abcdef";
+    let end = 3 + (address | 1).ilog2() as usize / 4 + 1;
+    for (place, digit) in word[3..end].iter_mut().rev().enumerate() {
+        *digit = b"0123456789abcdef"[address >> (4 * place) & 15];
+    }
+    text.push(&word[..end])
 }
 
 /// Writes what is live now.

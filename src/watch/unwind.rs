@@ -22,8 +22,8 @@ const FOLLOWED: [u16; 3] = if cfg!(target_arch = "aarch64") { [31, 29, 19] } els
 pub(super) struct Frame {
     /// Just past the instruction that is being run, as a return address is.
     pub(super) address: usize,
-    /// Those of [`FOLLOWED`]. One that is not known is 0.
-    registers: [usize; 3],
+    /// For each [`Origin`]. One that is not known is 0.
+    registers: [usize; 5],
     /// The number of the last page of the stack that was found readable.
     readable: usize,
 }
@@ -47,27 +47,29 @@ impl Frame {
             std::arch::asm!("mov x1, sp", "adr x0, .", "mov x2, x29", "mov x3, x19",
                 out("x0") address, out("x1") stack, out("x2") frame, out("x3") base);
         }
-        Self { address, registers: [stack, frame, base], readable: stack / SMALLEST_PAGE }
+        Self { address, registers: [0, stack, frame, base, 0], readable: stack / SMALLEST_PAGE }
     }
 
     /// Becomes the caller's frame. `None` at the end of the stack.
+    #[inline(always)]
     pub(super) fn step(&mut self, rule: &Rule) -> Option<()> {
-        let top = self.value(rule.top, 0)?;
+        let top = self.value(rule.top)?;
         // Only a signal's handler can be on another stack than its caller.
-        if top <= self.registers[0] && !rule.is_signal {
+        if top <= self.registers[Origin::Stack as usize] && !rule.is_signal {
             return None;
         }
-        let address = without_signature(self.value(rule.return_address, top)?);
-        let [frame, base] = rule.saved.map(|saved| self.value(saved, top).unwrap_or(0));
+        self.registers[Origin::Top as usize] = top;
+        let address = without_signature(self.value(rule.return_address)?);
+        let (frame, base) = (self.value(rule.saved[0]).unwrap_or(0), self.value(rule.saved[1]).unwrap_or(0));
         // A signal returns to the instruction that it interrupted.
-        (self.address, self.registers) = (address.wrapping_add(rule.is_signal.into()), [top, frame, base]);
+        self.address = address.wrapping_add(rule.is_signal.into());
+        self.registers = [0, top, frame, base, 0];
         (address >= SMALLEST_PAGE).then_some(())
     }
 
-    #[inline]
-    fn value(&mut self, value: Value, top: usize) -> Option<usize> {
-        let [stack, frame, base] = self.registers;
-        let from = [0, stack, frame, base, top][value.from as usize];
+    #[inline(always)]
+    fn value(&mut self, value: Value) -> Option<usize> {
+        let from = self.registers[value.from as usize];
         let sum = (from != 0).then_some(from.wrapping_add_signed(value.offset as isize))?;
         if !value.is_stored {
             return Some(sum);
