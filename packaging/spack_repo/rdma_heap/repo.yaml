@@ -1,0 +1,3 @@
+repo:
+  namespace: rdma_heap
+  api: v2.2
