@@ -16,8 +16,8 @@ use crate::{start, upkeep, watch};
 
 /// Registers the heap with a device, for local access.
 ///
-/// The first region and the arenas' memory are registered now, and the rest as
-/// [`locate`](Attachment::locate) asks for it. Several devices may be attached at once.
+/// The arenas' memory is registered now, and so is the first region if the program has allocated from the heap itself.
+/// The rest is registered as [`locate`](Attachment::locate) asks for it. Several devices may be attached at once.
 ///
 /// ```
 /// use rdma_heap::testing::TestDevice;
@@ -106,7 +106,8 @@ pub unsafe fn attach_exposed<D: Device>(device: D, access: Access) -> Result<Exp
 }
 
 impl<B> ArenaBuilder<B> {
-    /// Makes the arena, and takes and registers its reserve.
+    /// Makes the arena, and takes and registers its reserve. A stable arena's pages are touched first, on many threads,
+    /// unless there are devices and none of them pins.
     ///
     /// ```
     /// let arena = rdma_heap::Arena::builder().name("replies").limit(1 << 20).build()?;
@@ -115,7 +116,8 @@ impl<B> ArenaBuilder<B> {
     /// ```
     ///
     /// # Errors
-    /// If the description contradicts itself, or the reserve cannot be had or registered.
+    /// If the description contradicts itself, or the reserve cannot be had or registered. One that the machine or the
+    /// cgroup has no room for gets [`OutOfMemory`](ErrorKind::OutOfMemory) before it is touched.
     pub fn build(self) -> Result<Arena<B>, Error> {
         self.build_in(start::heap_with_upkeep()?)
     }

@@ -27,6 +27,7 @@
 //! | Make every `Vec`, `Box` and `String` registrable | [`RdmaHeap`], [`Settings`] |
 //! | Get keys | [`attach()`], [`Attachment::locate`], [`Verbs`] or another [`Device`] |
 //! | Hold message buffers under a limit, or give peers access | [`Arena`], [`Buffer`], [`ExposedBuffer`] |
+//! | Keep a cache tier in one range that never changes | [`Arena::ranges`], [`ArenaBuilder::block_size`], [`Lease`] |
 //! | Lend a peer one buffer, and take it back | [`Attachment::grant`], [`Grant`] |
 //! | Give each tenant a protection domain | [`attach_lazily`], [`Arena::revoke`] |
 //! | Let other processes read buffers in place | [`ArenaBuilder::shared`], [`ArenaView`] |
@@ -56,6 +57,9 @@ mod global;
 mod device;
 mod error;
 
+mod prefault;
+mod words;
+
 mod attach;
 
 mod arena;
@@ -63,6 +67,7 @@ mod arena;
 mod cache;
 
 mod grant;
+mod view;
 
 mod stats;
 mod upkeep;
@@ -80,7 +85,8 @@ pub use api::{
 #[cfg(feature = "bytemuck")]
 pub use arena::TypedBuffer;
 pub use arena::{
-    Arena, ArenaBuilder, ArenaStats, ArenaView, Buffer, BufferKind, ExposedArena, ExposedBuffer, SharedBuffer,
+    Arena, ArenaBuilder, ArenaRange, ArenaStats, Buffer, BufferKind, ExposedArena, ExposedBuffer, Lease,
+    SharedBuffer,
 };
 pub use attach::{Attachment, ExposedAttachment};
 pub use cache::{
@@ -96,6 +102,7 @@ pub use heap::RdmaHeap;
 pub use settings::{Pages, Settings};
 pub use size::Size;
 pub use stats::{DeviceStats, Stats};
+pub use view::ArenaView;
 
 #[cfg(feature = "cuda")]
 pub use device::cuda;

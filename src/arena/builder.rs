@@ -1,22 +1,21 @@
-//! Describing an arena, and checking the description.
+//! Describing an arena.
 
 use std::fmt;
 use std::marker::PhantomData;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::buffer::Buffer;
 use super::exposed::ExposedBuffer;
 use super::handle::Arena;
 use super::open::OpenStore;
-use super::plan::{Fixed, Plan};
-use crate::attach::{self, Attachment, Audience};
+use super::plan::Plan;
+use crate::attach::{Attachment, Audience};
 use crate::device::{Access, Device};
 use crate::error::{Error, ErrorKind};
 use crate::global::Global;
 use crate::os::Essential;
 use crate::settings::Pages;
-use crate::size::Size;
-use crate::space::GRAIN;
 
 /// Describes an [`Arena`]. Start from [`Arena::builder`].
 ///
@@ -28,32 +27,28 @@ use crate::space::GRAIN;
 /// ```
 #[must_use]
 pub struct ArenaBuilder<B = Buffer> {
-    plan: Plan,
+    pub(crate) plan: Plan,
+    progress: Option<Arc<dyn Fn(usize, usize) + Send + Sync>>,
     buffers: PhantomData<fn() -> B>,
 }
 
 impl Arena {
     /// Starts describing an arena.
     pub fn builder() -> ArenaBuilder {
-        ArenaBuilder::new()
-    }
-}
-
-impl ArenaBuilder {
-    fn new() -> Self {
         let _essential = Essential::begin();
         let plan = Plan {
             name: "".into(),
             reserve: 0,
             limit: usize::MAX,
             pages: None,
-            numa_node: None,
+            nodes: Arc::default(),
             fixed: None,
+            block_size: None,
             audience: Audience::Everyone,
             is_shared: false,
-            is_apart: false,
+            is_hidden: false,
         };
-        Self { plan, buffers: PhantomData }
+        ArenaBuilder { plan, progress: None, buffers: PhantomData }
     }
 }
 
@@ -66,6 +61,8 @@ impl<B> ArenaBuilder<B> {
     }
 
     /// Takes and registers this much at once, and keeps it for the arena's life. The default is none.
+    ///
+    /// A reserve that equals the limit, and is 2 MiB or more, makes the arena *stable*: see [`Arena::ranges`].
     pub fn reserve(mut self, bytes: usize) -> Self {
         self.plan.reserve = bytes;
         self
@@ -74,16 +71,44 @@ impl<B> ArenaBuilder<B> {
     /// The most memory that its buffers may take. The default is no limit.
     ///
     /// Buffers of up to 32 KiB are counted by the slab, 64 or 256 KiB for each size in use, and
-    /// larger ones rounded up by at most an eighth. So leave an arena of mixed sizes a few MiB.
+    /// larger ones rounded up to 4 KiB. So leave an arena of mixed sizes a few MiB.
     pub fn limit(mut self, bytes: usize) -> Self {
         self.plan.limit = bytes;
         self
     }
 
     /// Gives it memory of its own, on this NUMA node while that has memory.
-    pub fn numa_node(mut self, node: u32) -> Self {
-        self.plan.numa_node = Some(node);
+    pub fn numa_node(self, node: u32) -> Self {
+        self.numa_nodes(&[node])
+    }
+
+    /// Spreads a stable arena's pages over these NUMA nodes in turn. With none, it goes on the nodes of the devices that
+    /// it is exposed on, or else of all that are attached.
+    pub fn numa_nodes(mut self, nodes: &[u32]) -> Self {
+        let _essential = Essential::begin();
+        self.plan.nodes = nodes.into();
         self
+    }
+
+    /// Cuts a stable arena into equal blocks, each on a boundary of 4 KiB. Every buffer takes one, and may be shorter.
+    /// [`Arena::block_number`] has an example.
+    pub fn block_size(mut self, bytes: usize) -> Self {
+        self.plan.block_size = Some(bytes);
+        self
+    }
+
+    /// Leaves a stable arena out of forked children, which would otherwise get a copy of every pinned page. A child
+    /// that touches it gets `SIGSEGV`, and one that allocates gets [`Forked`](ErrorKind::Forked).
+    pub fn hide_from_children(mut self) -> Self {
+        self.plan.is_hidden = true;
+        self
+    }
+
+    /// Has `build` call `report(done, total)` on its own thread as it touches a stable arena's pages. The figures are
+    /// bytes, and are equal only in the last call, when the reserve is registered too. If it unwinds, so does
+    /// `build`, at once and leaving nothing behind.
+    pub fn on_progress(self, report: impl Fn(usize, usize) + Send + Sync + 'static) -> Self {
+        Self { progress: Some(Arc::new(report)), ..self }
     }
 
     /// Gives it memory of its own, on these pages.
@@ -92,12 +117,11 @@ impl<B> ArenaBuilder<B> {
         self
     }
 
-    /// Makes it one region of `size` bytes at `offset` from the heap's [`base`](crate::base), for a
-    /// global address space. It has one key for each device for life, and the same sequence of calls
-    /// gives the same offsets in every process.
+    /// Makes it a [stable](Arena::ranges) arena of `size` bytes at `offset` from the heap's [`base`](crate::base), for
+    /// a global address space. The same sequence of calls gives the same offsets in every process.
     ///
-    /// `size` is a power of two, 2 MiB or more, and `offset` a multiple of it. The heap keeps its
-    /// lower half, 512 GiB at least unless `ulimit -v` is set, free for these.
+    /// Both are multiples of 2 MiB. The heap keeps its lower half, 512 GiB at least unless `ulimit -v` is set, free
+    /// for these.
     ///
     /// ```
     /// let (offset, size) = (64 << 20, 2 << 20);
@@ -107,12 +131,12 @@ impl<B> ArenaBuilder<B> {
     /// # Ok::<(), rdma_heap::Error>(())
     /// ```
     pub fn fixed(mut self, offset: usize, size: usize) -> Self {
-        self.plan.fixed = Some(Fixed { offset, size });
+        self.plan.fixed = Some((offset, size));
         self
     }
 
     /// Gives the peers of `attachment` these rights to the arena, whose buffers are then
-    /// [`ExposedBuffer`]s. Call it once for each attachment: the arena is registered on no other.
+    /// [`ExposedBuffer`]s. Call it once for each attachment: the others have local access only.
     /// At least one call must give a remote right.
     ///
     /// The arena gets memory of its own, so that its rkeys reach nothing else. But **an rkey reaches the
@@ -131,9 +155,9 @@ impl<B> ArenaBuilder<B> {
     /// Puts the arena in a file that other processes can map, so that they use its buffers with no copy. It
     /// needs a [`limit`](Self::limit), or to be [`fixed`](Self::fixed).
     ///
-    /// They may write at any moment, so its buffers are [`ExposedBuffer`]s. It is registered on every attachment
-    /// like a local arena, unless [`expose`](Self::expose) names some. Only this process allocates: in a forked
-    /// child that fails with [`Forked`](ErrorKind::Forked), and a free there leaves the parent's buffer alone.
+    /// They may write at any moment, so its buffers are [`ExposedBuffer`]s. A forked child shares its pages, but only
+    /// this process allocates: there that fails with [`Forked`](ErrorKind::Forked), and a free leaves the parent's
+    /// buffer alone.
     ///
     /// ```
     /// use rdma_heap::{Arena, ArenaView};
@@ -149,7 +173,11 @@ impl<B> ArenaBuilder<B> {
     /// # Ok::<(), rdma_heap::Error>(())
     /// ```
     pub fn shared(self) -> ArenaBuilder<ExposedBuffer> {
-        ArenaBuilder { plan: Plan { is_shared: true, ..self.plan }, buffers: PhantomData }
+        ArenaBuilder {
+            plan: Plan { is_shared: true, ..self.plan },
+            progress: self.progress,
+            buffers: PhantomData,
+        }
     }
 
     /// Makes the arena exposed, and names an attachment by its serial number, in place of any earlier naming of it.
@@ -159,67 +187,33 @@ impl<B> ArenaBuilder<B> {
         let earlier = if let Audience::Named(names) = &self.plan.audience { &names[..] } else { &[] };
         let others = earlier.iter().copied().filter(|earlier| name.is_none_or(|name| name.0 != earlier.0));
         self.plan.audience = Audience::Named(others.chain(name).collect());
-        ArenaBuilder { plan: self.plan, buffers: PhantomData }
+        ArenaBuilder { plan: self.plan, progress: self.progress, buffers: PhantomData }
     }
 
     pub(crate) fn build_in(self, global: &'static Global) -> Result<Arena<B>, Error> {
         static UNNAMED: AtomicUsize = AtomicUsize::new(1);
         let _essential = Essential::begin();
-        let mut plan = Plan { is_apart: attach::wants_arenas_apart(), ..self.plan };
+        let mut plan = self.plan;
         if plan.name.is_empty() {
             plan.name = format!("arena-{}", UNNAMED.fetch_add(1, Relaxed)).into();
         }
-        if let Err(problem) = check(&plan, plan.pages.unwrap_or(global.settings.pages)) {
+        if let Some(problem) = plan.problem(&global.settings) {
             return Err(Error::new(
                 ErrorKind::InvalidInput,
                 format_args!("arena {:?} cannot be built: {problem}", plan.name),
             ));
         }
-        if let Some(fixed) = plan.fixed {
-            (plan.reserve, plan.limit) = (fixed.size, plan.limit.min(fixed.size));
+        if let Some((_, size)) = plan.fixed {
+            (plan.reserve, plan.limit) = (size, plan.limit.min(size));
         }
-        let store = OpenStore::new(global, plan)?;
-        store.take_reserve()?;
+        let store = OpenStore::new(global, plan, self.progress.as_deref().unwrap_or(&|_, _| ()))?;
         Ok(Arena { store, buffers: PhantomData })
-    }
-}
-
-/// Says what is wrong with a description, if anything is.
-fn check(plan: &Plan, pages: Pages) -> Result<(), String> {
-    let (reserve, limit, page) =
-        (Size(plan.reserve), Size(plan.limit), pages.hugetlb_size().unwrap_or(GRAIN));
-    let exposes_nothing = matches!(&plan.audience, Audience::Named(names)
-        if !names.is_empty() && !names.iter().any(|(_, access)| access.is_remote()));
-    match plan.fixed {
-        _ if exposes_nothing => Err(
-            "it is exposed with no remote right. Give one, such as `Access::REMOTE_WRITE`, or make it local."
-                .into(),
-        ),
-        None if plan.is_shared && plan.limit == usize::MAX => {
-            Err("it is shared and has no limit, which the size of its file comes from. Give it one.".into())
-        }
-        _ if plan.limit < crate::pool::UNIT => Err(format!("its limit, {limit}, is below the least, 4 KiB.")),
-        _ if plan.reserve > plan.limit => {
-            Err(format!("its reserve, {reserve}, is above its limit, {limit}."))
-        }
-        Some(Fixed { size, .. }) if !size.is_power_of_two() || size < page => Err(format!(
-            "its fixed size, {}, must be a power of two and at least {}.",
-            Size(size),
-            Size(page)
-        )),
-        Some(Fixed { offset, size }) if !offset.is_multiple_of(size) => {
-            Err(format!("its offset, {offset:#x}, must be a multiple of its size, {size:#x}."))
-        }
-        Some(Fixed { size, .. }) if plan.reserve > size => {
-            Err(format!("its reserve, {reserve}, is above its fixed size, {}.", Size(size)))
-        }
-        _ => Ok(()),
     }
 }
 
 impl<B> Clone for ArenaBuilder<B> {
     fn clone(&self) -> Self {
-        Self { plan: self.plan.clone(), buffers: PhantomData }
+        Self { plan: self.plan.clone(), progress: self.progress.clone(), buffers: PhantomData }
     }
 }
 

@@ -1,19 +1,23 @@
-//! The buffer of an exposed arena, whose bytes may change at any moment.
+//! Arenas that peers or other processes can reach, and their buffers, whose bytes may change at any moment.
 //!
-//! Its bytes are always initialised, and safe code reaches them only through `words`.
+//! Those bytes are always initialised, and safe code reaches them only through `Words`. A revoked arena hands out no
+//! more buffers. That is what lets one become a [`Buffer`], which may leave its bytes uninitialised.
 
 use std::fmt;
 use std::ops::RangeBounds;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::block::Block;
+use super::buffer::sealed::FromBlock;
+use super::buffer::{Buffer, BufferKind, wr_id_conversions};
 use super::handle::Arena;
-use super::kind::{BufferKind, sealed, wr_id_conversions};
-use super::store::Store;
-use super::words::Words;
-use crate::attach::{Asker, Attachment, Audience};
+use crate::attach::{self, Asker, Attachment};
 use crate::device::{Descriptor, Device, RemoteKey, Sink, Source};
 use crate::error::{Error, ErrorKind};
+use crate::os::{Essential, memfd};
+use crate::words::Words;
 
 /// An arena that peers or other processes can reach. See [`expose`](crate::ArenaBuilder::expose) and
 /// [`shared`](crate::ArenaBuilder::shared).
@@ -34,7 +38,7 @@ pub type ExposedArena = Arena<ExposedBuffer>;
 /// Memory that peers or other processes can reach, from an [`ExposedArena`].
 ///
 /// A peer may write it at any time, so it is never a safe `&[u8]`: copy in, copy out, or use atomics.
-/// A new one holds zeros, or whatever its last owner or a peer left there.
+/// A new one holds zeros, unless a peer has written there unasked.
 ///
 /// **The rkey in its [`descriptor`](Self::descriptor) also reaches the arena's other buffers, and goes on
 /// working after this buffer is freed**, until the arena is [revoked](ExposedArena::revoke) or has gone.
@@ -54,13 +58,13 @@ pub type ExposedArena = Arena<ExposedBuffer>;
 /// # Ok::<(), rdma_heap::Error>(())
 /// ```
 pub struct ExposedBuffer {
-    pub(super) block: Block,
+    block: Block,
     len: usize,
 }
 
 impl BufferKind for ExposedBuffer {}
 
-impl sealed::FromBlock for ExposedBuffer {
+impl FromBlock for ExposedBuffer {
     #[inline]
     fn from_block(block: Block, len: usize) -> Self {
         Self { block, len }
@@ -183,7 +187,7 @@ impl ExposedBuffer {
     /// The segment for sending part of it (`..` for all).
     ///
     /// # Errors
-    /// If the arena is exposed on other attachments only, or `range` is not inside the buffer.
+    /// If `range` is not inside the buffer, or a lazy attachment cannot register it.
     pub fn source<'a, D: Device>(
         &'a self,
         on: &'a Attachment<D>,
@@ -204,6 +208,31 @@ impl ExposedBuffer {
         self.locate(on, range).map(|(address, len, key)| Sink::new(address, len, key))
     }
 
+    /// Where its first byte is in its arena's [file](ExposedArena::fd). That does not change while it lives.
+    ///
+    /// # Errors
+    /// If the arena is not shared.
+    pub fn file_offset(&self) -> Result<usize, Error> {
+        self.block.store().offset_in_file(self.as_ptr().addr())
+    }
+
+    /// The same bytes as a plain [`Buffer`], with no copy, once the arena has been [revoked](ExposedArena::revoke).
+    ///
+    /// # Errors
+    /// This buffer, while peers can reach it. That is always so in a [shared](super::ArenaBuilder::shared) arena.
+    pub fn into_buffer(self) -> Result<Buffer, Self> {
+        let store = self.block.store();
+        // Acquire: pairs with `revoke`.
+        if store.file.is_some() || !store.revocation.is_complete.load(Acquire) {
+            return Err(self);
+        }
+        let len = self.len();
+        let mut buffer = Buffer::from_block(self.block, len);
+        // SAFETY: an exposed buffer's bytes are all initialised, and nothing else can write them any more.
+        unsafe { buffer.set_len(len) };
+        Ok(buffer)
+    }
+
     wr_id_conversions!();
 }
 
@@ -214,34 +243,82 @@ impl fmt::Debug for ExposedBuffer {
 }
 
 impl ExposedArena {
-    /// What a peer of this attachment needs to reach the whole of a
-    /// [`fixed`](super::ArenaBuilder::fixed) arena. It holds for as long as both live.
+    /// What a peer of this attachment needs to reach the whole of a stable arena. It holds for as long as both live.
     ///
     /// # Errors
-    /// If the arena is not fixed, is not exposed on this attachment, or has been revoked.
+    /// As for a [range's](super::ArenaRange::descriptor), and if the arena is not stable.
     pub fn descriptor<D>(&self, on: &Attachment<D>) -> Result<Descriptor<<D::Key as RemoteKey>::Rkey>, Error>
     where
         D: Device<Key: RemoteKey>,
     {
-        const NOT_FIXED: &str =
-            "only a fixed arena is one range with one key. Ask each buffer for its descriptor.";
-        let fixed = self.store.plan.fixed.ok_or(Error::fixed(ErrorKind::InvalidInput, NOT_FIXED))?;
-        self.store.check_reachable(on)?;
-        let start = self.store.global.space().base() + fixed.offset;
-        // SAFETY: the arena keeps its grains for as long as a block would.
-        let key = unsafe { on.key(start, fixed.size, Asker::Locate) }?;
-        Ok(key.describe(start as u64, fixed.size as u64))
+        self.whole()?.descriptor(on)
     }
-}
 
-impl Store {
-    /// Refuses an rkey that would open nothing. An attachment that is not named refuses for itself.
-    fn check_reachable<D: Device>(&self, on: &Attachment<D>) -> Result<(), Error> {
-        const ONLY_SHARED: &str = "this arena is shared with other processes, but peers have no right to it. Build it with `expose` too.";
-        self.revocation.check()?;
-        if matches!(self.plan.audience, Audience::Everyone) && !on.is_exposed() {
-            return Err(Error::fixed(ErrorKind::NotRegistered, ONLY_SHARED));
+    /// The file of a [shared](super::ArenaBuilder::shared) arena, for a process that may read and write all of
+    /// it. Send it over a Unix socket, or let a child inherit a duplicate: it is close-on-exec.
+    ///
+    /// Its size is sealed. A page takes memory only once it is touched, so do not read through all of it.
+    ///
+    /// # Errors
+    /// If the arena is not shared.
+    pub fn fd(&self) -> Result<BorrowedFd<'_>, Error> {
+        Ok(self.store.shared_file()?.as_fd())
+    }
+
+    /// Opens the same file again, for a process that may only read it.
+    ///
+    /// # Errors
+    /// If the arena is not shared, or the file cannot be opened through `/proc`.
+    pub fn read_only_fd(&self) -> Result<OwnedFd, Error> {
+        memfd::reopen_read_only(self.fd()?).map_err(|errno| {
+            let text = format_args!(
+                "the arena's file cannot be opened again ({errno}). Check `ulimit -n`, and that /proc is mounted."
+            );
+            Error::new(ErrorKind::Unsupported, text).with_raw_os_error(errno.0)
+        })
+    }
+
+    /// Ends every rkey of the arena now, on every attachment. Its buffers keep their bytes.
+    ///
+    /// From then on, allocating and asking for a descriptor fail with [`Revoked`](ErrorKind::Revoked), and so
+    /// does whoever is waiting for room. **The local keys end too**, so let your own transfers complete first.
+    /// Later ones register the memory again, with local rights.
+    ///
+    /// ```
+    /// use rdma_heap::{Access, Arena, testing::TestDevice};
+    ///
+    /// let nic = rdma_heap::attach_lazily(TestDevice::new())?;
+    /// let session = Arena::builder().expose(&nic, Access::REMOTE_WRITE).build()?;
+    /// let upload = session.alloc_zeroed(4096)?;
+    /// let descriptor = upload.descriptor(&nic)?;
+    ///
+    /// session.revoke()?;
+    /// assert!(nic.device().check_remote(&descriptor, Access::REMOTE_WRITE).is_err());
+    /// assert_eq!(upload.into_buffer().unwrap(), [0; 4096]);
+    /// # Ok::<(), rdma_heap::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If a device refuses to deregister. Its peers then keep their access, and every later call fails too.
+    /// [`Forked`](ErrorKind::Forked) in a child, which cannot end its parent's keys.
+    pub fn revoke(&self) -> Result<(), Error> {
+        const FORKED: &str = "this arena was built by the parent of this forked process. Revoke it there.";
+        let _essential = Essential::begin();
+        let store = &self.store;
+        if !store.process.is_current() {
+            return Err(Error::fixed(ErrorKind::Forked, FORKED));
         }
-        Ok(())
+        attach::refuse_if_in_device()?;
+        // Made now if need be, or a thread that is growing the arena could make and register it after us.
+        let zone = store.own_zone()?;
+        store.revocation.has_begun.store(true, Relaxed);
+        // Pressed for good, so that no cache hands out another block.
+        std::mem::forget(store.press());
+        let ended = attach::revoke(zone);
+        // Release: whoever sees this also sees the caches shut, and peers' last writes.
+        store.revocation.is_complete.fetch_or(ended.is_ok(), Release);
+        // Each waiter that leaves wakes the next.
+        store.wake(1);
+        ended
     }
 }

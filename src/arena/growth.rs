@@ -4,18 +4,17 @@
 //! then takes as usual. So threads that need different memory do not wait for each other.
 
 use std::alloc::Layout;
-use std::sync::Arc;
 
-use super::block::Block;
 use super::list;
 use super::store::Store;
-use crate::attach::{self, Asker, Cause, prefault};
+use crate::attach::{self, Asker, Cause};
 use crate::error::Error;
 use crate::os::fork::{NoFork, Process};
 use crate::os::{Essential, UPKEEP};
-use crate::pool::{Claim, Fit, Growth, Kind, LARGE_SLAB, Placing, Policy, UNIT, Urgency, Want, Zone};
+use crate::pool::{Claim, Class, Fit, Growth, Placing, Policy, UNIT, Urgency, Want, Zone};
+use crate::prefault;
 use crate::size::MIB;
-use crate::space::{Failure, GRAIN, SharedFile};
+use crate::space::{Failure, GRAIN};
 
 /// An arena doubles until its steps are this large.
 const LEAST_STEP: usize = 32 * MIB;
@@ -43,21 +42,39 @@ fn step(held: usize, fit: Fit, largest: usize) -> usize {
 }
 
 impl Store {
+    /// The class whose slabs serve a layout. Blocks of a page or more lose little as extents, and a slab of
+    /// them could fill a small arena.
+    #[inline]
+    pub(super) fn class_for(&self, layout: Layout) -> Option<Class> {
+        let suits_slab = |class: &Class| class.size() < UNIT || class.slab_size() <= self.plan.limit / 16;
+        Class::of(layout.size(), layout.align())
+            .filter(|class| suits_slab(class) && self.plan.block_size.is_none())
+    }
+
+    /// The extent that a layout needs next: a slab, or else one of its own. `None` if the limit allows neither.
+    pub(super) fn want_for(&self, layout: Layout, placing: Placing) -> Option<Want> {
+        let slab = self.class_for(layout).map(|class| Want::slab(class, placing));
+        let shares = self.pool().shares();
+        slab.into_iter()
+            .chain([Want::new(self.plan.fit(layout), placing)])
+            .find(|want| shares.allows(want.fit))
+    }
+
     /// Whether the limit lets the arena grow for `fit`, once it has released `releasable` bytes.
     fn may_grow(&self, fit: Fit, releasable: usize) -> bool {
         let shares = self.pool().shares();
-        if shares.host.is_some() {
+        if self.host.is_some() {
             return shares.host_for(fit).is_some();
         }
         // What a file grows by joins its free end.
         let needed = if self.file.is_some() { UNIT } else { fit.bytes() };
-        self.plan.fixed.is_none()
+        !self.plan.is_stable()
             && needed <= self.plan.limit.saturating_sub(shares.held().saturating_sub(releasable))
     }
 
     /// The bytes in empty grains of the arena's own, other than its reserve.
     fn releasable(&self) -> usize {
-        self.own.get().map_or(0, |own| own.lock().empty_beyond_permanent())
+        self.own.get().filter(|own| own.has_grown()).map_or(0, |own| own.lock().empty_beyond_permanent())
     }
 
     /// Whether [`grow`](Self::grow) has anything to try.
@@ -65,15 +82,6 @@ impl Store {
         let Some(want) = self.want_for(layout, Placing::Anywhere) else { return false };
         let has_unready_room = self.pool().shares().zones_have_room_for(&want);
         has_unready_room || self.may_grow(want.fit, self.releasable())
-    }
-
-    /// Grows the arena until it can take a block. `None` means that the limit is in the way.
-    pub(super) fn grow_and_take(
-        self: &Arc<Self>,
-        layout: Layout,
-        effort: Effort,
-    ) -> Result<Option<Block>, Error> {
-        self.grow(layout, effort, |placing| self.take(layout, placing))
     }
 
     /// Makes memory ready until `take` succeeds. It tries these in turn: a
@@ -128,7 +136,7 @@ impl Store {
 
     /// Gives up idle memory: the arena's own if its limit is in the way, and everyone's after a shortage.
     /// Returns whether there was a point to it.
-    fn release_idle(&self, layout: Layout, is_shortage: bool, effort: Effort) -> bool {
+    pub(super) fn release_idle(&self, layout: Layout, is_shortage: bool, effort: Effort) -> bool {
         let may_deregister = effort != Effort::NoDevice && !attach::is_in_device();
         if is_shortage {
             list::give_up_freed_blocks();
@@ -151,79 +159,68 @@ impl Store {
         true
     }
 
-    /// Makes one place ready. Returns `false` if there is none within the limit.
-    fn prepare(&self, want: &Want, effort: Effort) -> Result<bool, Error> {
+    /// Has one place registered on the arena's attachments, so that blocks may be put there.
+    /// Returns `false` if there is none within the limit.
+    pub(super) fn prepare(&self, want: &Want, effort: Effort) -> Result<bool, Error> {
         let _no_fork = NoFork::new();
         let Some(claim) = self.claim(want).map_err(|it| self.global.explain(it, want.fit.bytes()))? else {
             return Ok(false);
         };
-        let result = self.make_ready(&claim, effort);
-        drop(claim);
-        self.held.set(self.pool().shares().held());
-        result.map(|()| true)
-    }
-
-    /// Has claimed memory registered on the arena's attachments, so that blocks may be put there.
-    fn make_ready(&self, claim: &Claim, effort: Effort) -> Result<(), Error> {
-        let (space, zone) = (self.global.space(), claim.pin().zone());
-        let claimed = space.grains_of(&claim.range);
+        let (zone, claimed) = (claim.pin().zone(), self.global.space().grains_of(&claim.range));
         let state = zone.lock();
         let ahead = if state.permanent_grains().contains(&claimed.start) {
             state.permanent_grains()
-        } else if std::ptr::eq(zone, self.global.main.zone) {
+        } else if self.host.is_some() {
             claimed.clone()
         } else {
             claimed.start..claimed.end.max(claimed.start + LEAST_STEP / GRAIN)
         };
         let range = state.addresses(claimed);
         drop(state);
-        let asker = |access| match effort {
+        self.held.set(self.pool().shares().held());
+        attach::make_ready(&claim, &self.plan.audience, ahead, |access| match effort {
             Effort::NoDevice => Asker::TryLocate,
             _ => Asker::Arena { access, may_wait: effort != Effort::NoWaiting },
-        };
-        attach::make_ready(claim, &self.plan.audience, ahead, asker)?;
+        })?;
         if effort == Effort::FaultIn {
-            prefault::populate(range);
+            prefault::prepare(range, claim.pin().pages());
         }
-        Ok(())
+        Ok(true)
     }
 
     /// Claims a place for `want`, after growing a zone if the limit allows. `None` means that there is no such place.
+    /// A zone grows only for a tidy place that need not be permanent.
     fn claim(&self, want: &Want) -> Result<Option<Claim>, Failure> {
-        let shares = self.pool().shares();
-        if shares.host.is_some() {
-            let may_be_guest = shares.host_for(want.fit).is_some();
-            drop(shares);
-            return if may_be_guest { self.claim_as_guest(want) } else { Ok(None) };
+        let zone = match self.host {
+            Some(_) if !self.may_grow(want.fit, 0) => return Ok(None),
+            Some(host) => host,
+            None => self.own_zone()?,
+        };
+        let (claim, grows) =
+            (|| zone.lock().claim(want, Process::current()), want.is_tidy() && !want.permanent);
+        if std::ptr::eq(zone, self.global.main.zone) {
+            self.global.first_region()?;
+            return if grows {
+                self.global.grow_and_take(&self.global.main, want.fit, |_| claim()).map(Some)
+            } else {
+                Ok(claim())
+            };
         }
-        drop(shares);
-        let own = self.own_zone()?;
-        let reshaping = own.reshape();
+        let reshaping = zone.reshape();
         loop {
-            let claim = own.lock().claim(want, Process::current());
-            if claim.is_some() || !want.is_tidy() || !self.may_grow(want.fit, 0) {
+            let claim = claim();
+            if claim.is_some() || !grows || !self.may_grow(want.fit, 0) {
                 return Ok(claim);
             }
-            let held = self.pool().shares().held();
-            let wanted = step(held, want.fit, self.global.settings.largest_region);
-            let wanted = wanted.min(self.plan.limit.saturating_sub(held) / GRAIN * GRAIN);
+            let wanted = step(zone.held(), want.fit, self.global.settings.largest_region);
+            let wanted =
+                wanted.min(self.plan.limit.saturating_sub(self.pool().shares().held()) / GRAIN * GRAIN);
             let fit = if self.file.is_some() { Fit { units: 1, align: 1 } } else { want.fit };
-            match own.grow(&reshaping, Growth { fit, wanted, offset: None }) {
+            match zone.grow(&reshaping, Growth { fit, wanted, offset: None }) {
                 Err(Failure::Addresses { .. }) if self.file.is_some() => return Ok(None),
                 grown => grown?,
             }
         }
-    }
-
-    /// Claims a place in the global zone, which it grows for a tidy one that need not be permanent.
-    fn claim_as_guest(&self, want: &Want) -> Result<Option<Claim>, Failure> {
-        let host = &self.global.main;
-        self.global.first_region()?;
-        let claim = || host.zone.lock().claim(want, Process::current());
-        if want.permanent || !want.is_tidy() {
-            return Ok(claim());
-        }
-        self.global.grow_and_take(host, want.fit, |_| claim()).map(Some)
     }
 
     /// The arena's own zone, which is made at the first call. If two threads make one, the loser's is dropped.
@@ -231,7 +228,7 @@ impl Store {
         if let Some(own) = self.own.get() {
             return Ok(own);
         }
-        let file = self.file.as_ref().map(SharedFile::backing);
+        let file = self.file.as_ref().map(|file| file.backing);
         let made = self.global.zones.create(Policy { file, ..self.plan.policy(&self.global.settings) })?;
         let mut shares = self.pool().shares();
         let own = *shares.own.get_or_insert(made);
@@ -242,53 +239,6 @@ impl Store {
             self.global.zones.abandon(made);
         }
         Ok(own)
-    }
-
-    /// Takes and registers the reserve. It is a loan from the global zone if it can share a registration there, and
-    /// else the permanent grains of the arena's own.
-    pub(super) fn take_reserve(&self) -> Result<(), Error> {
-        let fit = Fit { units: self.plan.reserve.div_ceil(UNIT), align: 1 };
-        if fit.units == 0 {
-            return Ok(());
-        }
-        let _no_fork = NoFork::new();
-        let for_slabs = Fit { align: (LARGE_SLAB / UNIT).min(1 << fit.units.ilog2()), ..fit };
-        if !(self.borrow(for_slabs)? || self.borrow(fit)?) {
-            let own = self.own_zone()?;
-            let growth =
-                Growth { fit, wanted: fit.bytes(), offset: self.plan.fixed.map(|fixed| fixed.offset) };
-            let mut mapped = own.grow_permanent(growth).map_err(Error::from);
-            if mapped.as_ref().is_err_and(Error::is_shortage) {
-                self.release_idle(Layout::new::<u8>(), true, Effort::Register);
-                mapped = own.grow_permanent(growth).map_err(Error::from);
-            }
-            mapped?;
-            // A device that is attached meanwhile leaves it unready.
-            while own.lock().next_ready(0).is_none() {
-                let Some(claim) = own.lock().claim(&Want::new(fit, Placing::Anywhere), Process::current())
-                else {
-                    break;
-                };
-                self.make_ready(&claim, Effort::Register)?;
-            }
-        }
-        self.reserved.set(self.pool().shares().held());
-        self.held.set(self.reserved.get());
-        Ok(())
-    }
-
-    /// Tries to borrow the reserve from the global zone, and returns whether it could.
-    fn borrow(&self, fit: Fit) -> Result<bool, Error> {
-        // Outside the first region, a large one would keep a registration that the heap's blocks have left.
-        let want = Want { kind: Kind::Loan, permanent: fit.bytes() > GRAIN, ..Want::new(fit, Placing::Tidy) };
-        if self.pool().shares().host.is_none() {
-            return Ok(false);
-        }
-        while !self.pool().borrow(&want) {
-            let Ok(Some(claim)) = self.claim_as_guest(&want) else { return Ok(false) };
-            self.make_ready(&claim, Effort::Register)?;
-        }
-        Ok(true)
     }
 }
 

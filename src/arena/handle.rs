@@ -8,10 +8,9 @@ use std::marker::PhantomData;
 use std::time::Duration;
 
 use super::block::{Block, layout};
-use super::buffer::Buffer;
-use super::kind::BufferKind;
+use super::buffer::{Buffer, BufferKind};
 use super::open::OpenStore;
-use super::stats::ArenaStats;
+use super::store::ArenaStats;
 use crate::error::Error;
 use crate::pool::Owner;
 

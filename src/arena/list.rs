@@ -2,21 +2,23 @@
 
 use std::sync::Arc;
 
-use super::stats::ArenaStats;
-use super::store::Store;
+use super::store::{ArenaStats, Store};
 use crate::attach::{self, IdleIn};
 use crate::os::Lock;
+use crate::os::fork::{self, Phase};
 use crate::watch::Mode;
 
-pub(super) struct List {
+struct List {
     /// In order of their numbers.
-    pub(super) arenas: Vec<(u64, Arc<Store>)>,
+    arenas: Vec<(u64, Arc<Store>)>,
     next_number: u64,
 }
 
-pub(super) static LIST: Lock<List> = Lock::new(List { arenas: Vec::new(), next_number: 0 });
+static LIST: Lock<List> = Lock::new(List { arenas: Vec::new(), next_number: 0 });
 
 pub(super) fn insert(store: Arc<Store>) {
+    fork::watch(fork::Layer::Arenas, hold_list);
+    fork::watch(fork::Layer::ArenaPools, hold_pools);
     attach::on_shortage(IdleIn::Arenas, give_up_freed_blocks);
     let mut list = LIST.lock();
     let number = list.next_number;
@@ -67,4 +69,23 @@ pub(crate) fn all_in_use() -> usize {
 
 pub(crate) fn all_stats() -> Vec<ArenaStats> {
     LIST.lock().arenas.iter().map(|(_, store)| store.stats()).collect()
+}
+
+/// Holds, across `fork`, the locks under which a thread may allocate.
+fn hold_list(phase: Phase) {
+    phase.hold_and(&LIST, |list| {
+        for (_, store) in &list.arenas {
+            phase.hold_and(&store.background, |background| background.is_running &= !phase.is_child());
+            store.waiters.around_fork(phase);
+        }
+    });
+}
+
+/// Holds, across `fork`, those under which it may not.
+fn hold_pools(phase: Phase) {
+    // SAFETY: this thread holds the lock, from `hold_list` before this call until `hold_list` after it.
+    for (_, store) in unsafe { &(*LIST.data_ptr()).arenas } {
+        store.resting.iter().for_each(|resting| resting.around_fork(phase));
+        store.pool().around_fork(phase);
+    }
 }

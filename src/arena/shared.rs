@@ -1,11 +1,13 @@
-//! Read-only views that share one buffer.
+//! Buffers with several holders, which are freed with the last.
 
+use std::borrow::Borrow;
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::ops::{Deref, Range, RangeBounds};
 use std::sync::Arc;
 
-use super::buffer::Buffer;
-use super::kind::wr_id_conversions;
+use super::buffer::{Buffer, wr_id_conversions};
+use super::exposed::ExposedBuffer;
 use crate::device::within;
 
 /// Part of a [`Buffer`] that others may hold too, as for one message to many peers, or many messages
@@ -113,5 +115,82 @@ impl bytes::Buf for SharedBuffer {
 impl From<SharedBuffer> for bytes::Bytes {
     fn from(view: SharedBuffer) -> Self {
         Self::from_owner(view)
+    }
+}
+
+/// Buffers compare and hash as their bytes do, so that a map of them can be searched with a slice.
+macro_rules! like_its_bytes {
+    ($($buffer:ident),*) => {$(
+        impl<T: AsRef<[u8]> + ?Sized> PartialEq<T> for $buffer {
+            fn eq(&self, other: &T) -> bool {
+                **self == *other.as_ref()
+            }
+        }
+
+        impl Eq for $buffer {}
+
+        impl Hash for $buffer {
+            fn hash<H: Hasher>(&self, state: &mut H) {
+                (**self).hash(state);
+            }
+        }
+
+        impl Borrow<[u8]> for $buffer {
+            fn borrow(&self) -> &[u8] {
+                self
+            }
+        }
+    )*};
+}
+
+like_its_bytes!(Buffer, SharedBuffer);
+
+/// A hold on an [`ExposedBuffer`] that others may have too. Its block is not used again until the last has gone, so a
+/// cache can evict an entry while peers are still reading it.
+///
+/// It has the buffer's methods that take `&self`, and a [grant](crate::Attachment::grant) for reading can own it.
+///
+/// ```
+/// let tier = rdma_heap::Arena::builder().limit(2 << 20).shared().build()?;
+/// let entry = tier.alloc(2 << 20)?.share();
+/// let reader = entry.clone();
+/// drop(entry); // Evicted.
+/// assert!(tier.alloc(2 << 20).is_err());
+/// drop(reader);
+/// assert!(tier.alloc(2 << 20).is_ok());
+/// # Ok::<(), rdma_heap::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Lease(Arc<ExposedBuffer>);
+
+impl ExposedBuffer {
+    /// Makes it a [`Lease`], which can be cloned with no copy.
+    pub fn share(self) -> Lease {
+        Lease(Arc::new(self))
+    }
+}
+
+impl Lease {
+    /// How many leases there are on the buffer, with this one.
+    pub fn holders(&self) -> usize {
+        Arc::strong_count(&self.0)
+    }
+
+    /// The buffer, to write again, if this is its last lease.
+    ///
+    /// # Errors
+    /// This lease, if there are others.
+    pub fn into_buffer(self) -> Result<ExposedBuffer, Self> {
+        Arc::try_unwrap(self.0).map_err(Self)
+    }
+
+    wr_id_conversions!();
+}
+
+impl Deref for Lease {
+    type Target = ExposedBuffer;
+
+    fn deref(&self) -> &ExposedBuffer {
+        &self.0
     }
 }

@@ -4,6 +4,7 @@
 //! files that come after this one.
 
 use std::alloc::Layout;
+use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
@@ -13,14 +14,32 @@ use super::plan::Plan;
 use super::resting::Resting;
 use super::waiters::Waiters;
 use crate::error::{Error, ErrorKind, Fullness};
-use crate::gauge::Gauge;
+use crate::gauge::{Gauge, Usage};
 use crate::global::Global;
 use crate::os::fork::Process;
-use crate::os::{Lock, Mapped, RelaxedUsize};
-use crate::pool::{Fit, Placing, Pool, Shards, UNIT, Zone};
+use crate::os::{Essential, Lock, Mapped, RelaxedUsize};
+use crate::pool::{Placing, Pool, Shards, UNIT, Zone};
 use crate::size::Size;
-use crate::space::SharedFile;
+use crate::space::{GRAIN, SharedFile};
 use crate::watch::{self, Quarantine};
+
+/// An arena at one moment. Sizes are in bytes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
+#[non_exhaustive]
+pub struct ArenaStats {
+    /// The name that it was built with.
+    pub name: String,
+    /// In live buffers, each rounded up to its size class. The peak counts whole slabs, as the limit does, and
+    /// what was cached.
+    pub in_use: Usage,
+    /// Taken from the heap, in use or not.
+    pub held: Usage,
+    /// Its limit, if it has one.
+    pub limit: Option<usize>,
+    /// The allocations that failed or timed out.
+    pub refusals: u64,
+}
 
 pub(crate) struct Store {
     /// The pool and its caches. Outside the heap, like all that the allocator relies on.
@@ -32,7 +51,11 @@ pub(crate) struct Store {
     pub(super) global: &'static Global,
     /// Its own zone, once it needs one.
     pub(super) own: OnceLock<&'static Zone>,
-    /// That zone's count of drains when the shards were last emptied.
+    /// The zone that it is a guest in, if any memory would do.
+    pub(super) host: Option<&'static Zone>,
+    /// All the addresses that a stable or a shared arena has, or may have.
+    pub(super) span: OnceLock<Range<usize>>,
+    /// The count of its zones' drains when the shards were last emptied.
     pub(super) swept_drains: RelaxedUsize,
     /// The reserve, as it was rounded.
     pub(super) reserved: RelaxedUsize,
@@ -121,47 +144,47 @@ impl Store {
     /// Fails if the arena hands out no more buffers. Its caches are then shut for good.
     #[inline]
     pub(super) fn check_usable(&self) -> Result<(), Error> {
-        self.revocation.check()?;
-        self.check_file_is_ours()
-    }
-
-    /// Fails in a forked child, which shares the file's pages with its parent but has only a copy of the tables.
-    #[inline]
-    fn check_file_is_ours(&self) -> Result<(), Error> {
-        const FORKED: &str = "this shared arena belongs to the parent of this forked process, and only that \
+        const FORKED: &str = "this shared or hidden arena belongs to the parent of this forked process, and only that \
                               allocates from it. Have it send offsets, or build another arena here.";
-        if self.file.is_some() && !self.process.is_current() {
+        // A child has only a copy of the tables, and the pages are its parent's or are not there.
+        if (self.plan.is_shared || self.plan.is_hidden) && !self.process.is_current() {
             return Err(Error::fixed(ErrorKind::Forked, FORKED));
         }
-        Ok(())
+        self.revocation.check()
     }
 
-    /// The largest block that the arena could ever hold. No block straddles the reserve and what the arena
-    /// grows by.
-    fn largest_block(&self) -> usize {
+    /// The largest block that the arena could ever hold at this alignment. No block straddles a seam, or the reserve
+    /// and what the arena grows by.
+    fn largest_block(&self, align: usize) -> usize {
         let (reserved, limit) = (self.reserved.get(), self.plan.limit);
-        reserved.max(limit.saturating_sub(reserved)).min(limit) / UNIT * UNIT
+        let piece = self.own.get().map_or(usize::MAX, |own| own.lock().longest_piece.saturating_mul(GRAIN));
+        let span =
+            self.span.get().map_or(usize::MAX, |it| it.end.saturating_sub(it.start.next_multiple_of(align)));
+        reserved.max(limit.saturating_sub(reserved)).min(limit).min(piece).min(span) / UNIT * UNIT
     }
 
     /// Refuses what no amount of freeing would make room for.
     pub(super) fn check_possible(&self, layout: Layout) -> Result<(), Error> {
         self.check_usable()?;
-        let (fit, plan) = (Fit::block(layout), &self.plan);
-        let largest = self.largest_block();
-        let span = plan.fixed.map(|fixed| fixed.size).or(self.file.as_ref().map(SharedFile::len));
-        if fit.bytes() <= largest && span.is_none_or(|span| fit.align_bytes() <= span) {
+        let (rounded, largest) = (self.plan.fit(layout).bytes(), self.largest_block(layout.align()));
+        if rounded <= largest {
             return Ok(());
         }
         self.count_refusal();
-        let text = format_args!(
-            "arena {:?} can never hold a block of {} aligned to {} ({} once rounded): its limit and reserve leave at \
-             most {} in one piece. Raise its limit.",
-            plan.name,
-            Size(layout.size()),
-            layout.align(),
-            Size(fit.bytes()),
-            Size(largest)
-        );
+        let _essential = Essential::begin();
+        let why = match self.plan.block_size.filter(|&size| size <= largest) {
+            Some(size) => {
+                format!(": its blocks have {size} bytes, and are aligned to 4 KiB. Ask for no more.")
+            }
+            None => format!(
+                " ({} once rounded): its limit, its reserve and its devices leave at most {} in one piece. Raise its \
+                 limit, or ask for less.",
+                Size(rounded),
+                Size(largest)
+            ),
+        };
+        let (name, size, align) = (&self.plan.name, Size(layout.size()), layout.align());
+        let text = format_args!("arena {name:?} can never hold a block of {size} aligned to {align}{why}");
         Err(Error::new(ErrorKind::InvalidInput, text))
     }
 
@@ -194,8 +217,14 @@ impl Store {
             .is_some_and(|resting| self.has_grown() && resting.has_too_much_for_a_round(self.pool()))
     }
 
+    /// Its zones, but for the heap's, which the heap sees to.
+    pub(super) fn zones(&self) -> impl Iterator<Item = &'static Zone> + use<> {
+        let host = self.host.filter(|&host| !std::ptr::eq(host, self.global.main.zone));
+        host.into_iter().chain(self.own.get().copied())
+    }
+
     fn has_drained(&self) -> bool {
-        self.own.get().is_some_and(|own| own.drains() != self.swept_drains.get())
+        self.zones().map(Zone::drains).sum::<usize>() != self.swept_drains.get()
     }
 
     pub(super) fn needs_maintenance(&self) -> bool {
@@ -203,20 +232,18 @@ impl Store {
     }
 
     pub(super) fn maintain(&self) {
-        if let Some((resting, own)) = self.resting.as_ref().zip(self.own.get()) {
-            resting.trim(self.pool());
-            own.settle();
-        }
-        self.follow_drains();
+        self.resting.iter().for_each(|resting| resting.trim(self.pool()));
+        self.settle_zones();
     }
 
-    /// Gives up the freed blocks that would keep its own zone from draining, if that has begun to.
-    pub(super) fn follow_drains(&self) {
-        if let Some(own) = self.own.get().filter(|_| self.has_drained()) {
-            self.swept_drains.set(own.drains());
+    /// Lets its zones drain and release what they should, and gives up the freed blocks that would keep them from it.
+    pub(super) fn settle_zones(&self) {
+        self.zones().for_each(Zone::settle);
+        if self.has_drained() {
+            self.swept_drains.set(self.zones().map(Zone::drains).sum());
             self.shards.empty();
             self.resting.iter().for_each(|resting| resting.release_draining(self.pool()));
-            own.settle();
+            self.zones().for_each(Zone::settle);
         }
     }
 
@@ -227,6 +254,17 @@ impl Store {
     /// The bytes in live blocks.
     pub(super) fn in_use(&self) -> usize {
         self.shards.handed_out().saturating_sub(self.resting.as_ref().map_or(0, Resting::bytes))
+    }
+
+    pub(super) fn stats(&self) -> ArenaStats {
+        let _essential = Essential::begin();
+        ArenaStats {
+            name: self.plan.name.to_string(),
+            in_use: Usage::new(self.in_use(), self.pool().peak()),
+            held: Usage::new(self.pool().shares().held(), self.held.peak().max(self.pool().peak())),
+            limit: Some(self.plan.limit).filter(|&limit| limit != usize::MAX),
+            refusals: self.refusals.load(Relaxed),
+        }
     }
 }
 

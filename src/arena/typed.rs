@@ -8,8 +8,8 @@ use std::ops::{Deref, DerefMut};
 use bytemuck::Pod;
 
 use super::buffer::Buffer;
+use super::buffer::sealed::FromBlock;
 use super::handle::Arena;
-use super::kind::sealed::FromBlock;
 use crate::error::Error;
 
 /// A [`Buffer`] seen as a slice of `T`.

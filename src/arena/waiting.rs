@@ -51,8 +51,13 @@ impl OpenStore {
         }
         let _essential = Essential::begin();
         let start = Instant::now();
-        let effort =
-            || if attach::is_any_busy(&self.plan.audience) { Effort::NoDevice } else { Effort::NoWaiting };
+        let effort = || {
+            if attach::is_any_busy(&self.plan.audience, self.plan.purpose()) {
+                Effort::NoDevice
+            } else {
+                Effort::NoWaiting
+            }
+        };
         if let Some(block) = self.take_or_grow(layout, effort())? {
             return Ok(block);
         }

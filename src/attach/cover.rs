@@ -10,18 +10,19 @@ use std::ops::Range;
 use super::table::{DeviceCall, KeyTable, Record, Records, Stage};
 use super::terms::Asker;
 use super::withdraw::Cause;
-use super::{prefault, reentry, refusal, registry, sizing, surplus};
+use super::{reentry, refusal, registry, sizing, surplus};
 use crate::device::{Access, Device};
 use crate::error::{Error, ErrorKind};
 use crate::os::fork::{NoFork, Process};
 use crate::os::{Essential, back_off, clock};
-use crate::pool::{Pin, State, User};
+use crate::pool::{Pin, Purpose, State, User};
+use crate::prefault;
 use crate::space::{Failure, Hold};
 
 /// The sizes of a registration, from the largest.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Cut {
-    /// All of the zone's permanent grains.
+    /// All of the zone's permanent grains, or as many as the device takes at once.
     Permanent,
     /// The block's grains, and their neighbours.
     Wide,
@@ -58,9 +59,6 @@ struct Pending {
     /// Whether the range that was asked about lies in fewer.
     could_slice: bool,
 }
-
-const UNNAMED: &str = "this memory is in an arena that is exposed on other attachments only. Name this one too, \
-                       with `expose`, when you build the arena.";
 
 /// How often one size is tried again because something idle went, while other threads take the room.
 const RETRIES: usize = 3;
@@ -169,8 +167,11 @@ impl<D: Device> KeyTable<D> {
                 }
                 None => reentry::refuse_if_in_device()?,
             }
-            if zone.is_exposed() && !self.terms.for_library && !matches!(asker, Asker::Arena { .. }) {
-                return Err(Error::fixed(ErrorKind::NotRegistered, UNNAMED));
+            // Until its arena has had it registered with peers' rights, it holds no block, and must get no lesser key.
+            let is_unready =
+                zone.policy.purpose == Purpose::Exposed && zone.next_ready(block.start) != Some(block.start);
+            if is_unready && zone.is_exposed() && !matches!(asker, Asker::Arena { .. }) {
+                return Err(Error::not_in_heap(range.start, range.len(), false));
             }
             if must_end_cleanly {
                 block = zone.to_clean_ends(block);
@@ -203,16 +204,16 @@ impl<D: Device> KeyTable<D> {
                 let Some(clear) = zone.without_slabs(&block, most, &gap) else { return Ok(None) };
                 gap = clear;
             }
-            let permanent = zone.permanent_grains();
-            let is_whole = permanent.contains(&block.start)
-                && !is_sparing
-                && !hides_slabs
-                && (!self.terms.lazy || zone.policy.registers_whole);
+            let is_stable = zone.policy.stable.is_some();
+            let is_whole =
+                is_stable || !is_sparing && !hides_slabs && (!self.terms.lazy || zone.policy.registers_whole);
+            let is_permanent = largest == Cut::Permanent && zone.permanent_grains().contains(&block.start);
+            let piece = (is_whole && is_permanent).then(|| zone.piece(&block, &gap, room.longest)).flatten();
             let could_slice = slice.len() < block.len() && !must_end_cleanly;
             let is_hopeless =
                 could_slice && matches!(asker, Asker::Locate | Asker::Worker) && !room.ever_fits(&block);
-            let (cut, grains) = match largest {
-                Cut::Permanent if is_whole => (Cut::Permanent, permanent),
+            let (cut, grains) = match piece {
+                Some(piece) => (Cut::Permanent, piece),
                 _ if part.is_some() => (Cut::Slice, part.clone().unwrap_or(slice)),
                 _ if is_hopeless || largest == Cut::Slice => (Cut::Slice, slice),
                 _ if asker == Asker::Reserve || largest == Cut::Block => (Cut::Block, block.clone()),
@@ -245,6 +246,9 @@ impl<D: Device> KeyTable<D> {
             if hides_slabs {
                 zone.bar_slabs(&mut pin);
             }
+            if is_stable && cut == Cut::Permanent {
+                zone.keep_seams(&grains, room.longest);
+            }
             let access = self.choose_rights(&mut zone, &mut pin, asker);
             let (id, range) = (records.next_id, zone.addresses(grains.clone()));
             let part_of = (cut == Cut::Slice).then(|| block.clone());
@@ -274,6 +278,7 @@ impl<D: Device> KeyTable<D> {
         let access = match asker {
             _ if zone.is_revoked() => Access::LOCAL_WRITE,
             Asker::Arena { access, .. } => access,
+            _ if zone.is_exposed() && !self.terms.for_library => Access::LOCAL_WRITE,
             _ => self.terms.access,
         };
         if access.is_remote() {
@@ -332,6 +337,8 @@ impl<D: Device> KeyTable<D> {
             registry::withdraw(Cause::Outgrown(pin.zone(), block_len));
         }
         let limits = self.registrar.limits;
+        let reserve = pin.zone().lock().reserve_from(range.start);
+        reserve.filter(|_| limits.pins).map_or(Ok(()), prefault::check_room_for)?;
         // A registration that is going to fail should not first make all of it resident.
         if limits.pins && range.len() <= limits.max_len && refusal::over_memlock(range.len()).is_none() {
             pin.promote();

@@ -8,6 +8,9 @@ use crate::device::verbs::Verbs;
 use crate::device::{Descriptor, Device, RemoteKey};
 use crate::error::{Error, ErrorKind};
 
+pub(crate) const UNNAMED: &str = "this arena gives the peers of this attachment no right. Name it with `expose` when you \
+                                  build the arena.";
+
 /// An [`Attachment`] whose peers can reach the whole heap. Made by [`attach_exposed`](crate::attach_exposed),
 /// which has an example.
 pub struct ExposedAttachment<D: Device = Verbs>(pub(crate) Attachment<D>);
@@ -43,9 +46,18 @@ impl<D: Device<Key: RemoteKey>> ExposedAttachment<D> {
     ) -> Result<Descriptor<<D::Key as RemoteKey>::Rkey>, Error> {
         const REVOKED: &str = "this memory is in an arena that was revoked, so peers have no right to it. Make a \
                                grant of it, or copy it into a `Vec`.";
-        let zone = self.0.attached.table.global.tables.lock_zone_at(address as usize);
-        if zone.is_some_and(|zone| zone.is_revoked()) {
+        let table = &self.0.attached.table;
+        let (records, grain) = (table.records.lock(), table.global.space().grain_of(address as usize));
+        let Some(zone) = table.global.tables.lock_zone_at(address as usize) else {
+            return Ok(key.describe(address, 0));
+        };
+        if zone.is_revoked() {
             return Err(Error::fixed(ErrorKind::Revoked, REVOKED));
+        }
+        if zone.is_exposed()
+            && !records.list.iter().any(|it| it.grains.contains(&grain) && it.access.is_remote())
+        {
+            return Err(Error::fixed(ErrorKind::NotRegistered, UNNAMED));
         }
         Ok(key.describe(address, len as u64))
     }

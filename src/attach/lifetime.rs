@@ -7,18 +7,18 @@ use std::any::TypeId;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::reentry;
 use super::registry::{self, AnyTable, Listing, REGISTRY};
 use super::slack::Slack;
 use super::table::{KeyTable, Stage};
 use super::terms::{Asker, Terms};
 use super::withdraw::{Cause, Withdrawn};
-use crate::device::{Device, Limits};
+use super::{reentry, refusal};
+use crate::device::Device;
 use crate::error::{Error, ErrorKind};
 use crate::global::Global;
 use crate::os::fork::NoFork;
 use crate::os::{Essential, back_off, notice};
-use crate::pool::{Purpose, Zone};
+use crate::pool::{Policy, Purpose, State};
 
 const OTHER_TERMS: &str = "this device is attached already with other options, and it registers a byte only once. \
                            Attach it the same way each time, or detach it first.";
@@ -32,20 +32,25 @@ pub(super) struct Attached<D: Device> {
 
 impl<D: Device> Attached<D> {
     /// Joins the attachment of the same device on the same terms, or else lists a new one. Unless it is lazy, the
-    /// first region and the local arenas are registered when this returns.
+    /// arenas are registered when this returns, and so is the first region if the program uses the heap itself.
     pub(super) fn find_or_make(global: &'static Global, device: D, terms: Terms) -> Result<Arc<Self>, Error> {
         reentry::refuse_if_in_device()?;
         let _essential = Essential::begin();
         let _no_fork = NoFork::new();
         let identity = device.identity().map(|identity| (TypeId::of::<D>(), identity));
+        let numa_node = device.numa_node();
         let table = Arc::new(KeyTable::new(global, device, terms)?);
-        let Limits { keyed, arenas_only, .. } = table.registrar.limits;
+        let limits = table.registrar.limits;
+        if !terms.lazy {
+            refusal::check_rights(&table.registrar.name, limits, terms.access)?;
+        }
 
         let mut registry = REGISTRY.lock();
         let same_device =
             registry.listings.iter().filter(|listing| identity.is_some() && listing.identity == identity);
-        let has_our_terms = |listing: &&Listing| (listing.terms, listing.arenas_only) == (terms, arenas_only);
-        if !keyed && same_device.clone().any(|listing| !has_our_terms(&listing)) {
+        let has_our_terms =
+            |listing: &&Listing| (listing.terms, listing.limits.arenas_only) == (terms, limits.arenas_only);
+        if !limits.keyed && same_device.clone().any(|listing| !has_our_terms(&listing)) {
             return Err(Error::fixed(ErrorKind::InvalidInput, OTHER_TERMS));
         }
         let existing = same_device.filter(has_our_terms).find_map(|listing| listing.attached.upgrade());
@@ -59,7 +64,8 @@ impl<D: Device> Attached<D> {
                     serial,
                     identity,
                     terms,
-                    arenas_only,
+                    limits,
+                    numa_node,
                     name: registrar.name.clone(),
                     counters: registrar.counters.clone(),
                     attached: Arc::<Self>::downgrade(&attached),
@@ -72,41 +78,10 @@ impl<D: Device> Attached<D> {
         drop(table);
 
         // Also for an existing attachment, since the thread that made it may still be at this.
-        if !terms.lazy {
-            if !arenas_only {
-                attached.register_ahead(global.first_region()?.range.clone())?;
-            }
-            for zone in global.zones.all() {
-                attached.register_for_arenas(zone)?;
-            }
-        }
+        registry::visit(|listing| {
+            if listing.serial == attached.serial { register_ahead(global, listing) } else { Ok(()) }
+        })?;
         Ok(attached)
-    }
-
-    /// Registers a range before anyone asks for it. Returns the grain after the registration's last, or `None` if
-    /// the range has just been given back.
-    fn register_ahead(&self, range: Range<usize>) -> Result<Option<usize>, Error> {
-        match self.table.cover(&range, Asker::Attach) {
-            Err(error) if matches!(error.kind(), ErrorKind::NotInHeap | ErrorKind::NotRegistered) => Ok(None),
-            covered => Ok(covered?.map(|covered| covered.grains.end)),
-        }
-    }
-
-    /// Registers the grains of a zone that local arenas take from.
-    fn register_for_arenas(&self, zone: &Zone) -> Result<(), Error> {
-        let mut from = 0;
-        loop {
-            let state = zone.lock();
-            let is_wanted = match state.policy.purpose {
-                Purpose::Local => !self.table.registrar.limits.arenas_only,
-                purpose => purpose == Purpose::Placed,
-            };
-            let Some(grain) = state.next_ready(from).filter(|_| is_wanted) else { return Ok(()) };
-            let range = state.blocks_of(grain);
-            drop(state);
-            // A block that straddles the end of that registration needs one more.
-            from = self.register_ahead(range)?.map_or(0, |end| end - 1).max(grain + 1);
-        }
     }
 
     /// Ends every registration of the heap, and leaves the registry. A second call finds nothing to do.
@@ -127,6 +102,21 @@ impl<D: Device> Attached<D> {
         }
         result
     }
+}
+
+/// Registers what a new attachment should have before anyone asks for it.
+fn register_ahead(global: &'static Global, listing: &Listing) -> Result<(), Error> {
+    if listing.registers_ahead(Purpose::Local) && global.is_wanted() {
+        global.first_region()?;
+        listing.register(global.main.zone, Asker::Attach, State::next_permanent)?;
+    }
+    for zone in global.zones.all() {
+        let Policy { purpose, stable, .. } = zone.lock().policy;
+        if listing.registers_ahead(purpose) && stable.is_none_or(|stable| stable.process.is_current()) {
+            listing.register(zone, Asker::Attach, State::next_ready)?;
+        }
+    }
+    Ok(())
 }
 
 /// Takes an attachment off the list when it is dropped, even if the device has panicked.

@@ -5,7 +5,7 @@
 //!
 //! Each module uses only those before it in this list:
 //!
-//! 1. Parts that stand alone: `terms`, `counters`, `reentry`, `slot`, `prefault`.
+//! 1. Parts that stand alone: `terms`, `counters`, `reentry`, `slot`.
 //! 2. Calling a device: `refusal`, `hiding`, `registrar` with `quarantine`, `exact`.
 //! 3. How much to register: `sizing`, `surplus`.
 //! 4. One attachment's registrations, and ending them: `table`, `slack`, `withdraw`.
@@ -23,7 +23,6 @@ mod fork;
 pub(crate) mod hiding;
 mod library;
 mod lifetime;
-pub(crate) mod prefault;
 mod quarantine;
 mod reentry;
 mod refusal;
@@ -43,11 +42,14 @@ mod workers;
 pub use attachment::Attachment;
 pub(crate) use counters::{Counters, TOTALS};
 pub use exposed::ExposedAttachment;
+pub(crate) use exposed::UNNAMED;
 pub(crate) use fork::watch_forks;
 pub(crate) use reentry::{is_in_device, refuse_if_in_device};
+pub(crate) use refusal::over_memlock;
 pub(crate) use registrar::Registration;
 pub(crate) use registry::{
-    Audience, IdleIn, for_each_device, is_any_busy, make_ready, on_shortage, wants_arenas_apart, withdraw,
+    Audience, IdleIn, for_each_device, is_any_busy, listings, make_ready, make_reserve_ready, on_shortage,
+    withdraw,
 };
 pub(crate) use revoke::{KEYS_LINGER, revoke};
 pub(crate) use slack::Slack;

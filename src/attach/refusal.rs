@@ -21,9 +21,7 @@ pub(super) fn check_limits(
 ) -> Result<(), Error> {
     if len > limits.max_len {
         let fix = match in_heap {
-            true => {
-                "Keep RDMA_HEAP_INITIAL and arenas' reserves and buffers within that. Locate a larger block a slice at a time."
-            }
+            true => "Keep arenas' buffers within that. Locate a larger block a slice at a time.",
             false => "Register the buffer in parts.",
         };
         let (size, most) = (Size(len), limits.max_len);
@@ -77,7 +75,7 @@ pub(super) fn pinned() -> usize {
 }
 
 /// The memlock limit and the bytes pinned, if pinning `len` more would pass that limit.
-pub(super) fn over_memlock(len: usize) -> Option<(Limit, usize)> {
+pub(crate) fn over_memlock(len: usize) -> Option<(Limit, usize)> {
     let limit = limits::memlock()?;
     let pinned = limits::pinned().unwrap_or_else(|| TOTALS.bytes.now());
     // A range that is not aligned takes a page more at each end.

@@ -13,12 +13,12 @@ use super::reentry;
 use super::slack::Slack;
 use super::terms::{Asker, Terms};
 use super::withdraw::{Cause, Withdrawn};
-use crate::device::Access;
+use crate::device::{Access, Limits};
 use crate::error::{Error, ErrorKind};
 use crate::global::Global;
 use crate::os::fork::NoFork;
 use crate::os::{Essential, Lock, notice};
-use crate::pool::{Claim, Purpose};
+use crate::pool::{Claim, Purpose, State, Zone};
 
 /// An attachment's `KeyTable`, whatever its device.
 pub(super) trait AnyTable: Send + Sync {
@@ -33,38 +33,74 @@ pub(super) trait AnyTable: Send + Sync {
     fn disown(&self);
 }
 
-/// Which attachments an arena's memory is registered on.
+/// Whose peers may reach an arena's memory.
 #[derive(Clone)]
 pub(crate) enum Audience {
+    /// Those that may reach the heap.
     Everyone,
-    /// Those with these serial numbers, each with its own rights.
+    /// Those of the attachments with these serial numbers, each with its own rights.
     Named(Arc<[(u64, Access)]>),
 }
 
 impl Audience {
-    /// The rights that an attachment registers such memory with up front, if it does.
-    fn access(&self, listing: &Listing) -> Option<Access> {
-        match self {
-            Self::Everyone => (!listing.terms.lazy).then_some(listing.terms.access),
-            Self::Named(names) => {
-                let (_, access) = names.iter().find(|(serial, _)| *serial == listing.serial)?;
-                Some(*access | Access::LOCAL_WRITE)
-            }
-        }
+    /// The rights that it names for the attachment with this serial number.
+    pub(crate) fn rights_of(&self, serial: u64) -> Option<Access> {
+        let Self::Named(names) = self else { return None };
+        names.iter().find(|name| name.0 == serial).map(|name| name.1 | Access::LOCAL_WRITE)
+    }
+
+    /// The rights that an attachment registers an arena's memory with up front, if it does.
+    fn access(&self, listing: &Listing, purpose: Purpose) -> Option<Access> {
+        let unnamed = if purpose == Purpose::Exposed { Access::LOCAL_WRITE } else { listing.terms.access };
+        self.rights_of(listing.serial).or(listing.registers_ahead(purpose).then_some(unnamed))
     }
 }
 
 /// One attachment in the registry.
 #[derive(Clone)]
-pub(super) struct Listing {
-    pub(super) serial: u64,
+pub(crate) struct Listing {
+    pub(crate) serial: u64,
     pub(super) identity: Option<(TypeId, u128)>,
     pub(super) terms: Terms,
-    pub(super) arenas_only: bool,
+    pub(crate) limits: Limits,
+    pub(crate) numa_node: Option<u32>,
     pub(super) name: Arc<str>,
     pub(super) counters: Arc<Counters>,
     pub(super) table: Arc<dyn AnyTable>,
     pub(super) attached: Weak<dyn Any + Send + Sync>,
+}
+
+impl Listing {
+    /// Whether it registers arenas' memory of this kind without being named or asked.
+    pub(super) fn registers_ahead(&self, purpose: Purpose) -> bool {
+        let is_barred =
+            purpose == Purpose::ExposedLazily || purpose == Purpose::Local && self.limits.arenas_only;
+        !self.terms.lazy && !is_barred
+    }
+
+    /// Registers a zone's grains before anyone asks for them. `next` gives the first that is wanted from a grain on.
+    pub(super) fn register(
+        &self,
+        zone: &Zone,
+        asker: Asker,
+        next: fn(&State, usize) -> Option<usize>,
+    ) -> Result<(), Error> {
+        let mut from = 0;
+        loop {
+            let state = zone.lock();
+            let Some((grain, range)) = next(&state, from).map(|grain| (grain, state.blocks_of(grain))) else {
+                return Ok(());
+            };
+            drop(state);
+            let covered = match self.table.cover_range(&range, asker) {
+                // It has just been given back.
+                Err(error) if error.kind() == ErrorKind::NotInHeap => None,
+                covered => covered?,
+            };
+            // A block that straddles the end of that registration needs one more.
+            from = covered.map_or(0, |grains| grains.end - 1).max(grain + 1);
+        }
+    }
 }
 
 pub(super) struct Registry {
@@ -133,10 +169,9 @@ pub(crate) fn make_ready(
     let serial_at_start = REGISTRY.lock().next_serial;
     // The grains that every device so far has registered around the claim.
     let mut covered: Option<Range<usize>> = None;
-    let is_local = claim.pin().zone().lock().policy.purpose == Purpose::Local;
+    let purpose = claim.pin().zone().lock().policy.purpose;
     let visited = visit(|listing| {
-        let access = audience.access(listing).filter(|_| !(listing.arenas_only && is_local));
-        let Some(access) = access else { return Ok(()) };
+        let Some(access) = audience.access(listing, purpose) else { return Ok(()) };
         let asker = asker(access);
         match listing.table.cover_range(&claim.range, asker)? {
             Some(grains) => {
@@ -164,19 +199,35 @@ pub(crate) fn make_ready(
     Ok(())
 }
 
-/// Whether some device [takes only arenas' memory](crate::Limits::arenas_only), so that a new arena needs its own.
-pub(crate) fn wants_arenas_apart() -> bool {
-    REGISTRY.lock().listings.iter().any(|listing| listing.arenas_only)
+/// Registers a zone's permanent grains on its arena's audience, and marks them as ready.
+pub(crate) fn make_reserve_ready(zone: &Zone, audience: &Audience) -> Result<(), Error> {
+    let purpose = zone.lock().policy.purpose;
+    let register = |listing: &Listing, access: Option<Access>| {
+        let asker = access.map(|access| Asker::Arena { access, may_wait: true });
+        asker.map_or(Ok(()), |asker| listing.register(zone, asker, State::next_permanent))
+    };
+    visit(|listing| register(listing, audience.rights_of(listing.serial)))?;
+    // A new attachment is listed first and looks for ready grains second, so one of us sees the other.
+    let mut state = zone.lock();
+    let grains = state.permanent_grains();
+    state.set_ready(grains);
+    drop(state);
+    visit(|listing| register(listing, audience.access(listing, purpose)))
+}
+
+/// What `ask` says of each attachment.
+pub(crate) fn listings<T>(ask: impl Fn(&Listing) -> T) -> Vec<T> {
+    let mut answers = Vec::new();
+    _ = visit(|listing| {
+        answers.push(ask(listing));
+        Ok(())
+    });
+    answers
 }
 
 /// Whether a registration for this audience might have to wait for another thread's.
-pub(crate) fn is_any_busy(audience: &Audience) -> bool {
-    let mut is_busy = false;
-    _ = visit(|listing| {
-        is_busy |= audience.access(listing).is_some() && listing.table.is_busy();
-        Ok(())
-    });
-    is_busy
+pub(crate) fn is_any_busy(audience: &Audience, purpose: Purpose) -> bool {
+    listings(|listing| audience.access(listing, purpose).is_some() && listing.table.is_busy()).contains(&true)
 }
 
 /// The layers above that keep idle memory registered.

@@ -36,7 +36,7 @@ fn is_like_a_pool(block: &Range<usize>, request: &Range<usize>) -> bool {
 pub(super) struct Room {
     widening: usize,
     /// The most that the device takes at once, and the most that widening may make.
-    longest: usize,
+    pub(super) longest: usize,
     widest: usize,
     /// The memlock limit and what is pinned, if there is a limit.
     memlock: Option<(usize, usize)>,

@@ -88,6 +88,11 @@ pub trait Device: Send + Sync + 'static {
         None
     }
 
+    /// The NUMA node that it is nearest to. A stable arena that names no node takes its pages from there.
+    fn numa_node(&self) -> Option<u32> {
+        None
+    }
+
     /// The number that peers know this key by, if the device may give it to a later registration. Once peers have lost
     /// such a key, it is kept from opening anything else for a while. The default knows [`Keys`].
     fn reusable_rkey(&self, key: &Self::Key) -> Option<u64> {

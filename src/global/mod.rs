@@ -157,6 +157,11 @@ impl Global {
         self.homes().map(|home| home.zone)
     }
 
+    /// Whether the program allocates from the heap itself, or has said that it will. One with only arenas does not.
+    pub(crate) fn is_wanted(&self) -> bool {
+        self.settings.initial.is_some() || self.homes().any(|home| home.shards.pool.peak() != 0)
+    }
+
     /// The bytes in blocks that the program has. Takes no lock.
     pub(crate) fn in_use(&self) -> usize {
         let in_caches: usize = self.threads.all().map(|cache| cache.stacks.bytes()).sum();

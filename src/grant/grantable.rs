@@ -3,19 +3,19 @@
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use crate::arena::{Buffer, SharedBuffer};
+use crate::arena::{Buffer, ExposedBuffer, Lease, SharedBuffer};
 
 /// An owner of bytes, which [`grant`](crate::Attachment::grant) can take.
 ///
 /// | Peers may | Owners |
 /// |---|---|
-/// | Read and write | `Vec` and `Box<[_]>` of integers or floats, [`Buffer`], `TypedBuffer`, `BytesMut`, `MmapMut` |
-/// | Only read | `Bytes`, [`SharedBuffer`], `String`, `Mmap`, `Arc<[_]>`, and an `Arc` of any of these |
+/// | Read and write | `Vec` and `Box<[_]>` of integers or floats, [`Buffer`], [`ExposedBuffer`], `TypedBuffer`, `BytesMut`, `MmapMut` |
+/// | Only read | `Bytes`, [`SharedBuffer`], [`Lease`], `String`, `Mmap`, `Arc<[_]>`, and an `Arc` of any of these |
 ///
 /// # Safety
 /// Both methods give the same initialised bytes. Until the value is dropped or borrowed mutably again, and however
 /// it is moved, they keep their address and their pages, and are used for nothing else. If `memory_mut` gives them,
-/// nothing but the value can reach them, and it is valid whatever is written there.
+/// nothing else in this process can reach them, and the value is valid whatever is written there.
 pub unsafe trait Grantable: Send + 'static {
     /// The bytes, for peers to read.
     fn memory(&self) -> NonNull<[u8]>;
@@ -78,6 +78,24 @@ read_only_owners!(bytes::Bytes);
 unsafe impl Grantable for String {
     fn memory(&self) -> NonNull<[u8]> {
         self.as_bytes().into()
+    }
+}
+
+// SAFETY: it alone owns its block, whose bytes are initialised and which peers may write in any case.
+unsafe impl Grantable for ExposedBuffer {
+    fn memory(&self) -> NonNull<[u8]> {
+        NonNull::slice_from_raw_parts(NonNull::new(self.as_ptr()).expect("a block is not at 0"), self.len())
+    }
+
+    fn memory_mut(&mut self) -> Option<NonNull<[u8]>> {
+        Some(self.memory())
+    }
+}
+
+// SAFETY: while this lease lives, no other can drop the buffer or borrow it mutably.
+unsafe impl Grantable for Lease {
+    fn memory(&self) -> NonNull<[u8]> {
+        ExposedBuffer::memory(self)
     }
 }
 

@@ -10,7 +10,7 @@ pub use crate::device::verbs::survey::{
 };
 use crate::os::notice::{self, Topic};
 use crate::os::{file, limits, pages};
-use crate::{Error, Keys, Pages, Sink, Source, attach, cache, start};
+use crate::{Error, Keys, Pages, Sink, Source, cache, start};
 
 /// The soft and hard limits on pinned bytes, if they bind this process. `usize::MAX` is unlimited.
 pub fn memlock() -> Option<(usize, usize)> {
@@ -55,7 +55,7 @@ pub fn first_region() -> Result<(usize, Pages), Error> {
 /// Why there is no such region.
 pub fn fault_in_first_region() -> Result<(), Error> {
     let first = start::heap()?.first_region()?;
-    attach::prefault::prepare(first.range.clone(), std::iter::repeat(first.pages));
+    crate::prefault::prepare(first.range.clone(), first.pages);
     Ok(())
 }
 

@@ -117,6 +117,11 @@ pub(crate) fn reserve(range: Range<usize>) -> Result<(), Errno> {
     map_exactly(range, PROT_NONE, MAP_FIXED_NOREPLACE)
 }
 
+/// As [`reserve`], but making them writable will not count against the kernel's guess at what can be committed.
+pub(crate) fn reserve_uncounted(range: Range<usize>) -> Result<(), Errno> {
+    map_exactly(range, PROT_NONE, MAP_FIXED_NOREPLACE | libc::MAP_NORESERVE)
+}
+
 /// As [`reserve`], for addresses that a sanitizer may not let the program have. It would move a firm
 /// request to address zero, where it lets a hint go.
 pub(crate) fn reserve_by_hint(range: Range<usize>) -> Result<(), Errno> {
@@ -212,12 +217,14 @@ fn touch_in_kernel(address: usize) -> Result<(), Errno> {
     })
 }
 
-/// Asks that pages not yet touched come from a NUMA node, and from others only when it is full.
-pub(crate) fn prefer_node(range: Range<usize>, node: u32) -> Result<(), Errno> {
+/// Asks that pages not yet touched come from these NUMA nodes in turn, and from others only when they are full.
+pub(crate) fn prefer_nodes(range: Range<usize>, nodes: &[u32]) -> Result<(), Errno> {
     const NODES: usize = 1024;
     let mut mask = [0u64; NODES / 64];
-    *mask.get_mut(node as usize / 64).ok_or(Errno(libc::EINVAL))? = 1 << (node % 64);
-    let policy = libc::MPOL_PREFERRED;
+    for &node in nodes {
+        *mask.get_mut(node as usize / 64).ok_or(Errno(libc::EINVAL))? |= 1 << (node % 64);
+    }
+    let policy = if nodes.len() > 1 { libc::MPOL_INTERLEAVE } else { libc::MPOL_PREFERRED };
     // SAFETY: the kernel reads one bit fewer than it is told, which is the whole mask.
     Errno::check(unsafe {
         libc::syscall(libc::SYS_mbind, range.start, range.len(), policy, mask.as_ptr(), NODES + 1, 0)

@@ -9,6 +9,9 @@ use std::ops::Range;
 use crate::os::sync::Ordering::{Relaxed, SeqCst};
 use crate::os::sync::{AtomicU32, AtomicU64, fence};
 
+/// The top bit of `fences`: a fence that stays for the life of a stable zone.
+const SEAM: u32 = 1 << 31;
+
 /// Unfenced and clean when zeroed.
 #[derive(Default)]
 pub(super) struct Edge {
@@ -62,8 +65,16 @@ impl Edge {
         fence(SeqCst);
     }
 
+    pub(super) fn is_seam(&self) -> bool {
+        self.fences() & SEAM != 0
+    }
+
+    pub(super) fn set_seam(&self, is_seam: bool) {
+        _ = if is_seam { self.fences.fetch_or(SEAM, Relaxed) } else { self.fences.fetch_and(!SEAM, Relaxed) };
+    }
+
     /// For a forked child.
     pub(super) fn forget_fences(&self) {
-        self.fences.store(0, Relaxed);
+        self.fences.fetch_and(SEAM, Relaxed);
     }
 }

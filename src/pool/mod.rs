@@ -55,5 +55,5 @@ pub(crate) use stacks::Stacks;
 pub(crate) use tables::Tables;
 pub(crate) use want::{Kind, Placing, Want};
 pub(crate) use zone::{
-    Claim, Growth, Pin, Policy, Purpose, Reshaping, SlabGrains, State, Urgency, User, Zone, Zones,
+    Claim, Growth, Pin, Policy, Purpose, Reshaping, SlabGrains, Stable, State, Urgency, User, Zone, Zones,
 };

@@ -2,9 +2,9 @@
 //!
 //! It looks in up to three places, in this order:
 //!
-//! 1. Its *loan*: a reserve that was cut from the global zone in one piece.
+//! 1. Its *loan*: a reserve that was cut from its host in one piece.
 //! 2. A zone of its own, if it needs particular memory or its reserve is too large for a loan.
-//! 3. The global zone, as a *guest*, if any memory would do. So such an arena costs what it uses, and no more.
+//! 3. Its *host*, a zone that it shares as a *guest*, if any memory would do. So such an arena costs only what it uses.
 
 use std::ops::Range;
 
@@ -33,8 +33,7 @@ pub(crate) struct Shares {
     taken: usize,
     /// Whether it takes only memory that is registered already.
     needs_ready: bool,
-    /// The global zone, if any memory would do.
-    pub(crate) host: Option<&'static Zone>,
+    pub(super) host: Option<&'static Zone>,
     /// The units that it has as a guest.
     guest: usize,
     loan: Range<usize>,
@@ -81,7 +80,7 @@ impl Shares {
         self.limit.next_multiple_of(UNITS_PER_GRAIN).saturating_sub(self.held() / UNIT)
     }
 
-    /// The global zone, if the arena may be its guest for this.
+    /// The host, if the arena may be its guest for this.
     pub(crate) fn host_for(&self, fit: Fit) -> Option<&'static Zone> {
         self.host.filter(|_| fit.units <= self.room_to_hold())
     }
@@ -149,7 +148,7 @@ impl Shares {
         zone.lock().give(extent, kind);
     }
 
-    /// Cuts a reserve from the global zone, if it has room.
+    /// Cuts a reserve from the host, if it has room.
     pub(super) fn borrow(&mut self, want: &Want) -> Option<Range<usize>> {
         debug_assert!(self.loan.is_empty() && want.kind == Kind::Loan);
         self.loan = self.host?.lock().take(&Want { ready: self.needs_ready, ..*want })?;

@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use super::{Failure, GRAIN};
+use super::{Failure, GRAIN, MapRequest};
 use crate::os::memory::{self, Advice};
 use crate::os::notice::once;
 use crate::os::{Errno, pages};
 use crate::settings::Pages;
 
-/// Maps anonymous memory on the pages that were asked for, or for `Auto` on the best that there are.
+/// Chooses the pages that were asked for, or for `Auto` the best that there are.
 pub(super) struct Mapper {
     /// The size of a transparent huge page, or why there are none.
     transparent: Result<usize, &'static str>,
@@ -27,14 +27,11 @@ impl Mapper {
         self.transparent.ok().filter(|&huge| huge <= len).unwrap_or(GRAIN)
     }
 
-    /// Maps a range that the caller has claimed, and returns the pages that it got. After an error,
-    /// nothing of ours is there.
-    pub(super) fn map(&self, range: Range<usize>, pages: Pages, node: Option<u32>) -> Result<Pages, Failure> {
+    /// The pages to map. They are never `Auto`.
+    pub(super) fn choose(&self, pages: Pages) -> Result<Pages, Failure> {
         match (pages, self.transparent) {
-            (Pages::Auto | Pages::Transparent, Ok(_)) => map_anonymous(range, Pages::Transparent, node),
+            (Pages::Auto | Pages::Transparent, Ok(_)) => Ok(Pages::Transparent),
             (Pages::Transparent, Err(why)) => Err(Failure::NoTransparent(why)),
-            (Pages::Huge2M | Pages::Huge1G, _) => map_hugetlb(range, pages, node),
-            (Pages::Base, _) => map_anonymous(range, Pages::Base, node),
             // Never the hugetlb pool: a forked child needs a second copy of its pages from there, and dies without.
             (Pages::Auto, Err(why)) => {
                 once!(
@@ -42,73 +39,65 @@ impl Mapper {
                     "using base pages, since there are no transparent huge pages: {why}. RDMA_HEAP_PAGES=base \
                      chooses them without this line, and RDMA_HEAP_PAGES=2M chooses the hugetlb pool."
                 );
-                map_anonymous(range, Pages::Base, node)
+                Ok(Pages::Base)
             }
+            _ => Ok(pages),
         }
     }
 }
 
-/// Maps side tables, on base pages.
+/// Maps side tables, on base pages. Little of them is ever touched.
 pub(super) fn map_tables(range: Range<usize>) -> Result<(), Failure> {
-    match map_anonymous(range, Pages::Base, None) {
-        Err(Failure::Commit { errno, .. }) => Err(Failure::SideTables(errno)),
-        result => result.map(drop),
-    }
+    let mapped =
+        memory::reserve_uncounted(range.clone()).and_then(|()| open(range.clone(), Pages::Base, false));
+    mapped.map_err(|errno| match Failure::of_mapping(errno, range.len(), Pages::Base) {
+        Failure::Commit { errno, .. } => Failure::SideTables(errno),
+        failure => failure,
+    })
 }
 
-/// Maps base pages or transparent huge pages.
-///
-/// Access comes last. After `mlockall` that is when the pages are faulted in, and they should be of the right size
-/// and on the right node.
-fn map_anonymous(range: Range<usize>, pages: Pages, node: Option<u32>) -> Result<Pages, Failure> {
-    let explain = |errno| match errno {
-        Errno(libc::EEXIST) => Failure::Foreign,
-        Errno(libc::EAGAIN) => Failure::Locked { wanted: range.len() },
-        _ => Failure::Commit { wanted: range.len(), errno },
+/// Maps a range that the caller has claimed. After an error, nothing of ours is there.
+pub(super) fn map(range: Range<usize>, pages: Pages, request: &MapRequest) -> Result<(), Failure> {
+    let mapped = match (request.file, pages.hugetlb_size()) {
+        (Some(file), _) => file.map(range.clone()),
+        (None, Some(page)) => memory::map_hugetlb(range.clone(), page),
+        (None, None) if request.is_stable => memory::reserve_uncounted(range.clone()),
+        (None, None) => memory::reserve(range.clone()),
     };
-    memory::reserve(range.clone()).map_err(explain)?;
-    prefer_node(range.clone(), node);
+    let opened = mapped.and_then(|()| {
+        prefer_nodes(range.clone(), request.source.numa_node.as_slice());
+        // Hugetlb pages are faulted in at once, where a shortage is an error and not a `SIGBUS`.
+        open(range.clone(), pages, pages.hugetlb_size().is_some() && !request.is_stable)
+    });
+    opened.map_err(|errno| Failure::of_mapping(errno, range.len(), pages))
+}
+
+/// Makes a new mapping usable, or else removes it.
+///
+/// Access comes after the advice. After `mlockall` that is when the pages are faulted in, and they should be of the
+/// right size and on the right node.
+fn open(range: Range<usize>, pages: Pages, faults_in: bool) -> Result<(), Errno> {
     if pages == Pages::Base {
         // A kernel that refuses has no transparent huge pages to keep off.
         _ = memory::advise(range.clone(), Advice::BasePages);
-    } else if let Err(errno) = memory::advise(range.clone(), Advice::HugePages) {
+    } else if pages == Pages::Transparent
+        && let Err(errno) = memory::advise(range.clone(), Advice::HugePages)
+    {
         once!(
             Other,
             "the kernel refused to put a region on transparent huge pages ({errno}); it may get base pages."
         );
     }
-    if let Err(errno) = memory::make_writable(range.clone()) {
+    memory::make_writable(range.clone())
+        .and_then(|()| if faults_in { memory::populate(range.clone()) } else { Ok(()) })
         // SAFETY: just mapped, and shown to nobody.
-        _ = unsafe { memory::unmap(range.clone()) };
-        return Err(explain(errno));
-    }
-    Ok(pages)
+        .inspect_err(|_| _ = unsafe { memory::unmap(range) })
 }
 
-/// Maps pages of the hugetlb pool. Every one is faulted in here, where a shortage is an error and not a `SIGBUS`.
-fn map_hugetlb(range: Range<usize>, pages: Pages, node: Option<u32>) -> Result<Pages, Failure> {
-    let (wanted, page) = (range.len(), pages.hugetlb_size().unwrap_or(GRAIN));
-    let explain = |errno| match pages::hugetlb_available(page) {
-        _ if errno == Errno(libc::EEXIST) => Failure::Foreign,
-        _ if errno == Errno(libc::EAGAIN) => Failure::Locked { wanted },
-        None => Failure::NoHugetlb { page },
-        Some(free) if free < wanted / page => Failure::HugetlbPool { wanted, page, free },
-        Some(_) => Failure::HugetlbDenied { wanted, page, errno },
-    };
-    memory::map_hugetlb(range.clone(), page).map_err(explain)?;
-    prefer_node(range.clone(), node);
-    if let Err(errno) = memory::populate(range.clone()) {
-        // SAFETY: just mapped, and shown to nobody.
-        _ = unsafe { memory::unmap(range) };
-        return Err(explain(errno));
-    }
-    Ok(pages)
-}
-
-/// Asks for pages from `node`, if there is one. A refusal gets a notice, and is no error.
-pub(super) fn prefer_node(range: Range<usize>, node: Option<u32>) {
-    if let Some(node) = node
-        && let Err(errno) = memory::prefer_node(range, node)
+/// Asks for pages from these nodes in turn, if there are any. A refusal gets a notice, and is no error.
+pub(crate) fn prefer_nodes(range: Range<usize>, nodes: &[u32]) {
+    if let [node, ..] = nodes
+        && let Err(errno) = memory::prefer_nodes(range, nodes)
     {
         once!(
             Setting,

@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use crate::os::Errno;
+use crate::os::{Errno, pages};
+use crate::settings::Pages;
 use crate::size::{GIB, Size};
 
 /// Sizes are in bytes. Each variant is explained by its message, below.
@@ -26,6 +27,20 @@ pub(crate) enum Failure {
 }
 
 impl Failure {
+    /// Why the kernel would not map `wanted` bytes on these pages, or fault them in.
+    pub(crate) fn of_mapping(errno: Errno, wanted: usize, pages: Pages) -> Self {
+        match (errno.0, pages.hugetlb_size()) {
+            (libc::EEXIST, _) => Self::Foreign,
+            (libc::EAGAIN, _) => Self::Locked { wanted },
+            (_, None) => Self::Commit { wanted, errno },
+            (_, Some(page)) => match pages::hugetlb_available(page) {
+                None => Self::NoHugetlb { page },
+                Some(free) if free < wanted / page => Self::HugetlbPool { wanted, page, free },
+                Some(_) => Self::HugetlbDenied { wanted, page, errno },
+            },
+        }
+    }
+
     /// Blames fragmentation for a refusal at the limit, if that is far above the bytes `in_use`.
     pub(crate) fn given_use(self, in_use: usize, asked: usize) -> Self {
         match self {

@@ -11,6 +11,7 @@ mod window;
 
 use std::ops::Range;
 
+pub(crate) use backing::prefer_nodes;
 pub(crate) use failure::Failure;
 pub use holds::Hold;
 pub(crate) use shared::{FileBacking, SharedFile};
@@ -45,6 +46,8 @@ pub(crate) struct MapRequest {
     pub(crate) source: PageSource,
     /// The file that it must be part of, if it is not anonymous.
     pub(crate) file: Option<FileBacking>,
+    /// Its owner finds out whether there is memory for it, and faults it in.
+    pub(crate) is_stable: bool,
 }
 
 /// Where memory comes from.
@@ -175,14 +178,12 @@ impl Space {
         request: &MapRequest,
     ) -> Result<(Range<usize>, Pages), Failure> {
         let align = request.align.max(step).max(self.mapper.alignment(len));
-        let grains = self.claim(len, align, request)?;
-        let PageSource { pages, numa_node, is_limited } = request.source;
+        let pages =
+            request.file.map_or_else(|| self.mapper.choose(request.source.pages), |file| Ok(file.pages))?;
+        let (grains, is_limited) = (self.claim(len, align, request)?, request.source.is_limited);
         let mut is_still_mapped = false;
         // Tables stay for good, so they come last: a huge request that is refused must leave none.
-        let mut mapped = match request.file {
-            Some(file) => self.map_from_file(file, grains.clone(), numa_node),
-            None => self.mapper.map(self.addresses(grains.clone()), pages, numa_node),
-        };
+        let mut mapped = backing::map(self.addresses(grains.clone()), pages, request);
         if mapped.is_ok()
             && let Err(failure) = self.map_tables(grains.clone())
         {
@@ -191,11 +192,11 @@ impl Space {
             mapped = Err(failure);
         }
         match mapped {
-            Ok(_) => self.committed.add(len),
+            Ok(()) => self.committed.add(len),
             Err(Failure::Foreign) => self.release_claim(grains.clone(), is_limited, false),
             Err(_) => self.release_claim(grains.clone(), is_limited, !is_still_mapped),
         }
-        Ok((grains, mapped?))
+        mapped.map(|()| (grains, pages))
     }
 
     /// Finds vacant grains, marks them as taken, and counts them against the limit.

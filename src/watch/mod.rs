@@ -29,7 +29,7 @@ pub(crate) mod nvml;
 mod recorder;
 mod snapshot;
 mod timeline;
-mod usage;
+pub(crate) mod usage;
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};

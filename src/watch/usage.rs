@@ -20,10 +20,10 @@ pub(super) struct Usage {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Group {
-    pub(super) limit: usize,
+pub(crate) struct Group {
+    pub(crate) limit: usize,
     /// What its processes together may still take. Cached files count as room, since the kernel drops them first.
-    pub(super) room: usize,
+    pub(crate) room: usize,
 }
 
 impl Usage {
@@ -50,7 +50,7 @@ pub(super) fn has_first_thread_exited() -> bool {
 }
 
 /// An ancestor's limit binds too. A container may see its own group at the root, and nothing at the kernel's path.
-fn tightest_group() -> Option<Group> {
+pub(crate) fn tightest_group() -> Option<Group> {
     let mut tightest = None;
     file::find_line::<()>(c"/proc/thread-self/cgroup", |line| {
         let (controllers, own) = line.split_once(':')?.1.split_once(':')?;

@@ -32,13 +32,7 @@ fn an_rkey_reaches_its_own_arena_with_its_own_rights_and_nothing_else() {
     assert!(also_named.device().check_remote(&read_only, Access::REMOTE_READ).is_ok());
     assert!(also_named.device().check_remote(&read_only, Access::REMOTE_WRITE).is_err());
     assert_eq!(buffer.descriptor(&unnamed).unwrap_err().kind(), ErrorKind::NotRegistered);
-    assert!(
-        unnamed
-            .device()
-            .live()
-            .iter()
-            .all(|live| !(live.address..live.address + live.len as u64).contains(&descriptor.address))
-    );
+    assert!(unnamed.device().live().iter().all(|live| !live.access.is_remote()));
 }
 
 #[test]

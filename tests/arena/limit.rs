@@ -100,8 +100,8 @@ fn a_description_that_contradicts_itself_is_refused() {
     for (builder, words) in [
         (named().reserve(2 * MIB).limit(MIB), "above its limit"),
         (named().limit(0), "below the least"),
-        (named().fixed(0, 3 * MIB), "power of two"),
-        (named().fixed(2 * MIB, 4 * MIB), "multiple of its size"),
+        (named().fixed(0, 3 * MIB), "multiples of 2 MiB"),
+        (named().fixed(MIB, 4 * MIB), "multiples of 2 MiB"),
     ] {
         assert_mentions(&builder.build().unwrap_err(), &[r#""a\nb""#, words]);
     }

@@ -271,6 +271,10 @@ impl Device for Verbs {
         self.limits
     }
 
+    fn numa_node(&self) -> Option<u32> {
+        sysfs::numa_node(self.name())
+    }
+
     fn reusable_rkey(&self, keys: &Keys) -> Option<u64> {
         self.reuses_keys.then_some(keys.rkey.into())
     }

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::policy::User;
 use super::state::State;
 use crate::pool::class::{UNIT, UNITS_PER_GRAIN, grains_of};
 use crate::pool::grain::{Flag, Grain};
@@ -48,6 +49,49 @@ impl State {
             grains.end += 1;
         }
         grains
+    }
+
+    /// The permanent grains to register along with a block in them: all, or else as many as `longest` allows within
+    /// `bounds`, to an end that is clean if there is one. `None` if the block itself is too long.
+    pub(crate) fn piece(
+        &self,
+        block: &Range<usize>,
+        bounds: &Range<usize>,
+        longest: usize,
+    ) -> Option<Range<usize>> {
+        let step = self.policy.grains_per_page();
+        let (longest, mut start) = (longest / step * step, bounds.start.max(self.permanent.start));
+        if self.permanent.len() <= longest {
+            return Some(self.permanent.clone());
+        }
+        while block.len() <= longest {
+            let farthest = (start + longest).min(bounds.end).min(self.permanent.end);
+            let end_from = |least| {
+                (least..=farthest).rev().step_by(step).find(|&it| self.is_clean(it)).unwrap_or(farthest)
+            };
+            if block.end <= farthest {
+                return Some(start..end_from(block.end));
+            }
+            start = end_from(start + 1).min(block.start);
+        }
+        None
+    }
+
+    /// Keeps blocks off the clean ends of a piece that has just been fenced, for the rest of a stable zone's life.
+    pub(crate) fn keep_seams(&mut self, piece: &Range<usize>, longest: usize) {
+        for number in [piece.start, piece.end] {
+            if number > self.permanent.start && number < self.permanent.end && self.is_clean(number) {
+                self.grain(number).edge.set_seam(true);
+                self.longest_piece = self.longest_piece.min(longest);
+            }
+        }
+    }
+
+    /// The addresses at which a stable zone has seams.
+    pub(crate) fn seams(&self) -> impl Iterator<Item = usize> + use<> {
+        let tables = self.tables;
+        let seams = self.permanent.clone().filter(|&number| tables.grain(number).edge.is_seam());
+        seams.map(|number| tables.address(number * UNITS_PER_GRAIN))
     }
 
     /// The part of `bounds` around a block's grains, and at most `reach` from them, that has no small block. `None` if
@@ -120,10 +164,20 @@ impl State {
         range.start..(range.end - (GRAIN - self.policy.usable)).min(end)
     }
 
+    /// The addresses of an arena's permanent grains, if they begin at `start`.
+    pub(crate) fn reserve_from(&self, start: usize) -> Option<Range<usize>> {
+        Some(self.addresses(self.permanent.clone()))
+            .filter(|it| it.start == start && self.policy.user == User::Arena)
+    }
+
     /// The first grain from `from` on that arenas may take from.
     pub(crate) fn next_ready(&self, from: usize) -> Option<usize> {
         (from.max(self.bounds.start)..self.bounds.end)
             .find(|&number| self.own(number).is_some_and(|grain| grain.has(Flag::Ready)))
+    }
+
+    pub(crate) fn next_permanent(&self, from: usize) -> Option<usize> {
+        (from.max(self.permanent.start)..self.permanent.end).next()
     }
 
     /// The first grain from `from` on that has blocks in it.

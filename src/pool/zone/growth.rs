@@ -73,10 +73,18 @@ impl Zone {
 
     /// Maps grains and their records. They are in no zone yet.
     fn map(&self, Growth { fit, wanted, offset }: Growth) -> Result<(Range<usize>, Pages), Failure> {
-        let Policy { user, source, file, .. } = self.lock().policy;
-        let within = fit.window().map(|units| units * UNIT);
-        let request =
-            MapRequest { least: fit.bytes(), wanted, align: fit.align_bytes(), within, offset, source, file };
+        let Policy { user, source, file, stable, .. } = self.lock().policy;
+        let (within, is_stable) = (fit.window().map(|units| units * UNIT), stable.is_some());
+        let request = MapRequest {
+            least: fit.bytes(),
+            wanted,
+            align: fit.align_bytes(),
+            within,
+            offset,
+            source,
+            file,
+            is_stable,
+        };
         let (grains, pages) = self.tables.space.map(request)?;
         // One more, for a fence at the end.
         let entries = grains.start..(grains.end + 1).min(self.tables.space.size() / GRAIN);

@@ -31,7 +31,7 @@ mod state;
 pub(crate) use growth::Growth;
 pub(crate) use list::Zones;
 pub(crate) use pins::{Claim, Pin};
-pub(crate) use policy::{Policy, Purpose, SlabGrains, User};
+pub(crate) use policy::{Policy, Purpose, SlabGrains, Stable, User};
 pub(crate) use release::Urgency;
 pub(crate) use reshaping::Reshaping;
 pub(crate) use state::{State, Zone};

@@ -47,7 +47,8 @@ impl State {
             return None;
         }
         self.count_pin(&grains, is_fenced, 1);
-        if is_fenced && grains.clone().any(|number| self.grain(number).is_open()) {
+        let is_permanent = self.permanent.contains(&grains.start);
+        if is_fenced && !is_permanent && grains.clone().any(|number| self.grain(number).is_open()) {
             self.open(grains.start);
         }
         Some(Pin { zone: self.zone(), grains, is_fenced, is_remote: false, bars_slabs: false, process })
@@ -190,9 +191,9 @@ impl Pin {
         }
     }
 
-    /// The pages that the grains really got.
-    pub(crate) fn pages(&self) -> impl Iterator<Item = Pages> {
-        self.grains.clone().map(|number| self.zone.tables.grain(number).pages())
+    /// The pages that the grains really got. A zone's are all alike.
+    pub(crate) fn pages(&self) -> Pages {
+        self.zone.tables.grain(self.grains.start).pages()
     }
 }
 

@@ -189,8 +189,10 @@ impl State {
     /// The lowest extent in `free` that will do.
     fn place_in(&self, want: &Want, free: Range<usize>) -> Option<Range<usize>> {
         let mut start = free.start;
+        let (first, stride) =
+            self.policy.stable.map_or((0, 1), |it| (units_of(&self.permanent).start, it.stride));
         loop {
-            start = start.next_multiple_of(want.fit.align);
+            start = first + (start.next_multiple_of(want.fit.align) - first).next_multiple_of(stride);
             if start + want.fit.units > free.end {
                 return None;
             }

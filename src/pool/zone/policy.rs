@@ -1,15 +1,16 @@
 //! What a zone is like.
 
+use crate::os::fork::Process;
 use crate::space::{FileBacking, GRAIN, PageSource};
 
 /// Who may reach a zone's memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Purpose {
-    /// The global pool's, or the reserve of an arena for which any memory would do.
+    /// The global pool's, which arenas may share as its guests.
     Local,
-    /// An arena's, with pages, a node, an offset or a file of its choice.
+    /// Only arenas have it, and it gets each attachment's own rights.
     Placed,
-    /// An arena's that peers can reach through the attachments that it names.
+    /// An arena's that peers can reach through the attachments that it names. Others have local access.
     Exposed,
     /// An arena's that only lazy attachments register.
     ExposedLazily,
@@ -22,7 +23,7 @@ pub(crate) enum User {
     Home,
     /// This crate's own allocations. Its grains are never opened, so no cache gets its blocks.
     Essentials,
-    /// One arena. The pages of its permanent grains stay even when they are idle.
+    /// One arena, or several as its guests. The pages of its permanent grains stay even when they are idle.
     Arena,
 }
 
@@ -36,6 +37,15 @@ pub(crate) enum SlabGrains {
     Apart,
 }
 
+/// A zone that has only its permanent grains, and never drops a page of them.
+#[derive(Clone, Copy)]
+pub(crate) struct Stable {
+    /// Every extent begins a multiple of this many units from the start.
+    pub(crate) stride: usize,
+    /// In a child, registering it would copy all of it. So that waits until it is asked for.
+    pub(crate) process: Process,
+}
+
 /// It does not change once the zone has grains.
 #[derive(Clone, Copy)]
 pub(crate) struct Policy {
@@ -44,6 +54,7 @@ pub(crate) struct Policy {
     pub(crate) source: PageSource,
     /// The file that its grains are mapped from, for as long as it has an owner.
     pub(crate) file: Option<FileBacking>,
+    pub(crate) stable: Option<Stable>,
     /// Only this much of each grain is used. Less than all is for an arena that is far smaller than one.
     pub(crate) usable: usize,
     pub(crate) slabs: SlabGrains,
@@ -65,6 +76,7 @@ impl Policy {
             purpose,
             source,
             file: None,
+            stable: None,
             usable: GRAIN,
             slabs: SlabGrains::Shared,
             registers_whole: false,
@@ -86,8 +98,13 @@ impl Policy {
     }
 
     /// Whether pages may be dropped while they stay mapped. A hugetlb page may not be there to fault in again, which
-    /// would be `SIGBUS`, and another process may have pinned a file's.
+    /// would be `SIGBUS`, and see [`keeps_pages`](Self::keeps_pages).
     pub(super) fn is_purgeable(&self) -> bool {
-        self.file.is_none() && self.source.pages.hugetlb_size().is_none()
+        !self.keeps_pages() && self.source.pages.hugetlb_size().is_none()
+    }
+
+    /// Whether another process or another library may have pinned its pages, and would go on using the old ones.
+    pub(super) fn keeps_pages(&self) -> bool {
+        self.file.is_some() || self.stable.is_some()
     }
 }

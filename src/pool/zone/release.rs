@@ -133,6 +133,7 @@ impl Zone {
             for number in permanent.clone() {
                 state.set_open(number, false);
                 state.grain(number).set(Flag::Permanent, false);
+                state.grain(number).edge.set_seam(false);
             }
             state.fence(&permanent, -1);
             state.permanent = 0..0;
@@ -144,8 +145,7 @@ impl Zone {
 impl State {
     /// Takes out the highest run that should go.
     fn take_run(&mut self, pass: &mut Pass) -> Option<(Range<usize>, Action)> {
-        // Another process may have pinned a file's pages, and would go on using the old ones.
-        if !self.is_closed && (KEEPS_PAGES.load(Relaxed) || self.policy.file.is_some()) {
+        if !self.is_closed && (KEEPS_PAGES.load(Relaxed) || self.policy.keeps_pages()) {
             return None;
         }
         while pass.wanted() != 0 {

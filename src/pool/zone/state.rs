@@ -59,6 +59,8 @@ pub(crate) struct State {
     pub(super) bounds: Range<usize>,
     /// Grains that stay for the owner's life, and are always open.
     pub(super) permanent: Range<usize>,
+    /// Grains. No more than this lie between two seams.
+    pub(crate) longest_piece: usize,
     pub(super) reservation: Option<Reservation>,
     /// The pins that have fences.
     pub(super) registrations: usize,
@@ -207,6 +209,7 @@ impl State {
             class_map: ClassMap::EMPTY,
             bounds: 0..0,
             permanent: 0..0,
+            longest_piece: usize::MAX,
             reservation: None,
             registrations: 0,
             taken: 0,

@@ -11,7 +11,7 @@ use crate::error::{Error, ErrorKind};
 
 const WORD: usize = size_of::<u64>();
 
-pub(super) struct Words<'a> {
+pub(crate) struct Words<'a> {
     words: &'a [AtomicU64],
     /// In bytes.
     len: usize,
@@ -21,14 +21,14 @@ impl<'a> Words<'a> {
     /// # Safety
     /// `start` is aligned to a word. For `'a`, all the words that `len` bytes touch are mapped and initialised,
     /// and this process has only atomic access to them. If they are read-only, they are only copied out.
-    pub(super) unsafe fn new(start: *mut u8, len: usize) -> Self {
+    pub(crate) unsafe fn new(start: *mut u8, len: usize) -> Self {
         // SAFETY: the words are aligned, mapped and initialised for `'a`, and atomics may change under a shared
         // borrow.
         Self { words: unsafe { std::slice::from_raw_parts(start.cast(), len.div_ceil(WORD)) }, len }
     }
 
     /// The range, if it is inside the bytes.
-    pub(super) fn checked(&self, range: impl RangeBounds<usize>) -> Result<Range<usize>, Error> {
+    pub(crate) fn checked(&self, range: impl RangeBounds<usize>) -> Result<Range<usize>, Error> {
         let bounds = (range.start_bound().cloned(), range.end_bound().cloned());
         within(bounds, self.len).ok_or_else(|| {
             let shown =
@@ -40,13 +40,13 @@ impl<'a> Words<'a> {
         })
     }
 
-    pub(super) fn clear(&self) {
+    pub(crate) fn clear(&self) {
         self.words.iter().for_each(|word| word.store(0, Relaxed));
     }
 
     /// # Safety
     /// The words are writable, and no other thread of this process uses them meanwhile.
-    pub(super) unsafe fn copy_in(&self, offset: usize, data: &[u8]) -> Result<(), Error> {
+    pub(crate) unsafe fn copy_in(&self, offset: usize, data: &[u8]) -> Result<(), Error> {
         let range = self.checked(offset..offset.saturating_add(data.len()))?;
         let (head, rest) = data.split_at((offset.next_multiple_of(WORD) - offset).min(data.len()));
         let (whole, tail) = rest.as_chunks::<WORD>();
@@ -61,7 +61,7 @@ impl<'a> Words<'a> {
         Ok(())
     }
 
-    pub(super) fn copy_out(&self, offset: usize, out: &mut [u8]) -> Result<(), Error> {
+    pub(crate) fn copy_out(&self, offset: usize, out: &mut [u8]) -> Result<(), Error> {
         self.checked(offset..offset.saturating_add(out.len()))?;
         let mut words = self.words[offset / WORD..].iter().map(|word| word.load(Relaxed).to_ne_bytes());
         let skip = offset % WORD;
@@ -75,7 +75,7 @@ impl<'a> Words<'a> {
         Ok(())
     }
 
-    pub(super) fn atomic_u64(&self, offset: usize) -> Result<&'a AtomicU64, Error> {
+    pub(crate) fn atomic_u64(&self, offset: usize) -> Result<&'a AtomicU64, Error> {
         self.checked(offset..offset.saturating_add(WORD))?;
         if !offset.is_multiple_of(WORD) {
             return Err(Error::new(

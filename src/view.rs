@@ -6,12 +6,12 @@ use std::sync::atomic::AtomicU64;
 
 use memmap2::{MmapOptions, MmapRaw};
 
-use super::words::Words;
 use crate::error::{Error, ErrorKind};
 use crate::os::memfd;
+use crate::words::Words;
 
-/// The whole of another process's [shared](super::ArenaBuilder::shared) arena, in which a buffer is found by
-/// its [offset](super::ExposedBuffer::file_offset).
+/// The whole of another process's [shared](crate::ArenaBuilder::shared) arena, in which a buffer is found by
+/// its [offset](crate::ExposedBuffer::file_offset).
 ///
 /// It is only a mapping, and does not start the heap. The owner must keep a buffer for as long as it is used here:
 /// afterwards those bytes are zeros, or another buffer's. They may change at any moment, so they are never a
@@ -102,7 +102,7 @@ impl ArenaView {
         unsafe { self.words().copy_in(offset, data) }
     }
 
-    /// The word at `offset`, as the owner's [`atomic_u64`](super::ExposedBuffer::atomic_u64) has it.
+    /// The word at `offset`, as the owner's [`atomic_u64`](crate::ExposedBuffer::atomic_u64) has it.
     ///
     /// # Errors
     /// If the view is read-only, `offset` is not a multiple of 8, or the word would pass the end of the file.
