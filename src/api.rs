@@ -197,6 +197,7 @@ pub fn write_profile(path: impl AsRef<Path>) -> Result<(), Error> {
 /// }
 /// ```
 pub fn trim() {
+    crate::gpu::trim();
     if let Some(global) = Global::get() {
         upkeep::trim(global);
     }

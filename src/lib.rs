@@ -31,6 +31,7 @@
 //! | Lend a peer one buffer, and take it back | [`Attachment::grant`], [`Grant`] |
 //! | Give each tenant a protection domain | [`attach_lazily`], [`Arena::revoke`] |
 //! | Let other processes read buffers in place | [`ArenaBuilder::shared`], [`ArenaView`] |
+//! | Send from a GPU's own memory | [`GpuArena`], [`DeviceMemory`] |
 //! | Send memory that is not the heap's | [`RegistrationCache`] |
 //! | See where memory went, and give it back | [`stats()`], [`trim`], [`should_move`] |
 //! | See who holds the memory | [`write_profile`] |
@@ -69,6 +70,8 @@ mod cache;
 mod grant;
 mod view;
 
+mod gpu;
+
 mod stats;
 mod upkeep;
 
@@ -94,9 +97,10 @@ pub use cache::{
     RawGuard, RegistrationCache, SinkGuard, SourceGuard, Unwatchable,
 };
 pub use device::verbs::Verbs;
-pub use device::{Access, Descriptor, Device, Keys, Limits, RemoteKey, Sink, Source};
+pub use device::{Access, Descriptor, Device, DmaBuf, Keys, Limits, RemoteKey, Sink, Source};
 pub use error::{Error, ErrorKind};
 pub use gauge::Usage;
+pub use gpu::{DeviceMemory, GpuArena, GpuBuffer};
 pub use grant::{Grant, GrantError, Grantable};
 pub use heap::RdmaHeap;
 pub use settings::{Pages, Settings};

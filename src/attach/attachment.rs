@@ -7,6 +7,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::cover::Covered;
+use super::device_memory::DeviceRange;
 use super::lifetime::Attached;
 use super::registrar::Registrar;
 use super::slot::Slot;
@@ -331,6 +332,11 @@ impl<D: Device> Attachment<D> {
     /// If the heap cannot grow, or the memory cannot be registered.
     pub fn reserve(&self, bytes: usize) -> Result<(), Error> {
         self.attached.table.reserve(bytes)
+    }
+
+    /// The key for all of an arena on a GPU. It lasts as long as both do.
+    pub(crate) fn key_of(&self, memory: &DeviceRange) -> Result<D::Key, Error> {
+        memory.key(self.serial(), &*self.attached.table)
     }
 
     /// Ends idle registrations of every kind, and returns whether there were any.

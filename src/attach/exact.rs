@@ -24,6 +24,9 @@ pub(crate) fn register<D: Device>(
         Err(error) => error,
     };
     match error.raw_os_error() {
+        // It may be a GPU's memory, in a program that has opened no `Gpu`.
+        #[cfg(feature = "cuda")]
+        Some(libc::EFAULT) if crate::device::cuda::driver::Driver::join() => register(range, access, attempt),
         Some(libc::EFAULT) => Err(explain_fault(range, access, error)),
         Some(libc::EINVAL) => register_part_of_huge_page(range, error, attempt),
         _ => Err(error),

@@ -9,7 +9,7 @@
 //! 2. Calling a device: `refusal`, `hiding`, `registrar` with `quarantine`, `exact`.
 //! 3. How much to register: `sizing`, `surplus`.
 //! 4. One attachment's registrations, and ending them: `table`, `slack`, `withdraw`.
-//! 5. All attachments together: `registry`, `revoke`.
+//! 5. All attachments together: `registry`, `revoke`, `device_memory`. The registrar asks the last whose memory a range is.
 //! 6. Making registrations: `cover`, `reserve`, `workers`.
 //! 7. What callers use: `fork`, `lifetime`, `attachment`, `detach`, `exposed`, `library`.
 
@@ -17,6 +17,7 @@ mod attachment;
 mod counters;
 mod cover;
 mod detach;
+pub(crate) mod device_memory;
 pub(crate) mod exact;
 mod exposed;
 mod fork;

@@ -5,15 +5,17 @@
 
 use std::mem::ManuallyDrop;
 use std::ops::Range;
+use std::os::fd::AsFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::counters::{Counters, TOTALS};
+use super::device_memory::{self, Kind};
 use super::quarantine::Quarantine;
 use super::{hiding, refusal};
 use crate::device::verbs::library::Library;
-use crate::device::{Access, Device, Limits};
+use crate::device::{Access, Device, DmaBuf, Limits};
 use crate::error::{Error, ErrorKind};
 use crate::os::fork::{NoFork, Process};
 use crate::os::{Essential, back_off, memory, notice};
@@ -154,11 +156,22 @@ impl<D: Device> Registrar<D> {
         let start = NonNull::new(memory::pointer(range.start));
         let start =
             start.ok_or(Error::fixed(ErrorKind::InvalidInput, "a null pointer cannot be registered."))?;
+        let memory = NonNull::slice_from_raw_parts(start, range.len());
+        let kind = if pin.is_some() { Kind::Host } else { device_memory::export(&range)? };
+        let host_bytes = if matches!(kind, Kind::Host) { range.len() } else { 0 };
         let registering = Registering::begin(&self.registering);
-        // SAFETY: the range is mapped and the caller may grant `access` to it. The heap's pages are kept in place
-        // by the pin, and any others by the caller for as long as the key is used.
-        let register =
-            || unsafe { self.device.register(NonNull::slice_from_raw_parts(start, range.len()), access) };
+        // SAFETY: the range is mapped, or is a device's with this dma-buf, and the caller may grant `access` to it. The
+        // heap's pages are kept in place by the pin, and any others by the caller for as long as the key is used.
+        let register = || unsafe {
+            match &kind {
+                Kind::Host => self.device.register(memory, access),
+                Kind::Device(exported) => {
+                    let dma_buf =
+                        exported.as_ref().map(|(file, offset)| DmaBuf { fd: file.as_fd(), offset: *offset });
+                    self.device.register_device_memory(memory, dma_buf, access)
+                }
+            }
+        };
         let registered = self.call_device(&range, register);
         drop(registering);
         let (key, raw) = match registered {
@@ -170,7 +183,7 @@ impl<D: Device> Registrar<D> {
             }
         };
         for counters in [&*self.counters, &TOTALS] {
-            counters.bytes.add(range.len());
+            counters.bytes.add(host_bytes);
             counters.live.fetch_add(1, Relaxed);
             counters.made.fetch_add(1, Relaxed);
         }
@@ -179,6 +192,7 @@ impl<D: Device> Registrar<D> {
             registrar: self.clone(),
             key,
             range,
+            host_bytes,
             access,
             undo: Some((raw, pin)),
             reusable_rkey: None,
@@ -201,6 +215,8 @@ pub(crate) struct Registration<D: Device> {
     registrar: Arc<Registrar<D>>,
     pub(crate) key: D::Key,
     pub(crate) range: Range<usize>,
+    /// What it counts for. A GPU's memory must not look like pinned memory of the host's.
+    host_bytes: usize,
     access: Access,
     undo: Option<(D::Registration, Option<Pin>)>,
     /// What goes into quarantine when it ends.
@@ -242,7 +258,7 @@ impl<D: Device> Registration<D> {
         }
         self.registrar.open_to_peers.fetch_sub(self.access.is_remote().into(), Relaxed);
         for counters in [&*self.registrar.counters, &TOTALS] {
-            counters.bytes.sub(self.range.len());
+            counters.bytes.sub(self.host_bytes);
             counters.live.fetch_sub(1, Relaxed);
             counters.ended.fetch_add(1, Relaxed);
         }

@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock, Weak};
 
 use super::counters::{Counters, TOTALS};
+use super::device_memory::AnyRegistration;
 use super::reentry;
 use super::slack::Slack;
 use super::terms::{Asker, Terms};
@@ -26,6 +27,15 @@ pub(super) trait AnyTable: Send + Sync {
     fn cover_range(&self, range: &Range<usize>, asker: Asker) -> Result<Option<Range<usize>>, Error>;
     /// Ends the registrations that `cause` calls for.
     fn withdraw_for(&self, cause: Cause) -> Withdrawn;
+    /// Makes a registration that is not in the table.
+    ///
+    /// # Safety
+    /// As for `Registrar::register`.
+    unsafe fn register_any(
+        &self,
+        range: Range<usize>,
+        access: Access,
+    ) -> Result<Box<dyn AnyRegistration>, Error>;
     /// Whether a thread is in one of the device's calls.
     fn is_busy(&self) -> bool;
     fn slack(&self) -> Slack;

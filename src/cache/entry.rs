@@ -63,6 +63,8 @@ pub(super) struct Entry<K> {
     pub(super) number: u32,
     rights: Relaxed8,
     watched: Relaxed8,
+    /// It is watched by asking a GPU's driver, and not by the monitor. Set before it opens.
+    pub(super) is_on_gpu: Relaxed8,
     key: UnsafeCell<K>,
 }
 

@@ -65,6 +65,9 @@ impl<D: Device> RegistrationCache<D> {
     /// While a guard with local rights lives, any part of its bytes is a hit, even where they cannot be
     /// watched. That is adoption, for callers who have only a pointer.
     ///
+    /// With the feature `cuda`, the bytes may be a GPU's. They stay registered, and a hit asks the driver whether
+    /// they are still the same memory. Managed memory is refused.
+    ///
     /// With remote rights, each call registers exactly these bytes, even in the heap, and peers reach them until the
     /// guard is dropped. Give them its [`descriptor`](RawGuard::descriptor). For a buffer that you own, a
     /// [grant](Attachment::grant) does the same with no `unsafe`.

@@ -1,7 +1,7 @@
 //! What a cache keeps under its lock: each entry's registration, and the entries in order of address and of use.
 //!
 //! An entry is in the directory and in `by_address` exactly while it is open. The watched ones
-//! among those are also in `by_use`, have a lease, and never add up to more than the caps.
+//! among those are also in `by_use`, have a lease or a GPU's identity, and never add up to more than the caps.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -14,7 +14,7 @@ use super::stats::CacheStats;
 use super::table::Table;
 use super::watch::Lease;
 use crate::attach::Registration;
-use crate::device::{Access, Device};
+use crate::device::{Access, Device, Identity};
 
 /// The held entries that a miss steps over in search of an idle one, before it gives up on being kept.
 const HELD_TO_SKIP: usize = 64;
@@ -23,6 +23,8 @@ const HELD_TO_SKIP: usize = 64;
 pub(super) enum Reuse {
     /// The monitor watches its pages.
     Watched(Lease),
+    /// It is of a GPU's memory, and serves callers whose memory has this identity.
+    Identified(Identity),
     /// Its first holder promises that the pages stay until that hold ends, even if it never does.
     Anchored,
     /// It may not. A borrow is no such promise, because it ends when a guard is forgotten.
@@ -36,6 +38,7 @@ struct Record<D: Device> {
     queued: u64,
     /// Keeps its pages watched while it is open.
     lease: Option<Lease>,
+    identity: Option<Identity>,
 }
 
 pub(super) struct Index<D: Device> {
@@ -87,9 +90,38 @@ impl<D: Device> Editor<'_, D> {
     /// Whether a registration that has been watched `since` then may be kept. If so, there is now room.
     pub(super) fn admit(&mut self, granted: &Scope, since: u64) -> bool {
         self.catch_up();
-        let Table { monitor, caps, applied, .. } = self.table;
-        let (range, events) = (&granted.range, since..applied.load(Relaxed));
-        if range.len() > caps.bytes || monitor.is_none_or(|monitor| monitor.journal.touches(events, range)) {
+        let Table { monitor, applied, .. } = self.table;
+        let events = since..applied.load(Relaxed);
+        monitor.is_some_and(|monitor| !monitor.journal.touches(events, &granted.range))
+            && self.make_room(granted)
+    }
+
+    /// Takes a hold on an entry that serves `wanted`, and was made for the GPU's memory that is there now.
+    pub(super) fn find_on_gpu(&self, wanted: &Scope, identity: Identity) -> Option<EntryHold<D::Key>> {
+        let identity_of = |number: u32| self.index.records[number as usize].as_ref()?.identity;
+        let hold = self.table.find(wanted, |entry| identity_of(entry.number) == Some(identity))?;
+        hold.entry().used.set(self.table.tick());
+        Some(hold)
+    }
+
+    /// Closes the entries of GPU memory that has been freed, since a dma-buf keeps the GPU from reusing it.
+    pub(super) fn close_freed_on_gpu(&mut self) {
+        let is_freed = |&number: &u32| {
+            let record = self.index.records[number as usize].as_ref();
+            record.is_some_and(|it| {
+                it.identity.is_some() && it.identity != Identity::of(&it.registration.range)
+            })
+        };
+        for number in Vec::from_iter(self.index.by_use.iter().map(|it| it.1).filter(is_freed)) {
+            self.close(number);
+            self.index.stats.invalidations += 1;
+        }
+    }
+
+    /// Makes room within the caps for one more watched entry, and returns whether it could.
+    pub(super) fn make_room(&mut self, granted: &Scope) -> bool {
+        let (range, caps) = (&granted.range, self.table.caps);
+        if range.len() > caps.bytes {
             return false;
         }
         for number in self.overlapping(range) {
@@ -122,14 +154,16 @@ impl<D: Device> Editor<'_, D> {
         let (entry, range) = (table.entries.get(number), registration.range.clone());
         let now = table.tick();
         let (private, anchored) = (matches!(reuse, Reuse::Never), matches!(reuse, Reuse::Anchored));
+        let identity = if let Reuse::Identified(identity) = reuse { Some(identity) } else { None };
         let lease = if let Reuse::Watched(lease) = reuse { Some(lease) } else { None };
-        let watched = lease.is_some();
+        let watched = lease.is_some() || identity.is_some();
         // A private entry is open for a moment, and a late reader may be offered it: so it serves nothing.
         let offered = if private { 0..0 } else { range.clone() };
         entry.used.set(now);
+        entry.is_on_gpu.set(identity.is_some().into());
         // SAFETY: a vacant entry is new or was dismissed, and we hold the lock.
         unsafe { entry.open(&Scope::new(offered, access), watched, registration.key) };
-        index.records[number as usize] = Some(Record { registration, queued: now, lease });
+        index.records[number as usize] = Some(Record { registration, queued: now, lease, identity });
         index.opened += 1;
         index.stats.entries += 1;
         index.stats.bytes += range.len();
@@ -167,7 +201,7 @@ impl<D: Device> Editor<'_, D> {
         if entry.is_watched() {
             let record = self.index.record(number);
             let queued = record.queued;
-            self.leases.push(record.lease.take().expect("an open watched entry has a lease"));
+            self.leases.extend(record.lease.take());
             self.index.by_use.remove(&(queued, number));
             self.index.watched_bytes -= range.len();
         }

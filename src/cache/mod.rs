@@ -19,6 +19,8 @@
 //!
 //! `MADV_GUARD_INSTALL` leaves neither an event nor a trace, so a kernel that has it watches only on request.
 //!
+//! An entry for a GPU's memory counts as watched too, but its proof is the identity that the driver gives at each hit.
+//!
 //! Each module uses only those before it in this list:
 //!
 //! 1. Parts that stand alone: `ranges`, `stats`, `entry`, `directory`.

@@ -10,8 +10,8 @@ use super::index::Reuse;
 use super::monitor::{Monitor, Subscription};
 use super::ranges::overlap;
 use super::stats::Unwatchable;
-use crate::attach::{Asker, Attachment, Registration, exact};
-use crate::device::{Access, Device};
+use crate::attach::{Asker, Attachment, Registration, device_memory, exact};
+use crate::device::{Access, Device, Identity};
 use crate::error::{Error, ErrorKind};
 use crate::os::{Essential, pages};
 
@@ -81,6 +81,11 @@ impl<D: Device> Shared<D> {
         if !self.may_hold(kept_by) {
             return Err(Error::fixed(ErrorKind::InvalidInput, BORROWED));
         }
+        if !access.is_remote()
+            && let Some(arena) = device_memory::find(&range)?
+        {
+            return Ok((self.nic.key_of(&arena)?, None));
+        }
         // An adoption needs an entry of its own to anchor.
         if kept_by != KeptBy::Ownership
             && let Some(hold) = self.find(&Scope::new(range.clone(), access))
@@ -97,9 +102,14 @@ impl<D: Device> Shared<D> {
         if let Some(hold) = self.entries.table.find_any(wanted, &mut fresh) {
             return Some(hold);
         }
+        let identity = Identity::of(&wanted.range);
         // Without the lock, a look-up can overlook an entry that is being moved.
         self.entries.edit(|editor| {
-            let found = self.entries.table.find_any(wanted, &mut fresh);
+            let on_gpu = identity.and_then(|identity| editor.find_on_gpu(wanted, identity));
+            let found = on_gpu.or_else(|| self.entries.table.find_any(wanted, &mut fresh));
+            if found.is_none() && identity.is_some() {
+                editor.close_freed_on_gpu();
+            }
             editor.index.stats.misses += u64::from(found.is_none());
             found
         })?
@@ -116,11 +126,15 @@ impl<D: Device> Shared<D> {
         access: Access,
         kept_by: KeptBy,
     ) -> Result<Found<D::Key>, Error> {
-        #[cfg(feature = "cuda")]
-        crate::device::cuda::refuse_gpu_memory(range.start)?;
         let _essential = Essential::begin();
         let limits = self.nic.registrar().limits;
+        // Peers must lose their rights with the guard, since nothing would tell us that a GPU's memory was freed.
+        let may_keep = kept_by != KeptBy::Ownership
+            && !access.is_remote()
+            && self.monitor.err() != Some(Unwatchable::Disabled);
+        let identity = Identity::of(&range).filter(|_| may_keep);
         let worth_watching = kept_by != KeptBy::Ownership
+            && identity.is_none()
             && !overlap(&range, &self.heap)
             && (!access.is_remote() || self.keeps_remote)
             && (range.len() <= self.entries.table.caps.bytes || self.monitor.is_err());
@@ -151,7 +165,12 @@ impl<D: Device> Shared<D> {
                     editor.index.stats.unwatchable += 1;
                     editor.index.stats.last_unwatchable = Some(reason);
                 }
-                None => {}
+                None => {
+                    let granted = Scope::new(registration.range.clone(), access);
+                    if let Some(identity) = identity.filter(|_| editor.make_room(&granted)) {
+                        return Ok(editor.insert(registration, access, Reuse::Identified(identity)));
+                    }
+                }
             }
             Err(registration)
         });

@@ -54,13 +54,18 @@ impl<K: Copy + Default> Table<K> {
     /// `fresh` keeps that verdict, so that a call probes at most once.
     pub(super) fn find_any(&self, wanted: &Scope, fresh: &mut Option<bool>) -> Option<EntryHold<K>> {
         let mut proved = || *fresh.get_or_insert_with(|| self.is_fresh(&wanted.range));
-        let hold = self.find(wanted, |entry| !entry.is_watched() || proved())?;
+        let hold =
+            self.find(wanted, |entry| !entry.is_watched() || entry.is_on_gpu.get() == 0 && proved())?;
         hold.entry().used.set(self.tick());
         Some(hold)
     }
 
     #[inline(always)]
-    fn find(&self, wanted: &Scope, mut usable: impl FnMut(&Entry<K>) -> bool) -> Option<EntryHold<K>> {
+    pub(super) fn find(
+        &self,
+        wanted: &Scope,
+        mut usable: impl FnMut(&Entry<K>) -> bool,
+    ) -> Option<EntryHold<K>> {
         let taken = self.directory.find(&wanted.range, |entry| {
             // SAFETY: the directory has only our entries, which last as long as we do.
             unsafe { entry.as_ref() }.take_if(|entry| entry.scope().covers(wanted) && usable(entry))

@@ -22,6 +22,7 @@ pub(crate) mod verbs;
 
 use std::any::Any;
 use std::io;
+use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 
 pub use access::Access;
@@ -114,6 +115,30 @@ pub trait Device: Send + Sync + 'static {
         access: Access,
     ) -> io::Result<(Self::Key, Self::Registration)>;
 
+    /// Like [`register`](Self::register), for a GPU's memory, which the CPU must not touch. The default refuses.
+    ///
+    /// # Errors
+    /// As for `register`.
+    ///
+    /// # Safety
+    /// `memory` has the addresses of a device's memory, and `dma_buf` is of the same. The caller may grant `access` to
+    /// it, and uses the key only while that memory is there.
+    #[expect(unused_variables, reason = "the names are for implementers")]
+    unsafe fn register_device_memory(
+        &self,
+        memory: NonNull<[u8]>,
+        dma_buf: Option<DmaBuf<'_>>,
+        access: Access,
+    ) -> io::Result<(Self::Key, Self::Registration)> {
+        let text = format_args!(
+            "{:p} is a GPU's device memory, and {} registers only the host's. Use a verbs NIC, or copy it to a \
+             buffer of an arena on the host.",
+            memory.cast::<u8>(),
+            self.name()
+        );
+        Err(crate::Error::new(crate::ErrorKind::Unsupported, text).into())
+    }
+
     /// Makes a new key that gives peers `access` to `memory` and no more, on top of the registration that has
     /// `key`. [`deregister`](Self::deregister) closes the window. It is called only if the device's limits say
     /// that it [has windows](Limits::has_windows).
@@ -142,6 +167,36 @@ pub trait Device: Send + Sync + 'static {
     /// # Safety
     /// `registration` came from this device.
     unsafe fn deregister(&self, registration: Self::Registration) -> io::Result<()>;
+}
+
+/// The dma-buf of some memory, for [`Device::register_device_memory`].
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct DmaBuf<'a> {
+    /// Its descriptor, which may be closed once the call has returned.
+    pub fd: BorrowedFd<'a>,
+    /// Where in it the memory begins.
+    pub offset: u64,
+}
+
+/// What a GPU's driver knows some memory by. No other memory of the process ever has the same.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "only CUDA gives one"))]
+pub(crate) struct Identity {
+    allocation: u64,
+    pages: u64,
+}
+
+impl Identity {
+    /// That of a range, if it is a GPU's memory and one identity stands for all of it.
+    #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
+    pub(crate) fn of(range: &std::ops::Range<usize>) -> Option<Self> {
+        #[cfg(feature = "cuda")]
+        if let Ok(Some(buffer)) = cuda::foreign::Buffer::at(range) {
+            return buffer.identity();
+        }
+        None
+    }
 }
 
 /// What a [`Device`] can register, and at what cost. Start from [`Limits::new`] and set fields.

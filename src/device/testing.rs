@@ -33,7 +33,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::{fmt, io};
 
-use crate::device::{Access, Descriptor, Device, Keys, Limits, Sink, Source};
+use crate::device::{Access, Descriptor, Device, DmaBuf, Keys, Limits, Sink, Source};
 
 /// A pretend NIC. Clones are the same device, so keep one to look at after attaching another.
 ///
@@ -307,6 +307,16 @@ impl Device for TestDevice {
         state.bytes += len;
         state.registrations += 1;
         Ok((keys, keys))
+    }
+
+    unsafe fn register_device_memory(
+        &self,
+        memory: NonNull<[u8]>,
+        _: Option<DmaBuf<'_>>,
+        access: Access,
+    ) -> io::Result<(Keys, Keys)> {
+        // SAFETY: our `register` touches no memory.
+        unsafe { self.register(memory, access) }
     }
 
     unsafe fn open_window(

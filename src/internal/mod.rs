@@ -2,10 +2,14 @@
 //! crate. Nothing here is covered by its compatibility promise.
 
 pub mod blocks;
+#[cfg(feature = "cuda")]
+pub mod cuda;
 pub mod malloc;
 #[cfg(feature = "testing")]
 pub mod simulation;
 pub mod system;
+#[cfg(feature = "cuda")]
+pub mod torch;
 pub mod views;
 
 pub use crate::settings::{Report, VARIABLES, Variable, switch, switch_variable, value_of};

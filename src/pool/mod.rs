@@ -52,7 +52,8 @@ pub(crate) use shards::Shards;
 pub(crate) use shares::Shares;
 pub(crate) use source::{Pool, report_double_free};
 pub(crate) use stacks::Stacks;
-pub(crate) use tables::Tables;
+pub(crate) use tables::{Node, Tables};
+pub(crate) use tree::{Nodes, Tree};
 pub(crate) use want::{Kind, Placing, Want};
 pub(crate) use zone::{
     Claim, Growth, Pin, Policy, Purpose, Reshaping, SlabGrains, Stable, State, Urgency, User, Zone, Zones,

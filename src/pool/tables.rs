@@ -19,7 +19,7 @@ const SLABS_PER_GRAIN: usize = GRAIN / SMALL_SLAB;
 
 /// The node of the [`Tree`](super::tree::Tree) extent that ends on a unit.
 #[repr(C)]
-pub(super) struct Node {
+pub(crate) struct Node {
     pub(super) len: Relaxed32,
     /// The most that `len` is in this node and those under it.
     pub(super) longest: Relaxed32,

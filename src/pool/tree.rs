@@ -12,9 +12,21 @@ use super::tables::{Node, Tables};
 const NONE: u32 = 0;
 
 /// All ranges are of units.
-pub(super) struct Tree {
-    tables: &'static Tables,
+pub(crate) struct Tree<N = &'static Tables> {
+    nodes: N,
     root: u32,
+}
+
+/// A side table with a node for each unit.
+pub(crate) trait Nodes {
+    fn at(&self, unit: usize) -> &Node;
+}
+
+impl Nodes for &Tables {
+    #[inline(always)]
+    fn at(&self, unit: usize) -> &Node {
+        self.node(unit)
+    }
 }
 
 fn priority(key: u32) -> u32 {
@@ -22,14 +34,14 @@ fn priority(key: u32) -> u32 {
     (mixed ^ mixed >> 15).wrapping_mul(0x85EB_CA6B)
 }
 
-impl Tree {
-    pub(super) fn new(tables: &'static Tables) -> Self {
-        Self { tables, root: NONE }
+impl<N: Nodes> Tree<N> {
+    pub(crate) fn new(nodes: N) -> Self {
+        Self { nodes, root: NONE }
     }
 
     #[inline(always)]
-    fn node(&self, key: u32) -> &'static Node {
-        self.tables.node(key as usize - 1)
+    fn node(&self, key: u32) -> &Node {
+        self.nodes.at(key as usize - 1)
     }
 
     #[inline(always)]
@@ -53,7 +65,7 @@ impl Tree {
 
     /// The lowest extent of at least `len` units that ends after `unit`.
     #[inline]
-    pub(super) fn first_after(&self, unit: usize, len: usize) -> Option<Range<usize>> {
+    pub(crate) fn first_after(&self, unit: usize, len: usize) -> Option<Range<usize>> {
         let (after, len): (u32, u32) = (unit.try_into().ok()?, len.max(1).try_into().ok()?);
         // The lowest node past `after` that is long enough, or has a higher subtree that is.
         let (mut key, mut lowest) = (self.root, NONE);
@@ -203,7 +215,7 @@ impl Tree {
 
     /// Takes `part` out of the extent `whole`.
     #[inline]
-    pub(super) fn carve(&mut self, whole: Range<usize>, part: Range<usize>) {
+    pub(crate) fn carve(&mut self, whole: Range<usize>, part: Range<usize>) {
         debug_assert!(whole.start <= part.start && part.end <= whole.end);
         self.set_len(whole.end, whole.end - part.end);
         if whole.start < part.start {
@@ -213,7 +225,7 @@ impl Tree {
 
     /// Adds an extent, as one with any that it touches.
     #[inline]
-    pub(super) fn merge(&mut self, mut extent: Range<usize>) {
+    pub(crate) fn merge(&mut self, mut extent: Range<usize>) {
         let (mut key, mut before, mut after) = (self.root, NONE, NONE);
         while key != NONE {
             let (node, is_before) = (self.node(key), key as usize <= extent.start);
@@ -234,7 +246,7 @@ impl Tree {
     /// The extents in order, after checking the order, the balance and the summaries.
     #[cfg(test)]
     pub(super) fn checked_extents(&self) -> Vec<Range<usize>> {
-        fn visit(tree: &Tree, key: u32, ceiling: u32, all: &mut Vec<Range<usize>>) {
+        fn visit(tree: &Tree<impl Nodes>, key: u32, ceiling: u32, all: &mut Vec<Range<usize>>) {
             if key != NONE {
                 let node = tree.node(key);
                 assert!(priority(key) <= ceiling && node.len.get() != 0 && !tree.refresh(node));

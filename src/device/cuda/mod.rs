@@ -1,4 +1,5 @@
-//! Arenas as CUDA pinned memory, so that copies to and from their buffers overlap other work.
+//! Arenas as CUDA pinned memory, so that copies to and from their buffers overlap other work. For a GPU's own memory,
+//! see [`GpuArena`](crate::GpuArena).
 //!
 //! The driver is loaded at run time, so this builds without the toolkit and works beside any binding.
 //!
@@ -15,11 +16,13 @@
 //! An "async" copy has finished with pageable memory when it returns, and safe bindings and NVIDIA's own libraries
 //! rely on that. From pinned memory it has not. So nothing is pinned that the program did not ask to be.
 
-mod driver;
-mod ffi;
+pub(crate) mod driver;
+pub(crate) mod ffi;
+pub(crate) mod foreign;
 
-use std::ffi::{c_int, c_uint, c_void};
+use std::ffi::{CStr, c_int, c_uint, c_void};
 use std::ptr::{self, NonNull};
+use std::sync::Arc;
 use std::{fmt, io};
 
 use crate::device::{Access, Device, Limits};
@@ -45,18 +48,25 @@ use ffi::*;
 /// assert!(!gpu.raw_context().is_null());
 /// # Ok::<(), rdma_heap::Error>(())
 /// ```
+#[derive(Clone)]
 pub struct Gpu {
     driver: &'static Driver,
-    device: c_int,
-    context: *mut c_void,
-    name: String,
+    context: Arc<Primary>,
+    ordinal: usize,
+    name: Arc<str>,
     pins_whole_heap: bool,
 }
 
+/// Keeps a primary context retained.
+struct Primary {
+    device: c_int,
+    raw: *mut c_void,
+}
+
 // SAFETY: the driver is thread-safe, and a context may be current on several threads at once.
-unsafe impl Send for Gpu {}
-// SAFETY: a shared `Gpu` only passes its context to the driver, which any number of threads may do at once.
-unsafe impl Sync for Gpu {}
+unsafe impl Send for Primary {}
+// SAFETY: a shared context is only passed to the driver, which any number of threads may do at once.
+unsafe impl Sync for Primary {}
 
 /// A range that a [`Gpu`] has pinned.
 #[derive(Debug)]
@@ -97,7 +107,8 @@ impl Gpu {
         let mut context = ptr::null_mut();
         // SAFETY: it writes one pointer.
         driver.check("cuDevicePrimaryCtxRetain", unsafe { (driver.retain_context)(&mut context, device) })?;
-        Ok(Self { driver, device, context, name, pins_whole_heap: false })
+        let context = Arc::new(Primary { device, raw: context });
+        Ok(Self { driver, context, ordinal, name: name.into(), pins_whole_heap: false })
     }
 
     /// Pins the heap as a NIC would: the first region at once, and any other block, with its neighbours, when it is
@@ -124,26 +135,49 @@ impl Gpu {
 
     /// The `CUcontext`. It is valid while `self` lives.
     pub fn raw_context(&self) -> *mut c_void {
-        self.context
+        self.context.raw
     }
 
-    /// Makes a call in our context. This thread may have none, or one that it wants to keep.
-    fn in_context(&self, call: impl FnOnce() -> c_uint) -> c_uint {
+    /// The number that it was opened by.
+    pub fn ordinal(&self) -> usize {
+        self.ordinal
+    }
+
+    /// The `CUdevice`.
+    pub(crate) fn raw_device(&self) -> c_int {
+        self.context.device
+    }
+
+    pub(crate) fn driver(&self) -> &'static Driver {
+        self.driver
+    }
+
+    /// Makes a call in our context.
+    pub(crate) fn in_context(&self, call: impl FnOnce() -> c_uint) -> c_uint {
         // SAFETY: the context is retained.
-        let pushed = unsafe { (self.driver.push_context)(self.context) };
-        if pushed != CUDA_SUCCESS {
-            return pushed;
-        }
-        // In any other mode, this call could spoil a graph that some thread is capturing.
-        let mut mode = CU_STREAM_CAPTURE_MODE_RELAXED;
-        // SAFETY: it swaps one integer.
-        let mut exchange_mode = || unsafe { (self.driver.exchange_capture_mode)(&mut mode) };
-        exchange_mode();
-        let status = call();
-        exchange_mode();
-        // SAFETY: it writes one pointer.
-        unsafe { (self.driver.pop_context)(&mut ptr::null_mut()) };
-        status
+        unsafe { self.driver.in_context(self.context.raw, call) }
+    }
+
+    /// Makes the call of this name in our context, and turns its failure into an error.
+    pub(crate) fn call(&self, name: &str, call: impl FnOnce() -> c_uint) -> Result<(), Error> {
+        self.driver.check(name, self.in_context(call))
+    }
+
+    /// Its folder in `/sys/bus/pci/devices`.
+    pub(crate) fn bus_id(&self) -> Result<String, Error> {
+        let mut name = [0u8; 32];
+        // SAFETY: there is room for what it writes, and for a terminator after that.
+        let status = unsafe { (self.driver.bus_id)(name.as_mut_ptr().cast(), 31, self.context.device) };
+        self.driver.check("cuDeviceGetPCIBusId", status)?;
+        Ok(CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().to_lowercase())
+    }
+
+    /// The bytes that it has free, and in all.
+    pub(crate) fn memory(&self) -> Result<(usize, usize), Error> {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: it writes two sizes.
+        self.call("cuMemGetInfo", || unsafe { (self.driver.memory)(&mut free, &mut total) })?;
+        Ok((free, total))
     }
 
     /// Explains why the driver would not pin a range.
@@ -191,6 +225,11 @@ impl Device for Gpu {
         }
     }
 
+    fn numa_node(&self) -> Option<u32> {
+        let file = format!("/sys/bus/pci/devices/{}/numa_node", self.bus_id().ok()?);
+        std::fs::read_to_string(file).ok()?.trim().parse().ok()
+    }
+
     fn identity(&self) -> Option<u128> {
         Some(0)
     }
@@ -198,7 +237,6 @@ impl Device for Gpu {
     unsafe fn register(&self, memory: NonNull<[u8]>, access: Access) -> io::Result<((), Pinned)> {
         let (address, len) = (memory.as_ptr().expose_provenance(), memory.len());
         self.driver.check_process().map_err(io::Error::other)?;
-        refuse_gpu_memory(address).map_err(io::Error::other)?;
         let register = |flags| {
             let flags = flags | CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
             // SAFETY: the range is mapped, as `Device::register` requires, and `in_context` gives the call the
@@ -231,32 +269,45 @@ impl Device for Gpu {
     }
 }
 
-impl Drop for Gpu {
+impl Drop for Primary {
     fn drop(&mut self) {
-        if self.driver.process.is_current() {
+        if let Some(driver) = Driver::started() {
             // SAFETY: `open` retained it.
-            unsafe { (self.driver.release_context)(self.device) };
+            unsafe { (driver.release_context)(self.device) };
         }
     }
 }
 
 impl fmt::Debug for Gpu {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Gpu").field("name", &self.name).field("context", &self.context).finish()
+        f.debug_struct("Gpu").field("name", &self.name).field("context", &self.context.raw).finish()
     }
 }
 
-/// Fails for device and managed memory, whose pages come and go with no event that a cache could see.
-/// Until a [`Gpu`] has been opened, this is one load and finds nothing.
-pub(crate) fn refuse_gpu_memory(address: usize) -> Result<(), Error> {
-    let (what, maker) = match Driver::started().map(|driver| driver.memory_kind(address)) {
-        Some(MemoryKind::Device) => ("device", "cuMemAlloc"),
-        Some(MemoryKind::Managed) => ("managed", "cuMemAllocManaged"),
-        _ => return Ok(()),
-    };
-    let text = format_args!(
-        "{address:#x} is CUDA {what} memory, as from {maker}, and only host memory can be registered. Copy it \
-         to a buffer of an arena first."
-    );
-    Err(Error::new(ErrorKind::InvalidInput, text))
+/// Waits for all that is queued in the primary context of every GPU that has one. It is for a buffer that
+/// streams may be using of which you know nothing.
+///
+/// # Errors
+/// If any of that work has failed, or a stream is being captured.
+pub fn synchronize_all() -> Result<(), Error> {
+    let (driver, mut count) = (Driver::get()?, 0);
+    // SAFETY: it writes one integer.
+    driver.check("cuDeviceGetCount", unsafe { (driver.device_count)(&mut count) })?;
+    for ordinal in 0..count {
+        let (mut device, mut flags, mut is_active) = (0, 0, 0);
+        // SAFETY: each writes the integers that it is given.
+        unsafe {
+            driver.check("cuDeviceGet", (driver.device)(&mut device, ordinal))?;
+            driver.check(
+                "cuDevicePrimaryCtxGetState",
+                (driver.context_state)(device, &mut flags, &mut is_active),
+            )?;
+        }
+        if is_active != 0 {
+            // SAFETY: it takes nothing but the current context.
+            Gpu::open(ordinal as usize)?
+                .call("cuCtxSynchronize", || unsafe { (driver.wait_for_context)() })?;
+        }
+    }
+    Ok(())
 }

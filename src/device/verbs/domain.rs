@@ -6,6 +6,7 @@
 use std::ffi::c_uint;
 use std::io;
 use std::mem::ManuallyDrop;
+use std::os::fd::AsRawFd;
 use std::panic::AssertUnwindSafe;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
@@ -13,7 +14,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use super::context::{Context, check, check_pointer};
 use super::library::Library;
 use super::{ffi, refused};
-use crate::device::Keys;
+use crate::device::{DmaBuf, Keys};
 use crate::error::{Error, ErrorKind};
 use crate::os::fork::Process;
 
@@ -86,11 +87,40 @@ impl Domain {
         self.check_process().map_err(io::Error::other)?;
         // SAFETY: the memory is mapped, and the caller may grant these rights to it.
         let region = unsafe { self.reg_mr(memory, flags) }.map_err(|error| self.explain(error, flags))?;
+        // SAFETY: the library has just made it.
+        Ok(unsafe { self.count(region, flags) })
+    }
+
+    /// `ibv_reg_dmabuf_mr`, for a region whose addresses are those of `memory`. Only the process that made the domain
+    /// may call it.
+    ///
+    /// # Safety
+    /// The caller may grant the rights in `flags` to that much of the dma-buf.
+    pub(super) unsafe fn register_dma_buf(
+        &self,
+        memory: NonNull<[u8]>,
+        DmaBuf { fd, offset }: DmaBuf<'_>,
+        flags: c_uint,
+    ) -> io::Result<(Keys, MemoryRegion)> {
+        let register = self.context.library.reg_dmabuf_mr.ok_or(io::Error::other("libibverbs is too old"))?;
+        let address = memory.addr().get() as u64;
+        // SAFETY: the domain is alive, and the caller may grant these rights. A region is one that was just made.
+        unsafe {
+            let region =
+                check_pointer(register(self.raw, offset, memory.len(), address, fd.as_raw_fd(), flags))?;
+            Ok(self.count(region, flags))
+        }
+    }
+
+    /// Takes over a new region.
+    ///
+    /// # Safety
+    /// The library has just made it, in this domain.
+    unsafe fn count(&self, region: *mut ffi::Mr, flags: c_uint) -> (Keys, MemoryRegion) {
         self.regions.fetch_add(1, Relaxed);
         self.takes_strict_ordering.fetch_or(flags & ffi::IBV_ACCESS_RELAXED_ORDERING == 0, Relaxed);
-        // SAFETY: the library has just filled it in.
-        let keys = unsafe { Keys { lkey: (*region).lkey, rkey: (*region).rkey } };
-        Ok((keys, MemoryRegion(region)))
+        // SAFETY: the library has filled it in.
+        (unsafe { Keys { lkey: (*region).lkey, rkey: (*region).rkey } }, MemoryRegion(region))
     }
 
     /// The library's call alone.

@@ -24,6 +24,8 @@ pub(crate) struct Library {
     // Older releases lack the rest.
     pub(super) reg_mr_iova2:
         Option<unsafe extern "C" fn(*mut Pd, *mut c_void, usize, u64, c_uint) -> *mut Mr>,
+    pub(super) reg_dmabuf_mr:
+        Option<unsafe extern "C" fn(*mut Pd, u64, usize, u64, c_int, c_uint) -> *mut Mr>,
     pub(super) query_gid_table:
         Option<unsafe extern "C" fn(*mut Context, *mut GidEntry, usize, u32, usize) -> isize>,
     pub(super) query_pkey: Option<unsafe extern "C" fn(*mut Context, u8, c_int, *mut u16) -> c_int>,
@@ -96,6 +98,7 @@ impl Library {
                 reg_mr: loader.function(c"ibv_reg_mr")?,
                 dereg_mr: loader.function(c"ibv_dereg_mr")?,
                 reg_mr_iova2: loader.function(c"ibv_reg_mr_iova2").ok(),
+                reg_dmabuf_mr: loader.function(c"ibv_reg_dmabuf_mr").ok(),
                 query_gid_table: loader.function(c"_ibv_query_gid_table").ok(),
                 is_fork_initialized: loader.function(c"ibv_is_fork_initialized").ok(),
                 query_pkey: loader.function(c"ibv_query_pkey").ok(),

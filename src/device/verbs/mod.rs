@@ -7,6 +7,7 @@ mod context;
 mod domain;
 pub(crate) mod ffi;
 mod gid;
+mod gpu_direct;
 mod interfaces;
 pub(crate) mod library;
 mod list;
@@ -27,11 +28,13 @@ use std::{fmt, io};
 #[cfg(feature = "ibverbs")]
 pub(crate) use context::check;
 use domain::{Domain, MemoryRegion};
+#[cfg(feature = "cuda")]
+pub use gpu_direct::Way;
 use list::List;
 use self_test::Bounds;
 use windows::{OpenWindow, Windows};
 
-use crate::device::{Access, Device, Keys, Limits};
+use crate::device::{Access, Device, DmaBuf, Keys, Limits};
 use crate::error::{Error, ErrorKind};
 use crate::os::fork::NoFork;
 use crate::os::notice;
@@ -294,6 +297,17 @@ impl Device for Verbs {
             windows.add_region(keys, &region);
         }
         Ok((keys, Registration(Undo::Region(region, keys))))
+    }
+
+    unsafe fn register_device_memory(
+        &self,
+        memory: NonNull<[u8]>,
+        dma_buf: Option<DmaBuf<'_>>,
+        access: Access,
+    ) -> io::Result<(Keys, Registration)> {
+        // SAFETY: the caller's promises are this call's.
+        let (keys, registration, _) = unsafe { self.register_either_way(memory, dma_buf, access) }?;
+        Ok((keys, registration))
     }
 
     unsafe fn open_window(

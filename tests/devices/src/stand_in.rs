@@ -22,12 +22,15 @@ pub enum State {
     DirectCopies,
     Retained0,
     Retained1,
+    DeviceBytes,
+    Events,
+    NoDmaBuf,
 }
 
 impl State {
     fn word(self) -> &'static AtomicUsize {
         // SAFETY: the structure is that many words.
-        let words: &'static [AtomicUsize; Self::Retained1 as usize + 1] = unsafe { C.symbol(c"stand_in") };
+        let words: &'static [AtomicUsize; Self::NoDmaBuf as usize + 1] = unsafe { C.symbol(c"stand_in") };
         &words[self as usize]
     }
 

@@ -1,4 +1,5 @@
-/* A stand-in for libibverbs, with what Soft-RoCE cannot show. It makes no transfers.
+/* A stand-in for libibverbs, with what Soft-RoCE cannot show. It makes no transfers, but `reach` gives the bytes
+ * that one would move.
  *
  * Like mlx5 in rdma-core 32, it fills whole structs whatever size it is told, and its own are longer than
  * any release's yet. Its port has GIDs of several network namespaces, as a shared NIC's does, and is a limited
@@ -10,6 +11,8 @@
 #include <net/if.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #undef ibv_query_port
 #undef ibv_reg_mr
@@ -121,14 +124,60 @@ int ibv_dealloc_pd(struct ibv_pd *pd)
 void ibv_free_device_list(struct ibv_device **devices) {}
 struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *start, size_t len, int access) { abort(); }
 
-struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *start, size_t len, uint64_t iova, unsigned access)
+/* By key. No key is used twice. */
+static struct region { struct ibv_mr mr; char *bytes; unsigned access; } regions[1024];
+static _Atomic unsigned last_key;
+_Atomic int live_regions;
+
+static struct ibv_mr *add_region(uint64_t iova, size_t len, char *bytes, unsigned access)
 {
     if (has_habit("no registrations") || (has_habit("relaxed only") && !(access & IBV_ACCESS_RELAXED_ORDERING)))
         return errno = EOPNOTSUPP, NULL;
-    return calloc(1, sizeof(struct ibv_mr));
+    unsigned key = ++last_key;
+    if (key >= sizeof regions / sizeof *regions) abort();
+    regions[key] = (struct region){{.addr = (void *)iova, .length = len, .lkey = key, .rkey = key}, bytes, access};
+    live_regions++;
+    return &regions[key].mr;
 }
 
-int ibv_dereg_mr(struct ibv_mr *mr) { return free(mr), 0; }
+/* Where a transfer would find its bytes, or NULL if it would fail, or the region is not of a dma-buf. */
+char *reach(unsigned key, char *address, size_t len, unsigned access)
+{
+    struct region *it = &regions[key];
+    char *start = it->mr.addr;
+    int is_allowed = start <= address && address + len <= start + it->mr.length && !(access & ~it->access);
+    return it->bytes && is_allowed ? it->bytes + (address - start) : NULL;
+}
+
+/* The kernel cannot pin a GPU's memory without a module for that. On demand, it does not try. */
+struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *start, size_t len, uint64_t iova, unsigned access)
+{
+    char *page = (char *)start - (size_t)start % getpagesize();
+    if (!(access & IBV_ACCESS_ON_DEMAND) && !has_habit("peermem") && madvise(page, 1, MADV_POPULATE_READ))
+        return errno = EFAULT, NULL;
+    return add_region(iova, len, NULL, access);
+}
+
+/* The rules are those of ibv_reg_mr(3). The dma-buf is one of stand_in.c's. */
+struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t len, uint64_t iova, int file, int access)
+{
+    char *bytes;
+    int allowed = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ |
+                  IBV_ACCESS_REMOTE_ATOMIC | IBV_ACCESS_RELAXED_ORDERING;
+    if (has_habit("peermem") || has_habit("no dma-buf")) return errno = EOPNOTSUPP, NULL;
+    if (pread(file, &bytes, sizeof bytes, 0) != sizeof bytes) return errno = EBADF, NULL;
+    if (access & ~allowed || (offset - iova) % getpagesize() || offset + len > (size_t)lseek(file, 0, SEEK_END))
+        return errno = EINVAL, NULL;
+    if (has_habit("small BAR1") && len > 256 << 20) return errno = ENOMEM, NULL;
+    return add_region(iova, len, bytes + offset, access);
+}
+
+int ibv_dereg_mr(struct ibv_mr *mr)
+{
+    *(struct region *)mr = (struct region){0};
+    live_regions--;
+    return 0;
+}
 
 struct ibv_cq *ibv_create_cq(struct ibv_context *context, int len, void *user, struct ibv_comp_channel *channel, int vector)
 {

@@ -40,10 +40,19 @@ fn every_cuda_constant_is_the_bindings() {
     agree!(sys::CUresult => CUDA_SUCCESS, CUDA_ERROR_INVALID_VALUE, CUDA_ERROR_OUT_OF_MEMORY);
     agree!(sys::CUresult => CUDA_ERROR_DEINITIALIZED, CUDA_ERROR_STUB_LIBRARY, CUDA_ERROR_NO_DEVICE);
     agree!(sys::CUresult => CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED, CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED);
-    agree!(sys::CUresult => CUDA_ERROR_NOT_SUPPORTED);
+    agree!(sys::CUresult => CUDA_ERROR_NOT_SUPPORTED, CUDA_ERROR_NOT_READY);
     agree!(cudarc::driver::sys => CU_MEMHOSTREGISTER_PORTABLE, CU_MEMHOSTREGISTER_DEVICEMAP, CU_MEMHOSTREGISTER_READ_ONLY);
     agree!(sys::CUdevice_attribute => CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED);
-    agree!(sys::CUpointer_attribute => CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_MANAGED);
+    agree!(sys::CUdevice_attribute => CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED);
+    agree!(sys::CUpointer_attribute => CU_POINTER_ATTRIBUTE_CONTEXT, CU_POINTER_ATTRIBUTE_MEMORY_TYPE);
+    agree!(sys::CUpointer_attribute => CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, CU_POINTER_ATTRIBUTE_BUFFER_ID);
+    agree!(sys::CUpointer_attribute => CU_POINTER_ATTRIBUTE_IS_MANAGED, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL);
+    agree!(sys::CUpointer_attribute => CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, CU_POINTER_ATTRIBUTE_RANGE_SIZE);
+    agree!(sys::CUpointer_attribute => CU_POINTER_ATTRIBUTE_MAPPING_SIZE, CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR);
+    agree!(sys::CUpointer_attribute => CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID);
+    agree!(sys::CUmemRangeHandleType => CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD);
+    agree!(sys::CUevent_flags => CU_EVENT_DISABLE_TIMING);
+    agree!(sys::CUstreamCaptureStatus => CU_STREAM_CAPTURE_STATUS_NONE);
     agree!(sys::CUstreamCaptureMode => CU_STREAM_CAPTURE_MODE_RELAXED);
     agree!(sys::CUmemorytype => CU_MEMORYTYPE_HOST, CU_MEMORYTYPE_DEVICE);
 }

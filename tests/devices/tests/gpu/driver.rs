@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use cudarc::driver::result::{self, stream::StreamKind};
 use cudarc::driver::sys::{self, CUdeviceptr, CUresult, CUstream};
-use rdma_heap_test_support::alone;
+use rdma_heap_test_support::{MIB, alone};
 
 /// Runs `test` in a process of its own, with the heap's default settings, and with GPU 0's context current.
 #[track_caller]
@@ -40,6 +40,62 @@ pub fn pins_read_only_memory() -> bool {
     unsafe { result::device::get_attribute(result::device::get(0).unwrap(), attribute) }.unwrap() != 0
 }
 
+/// Device memory that is not freed unless the test does that.
+pub fn malloc(len: usize) -> CUdeviceptr {
+    // SAFETY: only the driver touches it.
+    unsafe { result::malloc_sync(len) }.unwrap()
+}
+
+pub fn free(address: CUdeviceptr) {
+    // SAFETY: the tests free only what they are done with.
+    unsafe { result::free_sync(address) }.unwrap();
+}
+
+/// Addresses for [`map_page`].
+pub fn reserve(len: usize) -> CUdeviceptr {
+    let mut address = 0;
+    // SAFETY: it writes one address.
+    unsafe { sys::cuMemAddressReserve(&mut address, len, 0, 0, 0) }.result().unwrap();
+    address
+}
+
+/// Puts 2 MiB of new memory at a reserved address, as PyTorch's expandable segments do.
+pub fn map_page(address: CUdeviceptr) {
+    let location = sys::CUmemLocation { type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id: 0 };
+    let properties = sys::CUmemAllocationProp {
+        type_: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
+        requestedHandleTypes: sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_NONE,
+        location,
+        win32HandleMetaData: ptr::null_mut(),
+        // SAFETY: they are integers.
+        allocFlags: unsafe { std::mem::zeroed() },
+    };
+    let rights =
+        sys::CUmemAccessDesc { location, flags: sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE };
+    let mut handle = 0;
+    // SAFETY: each reads or writes what it is given, and the mapping keeps the memory.
+    unsafe {
+        sys::cuMemCreate(&mut handle, 2 * MIB, &properties, 0).result().unwrap();
+        sys::cuMemMap(address, 2 * MIB, 0, handle, 0).result().unwrap();
+        sys::cuMemSetAccess(address, 2 * MIB, &rights, 1).result().unwrap();
+        sys::cuMemRelease(handle).result().unwrap();
+    }
+}
+
+pub fn remap_page(address: CUdeviceptr) {
+    // SAFETY: nothing is using the memory.
+    unsafe { sys::cuMemUnmap(address, 2 * MIB) }.result().unwrap();
+    map_page(address);
+}
+
+/// An attribute of an address that takes 8 bytes at most.
+pub fn attribute(which: sys::CUpointer_attribute, address: CUdeviceptr) -> Result<u64, CUresult> {
+    let mut value = 0u64;
+    // SAFETY: there is room for the value.
+    let status = unsafe { sys::cuPointerGetAttribute((&raw mut value).cast(), which, address) };
+    status.result().map(|()| value).map_err(|error| error.0)
+}
+
 /// A stream, and device memory for its copies. Both last as long as the process.
 pub struct Lane {
     pub stream: CUstream,
@@ -48,8 +104,11 @@ pub struct Lane {
 
 impl Lane {
     pub fn new(len: usize) -> Self {
-        // SAFETY: no test reads the memory before a copy has written it.
-        let memory = unsafe { result::malloc_sync(len) }.unwrap();
+        Self::on(malloc(len))
+    }
+
+    /// A new stream, whose copies go to and from this address.
+    pub fn on(memory: CUdeviceptr) -> Self {
         Self { stream: result::stream::create(StreamKind::NonBlocking).unwrap(), memory }
     }
 

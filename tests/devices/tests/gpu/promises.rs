@@ -1,4 +1,4 @@
-//! Each promise that `docs/devices.md` makes about CUDA, with the driver as the witness of what is pinned.
+//! Each promise that `docs/gpu.md` makes about pinned memory, with the driver as the witness of what is pinned.
 
 use std::hint::black_box;
 use std::mem::forget;
@@ -193,19 +193,17 @@ fn read_only_memory_is_pinned_or_the_error_names_the_flag() {
 }
 
 #[test]
-fn device_and_managed_memory_are_refused_by_any_devices_cache() {
+fn no_cache_takes_managed_memory_and_a_gpu_pins_no_device_memory() {
     with_gpu(|gpu| {
         let nic = attach(TestDevice::new()).unwrap();
         let caches = (RegistrationCache::new(&gpu).unwrap(), RegistrationCache::new(&nic).unwrap());
         // SAFETY: nothing reads it.
         let managed = unsafe { result::malloc_managed(MIB, sys::CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL) };
-        for (address, phrase) in
-            [(Lane::new(MIB).memory, "device memory"), (managed.unwrap(), "managed memory")]
-        {
-            let inside = ptr::slice_from_raw_parts(ptr::with_exposed_provenance(address as usize + 100), 100);
-            assert_error(try_register(&caches.0, inside), ErrorKind::InvalidInput, &[phrase]);
-            assert_error(try_register(&caches.1, inside), ErrorKind::InvalidInput, &[phrase]);
-        }
+        let [device, managed] = [Lane::new(MIB).memory, managed.unwrap()]
+            .map(|address| ptr::slice_from_raw_parts(ptr::without_provenance(address as usize + 100), 100));
+        assert_error(try_register(&caches.0, device), ErrorKind::Unsupported, &["device memory"]);
+        assert_error(try_register(&caches.0, managed), ErrorKind::InvalidInput, &["managed memory"]);
+        assert_error(try_register(&caches.1, managed), ErrorKind::InvalidInput, &["managed memory"]);
     });
 }
 
