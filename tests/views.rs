@@ -17,7 +17,7 @@ fn a_key_that_another_library_holds_is_for_its_block_and_its_addresses_stay_out_
     let (hole, block) = (alloc(400 * MIB), alloc(70 * MIB));
     // SAFETY: the blocks are ours, each is freed once, and the device has no peers.
     unsafe {
-        let nic = views::attach_lazily(TestDevice::new(), Access::REMOTE_READ).unwrap();
+        let nic = views::attach_lazily(TestDevice::new().with_unique_keys(), Access::REMOTE_READ).unwrap();
         raw::free(hole).unwrap();
         let ask = |len| views::key_and_hold(&nic, block.addr()..block.addr() + len, 0).unwrap();
         block.write_bytes(1, 70 * MIB);
@@ -60,5 +60,22 @@ fn another_librarys_key_covers_no_small_block_then_or_later() {
             let reach = registration.address as usize..registration.address as usize + registration.len;
             assert!(!small.iter().any(|block| reach.contains(block)));
         }
+    });
+}
+
+#[test]
+fn a_little_of_each_of_many_fields_does_not_keep_them_all_pinned() {
+    alone().with_defaults().run(|| {
+        // SAFETY: the device has no peers.
+        let nic = unsafe { views::attach_lazily(TestDevice::new(), Access::REMOTE_READ) }.unwrap();
+        let mut holds = Vec::new();
+        for size in [7, 15, 40, 15, 15, 7, 7, 15, 40, 15].map(|size| size * MIB) {
+            let field = alloc(size);
+            // SAFETY: the block is ours, and this long.
+            unsafe { field.write_bytes(1, size) };
+            let halo = field.addr()..field.addr() + 32 * KIB;
+            holds.extend(views::key_and_hold(&nic, halo, holds.len() * 32 * KIB).unwrap());
+        }
+        assert!(!holds.is_empty() && nic.device().registered_bytes() <= 24 * MIB);
     });
 }

@@ -5,7 +5,8 @@
 //!
 //! - Under a memlock limit, it is at most a sixteenth of the limit.
 //! - It may be any amount of memory that is resident anyway, but only a little that is not.
-//! - It is only a little of the request's own block, all of which would stay pinned for a while after it is freed.
+//! - Little of it is the rest of large blocks. That stays pinned for a while after they are freed, and their larger
+//!   successors cannot use it.
 //!
 //! A request that cannot be served within these gets no key, and the library registers it itself.
 
@@ -21,8 +22,8 @@ use crate::space::{GRAIN, Space};
 /// Untouched memory is registered while the surplus is within this, plus the bytes that were asked about.
 const UNTOUCHED_SURPLUS: usize = 32 * MIB;
 
-/// The most bytes of its own block that a request may have registered besides itself.
-const SURPLUS_IN_BLOCK: usize = 16 * MIB;
+/// The rest of a large block is registered while the surplus is within this, plus an eighth of the bytes asked about.
+const SURPLUS_IN_BLOCKS: usize = 24 * MIB;
 
 /// The parts of a memlock limit that the surplus may take in all, and that one registration is widened to.
 const SURPLUS_SHARE: usize = 16;
@@ -56,8 +57,9 @@ impl Budget {
         let widest = reach.min(limit / WIDENING_SHARE / GRAIN);
         let margin = widest.saturating_sub(block.len());
         let first = block.start.saturating_sub(margin);
-        let is_mostly_unasked = block.len() > space.grains_of(request).len() + SURPLUS_IN_BLOCK / GRAIN;
-        let room = if is_mostly_unasked { 0 } else { limit / SURPLUS_SHARE + asked };
+        let is_mostly_unasked = block.len() > 2 && block.len() > 2 * space.grains_of(request).len();
+        let surplus = if is_mostly_unasked { SURPLUS_IN_BLOCKS + asked / 8 } else { usize::MAX };
+        let room = surplus.min(limit / SURPLUS_SHARE) + asked;
         let mut budget = Self {
             longest: room.saturating_sub(registered) / GRAIN,
             widest,

@@ -20,6 +20,18 @@ struct Block {
     offset: usize,
 }
 
+/// About where the heap would have a buffer, and the length of its block.
+pub(super) struct Place {
+    pub(super) range: Range<usize>,
+    pub(super) block_len: usize,
+}
+
+impl Place {
+    pub(super) fn whole(range: Range<usize>) -> Self {
+        Self { block_len: range.len(), range }
+    }
+}
+
 /// Set in a forked child, where a lock may belong to a thread that is gone. Relaxed: no other thread exists yet.
 static IS_CHILD: AtomicBool = AtomicBool::new(false);
 
@@ -64,7 +76,7 @@ impl Blocks {
     /// Where the heap would have a range, if that is in a block.
     ///
     /// MPI rounds a range out to pages and merges it with its neighbours, so the block that has most of it counts.
-    pub(super) fn place_of(&self, range: &Range<usize>) -> Option<Range<usize>> {
+    pub(super) fn place_of(&self, range: &Range<usize>) -> Option<Place> {
         /// More than rounding can add.
         const CLEARLY_INSIDE: usize = 8 << 10;
         let live = self.lock()?;
@@ -72,9 +84,11 @@ impl Blocks {
         let parts =
             below.take_while(|&(start, block)| start + block.len > range.start).map(|(&start, block)| {
                 let (from, to) = (range.start.saturating_sub(start), block.len.min(range.end - start));
-                block.offset + from..block.offset + to
+                Place { range: block.offset + from..block.offset + to, block_len: block.len }
             });
-        parts.max_by_key(Range::len).filter(|part| part.len() >= CLEARLY_INSIDE.min(range.len() / 4))
+        parts
+            .max_by_key(|part| part.range.len())
+            .filter(|part| part.range.len() >= CLEARLY_INSIDE.min(range.len() / 4))
     }
 }
 
@@ -85,13 +99,14 @@ mod tests {
     #[test]
     fn a_range_belongs_to_the_block_that_has_most_of_it() {
         let blocks = Blocks::new();
+        let place_of = |range: &_| blocks.place_of(range).map(|place| place.range);
         blocks.insert(0x10_0010, 0x1_0000);
         blocks.insert(0x11_0020, 0x4_0000);
-        assert_eq!(blocks.place_of(&(0x10_0000..0x11_1000)), Some(0..0x1_0000));
-        assert_eq!(blocks.place_of(&(0x11_0000..0x13_0020)), Some(0x1_0000..0x3_0000));
+        assert_eq!(place_of(&(0x10_0000..0x11_1000)), Some(0..0x1_0000));
+        assert_eq!(place_of(&(0x11_0000..0x13_0020)), Some(0x1_0000..0x3_0000));
         // Only its rounding touches a block.
-        assert_eq!(blocks.place_of(&(0x15_0000..0x16_0000)), None);
+        assert_eq!(place_of(&(0x15_0000..0x16_0000)), None);
         blocks.remove(0x10_0010);
-        assert_eq!(blocks.place_of(&(0x10_0000..0x11_0000)), None);
+        assert_eq!(place_of(&(0x10_0000..0x11_0000)), None);
     }
 }

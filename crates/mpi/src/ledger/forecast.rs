@@ -2,13 +2,15 @@
 
 use std::collections::BTreeSet;
 use std::ffi::c_uint;
-use std::ops::Range;
 
+use super::blocks::Place;
 use super::{Origin, Tally};
 
 const GRAIN: usize = 2 << 20;
 /// The grains that the heap registers for a request, beyond a pool's own.
 const WIDENING: usize = 8;
+/// The heap registers the rest of a large block only while it has about this much beyond what MPI asked for.
+const SURPLUS_IN_BLOCKS: usize = 24 << 20;
 
 /// The flags of `rdma-heap run` that bring more buffers to the heap.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -45,7 +47,7 @@ pub(super) struct Servable {
     pub(super) needs: Flags,
     /// Which of the heap's pools would have the memory, and about where.
     pub(super) pool: Origin,
-    pub(super) place: Range<usize>,
+    pub(super) place: Place,
     pub(super) domain: (usize, c_uint),
     pub(super) is_mpis_pool: bool,
 }
@@ -54,6 +56,8 @@ pub(super) struct Servable {
 pub(super) struct Forecast {
     /// Each domain's registered grains.
     covered: BTreeSet<((usize, c_uint), Origin, usize)>,
+    /// The bytes of the requests that those cover.
+    asked: usize,
     pub(super) saved: Tally,
     /// The part of that which was the program's own buffers, after start-up.
     pub(super) saved_steadily: Tally,
@@ -61,20 +65,27 @@ pub(super) struct Forecast {
 
 impl Forecast {
     pub(super) const fn new() -> Self {
-        Self { covered: BTreeSet::new(), saved: Tally::ZERO, saved_steadily: Tally::ZERO }
+        Self { covered: BTreeSet::new(), asked: 0, saved: Tally::ZERO, saved_steadily: Tally::ZERO }
     }
 
     /// Saves a registration if an earlier one would have covered it, and otherwise widens it.
     pub(super) fn serve(&mut self, request: &Servable, cost: Tally, is_steady: bool) {
-        let grains = request.place.start / GRAIN..request.place.end.div_ceil(GRAIN);
+        let Place { range, block_len } = &request.place;
+        let grains = range.start / GRAIN..range.end.div_ceil(GRAIN);
         let key = |grain| (request.domain, request.pool, grain);
         if grains.clone().all(|grain| self.covered.contains(&key(grain))) {
+            self.asked += range.len();
             self.saved += cost;
             if is_steady && !request.is_mpis_pool {
                 self.saved_steadily += cost;
             }
             return;
         }
+        let is_mostly_unasked = *block_len > 2 * GRAIN * grains.len();
+        if is_mostly_unasked && self.covered.len() * GRAIN > SURPLUS_IN_BLOCKS + self.asked {
+            return;
+        }
+        self.asked += range.len();
         let end = if request.is_mpis_pool {
             grains.end + WIDENING
         } else {
@@ -92,7 +103,7 @@ mod tests {
     fn only_the_first_buffer_in_each_stretch_of_each_domain_costs_a_registration() {
         let mut forecast = Forecast::new();
         for domain in [(1, 7), (2, 7)] {
-            for place in (0..40).map(|mib| mib << 20..(mib + 1) << 20) {
+            for place in (0..40).map(|mib| Place::whole(mib << 20..(mib + 1) << 20)) {
                 let request = Servable {
                     needs: Flags::ALL[1],
                     pool: Origin::Malloc,

@@ -16,7 +16,7 @@ use rdma_heap::internal::views::{self, Mapped, Owner};
 
 use crate::exact::{self, WindowMemory};
 use crate::{loader, settings};
-use blocks::Blocks;
+use blocks::{Blocks, Place};
 pub(crate) use forecast::Flags;
 use forecast::{Forecast, Servable};
 
@@ -165,7 +165,7 @@ pub(crate) fn add_passed(request: &Request, took: Duration) {
     let is_mpis_pool = request.is_pool || is_starting();
     let window = exact::window_in(&request.range).filter(|_| !is_mpis_pool);
     let (pool, place) = match window {
-        Some(WindowMemory::Allocated) => (Origin::AllocMem, Some(0..request.range.len())),
+        Some(WindowMemory::Allocated) => (Origin::AllocMem, Some(Place::whole(0..request.range.len()))),
         _ => trace(&request.range, window.is_some()),
     };
     let needs = Flags { malloc: pool == Origin::Malloc, windows: window.is_some() };
@@ -193,7 +193,7 @@ pub(crate) fn flags_in_force() -> Option<Flags> {
 }
 
 /// Where some memory came from, and where the heap would have it if it could serve it.
-fn trace(range: &Range<usize>, is_window: bool) -> (Origin, Option<Range<usize>>) {
+fn trace(range: &Range<usize>, is_window: bool) -> (Origin, Option<Place>) {
     let middle = range.start + range.len() / 2;
     if let Some(owner) = views::owner(&(middle..middle)) {
         let origin = match owner {
@@ -201,7 +201,7 @@ fn trace(range: &Range<usize>, is_window: bool) -> (Origin, Option<Range<usize>>
             Owner::LazyArena => Origin::AllocMem,
             Owner::Local | Owner::OtherArena => return (Origin::Other, None),
         };
-        return (origin, is_window.then(|| range.clone()));
+        return (origin, is_window.then(|| Place::whole(range.clone())));
     }
     // MPI's own `MPI_Alloc_mem` calls `malloc`, so it comes first.
     for origin in [Origin::AllocMem, Origin::Malloc] {
@@ -218,7 +218,7 @@ fn trace(range: &Range<usize>, is_window: bool) -> (Origin, Option<Range<usize>>
     match views::mapped_at(middle) {
         Mapped::Unreadable => (Origin::Gpu, None),
         // Without the `malloc` library, the program's own mappings cannot be told from `malloc`'s.
-        Mapped::Anonymous if !is_known => (Origin::Malloc, Some(range.clone())),
+        Mapped::Anonymous if !is_known => (Origin::Malloc, Some(Place::whole(range.clone()))),
         // A small block, or one of an allocator that the program brought.
         Mapped::Anonymous if is_below_the_break => (Origin::Malloc, None),
         Mapped::Anonymous | Mapped::Other => (Origin::Other, None),

@@ -9,6 +9,7 @@ use rdma_heap::{Access, Device, Keys, Limits, Verbs};
 
 use crate::settings::{self, Views};
 
+/// Its ended keys go into no quarantine: MPI's own do not, and each would cost a registration.
 pub(super) struct Watched(pub(super) Verbs);
 
 /// Whether views can be given. If only the kernel is in the way, that is said once.
@@ -46,6 +47,10 @@ impl Device for Watched {
 
     fn limits(&self) -> Limits {
         self.0.limits()
+    }
+
+    fn numa_node(&self) -> Option<u32> {
+        self.0.numa_node()
     }
 
     fn identity(&self) -> Option<u128> {
