@@ -104,7 +104,10 @@ pub(crate) fn run(options: &Options) -> ExitCode {
         command.env("RDMA_HEAP_WINDOWS", "1");
     }
     if options.observe {
-        command.env("RDMA_HEAP_OBSERVE", "1");
+        // A site that observes every job has turned the text off.
+        command
+            .env("RDMA_HEAP_OBSERVE", "1")
+            .env("RDMA_HEAP_REPORT", options.report.as_deref().unwrap_or("job"));
     } else {
         // A site may observe every job, and the user has asked for more.
         command.env_remove("RDMA_HEAP_OBSERVE");

@@ -3,17 +3,18 @@
  *   pages [PATTERN COUNT SIZE]... [-- MOST_MIB LEAST_PERCENT_HUGE]
  *
  * sparse  writes 100 bytes of each block       dense  fills each block as it gets it
- * late    fills them once it has them all      freed  as dense, then frees them and trims
+ * columns writes a byte in each 2 MiB          freed  as dense, then frees them and trims
  * churn   as sparse, then replaces them 100 times over with blocks of random sizes up to SIZE */
 #include "support.h"
 
 static void use(const char *pattern, size_t count, size_t size) {
     char **blocks = malloc(count * sizeof *blocks);
-    int is_late = !strcmp(pattern, "late"), is_churn = !strcmp(pattern, "churn");
+    int is_columns = !strcmp(pattern, "columns"), is_churn = !strcmp(pattern, "churn");
     int is_sparse = is_churn || !strcmp(pattern, "sparse");
     for (size_t i = 0; i < count; i++) {
         CHECK((blocks[i] = i % 2 ? malloc(size) : calloc(size, 1)));
-        if (!is_late) memset(blocks[i], 1, is_sparse ? 100 : size);
+        for (size_t at = 0; is_columns && at < size; at += 2 * MIB) blocks[i][at] = 1;
+        if (!is_columns) memset(blocks[i], 1, is_sparse ? 100 : size);
     }
     CHECK(is_served(blocks[0]));
     for (size_t step = 0; is_churn && step < 100 * count; step++) {
@@ -21,10 +22,6 @@ static void use(const char *pattern, size_t count, size_t size) {
         free(*block);
         CHECK((*block = malloc(100 + rand() % size)));
         memset(*block, 1, 100);
-    }
-    if (is_late) {
-        for (size_t i = 0; i < count; i++) memset(blocks[i], 1, size);
-        for (int i = 0; i < 20; i++) usleep(60000), free(malloc(100000));
     }
     if (!strcmp(pattern, "freed")) {
         for (size_t i = 0; i < count; i++) free(blocks[i]);
