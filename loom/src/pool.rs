@@ -12,6 +12,10 @@ pub const CLASSES: usize = 1;
 pub struct Class;
 
 impl Class {
+    pub const fn new(index: usize) -> Option<Self> {
+        if index == 0 { Some(Self) } else { None }
+    }
+
     pub fn all() -> impl Iterator<Item = Self> {
         std::iter::once(Self)
     }

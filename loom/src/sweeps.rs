@@ -13,7 +13,7 @@ use crate::pool::{Budget, Class};
 use crate::stacks::Stacks;
 
 struct Cache {
-    stacks: Stacks<8>,
+    stacks: Stacks,
     gate: Gate,
     pool: Lock<Vec<usize>>,
 }

@@ -7,6 +7,7 @@ use std::ptr::NonNull;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::list;
+use super::resting::MOST_RESTING;
 use super::store::Store;
 use super::waiters::Waiter;
 use crate::attach::{self, Cause};
@@ -35,10 +36,11 @@ impl Store {
         if watch::is_on() && unsafe { store.note_freed(address, size) } {
             return;
         }
+        let is_small = || store.plan.limit <= MOST_RESTING || !store.has_grown();
         // SAFETY: the block is this pool's and unused, and goes to just one of these.
         unsafe {
             match (&store.resting, class) {
-                (Some(resting), _) => resting.add(store.pool(), address, class, size),
+                (Some(resting), _) => resting.add(store.pool(), address, class, size, is_small()),
                 (None, Some(class)) => store.shards.give_small(class, address, || store.may_cache()),
                 (None, None) => store.shards.give_large(address, || store.may_cache()),
             }

@@ -8,10 +8,10 @@ use crate::os::{Lock, RelaxedUsize, UnhookedVec, Zeroable};
 use crate::pool::{CLASSES, Class, Pool};
 use crate::size::MIB;
 
-/// This much may rest, and an eighth of what the arena has taken.
-const WHILE_FREEING: usize = 16 * MIB;
+/// This much may rest, and an eighth of what the arena has taken, in an arena that is small or has only its reserve.
+pub(super) const MOST_RESTING: usize = 16 * MIB;
 
-/// A round of maintenance leaves this much in place of that, so that the arena's memory can go back.
+/// In place of that, in any other arena and after a round of maintenance, so that memory can go back.
 const AT_REST: usize = MIB;
 
 /// Bounds the memory of the queues themselves.
@@ -112,7 +112,14 @@ impl Resting {
 
     /// # Safety
     /// The buffer is the pool's, of this class and size, and unused.
-    pub(super) unsafe fn add(&self, pool: &Pool, address: usize, class: Option<Class>, size: usize) {
+    pub(super) unsafe fn add(
+        &self,
+        pool: &Pool,
+        address: usize,
+        class: Option<Class>,
+        size: usize,
+        is_small: bool,
+    ) {
         let mut queues = self.queues.lock();
         queues.freed += 1;
         let entry = Entry { address, size, number: queues.freed, newer: 0 };
@@ -121,10 +128,10 @@ impl Resting {
             return unsafe { pool.give_block(address, class) };
         }
         self.bytes.set(self.bytes() + size);
-        let most = WHILE_FREEING + pool.taken() / 8;
-        // The newest always rests, however large it is.
+        let most = if is_small { MOST_RESTING } else { AT_REST } + pool.taken() / 8;
+        // The newest two always rest, however large they are.
         self.release_while(&mut queues, pool, |queues| {
-            queues.len > MOST_BUFFERS || queues.len > 1 && self.bytes() > most
+            queues.len > MOST_BUFFERS || queues.len > 2 && self.bytes() > most
         });
     }
 

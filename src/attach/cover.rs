@@ -182,12 +182,11 @@ impl<D: Device> KeyTable<D> {
             let is_sparing = self.terms.is_sparing(&zone);
             let Some(room) = &room else {
                 // Measuring the room takes system calls. So it is done with no lock, and then we look again.
-                let (open, has_slack) = (zone.open_grains(), zone.policy.has_slack());
+                let (open, least) = (zone.open_grains(), zone.least_widening(range.len()));
                 drop(zone);
                 drop(records);
                 let largest = self.global.settings.largest_region;
-                let room =
-                    room.insert(sizing::Room::of(&self.registrar, open, has_slack, largest, is_sparing));
+                let room = room.insert(sizing::Room::of(&self.registrar, open, least, largest, is_sparing));
                 if let Asker::Library { keyed } = asker {
                     let (core, registered) =
                         (part.as_ref().unwrap_or(&block), self.registrar.counters.bytes.now());

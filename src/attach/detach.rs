@@ -48,11 +48,13 @@ impl<D: Device> Attachment<D> {
         match registrar.open_to_peers.load(Relaxed) {
             0 => Ok(()),
             keys => {
+                let cause = registrar.left_open.get();
+                let why = cause.map_or_else(String::new, |cause| format!(" {cause}"));
                 let text = format_args!(
                     "{name} is detached, but had refused to end {keys} of the keys that peers can use. Destroy \
-                     their queue pairs to shut them out."
+                     their queue pairs to shut them out.{why}"
                 );
-                Err(Error::new(ErrorKind::Device, text))
+                Err(Error::new(ErrorKind::Device, text).with_errno(cause.and_then(Error::raw_os_error)))
             }
         }
     }

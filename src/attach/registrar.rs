@@ -7,8 +7,8 @@ use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::os::fd::AsFd;
 use std::ptr::NonNull;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use super::counters::{Counters, TOTALS};
 use super::device_memory::{self, Kind};
@@ -30,6 +30,8 @@ pub(crate) struct Registrar<D: Device> {
     /// The registrations and windows that give peers any right. Relaxed: it is exact only for the last
     /// handle, which the count of handles orders after all the others.
     pub(crate) open_to_peers: AtomicUsize,
+    /// Why the device first refused to end one of those.
+    pub(crate) left_open: OnceLock<Error>,
     pub(super) quarantine: Quarantine<D>,
     tables: &'static Tables,
     /// The threads that are in the device's `register`.
@@ -50,6 +52,7 @@ impl<D: Device> Registrar<D> {
             device: ManuallyDrop::new(device),
             counters: Arc::default(),
             open_to_peers: AtomicUsize::new(0),
+            left_open: OnceLock::new(),
             tables,
             registering: AtomicUsize::new(0),
             process: Process::current(),
@@ -252,7 +255,13 @@ impl<D: Device> Registration<D> {
         // SAFETY: `raw` came from this device, and taking it out of `undo` means that it is ended only once.
         let deregister = || unsafe { self.registrar.device.deregister(raw) };
         let ended = self.registrar.call_device(&self.range, deregister);
-        ended.map_err(|error| refusal::cannot_deregister(&self.registrar.name, self.range.len(), &error))?;
+        if let Err(error) = ended {
+            let error = refusal::cannot_deregister(&self.registrar.name, self.range.len(), &error);
+            if self.access.is_remote() {
+                _ = self.registrar.left_open.set(error.clone());
+            }
+            return Err(error);
+        }
         if let Some(pin) = ManuallyDrop::into_inner(pin) {
             unpin(pin);
         }

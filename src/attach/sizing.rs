@@ -4,8 +4,7 @@
 //! pin a little. So a block's registration is widened by 16 MiB, or by an eighth of what is pinned already.
 //!
 //! Nor is it widened by more than an eighth of its own zone. A zone does not reopen a registration that is large
-//! beside it, so one among many would otherwise abandon each in turn, and pin more all the time. A zone that has no slack
-//! grows by a quarter while it is small, and makes up for those steps by going on to 32 MiB.
+//! beside it, so one among many would otherwise abandon each in turn, and pin more all the time.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
@@ -15,10 +14,7 @@ use super::registrar::Registrar;
 use super::terms::Asker;
 use crate::device::Device;
 use crate::os::limits;
-use crate::size::MIB;
 use crate::space::GRAIN;
-
-const LEAST_WIDENING: usize = 16 * MIB / GRAIN;
 
 /// A block of more grains than this is likely to have its registration to itself.
 pub(super) const LARGEST_SHARING_BLOCK: usize = 4;
@@ -44,23 +40,19 @@ pub(super) struct Room {
 }
 
 impl Room {
-    /// Measures the room for a zone with `open` grains, which takes system calls. A sparing attachment widens by no
-    /// more than it has pinned, so it doubles until it is like any other.
+    /// Measures the room for a zone with `open` grains and this `least` widening, which takes system calls. A sparing
+    /// attachment widens by no more than it has pinned, so it doubles until it is like any other.
     pub(super) fn of<D: Device>(
         registrar: &Registrar<D>,
         open: usize,
-        has_slack: bool,
+        least: usize,
         largest_region: usize,
         is_sparing: bool,
     ) -> Self {
         let (device, counters) = (registrar.limits, &registrar.counters);
         let memlock = if device.pins { limits::memlock() } else { None };
         let pinned = counters.bytes.now() / GRAIN;
-        let least = match (is_sparing, has_slack) {
-            (true, _) => LEAST_WIDENING.min(pinned),
-            (false, true) => LEAST_WIDENING,
-            (false, false) => (2 * LEAST_WIDENING).min(open.div_ceil(4)),
-        };
+        let least = if is_sparing { least.min(pinned) } else { least };
         Self {
             widening: least.max(pinned.min(open) / 8),
             longest: device.max_len / GRAIN,

@@ -28,7 +28,7 @@ pub(crate) enum Cause {
     TrimZone(&'static Zone),
     /// All that are empty, and that nobody was promised.
     Shortage,
-    /// The empty ones in this zone that have fewer grains than this.
+    /// The empty ones in this zone that have fewer grains than this, until as many grains have gone.
     Outgrown(&'static Zone, usize),
     /// All on which no library has a hold, empty or not.
     Unheld,
@@ -80,10 +80,11 @@ impl<D: Device> KeyTable<D> {
         if thread::is_ours() && !self.registrar.limits.releases_in_background && !is_asked_for {
             return Withdrawn { is_more_to_come: false, result: Ok(()) };
         }
-        let (mut next_id, mut attempt) = (0, 0);
+        let (mut next_id, mut attempt, mut gone) = (0, 0, 0);
         let mut is_more_to_come = false;
         let mut result = Ok(());
-        while self.registrar.check_process().is_ok() {
+        let most = if let Cause::Outgrown(_, len) = cause { len } else { usize::MAX };
+        while gone < most && self.registrar.check_process().is_ok() {
             let mut records = self.records.lock();
             records.is_closed |= matches!(cause, Cause::Detach);
             let from = records.position(next_id);
@@ -113,6 +114,7 @@ impl<D: Device> KeyTable<D> {
                 Verdict::Goes => {}
             }
             let (id, grains) = (record.id, record.grains.clone());
+            gone += grains.len();
             let is_empty = !matches!(cause, Cause::Detach | Cause::Revoking(_) | Cause::Unheld);
             self.clear_slots(grains.clone());
             let is_held = is_empty && zone.begin_withdrawal(&grains);

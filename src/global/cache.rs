@@ -15,9 +15,6 @@ use crate::os::{Relaxed8, Relaxed64, RelaxedUsize, Zeroable};
 use crate::pool::{Budget, Class, ClassMap, Placing, Stacks};
 use crate::space::GRAIN;
 
-/// Enough for most classes at their deepest. Only the slots that are used take memory.
-const SLOTS: usize = 24 << 10;
-
 /// A new thread frees this many blocks straight to their slabs. Its parent made them, and using them again
 /// would have the two threads writing to the same cache lines.
 const FIRST_FREES: u8 = 8;
@@ -44,7 +41,7 @@ pub(super) struct Cache {
     pub(super) thread: Relaxed64,
     pub(super) older: RelaxedUsize,
     pub(super) next_vacant: RelaxedUsize,
-    pub(super) stacks: Stacks<SLOTS>,
+    pub(super) stacks: Stacks,
 }
 
 // SAFETY: every field is an integer, a null pointer or `Zeroable`.
@@ -110,7 +107,7 @@ impl ThreadCache {
     #[inline]
     fn deepen(self, class: Class) {
         let (stacks, budget) = (&self.cache.stacks, &self.global.tables.budget);
-        if !self.cache.gate.is_open() || stacks.next_depth(class).is_some() {
+        if !self.cache.gate.is_open() || !stacks.is_deepest(class) {
             // SAFETY: they are this thread's stacks, and under the lock of an open gate, nobody closes them.
             let deepen = || _ = unsafe { stacks.deepen(class, budget, 0) };
             self.cache.gate.while_open(|| self.start_afresh(), deepen);

@@ -8,6 +8,7 @@ use std::ptr::NonNull;
 
 use super::cache::Cache;
 pub(crate) use super::slow::free_large;
+pub use super::threads::StaticPlace;
 use super::{slow, threads};
 use crate::os::memory;
 use crate::pool::Class;
@@ -23,17 +24,10 @@ impl Fast {
         Self(threads::cache(), PhantomData)
     }
 
-    /// As `get`, but with no call even in a shared library. `None` unless that library is `malloc`'s.
+    /// As `get`, but with no call. `None` until the place has been found.
     #[inline(always)]
-    pub fn get_static() -> Option<Self> {
-        threads::static_cache().map(|cache| Self(cache, PhantomData))
-    }
-
-    /// # Safety
-    /// This code's thread-locals are in the static block.
-    pub(crate) unsafe fn is_static() {
-        // SAFETY: the caller's condition is this function's.
-        unsafe { threads::find_static_place() };
+    pub fn at(place: &StaticPlace) -> Option<Self> {
+        place.cache().map(|cache| Self(cache, PhantomData))
     }
 
     /// A small block, if one is at hand. `align` is a power of two.

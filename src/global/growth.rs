@@ -29,7 +29,7 @@ impl Global {
         self.first_region()?;
         home.shards.give_back_own_pieces();
         let mut result = self.grow_and_take(home, fit, &take);
-        if result.is_err() {
+        if result.is_err() && fit.bytes() <= self.space().size() {
             self.give_up_freed_blocks();
             self.zones.release_all();
             result = self.grow_and_take(home, fit, &take);

@@ -34,22 +34,45 @@ pub(super) fn cache() -> &'static Cache {
     CACHE.with(Cell::get)
 }
 
-/// How far `CACHE` is from the thread pointer. In the static block, that is the same for every thread. It is 0
-/// until that is known to hold. Relaxed: it guards no data.
-#[cfg(target_arch = "x86_64")]
-static STATIC_PLACE: AtomicUsize = AtomicUsize::new(0);
-
-/// Readies [`static_cache`].
+/// How far this code's pointer to a thread's cache is from the thread pointer, if that is the same for every thread.
+/// Relaxed: it guards no data.
 ///
-/// # Safety
-/// This code's thread-locals are in the static block.
-pub(super) unsafe fn find_static_place() {
-    #[cfg(target_arch = "x86_64")]
-    {
-        // SAFETY: the word at the thread pointer is the thread pointer itself.
-        let thread = unsafe { read_thread_word(0) };
-        let place = CACHE.with(|cache| cache.as_ptr().expose_provenance());
-        STATIC_PLACE.store(place.wrapping_sub(thread), Ordering::Relaxed);
+/// A library whose thread-locals are in the static block finds the cache through this in two loads, where it would
+/// otherwise make a call.
+#[derive(Default)]
+pub struct StaticPlace(AtomicUsize);
+
+impl StaticPlace {
+    /// Not known yet.
+    pub const fn new() -> Self {
+        Self(AtomicUsize::new(0))
+    }
+
+    /// # Safety
+    /// This code's thread-locals are in the static block.
+    pub unsafe fn find(&self) {
+        #[cfg(target_arch = "x86_64")]
+        {
+            // SAFETY: the word at the thread pointer is the thread pointer itself.
+            let thread = unsafe { read_thread_word(0) };
+            self.0.store(
+                CACHE.with(|cache| cache.as_ptr().expose_provenance()).wrapping_sub(thread),
+                Ordering::Relaxed,
+            );
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn cache(&self) -> Option<&'static Cache> {
+        #[cfg(target_arch = "x86_64")]
+        {
+            let place = self.0.load(Ordering::Relaxed);
+            // SAFETY: that word is this thread's `CACHE`, which always holds such a reference.
+            (place != 0).then(|| unsafe { &*ptr::with_exposed_provenance(read_thread_word(place)) })
+        }
+        // Descriptors cost as little by themselves.
+        #[cfg(not(target_arch = "x86_64"))]
+        Some(cache())
     }
 }
 
@@ -64,20 +87,6 @@ unsafe fn read_thread_word(offset: usize) -> usize {
         std::arch::asm!("mov {0}, fs:[{0}]", inout(reg) offset => word, options(nostack, readonly, preserves_flags));
     }
     word
-}
-
-/// As [`cache`], at the cost of the initial-exec model, where a shared library would otherwise make a call. `None` before
-/// [`find_static_place`].
-#[inline(always)]
-pub(super) fn static_cache() -> Option<&'static Cache> {
-    #[cfg(target_arch = "x86_64")]
-    {
-        let place = STATIC_PLACE.load(Ordering::Relaxed);
-        // SAFETY: that word is this thread's `CACHE`, which always holds such a reference.
-        (place != 0).then(|| unsafe { &*ptr::with_exposed_provenance(read_thread_word(place)) })
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    Some(cache())
 }
 
 pub(super) struct Threads {

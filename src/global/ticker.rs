@@ -12,6 +12,9 @@ use crate::os::clock;
 const LONGEST_GAP: usize = 256;
 const MOST_SLOW_CALLS: usize = 16;
 
+/// Or a trickle of small blocks could go unseen for long after a burst of large ones.
+const LONGEST_COUNTDOWN: usize = 512 << 10;
+
 /// It looks at once when zeroed.
 #[repr(C)]
 pub(super) struct Ticker {
@@ -39,7 +42,7 @@ impl Ticker {
             return self.count_call();
         }
         let now = self.look();
-        self.countdown.set(self.gap.get() * size + 1);
+        self.countdown.set((self.gap.get() * size).min(LONGEST_COUNTDOWN) + 1);
         Some(now)
     }
 

@@ -85,7 +85,9 @@ impl<D: Device> Opening<D> {
         if let Err(error) = unsafe { registrar.device().deregister(window) } {
             let text =
                 format_args!("{} refused to close a window on {}: {error}.", registrar.name, Size(len));
-            return Err(Error::new(ErrorKind::Device, text).with_errno(error.raw_os_error()));
+            let error = Error::new(ErrorKind::Device, text).with_errno(error.raw_os_error());
+            _ = registrar.left_open.set(error.clone());
+            return Err(error);
         }
         registrar.open_to_peers.fetch_sub(1, Relaxed);
         Ok(())

@@ -7,7 +7,7 @@ use std::alloc::Layout;
 use std::ptr::NonNull;
 
 use crate::global::Global;
-pub use crate::global::fast::Fast;
+pub use crate::global::fast::{Fast, StaticPlace};
 use crate::os::{notice, pages};
 use crate::pool::{Policy, SlabGrains};
 use crate::raw::{self, Misuse, Refusal};
@@ -15,12 +15,16 @@ use crate::settings::{Pages, Report, Settings};
 use crate::space::{Failure, GRAIN};
 use crate::{attach, stats, watch};
 
+/// For the C calls, which have it only as part of the `malloc` library. That has another of its own, which is one load
+/// nearer.
+pub static PLACE_FOR_C: StaticPlace = StaticPlace::new();
+
 /// Starts the heap for `malloc`, and returns whether there is one. It does not call the loader, which may be
 /// the caller.
 ///
 /// # Safety
 /// It is called by a library that is never unloaded, and whose thread-locals are in the static block.
-pub unsafe fn start() -> bool {
+pub unsafe fn start(place: &StaticPlace) -> bool {
     attach::watch_forks();
     let started = Global::start(&Settings::new(), adapt_policy).and_then(Global::first_region);
     if let Err(failure) = started {
@@ -28,7 +32,7 @@ pub unsafe fn start() -> bool {
         return false;
     }
     // SAFETY: the caller's condition is this function's.
-    unsafe { Fast::is_static() };
+    [place, &PLACE_FOR_C].into_iter().for_each(|place| unsafe { place.find() });
     true
 }
 

@@ -16,8 +16,8 @@ use crate::size::MIB;
 /// With the drain's quarter on top, this stays within the 4 MiB for each CPU that the bound on memory allows.
 const FOR_EACH_CPU: usize = 3 * MIB;
 
-/// The caches may have this part of what is taken. As that includes them, it is a fifth of what is live.
-const PART_OF_TAKEN: usize = 6;
+/// The caches may have this part of what is taken. As that includes them, it is a ninth of what is live.
+const PART_OF_TAKEN: usize = 10;
 
 /// A cache may grow to this many times what is then left.
 const SHARE: usize = 4;

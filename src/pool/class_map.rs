@@ -53,7 +53,7 @@ impl ClassMap {
     pub(crate) fn class_at(self, address: usize) -> Option<Class> {
         let byte = self.byte(address)?.get();
         // SAFETY: `set` is the only source of a positive byte.
-        (byte as i8 > 0).then(|| unsafe { Class::new_unchecked(byte - 1) })
+        (byte as i8 > 0).then(|| unsafe { Class::new_unchecked(byte.unchecked_sub(1)) })
     }
 
     /// Records what is in the 64 KiB at `address`, in a grain that is open.

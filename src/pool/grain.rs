@@ -156,8 +156,8 @@ impl Grain {
         }
         self.set(Flag::WasUsed, false);
         let gap = now().saturating_sub(self.emptied_at.get());
-        let was_given_back = self.fresh_from.get() == 0;
-        if gap <= LONGEST_GAP_MS && (was_given_back || gap + JITTER_MS > LEAST_PATIENCE_MS) {
+        let was_given_up = self.fresh_from.get() == 0 || !self.is_open();
+        if gap <= LONGEST_GAP_MS && (was_given_up || gap + JITTER_MS > LEAST_PATIENCE_MS) {
             self.patience.raise((gap + gap / 4 + JITTER_MS) as u16);
         }
     }

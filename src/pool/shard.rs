@@ -19,9 +19,6 @@ use crate::os::sync::{Ordering::SeqCst, fence};
 use crate::os::{Relaxed8, RelaxedUsize, SpinGuard, SpinLock, Zeroable, if_unlocked};
 use crate::size::MIB;
 
-/// Enough for a few classes at their deepest, or all of them at a modest depth.
-const SLOTS: usize = 8 << 10;
-
 /// The most units that its pieces may have, and that it is lent at once.
 const MOST_ROOM: usize = 64 * MIB / UNIT;
 const MOST_LENT: usize = 16 * MIB / UNIT;
@@ -39,7 +36,7 @@ pub(super) struct Shard {
     /// The addresses of the next in the list of all, and of the next that no pool has.
     pub(super) older: RelaxedUsize,
     pub(super) next_vacant: RelaxedUsize,
-    stacks: Stacks<SLOTS>,
+    stacks: Stacks,
 }
 
 struct Held {

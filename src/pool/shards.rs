@@ -200,8 +200,7 @@ impl Shards {
 
     /// Whether this thread's shard shows that a small block which looks live was just freed.
     pub(crate) fn just_freed(&self, class: Class, block: usize) -> bool {
-        self.get(choice())
-            .is_some_and(|shard| shard.len(class) != 0 && shard.lock().was_just_given(class, block))
+        self.try_lock().is_some_and(|shard| shard.was_just_given(class, block))
     }
 
     pub(crate) fn give_back_own_pieces(&self) {

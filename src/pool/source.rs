@@ -188,12 +188,12 @@ impl Pool {
             true
         };
         let Some(parked) = slabs.lowest_parked() else { return open_new(slabs, want) };
-        let is_open = self.tables.grain(parked / UNITS_PER_GRAIN).is_open();
+        // A loan stays whatever is in it.
+        let is_open = self.tables.grain(parked / UNITS_PER_GRAIN).is_open() || self.loan().contains(&parked);
         if !is_open && open_new(slabs, Want { opens_below: parked.min(want.opens_below), ..want }) {
             return true;
         }
-        // A loan stays whatever is in it.
-        if is_open || self.loan().contains(&parked) || self.zone_of(parked).lock().reopen(parked, &want) {
+        if is_open || self.zone_of(parked).lock().reopen(parked, &want) {
             slabs.unpark(parked);
             return true;
         }
@@ -238,7 +238,7 @@ impl Pool {
         match &mut self.lock() {
             Locked::Zone(zone) => zone.note_spare(old, new),
             Locked::Shares(shares) => {
-                shares.host.or(shares.own).iter().for_each(|zone| zone.lock().note_spare(old, new))
+                shares.own.or(shares.host).iter().for_each(|zone| zone.lock().note_spare(old, new))
             }
         }
     }

@@ -11,21 +11,35 @@
 //! block, or `pop` sees the limit, and fails. A `push` that was under way only adds a block beyond those that were
 //! taken, for the next sweep or for the owner.
 //!
-//! A stack grows towards lower slots. It begins with no depth, and gets new slots each time that it doubles, so stacks
-//! that are little used lie together on one page.
+//! A stack grows towards lower slots. It begins with no depth. While it is shallow, its slots lie beside those of the
+//! others, so that a thread which allocates little touches one page.
 
 use std::ops::Range;
+use std::slice::from_ref;
 
 use super::budget::Budget;
 use super::class::{CLASSES, Class};
 use crate::os::{Relaxed32, RelaxedUsize, Zeroable, barrier};
 use crate::size::KIB;
 
+/// The depth up to which a stack has the slots that it begins with.
+const SHALLOW: usize = 8;
+
 /// The most blocks of a class that one stack holds.
-fn deepest(class: Class) -> usize {
-    let most_bytes = if class.size() <= KIB { 256 * KIB } else { 128 * KIB };
-    (most_bytes / class.size()).min(1024)
+const fn deepest(class: Class) -> usize {
+    let blocks = if class.size() <= KIB { 256 * KIB } else { 128 * KIB } / class.size();
+    if blocks < 1024 { blocks } else { 1024 }
 }
+
+/// Where each class's slots end once it is no longer shallow. The first place has where the shallow ones do.
+const DEEP_ENDS: [usize; CLASSES + 1] = {
+    let (mut ends, mut index) = ([CLASSES * SHALLOW; _], 0);
+    while let Some(class) = Class::new(index) {
+        ends[index + 1] = ends[index] + deepest(class);
+        index += 1;
+    }
+    ends
+};
 
 /// First in a branch, it has the compiler put that branch out of the fast path's way.
 #[cold]
@@ -34,7 +48,7 @@ fn rarely() {}
 
 /// Empty, and with no depth, when zeroed. The *owner* is one thread, or whoever holds one lock.
 #[repr(C)]
-pub(crate) struct Stacks<const SLOTS: usize> {
+pub(crate) struct Stacks {
     /// The slot of the newest block. Only the owner writes it.
     tops: [Relaxed32; CLASSES],
     /// `pop` fails at or above the first, and `push` at or below the second.
@@ -43,17 +57,16 @@ pub(crate) struct Stacks<const SLOTS: usize> {
     /// The slot after the oldest block. It is where the stack's slots end, until a sweeper takes some.
     bottoms: [Relaxed32; CLASSES],
     depths: [Relaxed32; CLASSES],
-    /// The slots that stacks have had so far. Always fewer than `SLOTS`.
-    used: Relaxed32,
     /// The bytes that the budget has granted for these depths.
     capacity: RelaxedUsize,
-    slots: [RelaxedUsize; SLOTS],
+    /// One more than are used, so that the top of an empty stack is a slot too.
+    slots: [RelaxedUsize; DEEP_ENDS[CLASSES] + 1],
 }
 
 // SAFETY: every field is an atomic integer, or an array of them.
-unsafe impl<const SLOTS: usize> Zeroable for Stacks<SLOTS> {}
+unsafe impl Zeroable for Stacks {}
 
-impl<const SLOTS: usize> Stacks<SLOTS> {
+impl Stacks {
     /// # Safety
     /// The caller is the owner.
     #[inline(always)]
@@ -87,8 +100,8 @@ impl<const SLOTS: usize> Stacks<SLOTS> {
     /// The caller is the owner.
     #[inline(always)]
     pub(crate) unsafe fn push_once(&self, class: Class, block: usize) -> bool {
-        // SAFETY: the caller is the owner.
-        unsafe { self.push_if(class, block, |newest| newest.get() != block) }
+        // SAFETY: the caller is the owner, and no other thread writes a slot.
+        unsafe { self.push_if(class, block, |top| RelaxedUsize::read(from_ref(top), |top| top[0] != block)) }
     }
 
     #[inline(always)]
@@ -99,7 +112,7 @@ impl<const SLOTS: usize> Stacks<SLOTS> {
         may_follow: impl FnOnce(&RelaxedUsize) -> bool,
     ) -> bool {
         let top = self.tops[class.index()].get();
-        // SAFETY: the owner never leaves a top past `used`.
+        // SAFETY: the owner never leaves a top past its bottom, which is a slot.
         let newest = || unsafe { self.slots.get_unchecked(top as usize) };
         if top <= self.push_limits[class.index()].get() || !may_follow(newest()) {
             return false;
@@ -173,9 +186,10 @@ impl<const SLOTS: usize> Stacks<SLOTS> {
         for class in Class::all() {
             let filled = self.filled(class);
             if !filled.is_empty() {
-                // SAFETY: no `pop` gets past this top any more, and a `push` writes only before it.
-                unsafe { RelaxedUsize::read(&self.slots[filled.clone()], |blocks| give(class, blocks)) };
+                // First, or the owner could be handed one of these blocks, free it, and be told that it just had.
                 self.bottoms[class.index()].set(filled.start as u32);
+                // SAFETY: no `pop` gets past this top any more, and a `push` writes only before it.
+                unsafe { RelaxedUsize::read(&self.slots[filled], |blocks| give(class, blocks)) };
             }
         }
     }
@@ -189,15 +203,11 @@ impl<const SLOTS: usize> Stacks<SLOTS> {
             self.bottoms[class.index()].set(0);
             self.depths[class.index()].set(0);
         }
-        self.used.set(0);
     }
 
-    /// The depth that a stack would have next, and the bytes that this adds, if it can have more.
     #[inline]
-    pub(crate) fn next_depth(&self, class: Class) -> Option<(usize, usize)> {
-        let old = self.depth(class);
-        let new = (2 * old).max(deepest(class) / 64).max(2).min(deepest(class));
-        (new > old && self.used.get() as usize + new < SLOTS).then(|| (new, (new - old) * class.size()))
+    pub(crate) fn is_deepest(&self, class: Class) -> bool {
+        self.depth(class) == deepest(class)
     }
 
     /// Doubles a stack's depth, if the budget allows that to a cache which also has room for `beside` bytes. Returns
@@ -206,20 +216,22 @@ impl<const SLOTS: usize> Stacks<SLOTS> {
     /// # Safety
     /// The caller is the owner, and the stacks have not been closed since they were reset, nor are during the call.
     pub(crate) unsafe fn deepen(&self, class: Class, budget: &Budget, beside: usize) -> bool {
-        let Some((depth, more)) = self.next_depth(class) else { return false };
-        if !budget.grant(beside + self.capacity(), more) {
+        let depth = (2 * self.depth(class)).max((deepest(class) / 32).clamp(2, SHALLOW)).min(deepest(class));
+        let more = (depth - self.depth(class)) * class.size();
+        if more == 0 || !budget.grant(beside + self.capacity(), more) {
             return false;
         }
         self.capacity.set(self.capacity() + more);
-        let (old, first) = (self.filled(class), self.used.get() as usize);
-        let (bottom, top) = (first + depth, first + depth - old.len());
+        let bottom =
+            if depth <= SHALLOW { (class.index() + 1) * SHALLOW } else { DEEP_ENDS[class.index() + 1] };
+        let old = self.filled(class);
+        let top = bottom - old.len();
         self.slots[old].iter().zip(&self.slots[top..bottom]).for_each(|(from, to)| to.set(from.get()));
-        self.used.set(bottom as u32);
         self.depths[class.index()].set(depth as u32);
         self.tops[class.index()].set(top as u32);
         self.bottoms[class.index()].set(bottom as u32);
         self.pop_limits[class.index()].set(bottom as u32);
-        self.push_limits[class.index()].set(first as u32);
+        self.push_limits[class.index()].set((bottom - depth) as u32);
         true
     }
 

@@ -88,3 +88,41 @@ fn forking_while_threads_free_watched_memory_never_deadlocks() {
         });
     });
 }
+
+#[test]
+fn a_child_that_skips_the_fork_handlers_ends_none_of_its_parents_keys_or_watches() {
+    alone(|| {
+        let (mut pins, mut pages) = (Pins::new(), Pages::new(1));
+        let (pinning, (cache, _)) = (watching().build(&pins.nic).unwrap(), cache());
+        drop(pinning.register(&pages).unwrap());
+        let grant = cache.attachment().grant(vec![0u8; 64], rdma_heap::Access::REMOTE_READ).unwrap();
+        let pinned = pins.pinned();
+        // SAFETY: the cache's threads are asleep, and the child never returns into the test harness.
+        let child = unsafe { libc::syscall(libc::SYS_clone, libc::SIGCHLD, 0, 0, 0, 0) } as i32;
+        if child == 0 {
+            extend_deadline();
+            let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+                assert_eq!(grant.revoke().unwrap_err().kind(), ErrorKind::Forked);
+                assert_eq!(pinning.register(&pages).unwrap_err().kind(), ErrorKind::Forked);
+                pinning.flush();
+                drop((pinning, cache, pins));
+                // The descriptors that it has inherited would watch its parent's memory.
+                let (own, _) = crate::support::cache();
+                for _ in 0..2 {
+                    assert!(!is_hit(&own, &pages) && is_hit(&own, &pages));
+                    pages.unmap_and_map(0..1);
+                }
+                own.flush();
+            }));
+            // SAFETY: takes no pointer.
+            unsafe { libc::_exit(outcome.is_err().into()) };
+        }
+        let mut status = -1;
+        // SAFETY: writes one `int`.
+        assert_eq!((unsafe { libc::waitpid(child, &mut status, 0) }, status), (child, 0));
+        assert!(pins.pinned() == pinned && is_watched(pages.as_ptr()));
+        pages[..8].fill(1);
+        assert_eq!(pins.peek(pinning.register(&pages).unwrap().source(), 0), u64::from_ne_bytes([1; 8]));
+        assert_eq!(pinning.stats().hits, 1);
+    });
+}

@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 
 use rdma_heap::Size;
 use rdma_heap::internal::blocks;
-use rdma_heap::internal::malloc::Fast;
+use rdma_heap::internal::malloc::{Fast, PLACE_FOR_C};
 use rdma_heap::internal::views;
 use rdma_heap::raw::{self, Misuse};
 
@@ -38,7 +38,7 @@ pub(crate) fn layout(size: usize, align: usize) -> Result<Layout, Failure> {
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "rdma_heap_calls")]
 pub extern "C" fn rdma_heap_alloc(size: usize, align: usize) -> *mut c_void {
-    let fast = Fast::get_static().filter(|_| align & align.wrapping_sub(1) == 0);
+    let fast = Fast::at(&PLACE_FOR_C).filter(|_| align & align.wrapping_sub(1) == 0);
     match fast.and_then(|fast| fast.alloc(size, align.max(1))) {
         Some(block) => block.as_ptr().cast(),
         None => alloc_slowly(size, align),
@@ -86,7 +86,7 @@ pub unsafe extern "C" fn rdma_heap_realloc(block: *mut c_void, size: usize, alig
 #[unsafe(link_section = "rdma_heap_calls")]
 pub unsafe extern "C" fn rdma_heap_free(block: *mut c_void) {
     // SAFETY: nothing uses the block again, not even a posted transfer.
-    if !Fast::get_static().is_some_and(|fast| unsafe { fast.free_checked(block.cast()) }) {
+    if !Fast::at(&PLACE_FOR_C).is_some_and(|fast| unsafe { fast.free_checked(block.cast()) }) {
         // SAFETY: the cache has not taken it, so it is still ours to give.
         unsafe { free_slowly(block) };
     }

@@ -7,7 +7,7 @@ use std::alloc::Layout;
 use std::ffi::c_void;
 use std::ptr::{self, NonNull};
 
-use rdma_heap::internal::malloc::{self as heap, Fast};
+use rdma_heap::internal::malloc::{self as heap, Fast, StaticPlace};
 use rdma_heap::internal::views;
 use rdma_heap::raw::{self, Misuse};
 
@@ -16,9 +16,11 @@ use crate::{errno, next, start};
 /// What `malloc` promises.
 pub(crate) const MIN_ALIGN: usize = 16;
 
+pub(crate) static PLACE: StaticPlace = StaticPlace::new();
+
 #[inline(always)]
 fn alloc_cached(size: usize, align: usize) -> Option<NonNull<u8>> {
-    Fast::get_static()?.alloc(size, align)
+    Fast::at(&PLACE)?.alloc(size, align)
 }
 
 /// A block, or null with `errno` set. `align` is a power of two, and anything less than [`MIN_ALIGN`] gets that.
@@ -74,7 +76,7 @@ fn or_no_memory(block: Option<NonNull<u8>>) -> *mut c_void {
 #[inline(always)]
 pub(crate) unsafe fn free(block: *mut c_void) {
     // SAFETY: the caller gives the block up.
-    if !Fast::get_static().is_some_and(|fast| unsafe { fast.free(block.cast()) }) {
+    if !Fast::at(&PLACE).is_some_and(|fast| unsafe { fast.free(block.cast()) }) {
         // SAFETY: the cache has not taken it, so it is still ours to give.
         unsafe { free_slowly(block) };
     }
@@ -108,7 +110,7 @@ pub(crate) unsafe fn realloc(block: *mut c_void, size: usize) -> *mut c_void {
     if block.is_null() {
         return alloc(size, 1);
     }
-    if let Some(old) = Fast::get_static().and_then(|fast| fast.size_of(block.cast())) {
+    if let Some(old) = Fast::at(&PLACE).and_then(|fast| fast.size_of(block.cast())) {
         if size <= old && size >= old / 2 {
             return block;
         }

@@ -75,7 +75,7 @@ fn take_over() -> bool {
     }
     tuning::read_environment();
     // SAFETY: only one call gets here. `build.rs` keeps the library loaded, and `tls` its thread-locals static.
-    if !unsafe { heap::start() } {
+    if !unsafe { heap::start(&crate::blocks::PLACE) } {
         return false;
     }
     // SAFETY: these are libc and this library. Starting a thread allocates first, so there is no other.

@@ -24,7 +24,7 @@ use crate::space::GRAIN;
 pub(super) const SLACK_GRAINS: usize = 16 * MIB / GRAIN;
 
 /// Reviews come in bursts of at most this many, and then one in each interval.
-const REVIEW_BURST: u64 = 48;
+const REVIEW_BURST: u64 = 96;
 const REVIEW_INTERVAL_MS: u64 = 25;
 
 /// For how long a large request shows that the program may make another.
@@ -35,30 +35,36 @@ fn grains_for(units: usize) -> usize {
     (units + units / 4) / UNITS_PER_GRAIN
 }
 
+/// The grains that blocks of this many units can fill to three quarters, or the slack if that is less.
+fn grains_to_pack(units: usize) -> usize {
+    (4 * units).div_ceil(UNITS_PER_GRAIN).clamp(1, SLACK_GRAINS)
+}
+
 impl History {
     /// Whether there have been too many reviews lately.
     pub(super) fn is_too_soon(&self, now: u64) -> bool {
         self.review_clock > now + REVIEW_BURST * REVIEW_INTERVAL_MS
     }
 
-    /// Remembers the size of a request, if it is large enough to have whole grains.
-    #[inline]
-    pub(super) fn note_request(&mut self, fit: Fit) {
-        if fit.window().is_none() {
-            let period = clock::millis() / LARGE_MEMORY_MS;
-            self.largest = match period - self.period {
-                0 => self.largest,
-                1 => [0, self.largest[0]],
-                _ => [0, 0],
-            };
-            self.period = period;
-            self.largest[0] = self.largest[0].max(fit.units);
+    /// The largest requests of the period that it is now, and of the one before.
+    fn aged(&self, period: u64) -> [usize; 2] {
+        match period.wrapping_sub(self.period) {
+            0 => self.largest,
+            1 => [0, self.largest[0]],
+            _ => [0, 0],
         }
     }
 
-    /// The units of the largest recent request of that kind.
+    /// Remembers the size of a request that has been met.
+    pub(super) fn note_request(&mut self, fit: Fit) {
+        let period = clock::millis() / LARGE_MEMORY_MS;
+        let [now, before] = self.aged(period);
+        (self.largest, self.period) = ([now.max(fit.units), before], period);
+    }
+
+    /// The units of the largest recent request.
     pub(super) fn largest(&self) -> usize {
-        self.largest[0].max(self.largest[1])
+        self.aged(clock::millis() / LARGE_MEMORY_MS).into_iter().max().unwrap_or(0)
     }
 }
 
@@ -75,8 +81,21 @@ impl State {
         grains_for(self.live().saturating_sub(self.permanent.len() * UNITS_PER_GRAIN / 2))
     }
 
+    /// A zone that has no slack of its own still has room to pack its largest blocks.
     fn slack(&self) -> usize {
-        if self.policy.has_slack() { SLACK_GRAINS } else { 1 }
+        if self.policy.has_slack() { SLACK_GRAINS } else { grains_to_pack(self.history.largest()) }
+    }
+
+    /// The grains by which to widen the registration of a block of this many bytes, however little is pinned.
+    ///
+    /// A zone that has no slack grows by a quarter while it is small, and makes up for those steps by going on to
+    /// twice the slack. It has room to pack such blocks as soon as it has had that many.
+    pub(crate) fn least_widening(&self, bytes: usize) -> usize {
+        if self.policy.has_slack() {
+            return SLACK_GRAINS;
+        }
+        let by_growth = self.open_grains().div_ceil(4).min(2 * SLACK_GRAINS);
+        by_growth.max(grains_to_pack(bytes / UNIT).min(self.counts.used + 1))
     }
 
     #[inline]
@@ -84,13 +103,13 @@ impl State {
         self.counts.open > self.slack() + self.grains_needed()
     }
 
-    /// Whether a review is due. One that found nothing to close is not repeated until something has changed by an
-    /// eighth.
+    /// Whether a review is due. One that found nothing to close is not repeated until a sixteenth less is live, or
+    /// an eighth more is open.
     #[inline]
     pub(super) fn needs_review(&self) -> bool {
         let History { peak_live, least_open, .. } = self.history;
         self.has_too_many_open()
-            && (self.live() < peak_live - peak_live / 8 || self.counts.open > least_open + least_open / 8)
+            && (self.live() < peak_live - peak_live / 16 || self.counts.open > least_open + least_open / 8)
     }
 
     /// Updates the peak, and ends a reservation that has served its purpose.
@@ -115,13 +134,19 @@ impl State {
         start..end
     }
 
-    /// Whether to put a block among grains that are draining. One small block must not keep a registration
-    /// that was made for a far larger heap, or for a far larger block, unless that is expected back.
+    /// Whether to put a block among grains that are draining, which keeps them all. That is so if there is use for them,
+    /// or they are expected back, or they are few beside the zone or the block.
+    ///
+    /// A block of over half a grain seldom fits between survivors. It would pass over many such runs and keep one for
+    /// itself, and so it does not count on their being few.
     pub(super) fn is_worth_opening(&self, joined: &Range<usize>, fit: Fit) -> bool {
-        let large = if fit.window().is_none() { self.history.largest() } else { fit.units };
-        joined.len() <= self.open_grains().div_ceil(4).max(self.slack() + grains_for(large))
-            || self.counts.open + joined.len() <= self.slack() + grains_for(self.live() + fit.units)
-            || self.grain(joined.start).is_expected_back()
+        let is_needed = self.counts.open + joined.len() <= self.slack() + grains_for(self.live() + fit.units);
+        let large = if fit.window().is_none() { self.history.largest().max(fit.units) } else { fit.units };
+        let is_few = joined.len() <= self.open_grains().div_ceil(4).max(self.slack() + grains_for(large));
+        let is_empty = || joined.clone().all(|number| self.grain(number).taken.get() == 0);
+        let may_scatter =
+            fit.units > UNITS_PER_GRAIN / 2 && joined.len() > 2 * grains_for(fit.units) && !is_empty();
+        is_needed || self.grain(joined.start).is_expected_back() || is_few && !may_scatter
     }
 
     /// Opens a grain, and those joined to it.
@@ -171,7 +196,9 @@ impl State {
         self.history.review_clock = self.history.review_clock.max(now) + REVIEW_INTERVAL_MS;
         // Closing what is empty disturbs no cache, and may be enough.
         self.close_where(|state, joined| joined.clone().all(|number| state.grain(number).taken.get() == 0));
-        if self.has_too_many_open() && self.close_where(Self::is_sparse) {
+        if self.has_too_many_open() {
+            self.close_where(Self::is_sparse);
+            // Even if none was: what the caches hold makes grains look full.
             self.zone().drains.fetch_add(1, Relaxed);
             self.tables.announce_work();
             self.zone().ask_for_round();
@@ -184,10 +211,9 @@ impl State {
         grains.clone().map(|number| self.tables.live_in(number)).sum::<usize>() < grains.len() * GRAIN / 4 * 3
     }
 
-    /// Closes each run of joined grains that `chosen` accepts, unless it is permanent or reserved. Returns whether it
-    /// closed any.
-    fn close_where(&mut self, chosen: impl Fn(&Self, &Range<usize>) -> bool) -> bool {
-        let (mut number, mut any) = (self.bounds.start, false);
+    /// Closes each run of joined grains that `chosen` accepts, unless it is permanent or reserved.
+    fn close_where(&mut self, chosen: impl Fn(&Self, &Range<usize>) -> bool) {
+        let mut number = self.bounds.start;
         while number < self.bounds.end {
             if self.permanent.contains(&number) {
                 number = self.permanent.end;
@@ -195,13 +221,11 @@ impl State {
                 let joined = self.joined_to(number);
                 if !self.is_reserved(&joined) && chosen(self, &joined) {
                     joined.clone().for_each(|number| self.set_open(number, false));
-                    any = true;
                 }
                 number = joined.end;
             } else {
                 number += 1;
             }
         }
-        any
     }
 }

@@ -23,8 +23,8 @@ fn len_in(extent: &Range<usize>, number: usize) -> u16 {
 impl State {
     /// Takes an extent, which may be longer than was asked for.
     pub(in crate::pool) fn take(&mut self, want: &Want) -> Option<Range<usize>> {
-        self.history.note_request(want.fit);
         let Place { mut set, mut free, extent, begins_slab_grain } = self.find(want)?;
+        self.history.note_request(want.fit);
         let first = extent.start / UNITS_PER_GRAIN;
         if let Some(reservation) = &mut self.reservation {
             reservation.is_used |= reservation.grains.contains(&first);
@@ -76,7 +76,8 @@ impl State {
         let new = old.start..old.start + len;
         if new.end > old.end {
             let free = self.free_after(old.end).filter(|free| new.end <= free.end.min(self.end()));
-            let Some(free) = free else { return false };
+            let is_among_slabs = self.grain(old.start / UNITS_PER_GRAIN).has(Flag::ForSlabs);
+            let Some(free) = free.filter(|_| !is_among_slabs) else { return false };
             // A fence that it straddles already counts too: the registration there has given its key for the grains
             // that the block would now reach.
             let mut added = grains_of(&old).end..grains_of(&new).end;

@@ -127,7 +127,6 @@ impl State {
 
     /// Finds the place where an extent would go, and keeps it while it is registered.
     pub(crate) fn claim(&mut self, want: &Want, process: Process) -> Option<Claim> {
-        self.history.note_request(want.fit);
         let extent = self.find(want)?.extent;
         let pin = self.pin(grains_of(&extent), false, process)?;
         for number in pin.grains.clone() {

@@ -100,8 +100,10 @@ impl State {
             return Some(place);
         }
         let place = self.search(set, want, NEAR_MISSES);
-        // Room to spare is only ever a preference.
-        if place.is_some() || want.room != 0 { place } else { self.search(set, want, usize::MAX) }
+        // Only a request that would otherwise have the zone grow, or fail, is worth a look at every extent.
+        let is_preference = want.room != 0 || want.permanent || want.opens_below != usize::MAX;
+        let is_last_try = !want.is_tidy() || set == Set::General && !is_preference;
+        if place.is_none() && is_last_try { self.search(set, want, usize::MAX) } else { place }
     }
 
     /// Searches the permanent grains, and then the others.

@@ -88,7 +88,7 @@ impl Policy {
 
     /// Whether it may keep 16 MiB however little is live. The bound on memory has room for that only once, so only the
     /// heap has it, and the arena that stands in for the heap under MPI.
-    pub(crate) fn has_slack(&self) -> bool {
+    pub(super) fn has_slack(&self) -> bool {
         self.user == User::Home || self.purpose == Purpose::ExposedLazily
     }
 

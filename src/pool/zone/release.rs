@@ -153,7 +153,8 @@ impl State {
             let free =
                 general.tree.last_before(pass.below.saturating_mul(UNITS_PER_GRAIN), UNITS_PER_GRAIN)?;
             let whole = free.start.div_ceil(UNITS_PER_GRAIN)..free.end / UNITS_PER_GRAIN;
-            let Some((grains, action)) = self.run_in(whole, pass) else {
+            let is_reserve = self.policy.user == User::Arena && self.permanent.contains(&whole.start);
+            let Some((grains, action)) = (!is_reserve).then(|| self.run_in(whole, pass)).flatten() else {
                 pass.below = free.start / UNITS_PER_GRAIN;
                 continue;
             };
@@ -191,10 +192,8 @@ impl State {
         // `None` leaves the grain as it is.
         let action_for = |number: usize| {
             let grain = self.grain(number);
-            let is_permanent = grain.has(Flag::Permanent);
-            let unmaps = !is_permanent && (is_worth_a_hole || !is_purgeable);
-            let purges =
-                grain.is_idle() && is_purgeable && !(is_permanent && self.policy.user == User::Arena);
+            let unmaps = !grain.has(Flag::Permanent) && (is_worth_a_hole || !is_purgeable);
+            let purges = grain.is_idle() && is_purgeable;
             if grain.pins.get() != 0 || !(unmaps || purges) {
                 return None;
             }

@@ -38,7 +38,7 @@ pub(crate) struct Zone {
     pub(super) is_unsettled: AtomicBool,
     /// The next round of maintenance has something to look at.
     pub(super) wants_round: AtomicBool,
-    /// Goes up when grains with blocks in them begin to drain. The caches should then be emptied.
+    /// Goes up when a review finds too many grains with blocks in them. The caches should then be emptied.
     pub(super) drains: AtomicUsize,
     /// The next in the list of all.
     pub(super) older: AtomicPtr<Zone>,
@@ -157,7 +157,7 @@ impl Zone {
         self.held.get() > self.permanent.get()
     }
 
-    /// A count that goes up whenever grains with blocks in them begin to drain.
+    /// A count that goes up whenever the caches should be emptied, so that grains can drain.
     pub(crate) fn drains(&self) -> usize {
         self.drains.load(Relaxed)
     }
@@ -262,6 +262,9 @@ impl State {
 
     /// The bytes in grains that hold nothing, and are not permanent.
     pub(crate) fn empty_beyond_permanent(&self) -> usize {
+        if !self.zone().has_grown() {
+            return 0;
+        }
         let used = self.permanent.clone().filter(|&number| self.grain(number).taken.get() != 0).count();
         (self.counts.held - self.permanent.len() - (self.counts.used - used)) * self.policy.usable
     }
