@@ -182,7 +182,7 @@ impl<D: Device> KeyTable<D> {
             let is_sparing = self.terms.is_sparing(&zone);
             let Some(room) = &room else {
                 // Measuring the room takes system calls. So it is done with no lock, and then we look again.
-                let (open, least) = (zone.open_grains(), zone.least_widening(range.len()));
+                let (open, least) = (zone.open_grains(), zone.least_widening());
                 drop(zone);
                 drop(records);
                 let largest = self.global.settings.largest_region;

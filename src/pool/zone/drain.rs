@@ -35,11 +35,6 @@ fn grains_for(units: usize) -> usize {
     (units + units / 4) / UNITS_PER_GRAIN
 }
 
-/// The grains that blocks of this many units can fill to three quarters, or the slack if that is less.
-fn grains_to_pack(units: usize) -> usize {
-    (4 * units).div_ceil(UNITS_PER_GRAIN).clamp(1, SLACK_GRAINS)
-}
-
 impl History {
     /// Whether there have been too many reviews lately.
     pub(super) fn is_too_soon(&self, now: u64) -> bool {
@@ -81,21 +76,20 @@ impl State {
         grains_for(self.live().saturating_sub(self.permanent.len() * UNITS_PER_GRAIN / 2))
     }
 
-    /// A zone that has no slack of its own still has room to pack its largest blocks.
+    /// A zone that has no slack of its own still has room for one block to come and another to go.
     fn slack(&self) -> usize {
-        if self.policy.has_slack() { SLACK_GRAINS } else { grains_to_pack(self.history.largest()) }
+        let for_blocks = || 1 + 2 * self.history.largest() / UNITS_PER_GRAIN;
+        if self.policy.has_slack() { SLACK_GRAINS } else { for_blocks().min(SLACK_GRAINS) }
     }
 
-    /// The grains by which to widen the registration of a block of this many bytes, however little is pinned.
-    ///
-    /// A zone that has no slack grows by a quarter while it is small, and makes up for those steps by going on to
-    /// twice the slack. It has room to pack such blocks as soon as it has had that many.
-    pub(crate) fn least_widening(&self, bytes: usize) -> usize {
+    /// The grains by which to widen a registration, however little is pinned. A zone that has no slack grows by a
+    /// quarter while it is small, and makes up for those steps by going on to twice the slack.
+    pub(crate) fn least_widening(&self) -> usize {
         if self.policy.has_slack() {
-            return SLACK_GRAINS;
+            SLACK_GRAINS
+        } else {
+            self.open_grains().div_ceil(4).min(2 * SLACK_GRAINS)
         }
-        let by_growth = self.open_grains().div_ceil(4).min(2 * SLACK_GRAINS);
-        by_growth.max(grains_to_pack(bytes / UNIT).min(self.counts.used + 1))
     }
 
     #[inline]

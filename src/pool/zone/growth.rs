@@ -120,6 +120,11 @@ impl State {
     fn add(&mut self, grains: Range<usize>, pages: Pages) {
         let now = clock::millis();
         for grain in grains.clone().map(|number| self.tables.grain(number)) {
+            // It stands in for one that was given back, whose addresses another zone may have taken.
+            if self.history.unmapped != 0 && !grain.has(Flag::WasUsed) {
+                grain.note_emptied(self.history.unmapped_emptied_at);
+            }
+            self.history.unmapped = self.history.unmapped.saturating_sub(1);
             grain.enter(std::ptr::from_ref(self.zone()).cast(), pages, now);
             self.counts.idle += usize::from(grain.is_idle());
         }

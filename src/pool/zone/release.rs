@@ -102,6 +102,7 @@ impl Zone {
             (state.policy.source.is_limited, state.set_promoted(grains.clone(), false));
         if action == Action::Unmap {
             state.remove(grains.clone());
+            state.history.unmapped *= usize::from(pass.urgency != Urgency::All);
         }
         drop(state);
 
@@ -179,8 +180,13 @@ impl State {
             self.set_reservation(None);
         }
         for number in grains {
+            let (grain, history) = (self.grain(number), &mut self.history);
+            history.unmapped += 1;
+            if grain.has(Flag::WasUsed) {
+                history.unmapped_emptied_at = history.unmapped_emptied_at.max(grain.emptied_at.get());
+            }
             self.set_open(number, false);
-            self.grain(number).leave();
+            grain.leave();
         }
     }
 

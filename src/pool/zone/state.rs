@@ -101,6 +101,9 @@ pub(super) struct History {
     pub(super) period: u64,
     /// The idle grains that the last release had to leave, and that should not set off the next.
     pub(super) idle_left: usize,
+    /// The grains that were unmapped and have not been replaced, and when the last of them fell empty.
+    pub(super) unmapped: usize,
+    pub(super) unmapped_emptied_at: u64,
 }
 
 /// Memory that the user has had registered for blocks to come. It does not drain.
