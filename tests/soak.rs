@@ -116,7 +116,7 @@ impl World {
             0 | 1 => trim(),
             2 | 3 => drop(std::mem::replace(&mut *self.arena.lock().unwrap(), new_arena(random))),
             4 => {
-                let nic = attach(TestDevice::new()).unwrap();
+                let nic = attach(TestDevice::new().with_unique_keys()).unwrap();
                 let exposed = Arena::builder().expose(&nic, Access::REMOTE_WRITE).build().unwrap();
                 let target = exposed.alloc_zeroed(random.size(20)).unwrap();
                 nic.device().check_remote(&target.descriptor(&nic).unwrap(), Access::REMOTE_WRITE).unwrap();
@@ -172,7 +172,7 @@ fn everything_at_once_levels_off() {
     let setting = |name, default| std::env::var(name).map_or(default, |text| text.parse().unwrap());
     let (seconds, mut random) = (setting("SOAK_SECONDS", 15), Random(setting("SOAK_SEED", 1)));
     let errors = alone().set("INITIAL", "16M").run(|| {
-        let nic = attach(TestDevice::new()).unwrap();
+        let nic = attach(TestDevice::new().with_unique_keys()).unwrap();
         let (slots, cache) =
             ((0..4000).map(|_| Mutex::new(None)).collect(), RegistrationCache::new(&nic).unwrap());
         let world = World { slots, arena: Mutex::new(new_arena(&mut random)), nic, cache };

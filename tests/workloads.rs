@@ -151,8 +151,9 @@ impl Program {
         simulation::begin(workload.has_device || !matches!(workload.source, Source::Heap(_)));
         let mut limits = Limits::new();
         limits.pins = false;
-        let nic =
-            workload.has_device.then(|| rdma_heap::attach(TestDevice::new().with_limits(limits)).unwrap());
+        let nic = workload
+            .has_device
+            .then(|| rdma_heap::attach(TestDevice::new().with_unique_keys().with_limits(limits)).unwrap());
         let (mut arenas, mut exposed) = (Vec::new(), Vec::new());
         let expose = || Arena::builder().expose(nic.as_ref().unwrap(), Access::REMOTE_READ).build().unwrap();
         match workload.source {

@@ -2,6 +2,7 @@
 
 use std::hint::black_box;
 use std::sync::{Barrier, mpsc};
+use std::time::Duration;
 
 use rdma_heap::testing::TestDevice;
 use rdma_heap::{Access, Arena, Attachment, Buffer, ExposedArena, ExposedBuffer, should_move};
@@ -171,13 +172,17 @@ fn threads_that_made_and_freed_a_burst_and_then_idle_keep_none_of_it() {
     for kind in [Kind::Heap, Kind::Unattached, Kind::Arena] {
         alone().with_defaults().case(kind).run(|| {
             let server: &Server = Box::leak(Box::new(Server::new(kind)));
-            let (to_main, from_workers) = mpsc::channel();
-            // A channel that was made during another thread's burst would be a survivor that is never replaced.
+            let (to_main, from_workers) = mpsc::sync_channel(16);
+            // A channel allocates when it is made, and when a thread first waits on it. During another thread's burst,
+            // that would be a survivor that is never replaced.
+            let wait_once = |on: &mpsc::Receiver<Vec<Value>>| drop(on.recv_timeout(Duration::from_millis(5)));
+            wait_once(&from_workers);
             let all_made: &Barrier = Box::leak(Box::new(Barrier::new(16)));
             let workers = Vec::from_iter((0..16).map(|seed| {
                 let ((to_worker, from_main), to_main) =
                     (mpsc::sync_channel::<Vec<Value>>(1), to_main.clone());
                 std::thread::spawn(move || {
+                    wait_once(&from_main);
                     all_made.wait();
                     to_main
                         .send(server.burst(30 * MIB, |random| 100 + random.size(16), &mut Random(seed)))

@@ -17,7 +17,7 @@ static HEAP: rdma_heap::RdmaHeap = rdma_heap::RdmaHeap::new();
 fn lean_device(max_len: usize) -> TestDevice {
     let mut limits = Limits::new();
     (limits.pins, limits.max_len) = (false, max_len);
-    TestDevice::new().with_limits(limits)
+    TestDevice::new().with_unique_keys().with_limits(limits)
 }
 
 fn lean_nic() -> Attachment<TestDevice> {

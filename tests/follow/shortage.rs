@@ -60,7 +60,7 @@ fn whatever_is_idle_makes_way_for_whoever_needs_the_device() {
                 let first = stats().committed.current;
                 let nic = attach(TestDevice::new().with_max_bytes(first + 40 * MIB)).unwrap();
                 let _filler = vec![0u8; first.saturating_sub(6 * MIB)];
-                let cache = || RegistrationCache::builder().max_bytes(GIB).build(&nic).unwrap();
+                let cache = || RegistrationCache::builder().watch(true).max_bytes(GIB).build(&nic).unwrap();
                 let (idle_cache, idle_arena) = (cache(), Arena::builder().build().unwrap());
                 let foreign = [(); 2].map(|()| memmap2::MmapMut::map_anon(30 * MIB).unwrap());
                 let burst = |nic: &Attachment<TestDevice>| {
