@@ -39,7 +39,8 @@ prepare_metadata_for_build_editable = maturin.prepare_metadata_for_build_editabl
 def _install(settings: Settings) -> None:
     """Builds the rest for the same target, and with the same profile, as maturin is told to use."""
     parser = argparse.ArgumentParser(allow_abbrev=False)
-    parser.add_argument("--profile", default="release")
+    # With `test` or `bench`, maturin would pack a test program in place of the extension.
+    parser.add_argument("--profile", default="release", choices=["release", "dev"])
     parser.add_argument("--target")
     chosen, _ = parser.parse_known_args(maturin.get_maturin_pep517_args(settings))
     # With no cargo on the machine, this has the one that maturin fetches.

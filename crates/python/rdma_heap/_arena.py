@@ -159,7 +159,7 @@ class Arena:
             raise
 
     def torch_allocator(self) -> Any:
-        """A `CUDAPluggableAllocator` that puts PyTorch's own tensors in this arena, which is on a GPU.
+        """A `CUDAPluggableAllocator` for a `torch.cuda.MemPool`, whose tensors are then in this arena on a GPU.
 
         The arena then serves that GPU, and lives, until another takes its place.
         """
