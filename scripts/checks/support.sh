@@ -62,3 +62,11 @@ install_into() {
     scripts/install --prefix "$1" --profile test --only libs
     export PKG_CONFIG_PATH=$1/lib/pkgconfig
 }
+
+# Builds the stand-ins for CUDA and libibverbs into a folder for LD_LIBRARY_PATH.
+build_stand_ins() {
+    mkdir -p "$1"
+    cc -shared -fPIC -Wl,-soname,libcuda.so.1 -o "$1/libcuda.so.1" tests/devices/src/stand_in.c
+    cc -shared -fPIC -Wl,-soname,libibverbs.so.1 -D_GNU_SOURCE -o "$1/libibverbs.so.1" tests/devices/src/verbs.c
+    ln -sf libcuda.so.1 "$1/libcuda.so"
+}

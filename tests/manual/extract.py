@@ -14,7 +14,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 SETUP = ROOT / "tests/manual/setup"
-PAGES_WITH_NO_NIC = {"devices"}
+PAGES_WITH_NO_NIC = {"devices", "gpu"}
 PAGES_ON_OUR_MALLOC = {"malloc"}
 FENCE = re.compile(r"^( *)```(rust|c)(?: from=(\S+))?\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 

@@ -70,7 +70,7 @@ impl rdma_heap_arena_options {
     ///
     /// # Safety
     /// `name` is null or a string.
-    unsafe fn builder(&self) -> Result<ArenaBuilder, Failure> {
+    pub(crate) unsafe fn builder(&self) -> Result<ArenaBuilder, Failure> {
         let mut builder = Arena::builder().reserve(self.reserve);
         if !self.name.is_null() {
             // SAFETY: `name` is not null, so it is a terminated string. It is copied at once.

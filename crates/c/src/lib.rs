@@ -24,12 +24,15 @@ mod grant;
 
 mod stats;
 
+mod gpu;
+
 pub use arena::*;
 pub use attach::*;
 pub use blocks::*;
 pub use boundary::rdma_heap_last_error;
 pub use device::*;
 pub use fabric::*;
+pub use gpu::*;
 pub use grant::*;
 pub use nic::*;
 pub use shared::*;

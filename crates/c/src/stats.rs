@@ -3,7 +3,7 @@
 use std::ffi::{CStr, OsStr, c_char, c_int};
 use std::os::unix::ffi::OsStrExt;
 
-use rdma_heap::{CacheMode, RegistrationCache, Stats, Usage};
+use rdma_heap::{ArenaStats, CacheMode, RegistrationCache, Stats, Usage};
 
 use crate::arena::rdma_heap_arena;
 use crate::boundary::{Failure, guarded, required, status, write_sized};
@@ -74,6 +74,17 @@ pub struct rdma_heap_arena_stats {
     pub limit: u64,
     /// The allocations that failed or timed out.
     pub refusals: u64,
+}
+
+impl From<ArenaStats> for rdma_heap_arena_stats {
+    fn from(stats: ArenaStats) -> Self {
+        Self {
+            in_use: stats.in_use.into(),
+            held: stats.held.into(),
+            limit: stats.limit.unwrap_or(0) as u64,
+            refusals: stats.refusals,
+        }
+    }
 }
 
 /// One device's cache of registrations. Local access to the heap is neither a hit nor a miss.
@@ -167,13 +178,7 @@ pub unsafe extern "C" fn rdma_heap_get_arena_stats(
 ) -> c_int {
     status(|| {
         // SAFETY: `arena` is null, which is refused, or has not been destroyed, so it lasts for this call.
-        let now = unsafe { required(arena, "arena") }?.stats();
-        let now = rdma_heap_arena_stats {
-            in_use: now.in_use.into(),
-            held: now.held.into(),
-            limit: now.limit.unwrap_or(0) as u64,
-            refusals: now.refusals,
-        };
+        let now = unsafe { required(arena, "arena") }?.stats().into();
         // SAFETY: `stats` is null, which is refused, or has room for `size` bytes.
         unsafe { write_sized(&now, stats, size, "stats") }
     })

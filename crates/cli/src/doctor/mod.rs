@@ -6,6 +6,7 @@
 mod cgroup;
 mod devices;
 mod finding;
+mod gpu;
 mod memory;
 mod self_test;
 mod settings;
@@ -48,6 +49,10 @@ pub(crate) struct Options {
     /// A GID that each such device must have [default: the most routable]
     #[arg(long, value_name = "INDEX")]
     gid_index: Option<u32>,
+
+    /// A GPU whose memory each such device must be able to register, by its CUDA number. May be repeated
+    #[arg(long, value_name = "N")]
+    gpu: Vec<usize>,
 
     /// Register with relaxed ordering, which the newest mlx5 devices insist on
     #[arg(long)]
@@ -99,6 +104,7 @@ fn examine(options: &Options) -> Report {
     let tested = self_test::SelfTest::run(options, &routes);
     checks.extend(settings::check(options, profiles.as_deref()));
     checks.extend(tested.findings);
+    checks.extend(gpu::check(options, &routes));
     checks.extend([software::userfaultfd(), software::mpi(), software::libfabric(!routes.is_empty())]);
 
     let failing = if options.strict { Status::Warning } else { Status::Problem };

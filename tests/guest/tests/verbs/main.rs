@@ -4,6 +4,7 @@
 
 mod arenas;
 mod checked;
+mod dma_buf;
 mod follow;
 mod fork;
 mod header;
