@@ -178,6 +178,11 @@ struct fi_info;
 typedef struct rdma_heap_arena rdma_heap_arena;
 
 /**
+ * An arena over one range of a GPU's memory, which the CPU cannot touch.
+ */
+typedef struct rdma_heap_gpu_arena rdma_heap_gpu_arena;
+
+/**
  * A device with the heap registered on it.
  */
 typedef struct rdma_heap_nic rdma_heap_nic;
@@ -918,6 +923,117 @@ int rdma_heap_get_arena_stats(const rdma_heap_arena *arena, rdma_heap_arena_stat
  * `nic` is attached, and `stats` has `size` bytes.
  */
 int rdma_heap_get_cache_stats(const rdma_heap_nic *nic, rdma_heap_cache_stats *stats, size_t size);
+
+/**
+ * Makes an arena in the memory of the GPU that CUDA numbers `gpu`. `size` is `sizeof *options`.
+ *
+ * Its size is `reserve`, rounded up to 2 MiB. It also takes `name`, `block_size`, `expose` and `access`.
+ * `rdma_heap_register` with local access gives its one key on a NIC, and `rdma_heap_grant_create` takes
+ * its blocks. Fails with `EOPNOTSUPP` if a NIC in `expose` cannot reach the GPU.
+ *
+ * # Safety
+ * The devices in `expose` are attached.
+ */
+int rdma_heap_gpu_arena_create(const rdma_heap_arena_options *options,
+                               size_t size,
+                               int gpu,
+                               rdma_heap_gpu_arena **arena);
+
+/**
+ * Like `rdma_heap_gpu_arena_create`, over the `reserve` bytes at `addr` that you have from any vendor.
+ *
+ * They begin `offset` bytes into the dma-buf `dma_buf_fd`, which you may close afterwards. With -1 for
+ * that, a NIC needs a peer memory module. All three numbers are multiples of the page size.
+ *
+ * # Safety
+ * The memory is not freed until the arena is destroyed and each of its blocks is freed.
+ */
+int rdma_heap_gpu_arena_create_over(const rdma_heap_arena_options *options,
+                                    size_t size,
+                                    void *addr,
+                                    int dma_buf_fd,
+                                    uint64_t offset,
+                                    rdma_heap_gpu_arena **arena);
+
+/**
+ * Gives the arena's one range, for a transport that registers ranges itself.
+ *
+ * # Safety
+ * `arena` has not been destroyed.
+ */
+int rdma_heap_gpu_arena_range(const rdma_heap_gpu_arena *arena, void **addr, size_t *len);
+
+/**
+ * Like `rdma_heap_get_arena_stats`, for an arena on a GPU.
+ *
+ * # Safety
+ * `arena` has not been destroyed, and `stats` has `size` bytes.
+ */
+int rdma_heap_get_gpu_arena_stats(const rdma_heap_gpu_arena *arena,
+                                  rdma_heap_arena_stats *stats,
+                                  size_t size);
+
+/**
+ * Frees `arena`. Its live blocks stay valid, and its memory goes with the last. NULL is ignored.
+ *
+ * # Safety
+ * No other call is using `arena`.
+ */
+void rdma_heap_gpu_arena_destroy(rdma_heap_gpu_arena *arena);
+
+/**
+ * A block of an arena on a GPU, on a boundary of 4 KiB at least. Free it with `rdma_heap_gpu_free` or
+ * `rdma_heap_free_after`.
+ *
+ * With no room it waits up to `milliseconds`, and fails with `ETIMEDOUT`, or for 0 with `EAGAIN`.
+ *
+ * # Safety
+ * `arena` has not been destroyed.
+ */
+void *rdma_heap_gpu_alloc(rdma_heap_gpu_arena *arena, size_t size, size_t align, uint64_t milliseconds);
+
+/**
+ * Like `rdma_heap_free`, for a block of `rdma_heap_gpu_alloc`.
+ *
+ * # Safety
+ * No stream and no posted transfer uses the block any more.
+ */
+void rdma_heap_gpu_free(void *block);
+
+/**
+ * Frees a block once the work that is now in a `cudaStream_t` has finished, and returns at once. The
+ * block is a GPU's, an arena's or the heap's. `gpu` says whose default stream is meant. NULL is ignored.
+ *
+ * Fails with `EINVAL` if the stream is being captured. After a failure the block is still yours.
+ *
+ * # Safety
+ * `stream` has not been destroyed, and nothing but its work uses the block afterwards.
+ */
+int rdma_heap_free_after(void *block, int gpu, void *stream);
+
+/**
+ * Has `rdma_heap_torch_alloc` take from `arena` for its GPU, from now on. That keeps the arena until
+ * another takes its place. It must be from `rdma_heap_gpu_arena_create`.
+ *
+ * # Safety
+ * `arena` has not been destroyed.
+ */
+int rdma_heap_torch_serve(const rdma_heap_gpu_arena *arena);
+
+/**
+ * The first function of PyTorch's `CUDAPluggableAllocator`. With no room, it waits for the frees that
+ * wait for streams. A failure is printed, and gives NULL.
+ */
+void *rdma_heap_torch_alloc(size_t size, int device, void *stream);
+
+/**
+ * The second function of PyTorch's `CUDAPluggableAllocator`. The block is reused once the work that is
+ * now in `stream` has finished.
+ *
+ * # Safety
+ * As for `rdma_heap_free_after`.
+ */
+void rdma_heap_torch_free(void *block, size_t size, int device, void *stream);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -5,6 +5,9 @@ use rdma_heap::{Device, ErrorKind, Verbs, attach};
 use rdma_heap_device_tests::load_verbs_stand_in;
 use rdma_heap_test_support::{Fresh, alone, assert_error};
 
+#[global_allocator]
+static HEAP: rdma_heap::RdmaHeap = rdma_heap::RdmaHeap::new();
+
 #[test]
 fn a_library_that_writes_past_our_structs_damages_nothing() {
     load_verbs_stand_in();

@@ -73,7 +73,11 @@ impl Machine {
                 Finding::new(CHECK, failure, format_args!("no NIC to try cuda:{ordinal} with"))
             }
             None => {
-                return Finding::new(CHECK, Status::Ok, format_args!("cuda:{ordinal} registers on {reached}"));
+                return Finding::new(
+                    CHECK,
+                    Status::Ok,
+                    format_args!("cuda:{ordinal} registers on {reached}"),
+                );
             }
             Some((nic, _)) => {
                 Finding::new(CHECK, failure, format_args!("{nic} cannot reach cuda:{ordinal}'s memory"))
