@@ -50,7 +50,7 @@ struct fi_info;
 #define RDMA_HEAP_REMOTE_ATOMIC 8
 
 /**
- * For an arena's `pages`: transparent huge pages, else the 2 MiB hugetlb pool, else base pages.
+ * For an arena's `pages`: transparent huge pages, or else base pages.
  */
 #define RDMA_HEAP_PAGES_AUTO 1
 
@@ -84,6 +84,12 @@ struct fi_info;
  * It needs a `limit` or a `fixed_size`. A forked child cannot allocate from it, and gets `EPERM`.
  */
 #define RDMA_HEAP_ARENA_SHARED 2
+
+/**
+ * For a stable arena's `flags`: it is left out of forked children, which would otherwise get a copy of
+ * every pinned page. A child that touches it gets `SIGSEGV`, and one that allocates gets `EPERM`.
+ */
+#define RDMA_HEAP_ARENA_HIDDEN 4
 
 /**
  * For the `kind` of a device: a NIC. Keys come from `rdma_heap_register`.
@@ -182,6 +188,11 @@ typedef struct rdma_heap_arena rdma_heap_arena;
  */
 typedef struct rdma_heap_gpu_arena rdma_heap_gpu_arena;
 
+/*
+ * Owns a block for several holders, and frees it when the last has let go.
+ */
+typedef struct rdma_heap_lease rdma_heap_lease;
+
 /**
  * A device with the heap registered on it.
  */
@@ -202,6 +213,12 @@ typedef struct {
 } rdma_heap_device_keys;
 
 /**
+ * Hears that `done` of a stable arena's `total` bytes have been touched, on the thread that is creating
+ * it. The two are equal only in the last call.
+ */
+typedef void (*rdma_heap_progress_fn)(void *context, size_t done, size_t total);
+
+/**
  * Describes an arena. Zero is the default for every field. Later versions may add fields at the end.
  */
 typedef struct {
@@ -210,7 +227,8 @@ typedef struct {
      */
     const char *name;
     /**
-     * The bytes to take and register at once, and to keep for its life.
+     * The bytes to take and register at once, and to keep for its life. If that equals `limit`, and is
+     * 2 MiB or more, the arena is stable: see `rdma_heap_arena_ranges`.
      */
     size_t reserve;
     /**
@@ -218,16 +236,16 @@ typedef struct {
      */
     size_t limit;
     /**
-     * With `fixed_size`, a power of two of 2 MiB or more, makes it one region at this offset from
+     * With `fixed_size`, makes it a stable arena at this offset from
      * `rdma_heap_base`. The same calls then give the same offsets in every process.
      */
     size_t fixed_offset;
     /**
-     * See `fixed_offset`, which is a multiple of this.
+     * See `fixed_offset`. Both are multiples of 2 MiB.
      */
     size_t fixed_size;
     /**
-     * The devices whose peers get `access` to it. It is registered on no other.
+     * The devices whose peers get `access` to it. The others have local access only.
      * An rkey reaches the other blocks too, and outlives its own, until `rdma_heap_arena_revoke`.
      */
     rdma_heap_nic *const *expose;
@@ -251,6 +269,27 @@ typedef struct {
      * `RDMA_HEAP_ARENA_` flags.
      */
     unsigned int flags;
+    /**
+     * Cuts a stable arena into equal blocks, each on a boundary of 4 KiB. Every allocation takes one.
+     */
+    size_t block_size;
+    /**
+     * In place of `numa_node`, the nodes over which a stable arena's pages are spread. With neither, they
+     * go near its devices.
+     */
+    const unsigned int *numa_nodes;
+    /**
+     * How many there are in `numa_nodes`.
+     */
+    size_t numa_node_count;
+    /**
+     * Is called while a stable arena's pages are touched.
+     */
+    rdma_heap_progress_fn progress;
+    /**
+     * Is passed to `progress`.
+     */
+    void *progress_context;
 } rdma_heap_arena_options;
 
 /**
@@ -274,6 +313,24 @@ typedef struct {
      */
     void *hold;
 } rdma_heap_fabric_keys;
+
+/**
+ * A part of a stable arena that no block straddles.
+ */
+typedef struct {
+    /**
+     * Its first byte.
+     */
+    void *addr;
+    /**
+     * Its length in bytes.
+     */
+    size_t length;
+    /**
+     * How far it is from the start of the arena, and of its file if it is shared.
+     */
+    size_t offset;
+} rdma_heap_range;
 
 /**
  * The keys of some memory on a protection domain.
@@ -752,6 +809,7 @@ void rdma_heap_fabric_release(rdma_heap_fabric_keys *keys);
  * close-on-exec, and read-only if `writable` is 0. After a failure `*fd` is -1.
  *
  * That process maps all `st_size` bytes with `MAP_SHARED | MAP_NORESERVE`. It cannot change the size.
+ * For keys on a device of its own, it gives that mapping to `rdma_heap_register` once.
  *
  * # Safety
  * `arena` has not been destroyed.
@@ -765,6 +823,71 @@ int rdma_heap_arena_open_file(const rdma_heap_arena *arena, int writable, int *f
  * `arena` has not been destroyed.
  */
 int rdma_heap_arena_file_offset(const rdma_heap_arena *arena, const void *addr, size_t *offset);
+
+/**
+ * Lists all of a stable arena, in order, and sets `*count`. Its pages, addresses and keys never change.
+ * It is one range, unless an attached device takes less than that at once, as io_uring does.
+ * For a range's keys, give it to `rdma_heap_register`.
+ *
+ * Fails with `ERANGE`, but sets `*count`, if there are more than `capacity`.
+ *
+ * # Safety
+ * `arena` has not been destroyed, and `ranges` has room for `capacity`.
+ */
+int rdma_heap_arena_ranges(const rdma_heap_arena *arena,
+                           rdma_heap_range *ranges,
+                           size_t capacity,
+                           size_t *count);
+
+/**
+ * For an arena with a `block_size`, gives the bytes from one block to the next, and the number that every
+ * block's is below. A block that would straddle two ranges is never handed out.
+ *
+ * # Safety
+ * `arena` has not been destroyed.
+ */
+int rdma_heap_arena_blocks(const rdma_heap_arena *arena, size_t *stride, size_t *count);
+
+/**
+ * Gives the number of the block that `addr` is in: its offset in the arena over the stride.
+ *
+ * # Safety
+ * `arena` has not been destroyed.
+ */
+int rdma_heap_arena_block_number(const rdma_heap_arena *arena, const void *addr, size_t *number);
+
+/**
+ * Takes over a block, with the caller as its one holder. A cache gives each reader a hold, and can then
+ * evict the block at any time: it is not used again until they have all let go.
+ *
+ * # Safety
+ * Nothing else frees or moves the block.
+ */
+int rdma_heap_lease_create(void *block, const rdma_heap_lease **lease);
+
+/**
+ * Adds a holder, and returns `lease`. NULL is ignored.
+ *
+ * # Safety
+ * The caller holds `lease`.
+ */
+const rdma_heap_lease *rdma_heap_lease_hold(const rdma_heap_lease *lease);
+
+/**
+ * How many holders `lease` has, or 0 if it is NULL.
+ *
+ * # Safety
+ * The caller holds `lease`.
+ */
+size_t rdma_heap_lease_holders(const rdma_heap_lease *lease);
+
+/**
+ * Lets go of one hold. The last frees the block. NULL is ignored.
+ *
+ * # Safety
+ * The caller holds `lease`, and has no more use for the block through that hold.
+ */
+void rdma_heap_lease_release(const rdma_heap_lease *lease);
 
 /**
  * Writes the name of the best device for this thread, as `ibv_get_device_name` has it. 64 bytes are
@@ -826,7 +949,8 @@ void rdma_heap_release(rdma_heap_keys *keys);
 int rdma_heap_attach_with(const rdma_heap_attach_options *options, size_t size, rdma_heap_nic **nic);
 
 /**
- * `rdma_heap_attach_with`, for a protection domain and no other option.
+ * `rdma_heap_attach_with`, for a protection domain and no other option. It registers the heap's first
+ * region at once, which that call leaves out while the program has allocated only from arenas.
  *
  * # Safety
  * `pd` is from the shared libibverbs, and lives until `rdma_heap_detach`.
@@ -835,7 +959,7 @@ int rdma_heap_attach(struct ibv_pd *pd, rdma_heap_nic **nic);
 
 /**
  * `rdma_heap_attach_with`, for a libfabric domain and its `info`. `flags` is 0, or made of the two
- * `RDMA_HEAP_FABRIC_` flags.
+ * `RDMA_HEAP_FABRIC_` flags. Like `rdma_heap_attach`, it registers the first region at once.
  *
  * # Safety
  * `domain` stays open until `rdma_heap_detach`, and is as `rdma_heap_attach_options` describes.

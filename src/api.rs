@@ -10,7 +10,7 @@ use crate::error::{Error, ErrorKind};
 use crate::global::Global;
 use crate::os::memory;
 use crate::os::notice::{self, Topic};
-use crate::settings::Settings;
+use crate::settings::{Pages, Settings};
 use crate::stats::{self, Stats};
 use crate::{start, upkeep, watch};
 
@@ -265,7 +265,12 @@ pub fn settings() -> Result<Settings, Error> {
 /// # Errors
 /// The lines that the heap printed about settings that it could not honour, or why there is no heap.
 pub fn check_settings() -> Result<(), Error> {
-    start::heap()?.first_region()?;
+    let global = start::heap()?;
+    let Settings { initial, limit, numa_node, pages, .. } = global.settings;
+    // Only mapping it shows whether these hold. Otherwise a program that has only arenas does without it.
+    if initial.or(limit).is_some() || numa_node.is_some() || pages != Pages::Auto {
+        global.first_region()?;
+    }
     let problems: Vec<_> =
         notice::kept().filter(|(topic, _)| *topic == Topic::Setting).map(|(_, line)| line).collect();
     if problems.is_empty() { Ok(()) } else { Err(Error::new(ErrorKind::InvalidInput, problems.join("\n"))) }

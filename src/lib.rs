@@ -106,7 +106,7 @@ pub use heap::RdmaHeap;
 pub use settings::{Pages, Settings};
 pub use size::Size;
 pub use stats::{DeviceStats, Stats};
-pub use view::ArenaView;
+pub use view::{ArenaView, RegisteredView};
 
 #[cfg(feature = "cuda")]
 pub use device::cuda;

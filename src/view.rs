@@ -1,13 +1,21 @@
-//! The other process's side of a shared arena.
+//! The other process's side of a shared arena: a mapping of its file, and that mapping's keys on a device.
 
 use std::fmt;
+use std::mem::ManuallyDrop;
+use std::ops::{Deref, Range, RangeBounds};
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::AtomicU64;
+use std::sync::{Mutex, PoisonError};
 
 use memmap2::{MmapOptions, MmapRaw};
 
+use crate::attach::{Attachment, Registration};
+use crate::device::verbs::Verbs;
+use crate::device::{Access, Descriptor, Device, RemoteKey, Sink, Source};
 use crate::error::{Error, ErrorKind};
-use crate::os::memfd;
+use crate::os::{memfd, notice};
+use crate::prefault;
+use crate::space::GRAIN;
 use crate::words::Words;
 
 /// The whole of another process's [shared](crate::ArenaBuilder::shared) arena, in which a buffer is found by
@@ -122,6 +130,168 @@ impl ArenaView {
         self.words().checked(offset..offset.saturating_add(len))?;
         // SAFETY: the bytes are in the mapping, and the caller keeps writers away.
         Ok(unsafe { std::slice::from_raw_parts(self.as_ptr().add(offset), len) })
+    }
+
+    /// Registers all of the file on this process's own device, in as few pieces as that allows. It pins the owner's
+    /// pages and copies none, but it gives the file every page that it lacks, so it suits a
+    /// [stable](crate::Arena::ranges) arena best.
+    ///
+    /// ```
+    /// use rdma_heap::{Access, Arena, ArenaView};
+    ///
+    /// let tier = Arena::builder().reserve(4 << 20).limit(4 << 20).shared().build()?;
+    /// let block = tier.alloc_copy(b"for the worker to send")?;
+    /// let (file, offset) = (tier.read_only_fd()?, block.file_offset()?);
+    ///
+    /// // In the worker:
+    /// # let nic = rdma_heap::attach_lazily(rdma_heap::testing::TestDevice::new())?;
+    /// let view = ArenaView::map(&file)?.register(&nic, Access::LOCAL_READ)?;
+    /// assert!(nic.device().check_source(&view.source(offset..offset + 22)?).is_ok());
+    /// # Ok::<(), rdma_heap::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If `access` would let a device write a read-only view, the missing pages would not fit, or the device refuses.
+    /// io_uring takes only a view that is writable.
+    pub fn register<D: Device>(self, on: &Attachment<D>, access: Access) -> Result<RegisteredView<D>, Error> {
+        if access.contains(Access::LOCAL_WRITE) {
+            self.check_writable()?;
+        }
+        let (limits, all) = (on.registrar().limits, self.as_ptr().addr()..self.as_ptr().addr() + self.size());
+        if limits.pins {
+            prefault::check_room_for(all.clone())?;
+        }
+        let piece = (limits.max_len / GRAIN * GRAIN).max(GRAIN).min(all.len());
+        let (view, nic) = (ManuallyDrop::new(self), on.clone());
+        let mut this =
+            RegisteredView { view, nic, access, piece, pieces: Vec::new(), bridges: Mutex::default() };
+        for start in all.clone().step_by(piece) {
+            this.pieces.push(this.register(start..all.end.min(start + piece))?);
+        }
+        Ok(this)
+    }
+}
+
+/// An [`ArenaView`] with keys on a device, from [`ArenaView::register`]. Its ranges are of offsets in the file.
+/// Dropping it ends the keys.
+pub struct RegisteredView<D: Device = Verbs> {
+    /// It stays mapped for good if the device will not let go of it.
+    view: ManuallyDrop<ArenaView>,
+    nic: Attachment<D>,
+    access: Access,
+    /// The length of each of `pieces` but the last.
+    piece: usize,
+    pieces: Vec<Registration<D>>,
+    /// The owner knows nothing of our pieces, so a buffer may straddle two. These reach across such places.
+    bridges: Mutex<Vec<Registration<D>>>,
+}
+
+impl<D: Device> RegisteredView<D> {
+    /// The segment for sending these bytes. Where they straddle two pieces, the first call registers them.
+    ///
+    /// # Errors
+    /// If they are not inside the file, or the device refuses.
+    pub fn source(&self, range: impl RangeBounds<usize>) -> Result<Source<'_, D::Key>, Error> {
+        self.locate(range).map(|(bytes, key)| Source::new(bytes.start, bytes.len(), key))
+    }
+
+    /// The segment for receiving into these bytes. The owner must have given them to this process.
+    ///
+    /// # Errors
+    /// As for [`source`](Self::source), and if the view was registered without `LOCAL_WRITE`.
+    pub fn sink(&self, range: impl RangeBounds<usize>) -> Result<Sink<'_, D::Key>, Error> {
+        const READ_ONLY: &str =
+            "this view is registered for reading only. Register it with `Access::LOCAL_WRITE`.";
+        if !self.access.contains(Access::LOCAL_WRITE) {
+            return Err(Error::fixed(ErrorKind::PermissionDenied, READ_ONLY));
+        }
+        self.locate(range).map(|(bytes, key)| Sink::new(bytes.start, bytes.len(), key))
+    }
+
+    /// What a peer needs to reach these bytes. **Its rkey reaches the other buffers too**, until this view is dropped.
+    ///
+    /// # Errors
+    /// As for [`source`](Self::source), and if the view was registered with no remote right.
+    pub fn descriptor(
+        &self,
+        range: impl RangeBounds<usize>,
+    ) -> Result<Descriptor<<D::Key as RemoteKey>::Rkey>, Error>
+    where
+        D::Key: RemoteKey,
+    {
+        const LOCAL: &str =
+            "this view gives peers no right. Register it with one, such as `Access::REMOTE_READ`.";
+        if !self.access.is_remote() {
+            return Err(Error::fixed(ErrorKind::NotRegistered, LOCAL));
+        }
+        self.locate(range).map(|(bytes, key)| key.describe(bytes.start as u64, bytes.len() as u64))
+    }
+
+    /// As [`ArenaView::copy_in`].
+    ///
+    /// # Errors
+    /// As for that.
+    pub fn copy_in(&mut self, offset: usize, data: &[u8]) -> Result<(), Error> {
+        self.view.copy_in(offset, data)
+    }
+
+    /// The addresses of these offsets, and their key.
+    fn locate(&self, range: impl RangeBounds<usize>) -> Result<(Range<usize>, D::Key), Error> {
+        self.nic.registrar().check_process()?;
+        let (offsets, base) = (self.words().checked(range)?, self.as_ptr().addr());
+        let bytes = base + offsets.start..base + offsets.end;
+        let first = &self.pieces[(offsets.start / self.piece).min(self.pieces.len() - 1)];
+        if bytes.end <= first.range.end {
+            return Ok((bytes, first.key));
+        }
+        let mut bridges = self.bridges.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(bridge) =
+            bridges.iter().find(|it| it.range.start <= bytes.start && bytes.end <= it.range.end)
+        {
+            return Ok((bytes, bridge.key));
+        }
+        // Powers of two keep the bridges of one seam few, whatever buffers come to lie there.
+        let seam = first.range.end;
+        let reach = (seam - bytes.start).max(bytes.end - seam).next_power_of_two().max(GRAIN / 2);
+        let wide = seam.saturating_sub(reach).max(base)..(seam + reach).min(base + self.size());
+        let bridge = self.register(if wide.len() <= self.piece { wide } else { bytes.clone() })?;
+        let key = bridge.key;
+        bridges.push(bridge);
+        Ok((bytes, key))
+    }
+
+    fn register(&self, addresses: Range<usize>) -> Result<Registration<D>, Error> {
+        // SAFETY: the addresses are in the mapping, which outlives every registration. Its bytes may change at any
+        // moment already, so a device or a peer may have any right that the mapping has.
+        unsafe { self.nic.registrar().register(addresses, self.access) }
+    }
+}
+
+impl<D: Device> Deref for RegisteredView<D> {
+    type Target = ArenaView;
+
+    fn deref(&self) -> &ArenaView {
+        &self.view
+    }
+}
+
+impl<D: Device> Drop for RegisteredView<D> {
+    fn drop(&mut self) {
+        let bridges = self.bridges.get_mut().unwrap_or_else(PoisonError::into_inner);
+        match self.pieces.iter_mut().chain(bridges).map(Registration::end).fold(Ok(()), Result::and) {
+            // SAFETY: it is dropped nowhere else, and no device reaches it any more.
+            Ok(()) => unsafe { ManuallyDrop::drop(&mut self.view) },
+            Err(error) => notice::once!(Other, "{error}"),
+        }
+    }
+}
+
+impl<D: Device> fmt::Debug for RegisteredView<D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RegisteredView")
+            .field("view", &*self.view)
+            .field("on", &self.nic)
+            .finish_non_exhaustive()
     }
 }
 

@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 
 use super::store::Store;
 use crate::error::{Error, ErrorKind};
-use crate::pool::{Class, Large};
+use crate::pool::Class;
 
 /// A size and an alignment that a pool can be asked for.
 #[inline]
@@ -62,8 +62,7 @@ impl Block {
 
     /// The bytes that it really has.
     pub(super) fn size(&self) -> usize {
-        let large = || self.store().pool().tables.large_at(self.start.addr().get());
-        self.class.map_or_else(|| large().as_ref().map_or(0, Large::size), Class::size)
+        self.store().size_of(self.start.addr().get(), self.class)
     }
 
     /// Sets its first `len` bytes to zero, without making a very large block resident.

@@ -5,7 +5,7 @@
 
 use std::fmt;
 use std::ops::RangeBounds;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -17,6 +17,7 @@ use crate::attach::{self, Asker, Attachment};
 use crate::device::{Descriptor, Device, RemoteKey, Sink, Source};
 use crate::error::{Error, ErrorKind};
 use crate::os::{Essential, memfd};
+use crate::space::Failure;
 use crate::words::Words;
 
 /// An arena that peers or other processes can reach. See [`expose`](crate::ArenaBuilder::expose) and
@@ -262,7 +263,7 @@ impl ExposedArena {
     /// # Errors
     /// If the arena is not shared.
     pub fn fd(&self) -> Result<BorrowedFd<'_>, Error> {
-        Ok(self.store.shared_file()?.as_fd())
+        Ok(self.store.shared_file()?.backing.file.get().map_err(|_| Failure::FileClosed)?)
     }
 
     /// Opens the same file again, for a process that may only read it.

@@ -30,8 +30,7 @@ impl Store {
         }
         // SAFETY: the block keeps the store alive until it is given, and this reference does after.
         let store = unsafe { Self::share(store) };
-        let large = || store.pool().tables.large_at(address);
-        let size = class.map_or_else(|| large().as_ref().map_or(0, Large::size), Class::size);
+        let size = store.size_of(address, class);
         // SAFETY: the block is this store's and unused.
         if watch::is_on() && unsafe { store.note_freed(address, size) } {
             return;
@@ -46,6 +45,13 @@ impl Store {
             }
         }
         store.after_free(size);
+    }
+
+    /// The bytes that one of its blocks really has.
+    #[inline]
+    pub(super) fn size_of(&self, address: usize, class: Option<Class>) -> usize {
+        class
+            .map_or_else(|| self.pool().tables.large_at(address).as_ref().map_or(0, Large::size), Class::size)
     }
 
     /// Takes back what threads have cached, and keeps them from caching more while the result lives.
@@ -98,7 +104,9 @@ impl Store {
             attach::withdraw(Cause::Closing(own));
             own.release(Urgency::All);
         }
-        if let Some(host) = self.host.filter(|host| host.has_grown() && !UPKEEP.is_running()) {
+        if let Some(host) =
+            self.host.filter(|host| host.has_grown() && (!UPKEEP.is_running() || attach::has_a_gpu()))
+        {
             // Nothing else would give back what the host grew by for a guest.
             attach::withdraw(Cause::TrimZone(host));
             host.release(Urgency::All);

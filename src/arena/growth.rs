@@ -119,11 +119,9 @@ impl Store {
                 break;
             }
         }
-        // Upkeep may have had free memory out of the zone, so look once more while it cannot.
-        let reshaping = self.own.get().map(|own| own.reshape());
-        let taken = take(Placing::Anywhere);
-        drop(reshaping);
-        match (taken, failure) {
+        // Upkeep may have had free memory out of the zone, so look once more when it has put that back.
+        self.zones().for_each(|zone| drop(zone.reshape()));
+        match (take(Placing::Anywhere), failure) {
             (None, Some(error)) => {
                 if let Some(own) = self.own.get() {
                     own.release(Urgency::All);

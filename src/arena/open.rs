@@ -41,7 +41,7 @@ impl OpenStore {
         progress: &dyn Fn(usize, usize),
     ) -> Result<Self, Error> {
         let (tables, purpose) = (global.tables, plan.purpose());
-        let host = (plan.is_plain() && !plan.is_stable()).then(|| choose_host(global)).transpose()?;
+        let host = if plan.is_plain() { choose_host(global)? } else { None };
         let shares = Shares::new(tables, plan.limit, host, purpose != Purpose::ExposedLazily);
         let file = create_file(global, &plan)?;
         // The pool names the store as the owner of its blocks, so the store's address is needed first.
@@ -72,8 +72,8 @@ impl OpenStore {
         });
         // SAFETY: the whole store was written by the statement above.
         let store = unsafe { place.assume_init() };
-        if store.plan.fixed.is_some() || store.plan.block_size.is_some() {
-            // With no caches, an offset depends on the sequence of calls and not on their threads.
+        if store.plan.fixed.is_some() || store.plan.block_size.is_some() || store.plan.is_hidden {
+            // With no caches, an offset depends on the calls and not on their threads, and a child finds no block.
             std::mem::forget(store.waiters.press());
         }
         list::insert(store.clone());
@@ -170,22 +170,24 @@ impl OpenStore {
 
 /// The zone for a new guest. The heap's own has a registration to share. But a program that has only arenas should not
 /// pin the first region for them, and a GPU must pin no block of the heap's. Guests then have a zone to themselves.
-fn choose_host(global: &'static Global) -> Result<&'static Zone, Failure> {
+fn choose_host(global: &'static Global) -> Result<Option<&'static Zone>, Failure> {
     static COMMON: OnceLock<&'static Zone> = OnceLock::new();
-    let settings = &global.settings;
-    // The first region may take all of a limit.
-    let shares_the_heap = global.is_wanted() || settings.limit.is_some();
-    if shares_the_heap && !attach::listings(|listing| listing.limits.arenas_only).contains(&true) {
-        return Ok(global.main.zone);
+    let (settings, may_get_a_gpu) = (&global.settings, cfg!(feature = "cuda"));
+    // A GPU unpins only in a call of the program's. With no host, dropping the arena is such a call.
+    if attach::has_a_gpu() {
+        return Ok(None);
     }
-    if let Some(common) = COMMON.get() {
-        return Ok(common);
+    // A first region that the program has sized is meant for arenas too, and one under a limit may take all of that.
+    if settings.initial.or(settings.limit).is_some() || global.is_wanted() && !may_get_a_gpu {
+        return Ok(Some(global.main.zone));
     }
-    let _no_fork = NoFork::new();
-    let source = PageSource { pages: settings.pages, numa_node: settings.numa_node, is_limited: true };
-    // If two threads make one, the loser's stays empty.
-    let made = global.zones.create(Policy::new(User::Arena, Purpose::Placed, source))?;
-    Ok(COMMON.get_or_init(|| made))
+    if COMMON.get().is_none() {
+        let _no_fork = NoFork::new();
+        let source = PageSource { pages: settings.pages, numa_node: settings.numa_node, is_limited: true };
+        // If two threads make one, the loser's stays empty.
+        _ = COMMON.set(global.zones.create(Policy::new(User::Arena, Purpose::Placed, source))?);
+    }
+    Ok(COMMON.get().copied())
 }
 
 impl std::ops::Deref for OpenStore {

@@ -32,7 +32,7 @@ impl Plan {
 
     /// Whether the builder asked for no memory in particular.
     pub(super) fn is_plain(&self) -> bool {
-        let is_placed = self.pages.is_some() || !self.nodes.is_empty() || self.fixed.is_some();
+        let is_placed = self.pages.is_some() || !self.nodes.is_empty() || self.is_stable();
         matches!(self.audience, Audience::Everyone) && !is_placed && !self.is_shared
     }
 

@@ -168,9 +168,11 @@ impl<D: Device> KeyTable<D> {
                 None => reentry::refuse_if_in_device()?,
             }
             // Until its arena has had it registered with peers' rights, it holds no block, and must get no lesser key.
-            let is_unready =
-                zone.policy.purpose == Purpose::Exposed && zone.next_ready(block.start) != Some(block.start);
-            if is_unready && zone.is_exposed() && !matches!(asker, Asker::Arena { .. }) {
+            let is_guarded = zone.policy.purpose == Purpose::Exposed && zone.is_exposed();
+            if is_guarded
+                && !matches!(asker, Asker::Arena { .. })
+                && zone.next_ready(block.start) != Some(block.start)
+            {
                 return Err(Error::not_in_heap(range.start, range.len(), false));
             }
             if must_end_cleanly {

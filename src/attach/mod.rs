@@ -49,8 +49,8 @@ pub(crate) use reentry::{is_in_device, refuse_if_in_device};
 pub(crate) use refusal::over_memlock;
 pub(crate) use registrar::Registration;
 pub(crate) use registry::{
-    Audience, IdleIn, for_each_device, is_any_busy, listings, make_ready, make_reserve_ready, on_shortage,
-    withdraw,
+    Audience, IdleIn, for_each_device, has_a_gpu, is_any_busy, listings, make_ready, make_reserve_ready,
+    on_shortage, withdraw,
 };
 pub(crate) use revoke::{KEYS_LINGER, revoke};
 pub(crate) use slack::Slack;

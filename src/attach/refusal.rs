@@ -59,8 +59,8 @@ pub(super) fn check_rights(name: &str, limits: Limits, access: Access) -> Result
 /// Refuses memory that ordinary blocks may share, on a device that takes only arenas'.
 pub(super) fn check_purpose(limits: Limits, purpose: Purpose) -> Result<(), Error> {
     const SHARED: &str = "a GPU pins only arenas' own memory, since pinning changes when other code's copies happen. \
-        Take the buffer from an arena that was built after the GPU was attached, or hold it in a `RegistrationCache` \
-        (`register_owned`, `adopt`).";
+        Take the buffer from an arena, or hold it in a `RegistrationCache` (`register_owned`, `adopt`). With \
+        RDMA_HEAP_INITIAL or RDMA_HEAP_LIMIT set, a local arena must be built after the GPU was attached.";
     if limits.arenas_only && purpose == Purpose::Local {
         return Err(Error::fixed(ErrorKind::NotRegistered, SHARED));
     }

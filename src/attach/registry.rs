@@ -235,6 +235,11 @@ pub(crate) fn listings<T>(ask: impl Fn(&Listing) -> T) -> Vec<T> {
     answers
 }
 
+/// Whether some device [takes only arenas' memory](Limits::arenas_only).
+pub(crate) fn has_a_gpu() -> bool {
+    REGISTRY.lock().listings.iter().any(|listing| listing.limits.arenas_only)
+}
+
 /// Whether a registration for this audience might have to wait for another thread's.
 pub(crate) fn is_any_busy(audience: &Audience, purpose: Purpose) -> bool {
     listings(|listing| audience.access(listing, purpose).is_some() && listing.table.is_busy()).contains(&true)

@@ -159,7 +159,7 @@ impl Global {
 
     /// Whether the program allocates from the heap itself, or has said that it will. One with only arenas does not.
     pub(crate) fn is_wanted(&self) -> bool {
-        self.settings.initial.is_some() || self.homes().any(|home| home.shards.pool.peak() != 0)
+        self.settings.initial.is_some() || self.first.get().is_some()
     }
 
     /// The bytes in blocks that the program has. Takes no lock.

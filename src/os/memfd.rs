@@ -1,13 +1,55 @@
 //! A file in memory whose size nobody can change, and the pages behind it.
 
+use std::mem::MaybeUninit;
 use std::ops::Range;
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 
 use super::notice::Line;
 use super::{Errno, memory};
 
 /// The kernel takes a name of at most 249 bytes.
 const LONGEST_NAME: usize = 200;
+
+/// A descriptor that we opened. A program may close all that it does not know of, as `close_range` does, and the number
+/// is then soon another file's. So it is checked before each use.
+#[derive(Clone, Copy)]
+pub(crate) struct Memfd {
+    number: RawFd,
+    identity: Option<(libc::dev_t, libc::ino_t)>,
+}
+
+impl Memfd {
+    pub(crate) fn new(file: OwnedFd) -> Self {
+        let number = file.into_raw_fd();
+        Self { number, identity: identity(number) }
+    }
+
+    /// Fails with `EBADF` if the number is no longer this file's.
+    pub(crate) fn get(&self) -> Result<BorrowedFd<'_>, Errno> {
+        // SAFETY: it is open, and we close it only when no copy is used any more.
+        let borrow = || unsafe { BorrowedFd::borrow_raw(self.number) };
+        (identity(self.number) == self.identity).then(borrow).ok_or(Errno(libc::EBADF))
+    }
+
+    pub(crate) fn map(&self, offset: usize, range: Range<usize>) -> Result<(), Errno> {
+        map(self.get()?.as_raw_fd(), offset, range)
+    }
+
+    /// # Safety
+    /// No copy is used again.
+    pub(crate) unsafe fn close(self) {
+        // SAFETY: it is still ours, and nothing uses it again.
+        _ = self.get().map(|_| unsafe { OwnedFd::from_raw_fd(self.number) });
+    }
+}
+
+fn identity(descriptor: RawFd) -> Option<(libc::dev_t, libc::ino_t)> {
+    let mut status = MaybeUninit::<libc::stat>::uninit();
+    // SAFETY: the kernel writes one `stat`, which is read only if it has.
+    let status =
+        unsafe { (libc::fstat(descriptor, status.as_mut_ptr()) == 0).then(|| status.assume_init()) }?;
+    Some((status.st_dev, status.st_ino))
+}
 
 /// Makes a file of `len` bytes, on hugetlb pages of this size if one is given. `name` shows in `/proc`.
 pub(crate) fn create(name: &str, len: usize, hugetlb: Option<usize>) -> Result<OwnedFd, Errno> {
@@ -65,7 +107,7 @@ pub(crate) fn is_writable(file: BorrowedFd<'_>) -> bool {
 
 /// Maps the file from `offset` on at exactly these addresses, with no access yet. `EEXIST` means that something
 /// is there. Hugetlb pages are not set aside: the caller faults them in.
-pub(crate) fn map(file: RawFd, offset: usize, range: Range<usize>) -> Result<(), Errno> {
+fn map(file: RawFd, offset: usize, range: Range<usize>) -> Result<(), Errno> {
     let flags = libc::MAP_SHARED | libc::MAP_FIXED_NOREPLACE | libc::MAP_NORESERVE;
     let start = memory::pointer(range.start).cast();
     // SAFETY: with `MAP_FIXED_NOREPLACE`, a new mapping disturbs no other.

@@ -59,7 +59,7 @@ pub(super) fn map_tables(range: Range<usize>) -> Result<(), Failure> {
 /// Maps a range that the caller has claimed. After an error, nothing of ours is there.
 pub(super) fn map(range: Range<usize>, pages: Pages, request: &MapRequest) -> Result<(), Failure> {
     let mapped = match (request.file, pages.hugetlb_size()) {
-        (Some(file), _) => file.map(range.clone()),
+        (Some(backing), _) => backing.file.map(range.start - backing.start, range.clone()),
         (None, Some(page)) => memory::map_hugetlb(range.clone(), page),
         (None, None) if request.is_stable => memory::reserve_uncounted(range.clone()),
         (None, None) => memory::reserve(range.clone()),

@@ -17,6 +17,7 @@ pub(crate) enum Failure {
     Occupied { offset: usize, len: usize, heap: usize },
     Foreign,
     NoFile(Errno),
+    FileClosed,
     FileSize { wanted: usize, limit: usize },
     Locked { wanted: usize },
     Commit { wanted: usize, errno: Errno },
@@ -31,6 +32,7 @@ impl Failure {
     pub(crate) fn of_mapping(errno: Errno, wanted: usize, pages: Pages) -> Self {
         match (errno.0, pages.hugetlb_size()) {
             (libc::EEXIST, _) => Self::Foreign,
+            (libc::EBADF, _) => Self::FileClosed,
             (libc::EAGAIN, _) => Self::Locked { wanted },
             (_, None) => Self::Commit { wanted, errno },
             (_, Some(page)) => match pages::hugetlb_available(page) {
@@ -100,6 +102,9 @@ impl fmt::Display for Failure {
                 "the kernel gave no file for a shared arena (memfd_create: {errno}). Check `ulimit -n`, and the \
                  container's seccomp profile."
             ),
+            Self::FileClosed => {
+                f.write_str("the program has closed a shared arena's file. Leave it out of `close_range`.")
+            }
             Self::FileSize { wanted, limit } => write!(
                 f,
                 "a shared arena needs a file of {}, but `ulimit -f` is {}. Raise that, or lower the arena's limit.",

@@ -5,10 +5,10 @@
 //! has the file lets go of it.
 
 use std::ops::Range;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 
 use super::{Entry, Failure, GRAIN, MapRequest, PageSource, Space};
-use crate::os::{Errno, limits, memfd, pages};
+use crate::os::memfd::{self, Memfd};
+use crate::os::{limits, pages};
 use crate::settings::Pages;
 use crate::size::GIB;
 
@@ -16,14 +16,13 @@ use crate::size::GIB;
 /// that are still mapped stay claimed until they go.
 pub(crate) struct SharedFile {
     space: &'static Space,
-    file: OwnedFd,
     pub(crate) backing: FileBacking,
 }
 
 /// What a zone needs to grow from a [`SharedFile`]. It is used only while that lives.
 #[derive(Clone, Copy)]
 pub(crate) struct FileBacking {
-    file: RawFd,
+    pub(crate) file: Memfd,
     pub(crate) start: usize,
     /// The address after its last byte, which need not end a grain.
     pub(crate) end: usize,
@@ -72,26 +71,15 @@ impl SharedFile {
         space.set_aside(grains.clone(), true);
         space.release_claim(grains.clone(), false, true);
         let start = space.addresses(grains).start;
-        let backing = FileBacking { file: file.as_raw_fd(), start, end: start + len, pages };
-        Ok(Self { space, file, backing })
-    }
-}
-
-impl FileBacking {
-    /// Maps the part of the file that belongs at these addresses, with no access yet.
-    pub(super) fn map(self, range: Range<usize>) -> Result<(), Errno> {
-        memfd::map(self.file, range.start - self.start, range)
-    }
-}
-
-impl AsFd for SharedFile {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.file.as_fd()
+        let backing = FileBacking { file: Memfd::new(file), start, end: start + len, pages };
+        Ok(Self { space, backing })
     }
 }
 
 impl Drop for SharedFile {
     fn drop(&mut self) {
+        // SAFETY: its copies are used only while this lives.
+        unsafe { self.backing.file.close() };
         self.space.set_aside(self.space.grains_of(&(self.backing.start..self.backing.end)), false);
     }
 }

@@ -153,18 +153,21 @@ fn a_new_buffer_never_shows_an_earlier_peers_message() {
 
 #[test]
 fn freed_buffers_are_used_again_oldest_first() {
-    let (nic, mut random) = (attach(TestDevice::new()).unwrap(), Random(6));
-    for size in [4 * KIB, 20 * KIB, 128 * KIB, 2 * MIB] {
-        for arena in reachable_arenas(&nic, 8 * MIB) {
-            let mut all = Vec::from_iter(std::iter::from_fn(|| arena.alloc(size).ok()));
-            random.shuffle(&mut all);
-            let freed = Vec::from_iter(all.into_iter().map(|buffer| buffer.as_ptr()));
-            let again = Vec::from_iter(freed.iter().map(|_| arena.alloc(size).unwrap()));
-            assert!(again.iter().map(|buffer| buffer.as_ptr()).eq(freed), "{size}");
+    // Another test's device would put its registrations' ends among the buffers.
+    alone().run(|| {
+        let (nic, mut random) = (attach(TestDevice::new()).unwrap(), Random(6));
+        for size in [4 * KIB, 20 * KIB, 128 * KIB, 2 * MIB] {
+            for arena in reachable_arenas(&nic, 8 * MIB) {
+                let mut all = Vec::from_iter(std::iter::from_fn(|| arena.alloc(size).ok()));
+                random.shuffle(&mut all);
+                let freed = Vec::from_iter(all.into_iter().map(|buffer| buffer.as_ptr()));
+                let again = Vec::from_iter(freed.iter().map(|_| arena.alloc(size).unwrap()));
+                assert!(again.iter().map(|buffer| buffer.as_ptr()).eq(freed), "{size}");
+            }
         }
-    }
-    for arena in reachable_arenas(&nic, 8 * MIB) {
-        let [first, second] = [(); 2].map(|()| arena.alloc(4 * KIB).unwrap().as_ptr());
-        assert_ne!(first, second, "a buffer was used again while there were others");
-    }
+        for arena in reachable_arenas(&nic, 8 * MIB) {
+            let [first, second] = [(); 2].map(|()| arena.alloc(4 * KIB).unwrap().as_ptr());
+            assert_ne!(first, second, "a buffer was used again while there were others");
+        }
+    });
 }

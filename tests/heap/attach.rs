@@ -201,16 +201,15 @@ fn only_the_last_handle_deregisters() {
 }
 
 #[test]
-fn a_region_larger_than_the_device_takes_is_an_error_with_both_numbers() {
+fn a_block_larger_than_the_device_takes_is_an_error_with_both_numbers() {
     alone().run(|| {
         let mut limits = Limits::new();
         limits.max_len = 32 * MIB;
-        let device = TestDevice::named("small0").with_limits(limits);
-        assert_mentions(
-            &attach(device.clone()).unwrap_err(),
-            &["small0", "67108864", "33554432", "RDMA_HEAP_INITIAL"],
-        );
-        assert_eq!(device.registrations(), 0);
+        let nic = attach(TestDevice::named("small0").with_limits(limits)).unwrap();
+        assert_eq!((nic.device().registrations(), nic.device().registered_bytes()), (2, 64 * MIB));
+        let error = nic.locate(&vec![0u8; 64 * MIB - 8 * KIB]).unwrap_err();
+        assert_mentions(&error, &["small0", "67108864", "33554432", "a slice at a time"]);
+        assert_eq!(nic.device().registrations(), 2);
     });
 }
 

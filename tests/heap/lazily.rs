@@ -45,13 +45,14 @@ fn a_lazy_attachments_reserve_waits_for_its_use() {
 }
 
 #[test]
-fn a_lazy_attachment_never_registers_another_tenants_arena() {
+fn a_lazy_attachment_never_opens_another_tenants_arena_to_its_peers() {
     let [owner, stranger] = [(); 2].map(|()| attach_lazily(TestDevice::new()).unwrap());
     let mailbox = Arena::builder().expose(&owner, Access::REMOTE_WRITE).build().unwrap().alloc(64).unwrap();
     owner.device().check_remote(&mailbox.descriptor(&owner).unwrap(), Access::REMOTE_WRITE).unwrap();
     assert_eq!(mailbox.descriptor(&stranger).unwrap_err().kind(), ErrorKind::NotRegistered);
-    assert_eq!(mailbox.source(&stranger, ..).unwrap_err().kind(), ErrorKind::NotRegistered);
     assert_eq!(stranger.device().registrations(), 0);
+    stranger.device().check_source(&mailbox.source(&stranger, ..).unwrap()).unwrap();
+    assert!(stranger.device().live().iter().all(|live| !live.access.is_remote()));
 }
 
 #[test]

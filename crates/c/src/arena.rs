@@ -10,7 +10,7 @@ use crate::blocks::layout;
 use crate::boundary::{self, Failure, keeping_errno, output, read_sized, required, status};
 use crate::nic::{checked_rights, either, rdma_heap_nic};
 
-/// For an arena's `pages`: transparent huge pages, else the 2 MiB hugetlb pool, else base pages.
+/// For an arena's `pages`: transparent huge pages, or else base pages.
 pub const RDMA_HEAP_PAGES_AUTO: c_uint = 1;
 /// Transparent huge pages, or failure.
 pub const RDMA_HEAP_PAGES_TRANSPARENT: c_uint = 2;
@@ -26,14 +26,25 @@ pub const RDMA_HEAP_ARENA_NUMA_NODE: c_uint = 1;
 /// For an arena's `flags`: it is in a file that other processes can map. See `rdma_heap_arena_open_file`.
 /// It needs a `limit` or a `fixed_size`. A forked child cannot allocate from it, and gets `EPERM`.
 pub const RDMA_HEAP_ARENA_SHARED: c_uint = 2;
+/// For a stable arena's `flags`: it is left out of forked children, which would otherwise get a copy of
+/// every pinned page. A child that touches it gets `SIGSEGV`, and one that allocates gets `EPERM`.
+pub const RDMA_HEAP_ARENA_HIDDEN: c_uint = 4;
+
+/// Hears that `done` of a stable arena's `total` bytes have been touched, on the thread that is creating
+/// it. The two are equal only in the last call.
+pub type rdma_heap_progress_fn =
+    Option<unsafe extern "C" fn(context: *mut c_void, done: usize, total: usize)>;
 
 /// A pool of blocks with a limit, whose memory goes back after a burst.
-pub struct rdma_heap_arena(AnyArena);
+pub struct rdma_heap_arena(pub(crate) AnyArena);
 
-enum AnyArena {
+pub(crate) enum AnyArena {
     Local(Arena),
     Exposed(ExposedArena),
 }
+
+/// The most NUMA nodes that Linux can have.
+const MOST_NODES: usize = 1024;
 
 /// Describes an arena. Zero is the default for every field. Later versions may add fields at the end.
 #[derive(Default)]
@@ -41,16 +52,17 @@ enum AnyArena {
 pub struct rdma_heap_arena_options {
     /// Names it in errors and statistics. It is copied.
     pub name: *const c_char,
-    /// The bytes to take and register at once, and to keep for its life.
+    /// The bytes to take and register at once, and to keep for its life. If that equals `limit`, and is
+    /// 2 MiB or more, the arena is stable: see `rdma_heap_arena_ranges`.
     pub reserve: usize,
     /// The most bytes that its blocks may take.
     pub limit: usize,
-    /// With `fixed_size`, a power of two of 2 MiB or more, makes it one region at this offset from
+    /// With `fixed_size`, makes it a stable arena at this offset from
     /// `rdma_heap_base`. The same calls then give the same offsets in every process.
     pub fixed_offset: usize,
-    /// See `fixed_offset`, which is a multiple of this.
+    /// See `fixed_offset`. Both are multiples of 2 MiB.
     pub fixed_size: usize,
-    /// The devices whose peers get `access` to it. It is registered on no other.
+    /// The devices whose peers get `access` to it. The others have local access only.
     /// An rkey reaches the other blocks too, and outlives its own, until `rdma_heap_arena_revoke`.
     pub expose: *const *mut rdma_heap_nic,
     /// How many there are in `expose`.
@@ -63,13 +75,25 @@ pub struct rdma_heap_arena_options {
     pub numa_node: c_uint,
     /// `RDMA_HEAP_ARENA_` flags.
     pub flags: c_uint,
+    /// Cuts a stable arena into equal blocks, each on a boundary of 4 KiB. Every allocation takes one.
+    pub block_size: usize,
+    /// In place of `numa_node`, the nodes over which a stable arena's pages are spread. With neither, they
+    /// go near its devices.
+    pub numa_nodes: *const c_uint,
+    /// How many there are in `numa_nodes`.
+    pub numa_node_count: usize,
+    /// Is called while a stable arena's pages are touched.
+    pub progress: rdma_heap_progress_fn,
+    /// Is passed to `progress`.
+    pub progress_context: *mut c_void,
 }
 
 impl rdma_heap_arena_options {
     /// A builder with every option but the devices and the file.
     ///
     /// # Safety
-    /// `name` is null or a string.
+    /// `name` is null or a string, `numa_nodes` is null or has its count, and `progress` may be called with its
+    /// context while the builder lives.
     pub(crate) unsafe fn builder(&self) -> Result<ArenaBuilder, Failure> {
         let mut builder = Arena::builder().reserve(self.reserve);
         if !self.name.is_null() {
@@ -95,8 +119,30 @@ impl rdma_heap_arena_options {
                 )));
             }
         };
-        match (self.flags & !RDMA_HEAP_ARENA_SHARED, self.numa_node) {
-            (0, 0) => Ok(builder),
+        if self.block_size != 0 {
+            builder = builder.block_size(self.block_size);
+        }
+        if self.flags & RDMA_HEAP_ARENA_HIDDEN != 0 {
+            builder = builder.hide_from_children();
+        }
+        if let Some(progress) = self.progress {
+            let context = self.progress_context.expose_provenance();
+            // SAFETY: the caller gave the function for this context, and `build` calls it on the caller's thread.
+            let report = move |done, total| unsafe {
+                progress(std::ptr::with_exposed_provenance_mut(context), done, total)
+            };
+            builder = builder.on_progress(report);
+        }
+        match (self.flags & !(RDMA_HEAP_ARENA_SHARED | RDMA_HEAP_ARENA_HIDDEN), self.numa_node) {
+            (0, 0) if self.numa_node_count == 0 => Ok(builder),
+            (0, 0) if self.numa_node_count <= MOST_NODES && !self.numa_nodes.is_null() => {
+                // SAFETY: `numa_nodes` is not null, so it has this many. They are copied at once.
+                Ok(builder
+                    .numa_nodes(unsafe { std::slice::from_raw_parts(self.numa_nodes, self.numa_node_count) }))
+            }
+            _ if self.numa_node_count != 0 => Err(Failure::invalid(
+                "`numa_nodes` must point to `numa_node_count` nodes, at most 1024, and `numa_node` must not be set too.",
+            )),
             (0, _) => Err(Failure::invalid("`numa_node` needs RDMA_HEAP_ARENA_NUMA_NODE in `flags`.")),
             (RDMA_HEAP_ARENA_NUMA_NODE, node) => Ok(builder.numa_node(node)),
             _ => Err(Failure::invalid(format_args!(
@@ -111,7 +157,7 @@ impl rdma_heap_arena_options {
     /// # Safety
     /// `name` is null or a string. `expose` is null or has `expose_count` pointers, each null or an attached device.
     unsafe fn build(&self) -> Result<AnyArena, Failure> {
-        // SAFETY: `name` is null or a string, which is all that `builder` needs.
+        // SAFETY: the header asks as much of the caller as `builder` needs.
         let builder = unsafe { self.builder() }?;
         let access = checked_rights(self.access)?;
         let is_shared = self.flags & RDMA_HEAP_ARENA_SHARED != 0;

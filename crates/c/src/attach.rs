@@ -4,6 +4,7 @@ use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::os::fd::BorrowedFd;
 
 use rdma_heap::cuda::Gpu;
+use rdma_heap::internal::system;
 use rdma_heap::io_uring::Ring;
 use rdma_heap::libfabric::Domain;
 use rdma_heap::{Device, Limits, Verbs};
@@ -323,7 +324,8 @@ pub unsafe extern "C" fn rdma_heap_attach_with(
     })
 }
 
-/// `rdma_heap_attach_with`, for a protection domain and no other option.
+/// `rdma_heap_attach_with`, for a protection domain and no other option. It registers the heap's first
+/// region at once, which that call leaves out while the program has allocated only from arenas.
 ///
 /// # Safety
 /// `pd` is from the shared libibverbs, and lives until `rdma_heap_detach`.
@@ -335,6 +337,7 @@ pub unsafe extern "C" fn rdma_heap_attach(pd: *mut ibv_pd, nic: *mut *mut rdma_h
         if pd.is_null() {
             return Err(Failure::invalid("`pd` is NULL. Check the result of ibv_alloc_pd."));
         }
+        system::first_region()?;
         // SAFETY: the caller vouches for the one field.
         *nic = unsafe { rdma_heap_attach_options { pd, ..Default::default() }.attach() }?;
         Ok(())
@@ -342,7 +345,7 @@ pub unsafe extern "C" fn rdma_heap_attach(pd: *mut ibv_pd, nic: *mut *mut rdma_h
 }
 
 /// `rdma_heap_attach_with`, for a libfabric domain and its `info`. `flags` is 0, or made of the two
-/// `RDMA_HEAP_FABRIC_` flags.
+/// `RDMA_HEAP_FABRIC_` flags. Like `rdma_heap_attach`, it registers the first region at once.
 ///
 /// # Safety
 /// `domain` stays open until `rdma_heap_detach`, and is as `rdma_heap_attach_options` describes.
@@ -358,6 +361,7 @@ pub unsafe extern "C" fn rdma_heap_fabric_attach(
         let nic = unsafe { output(nic, "nic") }?;
         let options =
             rdma_heap_attach_options { kind: RDMA_HEAP_FABRIC, flags, domain, info, ..Default::default() };
+        system::first_region()?;
         // SAFETY: the caller vouches for the domain and its `info`.
         *nic = unsafe { options.attach() }?;
         Ok(())

@@ -17,6 +17,7 @@ mod nic;
 mod arena;
 mod fabric;
 mod shared;
+mod stable;
 mod verbs;
 
 mod attach;
@@ -36,5 +37,6 @@ pub use gpu::*;
 pub use grant::*;
 pub use nic::*;
 pub use shared::*;
+pub use stable::*;
 pub use stats::*;
 pub use verbs::*;

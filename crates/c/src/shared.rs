@@ -14,6 +14,7 @@ const PRIVATE: &str = "this arena is in no file. Create it with RDMA_HEAP_ARENA_
 /// close-on-exec, and read-only if `writable` is 0. After a failure `*fd` is -1.
 ///
 /// That process maps all `st_size` bytes with `MAP_SHARED | MAP_NORESERVE`. It cannot change the size.
+/// For keys on a device of its own, it gives that mapping to `rdma_heap_register` once.
 ///
 /// # Safety
 /// `arena` has not been destroyed.

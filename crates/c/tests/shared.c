@@ -41,7 +41,7 @@ static void another_process_finds_a_block_by_its_offset(void) {
     REFUSED(rdma_heap_arena_open_file(arena, 0, NULL), EINVAL, "`fd` is NULL");
 }
 
-static void moving_a_large_block_keeps_its_bytes_and_frees_its_old_pages(void) {
+static void moving_a_large_block_keeps_its_bytes_and_the_files_pages(void) {
     rdma_heap_arena *arena = create((rdma_heap_arena_options){.limit = 256 * MIB, .flags = RDMA_HEAP_ARENA_SHARED});
     char *block = memset(rdma_heap_arena_alloc(arena, 64 * MIB, 0), 7, 64 * MIB);
     struct stat file;
@@ -49,7 +49,7 @@ static void moving_a_large_block_keeps_its_bytes_and_frees_its_old_pages(void) {
     int fd;
     block = rdma_heap_realloc(block, 100 * MIB, 0);
     CHECK(!rdma_heap_arena_open_file(arena, 0, &fd) && !rdma_heap_arena_file_offset(arena, block, &offset));
-    CHECK(!fstat(fd, &file) && (size_t)file.st_blocks * 512 <= 80 * MIB);
+    CHECK(!fstat(fd, &file) && (size_t)file.st_size == 256 * MIB && (size_t)file.st_blocks * 512 >= 128 * MIB);
     CHECK(is_filled(map(fd, PROT_READ) + offset, 7, 64 * MIB));
 }
 
@@ -66,6 +66,6 @@ static void an_arena_that_is_not_shared_says_so(void) {
 
 int main(void) {
     another_process_finds_a_block_by_its_offset();
-    moving_a_large_block_keeps_its_bytes_and_frees_its_old_pages();
+    moving_a_large_block_keeps_its_bytes_and_the_files_pages();
     an_arena_that_is_not_shared_says_so();
 }

@@ -64,15 +64,15 @@ static void an_exposed_arena_has_keys_of_its_own(void) {
     void *mailbox = rdma_heap_arena_alloc(arena, 64, 0), *plain = rdma_heap_alloc(64, 0);
     CHECK(keys_for(mailbox, 64, 0).rkey != keys_for(plain, 64, 0).rkey && kernel_registrations() == before);
 
-    /* The arena's rights do not spread to a device that it does not name. */
+    /* A device that the arena does not name has local keys for it, even if it comes later. */
     rdma_heap_nic *other;
     rdma_heap_keys keys;
     rdma_heap_cache_stats cache;
     struct ibv_pd *pd = ibv_alloc_pd(ibv_open_device(*ibv_get_device_list(NULL)));
     CHECK(rdma_heap_attach(pd, &other) == 0);
     before = kernel_registrations();
-    CHECK(rdma_heap_register(other, mailbox, 64, 0, &keys) == 0 && keys.hold && kernel_registrations() == before + 1);
-    CHECK(rdma_heap_get_cache_stats(other, &cache, sizeof cache) == 0 && cache.misses == 1);
+    CHECK(rdma_heap_register(other, mailbox, 64, 0, &keys) == 0 && !keys.hold && kernel_registrations() == before);
+    CHECK(rdma_heap_get_cache_stats(other, &cache, sizeof cache) == 0 && cache.misses == 0);
     rdma_heap_release(&keys);
     CHECK(rdma_heap_detach(other) == 0 && ibv_dealloc_pd(pd) == 0);
 

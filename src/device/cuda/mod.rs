@@ -36,8 +36,10 @@ use ffi::*;
 /// Memory is pinned for every context and every GPU of the process, so attach just one: attaching
 /// another shares the first one's registrations. No thread's current context is changed.
 ///
-/// It pins the arenas that are built after it is attached, any earlier ones that have memory of their own, and what
-/// a [`RegistrationCache`](crate::RegistrationCache) holds. The driver knows pinned memory by its address, so the
+/// It pins arenas, and what a [`RegistrationCache`](crate::RegistrationCache) holds. Only a local arena that was built
+/// earlier in a heap with an initial size or a limit is left out, since it shares that heap's memory.
+///
+/// The driver knows pinned memory by its address, so the
 /// key is `()`.
 ///
 /// ```no_run

@@ -62,6 +62,8 @@ fn check_choices_with_the_variable_at(value: &str) {
 fn with_habit(habit: &str, test: impl FnOnce(Verbs)) {
     alone().with_defaults().env("VERBS_STAND_IN", habit).run(|| {
         load_verbs_stand_in();
+        // Attaching registers the first region only in a program that uses the heap.
+        rdma_heap::raw::alloc(std::alloc::Layout::new::<u8>(), false).unwrap();
         test(Verbs::open("nic_2").unwrap());
     });
 }

@@ -122,6 +122,28 @@ fn pinned_per_message() -> Sample {
     time(BUFFERS, || (0..BUFFERS).for_each(cycle))
 }
 
+/// Builds and pins a stable arena.
+fn tier(size: usize) -> Sample {
+    let (disk, mut tier) = (attach(ring()).unwrap(), None);
+    let sample = time(1, || tier = Some(Arena::builder().reserve(size).limit(size).build().unwrap()));
+    let pinned = tier.unwrap().ranges().unwrap().into_iter().filter(|range| range.key(&disk).is_ok());
+    assert_eq!(pinned.map(|range| range.len()).sum::<usize>(), size);
+    sample
+}
+
+/// Maps as much, with this advice, and has the ring pin it.
+fn mapped_tier(size: usize, advice: memmap2::Advice) -> Sample {
+    let (ring, mut kept) = (ring(), None);
+    time(1, || {
+        let map = kept.insert(memmap2::MmapMut::map_anon(size).unwrap());
+        map.advise(advice).unwrap();
+        for piece in map.chunks_mut(ring.limits().max_len) {
+            // SAFETY: the piece is mapped, and its key is never used.
+            unsafe { ring.register(NonNull::from(piece), Access::LOCAL_WRITE) }.unwrap();
+        }
+    })
+}
+
 fn main() {
     workloads::with_arguments(|words| {
         let sample = match *words {
@@ -136,6 +158,9 @@ fn main() {
             ["arena"] => arena(),
             ["pinned"] => pinned_from_heap(),
             ["pinned-per-message"] => pinned_per_message(),
+            ["tier", mib] => tier(number(mib) * MIB),
+            ["mapped-tier", mib] => mapped_tier(number(mib) * MIB, memmap2::Advice::Normal),
+            ["advised-tier", mib] => mapped_tier(number(mib) * MIB, memmap2::Advice::HugePage),
             _ => panic!("no workload is called {words:?}"),
         };
         println!("{sample}");

@@ -47,6 +47,19 @@ pub fn registered(runner: &Runner) -> Outcome {
     text(table(&["", OURS, "beside", "which takes", "ratio"], rows))
 }
 
+pub fn tier(runner: &Runner) -> Outcome {
+    let ways = [
+        ("A stable arena", "tier"),
+        ("`mmap`", "mapped-tier"),
+        ("`mmap` and `MADV_HUGEPAGE`", "advised-tier"),
+    ];
+    let runs = runner.interleave(ways.map(|(_, way)| format!("rust/registered {way} 8192")), Pace::Alone);
+    let rows = ways.iter().zip(&runs).map(|((title, _), theirs)| {
+        vec![title.to_string(), cell(theirs, 1e6), figure(runs[0].time() / theirs.time())]
+    });
+    text(table(&["", "ms", "the arena / this"], rows))
+}
+
 pub fn stalls(runner: &Runner) -> Outcome {
     let names = [OURS, "rdma-heap attached", "glibc", "mimalloc", "jemalloc", "snmalloc"];
     let names = Vec::from_iter(names.into_iter().filter(|name| runner.admits(name)));

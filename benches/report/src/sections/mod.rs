@@ -31,7 +31,7 @@ const fn section(name: &'static str, title: &'static str, run: fn(&Runner) -> Ou
 }
 
 /// In the order of the page.
-pub static ALL: [Section; 18] = [
+pub static ALL: [Section; 19] = [
     section("messages", "millions of messages a second, by threads", messages::rates),
     section("locks", "locks taken for one message on 64 threads, the busiest / all", messages::locks),
     section("arena", "small blocks, ours from an arena, in ns", races::arena),
@@ -47,6 +47,7 @@ pub static ALL: [Section; 18] = [
     section("start", "a program that allocates once, in ms", races::start),
     section("attached", "what a device and a profile cost", costs::attached),
     section("registered", "keys and pinned memory, in ns", costs::registered),
+    section("tier", "building 8 GiB and pinning it with io_uring", costs::tier),
     section(
         "stalls",
         "the slowest of a million calls, in µs at the 99.99th percentile / at worst",

@@ -2,7 +2,7 @@
 
 use rdma_heap::{Access, Arena, Descriptor, ErrorKind, ExposedArena};
 use rdma_heap_guest_tests::{Rig, assert_denied, fresh, is_pattern, kernel, pattern};
-use rdma_heap_test_support::{MIB, assert_error, eventually};
+use rdma_heap_test_support::{GIB, MIB, assert_error, eventually, is_fresh};
 
 use crate::preallocated;
 
@@ -164,5 +164,21 @@ fn an_arena_that_meets_the_memlock_limit_says_so_and_recovers() {
         assert_error(refused, ErrorKind::Memlock, &["limit is 16 MiB"]);
         held.pop();
         rig.carry_into(1, &mut arena.alloc_zeroed(MIB).unwrap()[..5000]);
+    });
+}
+
+#[test]
+fn a_tier_that_its_cgroup_or_the_page_pool_has_no_room_for_is_refused_and_nothing_is_killed() {
+    let change =
+        "cd /sys/fs/cgroup; echo +memory >cgroup.subtree_control; mkdir tier; echo 128M >tier/memory.max";
+    let _group = (!is_fresh()).then(|| kernel::Change::shell(change, "rmdir /sys/fs/cgroup/tier"));
+    fresh().run(|| {
+        std::fs::write("/sys/fs/cgroup/tier/cgroup.procs", "0").unwrap();
+        let (tier, no_room) = (|size| Arena::builder().reserve(size).limit(size), ErrorKind::OutOfMemory);
+        assert_error(tier(GIB).pages(rdma_heap::Pages::Huge2M).build(), no_room, &["512 are needed"]);
+        tier(6 * MIB).pages(rdma_heap::Pages::Huge2M).shared().build().unwrap().alloc_zeroed(MIB).unwrap();
+        assert_error(tier(256 * MIB).build(), no_room, &["256 MiB", "cgroup", "128 MiB"]);
+        let _first = tier(72 * MIB).build().unwrap();
+        assert_error(tier(72 * MIB).shared().build(), no_room, &["72 MiB", "cgroup"]);
     });
 }

@@ -143,3 +143,49 @@ fn with_no_upkeep_one_nodes_traffic_brings_back_what_the_other_left() {
         });
     });
 }
+
+/// A device that does nothing, on a node.
+struct Near(u32);
+
+impl rdma_heap::Device for Near {
+    type Key = ();
+    type Registration = ();
+
+    fn name(&self) -> &str {
+        "near"
+    }
+
+    fn numa_node(&self) -> Option<u32> {
+        Some(self.0)
+    }
+
+    unsafe fn register(&self, _: std::ptr::NonNull<[u8]>, _: rdma_heap::Access) -> std::io::Result<((), ())> {
+        Ok(((), ()))
+    }
+
+    unsafe fn deregister(&self, (): ()) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
+#[test]
+fn a_tier_is_on_the_nodes_that_it_names_or_else_near_its_device() {
+    fresh().run(|| {
+        let grains_on_node_1 = |nodes: &[u32]| {
+            let tier = rdma_heap::Arena::builder()
+                .reserve(8 * MIB)
+                .limit(8 * MIB)
+                .numa_nodes(nodes)
+                .build()
+                .unwrap();
+            let mut whole = tier.alloc(8 * MIB).unwrap();
+            whole.resize(8 * MIB, 0).unwrap();
+            whole.chunks(2 * MIB).map(node_of).sum::<usize>()
+        };
+        on(0, || {
+            assert_eq!([&[][..], &[1], &[0, 1]].map(grains_on_node_1), [0, 4, 2]);
+            let _nic = rdma_heap::attach_lazily(Near(1)).unwrap();
+            assert_eq!([&[][..], &[0]].map(grains_on_node_1), [4, 0]);
+        });
+    });
+}
