@@ -131,3 +131,6 @@ impl<T> std::ops::DerefMut for Guard<'_, T> {
         &mut self.0
     }
 }
+
+/// No protocol follows these.
+pub struct Links<T>(std::marker::PhantomData<T>);

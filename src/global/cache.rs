@@ -11,7 +11,7 @@ use super::gate::{Busy, Gate};
 use super::home::Home;
 use super::ticker::Ticker;
 use crate::os::numa::Binding;
-use crate::os::{Relaxed8, Relaxed64, RelaxedUsize, Zeroable};
+use crate::os::{Links, Listed, Relaxed8, Relaxed64, Zeroable};
 use crate::pool::{Budget, Class, ClassMap, Placing, Stacks};
 use crate::space::GRAIN;
 
@@ -39,8 +39,7 @@ pub(super) struct Cache {
     misses: Cell<usize>,
     /// Its thread's `Id`, or 0 while it is vacant.
     pub(super) thread: Relaxed64,
-    pub(super) older: RelaxedUsize,
-    pub(super) next_vacant: RelaxedUsize,
+    links: Links<Self>,
     pub(super) stacks: Stacks,
 }
 
@@ -49,6 +48,12 @@ unsafe impl Zeroable for Cache {}
 // SAFETY: the cells are written only through a `ThreadCache` or by a fast path that has found room, so by the cache's own
 // thread. The lock on the list of caches orders one such thread after another.
 unsafe impl Sync for Cache {}
+
+impl Listed for Cache {
+    fn links(&self) -> &Links<Self> {
+        &self.links
+    }
+}
 
 impl Cache {
     /// Makes its thread's fast paths fail, until that thread opens it again.

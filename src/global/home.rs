@@ -138,19 +138,15 @@ impl Global {
     /// Makes a node's home, unless another thread does first, or it cannot be done now.
     #[cold]
     fn make_home(&self, place: usize) {
-        thread_local! {
-            static IS_MAKING: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
-        }
         // A fork takes the list of zones before any `reshaping`, and would not hold the locks of a zone that one of its
         // handlers made.
-        if Reshaping::is_held() || fork::is_under_way() || IS_MAKING.replace(true) {
+        if Reshaping::is_held() || fork::is_under_way() {
             return;
         }
-        // These map memory, and another library's hook on that may allocate. So the lock comes afterwards.
+        // Another library's hook on `mmap` may allocate. That finds the binding noted, and does not come here again.
         let policy = self.main.zone.lock().policy;
         let home =
             self.zones.create(policy).and_then(|zone| Home::new(zone, self.shard_list, place as u8 + 1));
-        IS_MAKING.set(false);
         let Ok(home) = home else { return };
         let making = self.nodes.making.lock();
         self.nodes.have_homes.store(true, Relaxed);

@@ -12,7 +12,7 @@ use super::Global;
 use super::cache::{Cache, ThreadCache};
 use crate::os::fork::Phase;
 use crate::os::thread::{ExitHook, Id};
-use crate::os::{Lock, Table, memory, notice};
+use crate::os::{Listed, Lock, Roster, memory, notice};
 use crate::watch::Mode;
 
 /// A cache with no countdown and no class map, so that every call takes the slow path before it writes anything.
@@ -91,29 +91,11 @@ unsafe fn read_thread_word(offset: usize) -> usize {
 
 pub(super) struct Threads {
     exit_hook: Option<ExitHook>,
-    /// The head of the list of every cache, which only ever grows.
-    newest: AtomicUsize,
-    lists: Lock<Lists>,
+    roster: Roster<Cache>,
+    /// The next cache to check for a dead thread. Whoever has this lock may retire such a cache.
+    next_to_probe: Lock<Option<&'static Cache>>,
     /// How many vacant caches keep the pages of their stacks, for threads to come.
     most_warm: usize,
-}
-
-#[derive(Default)]
-struct Lists {
-    /// The heads of the lists of caches without a thread: those that have kept their pages, and the others.
-    vacant: [usize; 2],
-    warm: usize,
-    /// The next cache to check for a dead thread.
-    next_to_probe: usize,
-}
-
-fn cache_at(address: usize) -> Option<&'static Cache> {
-    // SAFETY: the lists hold only 0 and the exposed addresses of caches, which are never unmapped.
-    unsafe { ptr::with_exposed_provenance::<Cache>(address).as_ref() }
-}
-
-fn address_of(cache: &'static Cache) -> usize {
-    ptr::from_ref(cache).expose_provenance()
 }
 
 impl Threads {
@@ -126,8 +108,8 @@ impl Threads {
         });
         Self {
             exit_hook: exit_hook.ok(),
-            newest: AtomicUsize::new(0),
-            lists: Lock::default(),
+            roster: Roster::new(),
+            next_to_probe: Lock::new(None),
             most_warm: 4 * cpus,
         }
     }
@@ -156,58 +138,45 @@ impl Threads {
             return;
         }
         let Some(hook) = self.exit_hook.as_ref().filter(|_| !IS_CACHELESS.replace(true)) else { return };
-        let Some(cache) = self.reuse(global).or_else(|| self.create()) else {
+        let vacant = self.roster.take_vacant().or_else(|| self.find_forsaken(global));
+        let Some(cache) = vacant.or_else(|| self.roster.add(|_| memory::map_unhooked()).ok()) else {
             return IS_CACHELESS.set(false);
         };
+        cache.thread.set(Id::current().0);
         // SAFETY: it has just become this thread's.
         unsafe { ThreadCache::new(cache, global) }.begin_thread();
         // SAFETY: the hook expects this thread's cache.
         if unsafe { hook.arm(ptr::from_ref(cache).cast()) } {
             CACHE.set(cache);
         } else {
-            self.lists.lock().vacate(cache);
+            cache.thread.set(0);
+            self.roster.vacate(cache);
         }
     }
 
     /// A thread whose first call comes in the last round of key destructors never runs the exit hook. Sweeps
     /// take its blocks as they do any idle thread's, and this finds its cache.
-    fn reuse(&self, global: &Global) -> Option<&'static Cache> {
-        let mut lists = self.lists.lock();
-        for _ in 0..PROBES {
-            let next = cache_at(lists.next_to_probe).or_else(|| self.all().next());
-            let Some(cache) = next.filter(|_| lists.vacant == [0; 2]) else { break };
-            lists.next_to_probe = cache.older.get();
-            if Id(cache.thread.get()).has_exited() {
-                // SAFETY: its thread is gone.
-                unsafe { retire(cache, global) };
-                lists.vacate(cache);
-            }
-        }
-        let is_cold = lists.warm == 0;
-        let cache = cache_at(lists.vacant[usize::from(is_cold)])?;
-        lists.vacant[usize::from(is_cold)] = cache.next_vacant.get();
-        lists.warm -= usize::from(!is_cold);
-        cache.thread.set(Id::current().0);
-        Some(cache)
-    }
-
-    fn create(&self) -> Option<&'static Cache> {
-        let cache = Table::<Cache>::new(1).ok()?.leak().first()?;
-        cache.thread.set(Id::current().0);
-        let _lists = self.lists.lock();
-        cache.older.set(self.newest.load(Ordering::Relaxed));
-        // Release: a reader of the list sees the link.
-        self.newest.store(address_of(cache), Ordering::Release);
+    fn find_forsaken(&self, global: &Global) -> Option<&'static Cache> {
+        let mut next = self.next_to_probe.lock();
+        let probed = std::iter::successors(next.or_else(|| self.all().next()), |cache| cache.older());
+        // It looks twice, since a thread that exits meanwhile passes its cache on.
+        let has_lost_its_thread = |cache: &&Cache| {
+            let id = cache.thread.get();
+            id != 0 && Id(id).has_exited() && cache.thread.get() == id
+        };
+        let cache = probed.take(PROBES).inspect(|cache| *next = cache.older()).find(has_lost_its_thread)?;
+        // SAFETY: its thread is gone.
+        unsafe { retire(cache, global) };
         Some(cache)
     }
 
     pub(super) fn all(&self) -> impl Iterator<Item = &'static Cache> {
-        let newest = cache_at(self.newest.load(Ordering::Acquire));
-        std::iter::successors(newest, |cache| cache_at(cache.older.get()))
+        self.roster.all()
     }
 
     pub(super) fn around_fork(&self, phase: Phase) {
-        phase.hold(&self.lists);
+        phase.hold(&self.next_to_probe);
+        self.roster.around_fork(phase);
         self.all().for_each(|cache| cache.gate.around_fork(phase));
     }
 
@@ -227,21 +196,8 @@ impl Threads {
             }
             // SAFETY: its thread is gone.
             unsafe { retire(cache, global) };
-            self.lists.lock().vacate(cache);
+            self.roster.vacate(cache);
         }
-    }
-}
-
-impl Lists {
-    /// Lists a cache that has kept its pages.
-    fn vacate(&mut self, cache: &'static Cache) {
-        self.warm += 1;
-        self.list(cache, false);
-    }
-
-    fn list(&mut self, cache: &'static Cache, is_cold: bool) {
-        cache.thread.set(0);
-        cache.next_vacant.set(std::mem::replace(&mut self.vacant[usize::from(is_cold)], address_of(cache)));
     }
 }
 
@@ -255,6 +211,7 @@ unsafe fn retire(cache: &Cache, global: &Global) {
         // SAFETY: `shut` holds the lock, the stacks are closed, and no thread is in them.
         unsafe { cache.empty(global) };
     });
+    cache.thread.set(0);
 }
 
 unsafe extern "C" fn on_exit(_cache: *mut c_void) {
@@ -264,16 +221,11 @@ unsafe extern "C" fn on_exit(_cache: *mut c_void) {
         CACHE.set(&NO_CACHE);
         // SAFETY: this is its thread, which has just let go of it.
         unsafe { retire(own.cache, global) };
-        let mut lists = global.threads.lists.lock();
-        if lists.warm < global.threads.most_warm {
-            lists.vacate(own.cache);
-            drop(lists);
-        } else {
-            drop(lists);
-            // SAFETY: the stacks are closed and empty, and have no owner until the cache is listed.
+        if global.threads.roster.vacancies() >= global.threads.most_warm {
+            // SAFETY: the stacks are closed and empty, and have no owner until the cache is vacant.
             unsafe { memory::discard_whole_pages(own.cache.stacks.slots()) };
-            global.threads.lists.lock().list(own.cache, true);
         }
+        global.threads.roster.vacate(own.cache);
         global.settle();
     }
 }

@@ -49,12 +49,6 @@ pub(super) fn map_for<T>(count: usize) -> Result<NonNull<T>, Errno> {
     NonNull::new(pointer(address).cast()).ok_or(Errno(libc::ENOMEM))
 }
 
-/// Maps room for `count` values, for the rest of the process's life.
-pub(crate) fn map_for_ever<T>(count: usize) -> Result<&'static mut [MaybeUninit<T>], Errno> {
-    // SAFETY: the mapping is new, fits that many, and is never removed.
-    Ok(unsafe { NonNull::slice_from_raw_parts(map_for(count)?, count).as_mut() })
-}
-
 /// Maps `bytes` of zeros by a bare system call. No other library hooks that, so it may be made under any lock.
 pub(super) fn mmap_unhooked(bytes: usize) -> Result<NonNull<u8>, Errno> {
     let (rights, flags) = (i64::from(PROT_READ | PROT_WRITE), i64::from(MAP_PRIVATE | MAP_ANONYMOUS));
@@ -69,6 +63,13 @@ pub(crate) fn map_unhooked<T: Zeroable>() -> Result<&'static T, Errno> {
     const { assert!(align_of::<T>() <= 4096, "a mapping is aligned to a page, and no further") };
     // SAFETY: the mapping is new, holds a valid value, and is never removed.
     Ok(unsafe { mmap_unhooked(size_of::<T>())?.cast().as_ref() })
+}
+
+/// Moves a value to a mapping of its own, for the rest of the process's life. See [`mmap_unhooked`].
+pub(crate) fn keep_unhooked<T>(value: T) -> Result<&'static T, Errno> {
+    const { assert!(align_of::<T>() <= 4096, "a mapping is aligned to a page, and no further") };
+    // SAFETY: the mapping is new, fits a `T`, and is never removed.
+    Ok(unsafe { mmap_unhooked(size_of::<T>())?.cast::<MaybeUninit<T>>().as_mut() }.write(value))
 }
 
 /// As [`map_unhooked`], but every child finds the value zeroed again, however it was made. That needs Linux 4.14.

@@ -16,7 +16,7 @@ use super::stacks::Stacks;
 use super::want::{Placing, Want};
 use crate::os::fork::Phase;
 use crate::os::sync::{Ordering::SeqCst, fence};
-use crate::os::{Relaxed8, RelaxedUsize, SpinGuard, SpinLock, Zeroable, if_unlocked};
+use crate::os::{Links, Relaxed8, RelaxedUsize, SpinGuard, SpinLock, Zeroable, if_unlocked};
 use crate::size::MIB;
 
 /// The most units that its pieces may have, and that it is lent at once.
@@ -33,9 +33,7 @@ pub(super) struct Shard {
     /// The units that its pieces have, and that the budget has granted for them.
     units: RelaxedUsize,
     room: RelaxedUsize,
-    /// The addresses of the next in the list of all, and of the next that no pool has.
-    pub(super) older: RelaxedUsize,
-    pub(super) next_vacant: RelaxedUsize,
+    pub(super) links: Links<Self>,
     stacks: Stacks,
 }
 

@@ -59,7 +59,7 @@ impl Shards {
         let shard = self.list.take()?;
         let new = ptr::from_ref(shard).cast_mut();
         if self.table[number].compare_exchange(ptr::null_mut(), new, AcqRel, Acquire).is_err() {
-            self.list.give(shard);
+            self.list.roster.vacate(shard);
         }
         self.get(number)
     }
@@ -248,7 +248,7 @@ impl Drop for Shards {
         for shard in self.all() {
             // SAFETY: the stacks are closed and empty, and no thread can reach them through this pool any more.
             unsafe { memory::discard_whole_pages(shard.slots()) };
-            self.list.give(shard);
+            self.list.roster.vacate(shard);
         }
     }
 }

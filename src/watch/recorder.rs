@@ -232,13 +232,16 @@ impl Recorder {
     #[inline(never)]
     fn publish() -> Option<&'static Self> {
         let birth = records().birth?;
-        let new = memory::map_for_ever::<Self>(1).map_err(complain).ok()?.first_mut()?.write(Self {
+        let new = memory::keep_unhooked(Self {
             pid: process::id(),
             journal: Lock::new(Journal::new(LAUNCH.get()?, birth)),
             gpus: Lock::default(),
             failure: OnceLock::new(),
             wake: Condvar::new(),
-        });
+        })
+        .map_err(complain)
+        .ok()?;
+        let new = ptr::from_ref(new).cast_mut();
         let first = CURRENT.compare_exchange(ptr::null_mut(), new, AcqRel, Acquire);
         // SAFETY: it is this one or another thread's, and neither is ever freed.
         unsafe { first.err().unwrap_or(new).as_ref() }

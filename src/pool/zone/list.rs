@@ -3,40 +3,38 @@
 //! A pin may outlive the arena whose memory it is on, and a grain's zone is looked up with no lock. So a
 //! zone is never freed. One whose owner has gone is emptied by upkeep, and then serves the next.
 
-use std::mem::MaybeUninit;
-use std::ptr;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicPtr, AtomicUsize};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::policy::Policy;
 use super::release::Urgency;
 use super::state::{State, Zone};
 use crate::os::fork::Phase;
-use crate::os::{Errno, Lock, memory};
+use crate::os::{Links, Listed, Roster, memory};
 use crate::pool::tables::Tables;
 use crate::space::Failure;
 
-const ZONES_PER_MAPPING: usize = 16;
-
 pub(crate) struct Zones {
     tables: &'static Tables,
-    newest: AtomicPtr<Zone>,
-    /// Room for those to come. It is held to add a zone to the list.
-    room: Lock<&'static mut [MaybeUninit<Zone>]>,
+    roster: Roster<Zone>,
     /// The zones that have no owner. Relaxed: it is a hint, and `reuse` checks under each zone's lock.
     abandoned: AtomicUsize,
 }
 
+impl Listed for Zone {
+    fn links(&self) -> &Links<Self> {
+        &self.links
+    }
+}
+
 impl Zones {
     pub(crate) fn new(tables: &'static Tables) -> Self {
-        Self { tables, newest: AtomicPtr::default(), room: Lock::new(&mut []), abandoned: 0.into() }
+        Self { tables, roster: Roster::new(), abandoned: 0.into() }
     }
 
     /// Every zone, newest first. It takes no lock.
     pub(crate) fn all(&self) -> impl Iterator<Item = &'static Zone> + use<> {
-        // SAFETY: the links hold only null and zones, which are never freed. Acquire: pairs with `add`.
-        let follow = |link: &AtomicPtr<Zone>| unsafe { link.load(Acquire).as_ref() };
-        std::iter::successors(follow(&self.newest), move |zone: &&'static Zone| follow(&zone.older))
+        self.roster.all()
     }
 
     /// Gives back the free memory of every zone.
@@ -46,7 +44,9 @@ impl Zones {
 
     /// An empty zone, new or reused.
     pub(crate) fn create(&self, policy: Policy) -> Result<&'static Zone, Failure> {
-        self.reuse(policy).map_or_else(|| self.add(policy), Ok)
+        let make =
+            |_| memory::keep_unhooked(Zone::new(self.tables, policy)).inspect(|it| it.lock().zone = Some(it));
+        self.reuse(policy).map_or_else(|| self.roster.add(make).map_err(Failure::SideTables), Ok)
     }
 
     /// Leaves a closed zone for another owner. This one has no extent left in it, and does not use it again.
@@ -75,28 +75,9 @@ impl Zones {
         None
     }
 
-    /// Makes a zone, and puts it on the list.
-    fn add(&self, policy: Policy) -> Result<&'static Zone, Failure> {
-        let mut room = self.room.lock();
-        if room.is_empty() {
-            // Not under the lock, since another library's `mmap` hook may allocate.
-            drop(room);
-            let fresh = memory::map_for_ever(ZONES_PER_MAPPING).map_err(Failure::SideTables)?;
-            room = self.room.lock();
-            *room = fresh;
-        }
-        let place = room.split_off_first_mut().ok_or(Failure::SideTables(Errno(libc::ENOMEM)))?;
-        // Relaxed: `room` orders those who add.
-        let zone: &'static Zone = place.write(Zone::new(self.tables, policy, self.newest.load(Relaxed)));
-        zone.lock().zone = Some(zone);
-        // Release: `all` sees the zone whole.
-        self.newest.store(ptr::from_ref(zone).cast_mut(), Release);
-        Ok(zone)
-    }
-
     /// Holds, across a fork, the locks under which a thread may map memory. They come before any pool's.
     pub(crate) fn hold_outer_locks(&self, phase: Phase) {
-        phase.hold(&self.room);
+        self.roster.around_fork(phase);
         self.all().for_each(|zone| phase.hold(&zone.reshaping));
     }
 

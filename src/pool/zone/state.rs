@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use super::free::{FreeExtents, Set};
 use super::policy::Policy;
-use crate::os::{Guard, Lock, Relaxed8, RelaxedUsize, UPKEEP, notice};
+use crate::os::{Guard, Links, Lock, Relaxed8, RelaxedUsize, UPKEEP, notice};
 use crate::pool::class::UNITS_PER_GRAIN;
 use crate::pool::class_map::ClassMap;
 use crate::pool::grain::Grain;
@@ -40,8 +40,7 @@ pub(crate) struct Zone {
     pub(super) wants_round: AtomicBool,
     /// Goes up when a review finds too many grains with blocks in them. The caches should then be emptied.
     pub(super) drains: AtomicUsize,
-    /// The next in the list of all.
-    pub(super) older: AtomicPtr<Zone>,
+    pub(super) links: Links<Self>,
 }
 
 /// All that is under a zone's lock. Ranges and sizes are of units, unless they say that they are of grains.
@@ -127,7 +126,7 @@ pub(super) struct Rights {
 }
 
 impl Zone {
-    pub(super) fn new(tables: &'static Tables, policy: Policy, older: *mut Self) -> Self {
+    pub(super) fn new(tables: &'static Tables, policy: Policy) -> Self {
         Self {
             state: Lock::new(State::new(tables, None, policy)),
             apart: [],
@@ -140,7 +139,7 @@ impl Zone {
             is_unsettled: false.into(),
             wants_round: false.into(),
             drains: 0.into(),
-            older: older.into(),
+            links: Links::default(),
         }
     }
 
