@@ -7,12 +7,12 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::cover::Covered;
-use super::device_memory::DeviceRange;
 use super::lifetime::Attached;
 use super::registrar::Registrar;
 use super::slot::Slot;
 use super::terms::{Asker, Terms};
 use super::{registry, workers};
+use crate::device::ranges::DeviceRange;
 use crate::device::verbs::Verbs;
 use crate::device::{Device, Sink, Source};
 use crate::error::{Error, ErrorKind};
@@ -336,7 +336,13 @@ impl<D: Device> Attachment<D> {
 
     /// The key for all of an arena on a GPU. It lasts as long as both do.
     pub(crate) fn key_of(&self, memory: &DeviceRange) -> Result<D::Key, Error> {
-        memory.key(self.serial(), &*self.attached.table)
+        memory.check_process()?;
+        loop {
+            match memory.key(self.serial()) {
+                Some(key) => return Ok(key),
+                None => registry::AnyTable::register_range(&*self.attached.table, memory, self.serial())?,
+            }
+        }
     }
 
     /// Ends idle registrations of every kind, and returns whether there were any.

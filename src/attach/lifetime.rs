@@ -7,14 +7,14 @@ use std::any::TypeId;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::device_memory::{self, AnyRegistration};
 use super::registry::{self, AnyTable, Listing, REGISTRY};
 use super::slack::Slack;
 use super::table::{KeyTable, Stage};
 use super::terms::{Asker, Terms};
 use super::withdraw::{Cause, Withdrawn};
 use super::{reentry, refusal};
-use crate::device::{Access, Device};
+use crate::device::Device;
+use crate::device::ranges::{self, DeviceRange};
 use crate::error::{Error, ErrorKind};
 use crate::global::Global;
 use crate::os::fork::NoFork;
@@ -94,7 +94,7 @@ impl<D: Device> Attached<D> {
         }
         // It stays listed meanwhile, so that an arena that closes or is revoked waits for these registrations too.
         let unlist = UnlistOnDrop(self.serial);
-        let result = self.table.withdraw(Cause::Detach).result.and(device_memory::detach(self.serial));
+        let result = self.table.withdraw(Cause::Detach).result.and(ranges::detach(self.serial));
         drop(unlist);
         // The device is dropped by the thread that detaches it, unless that thread would wait for itself.
         let mut attempt = 0;
@@ -150,13 +150,11 @@ impl<D: Device> AnyTable for KeyTable<D> {
         self.withdraw(cause)
     }
 
-    unsafe fn register_any(
-        &self,
-        range: Range<usize>,
-        access: Access,
-    ) -> Result<Box<dyn AnyRegistration>, Error> {
-        // SAFETY: the caller's promises are passed on.
-        Ok(Box::new(unsafe { self.registrar.register(range, access) }?))
+    fn register_range(&self, memory: &DeviceRange, serial: u64) -> Result<(), Error> {
+        // SAFETY: a `DeviceRange` keeps its memory until its keys have ended, and may be given these rights.
+        memory.register_once(serial, |range, access| {
+            Ok(Box::new(unsafe { self.registrar.register(range, access) }?))
+        })
     }
 
     fn is_busy(&self) -> bool {

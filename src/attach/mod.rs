@@ -9,7 +9,7 @@
 //! 2. Calling a device: `refusal`, `hiding`, `registrar` with `quarantine`, `exact`.
 //! 3. How much to register: `sizing`, `surplus`.
 //! 4. One attachment's registrations, and ending them: `table`, `slack`, `withdraw`.
-//! 5. All attachments together: `registry`, `revoke`, `device_memory`. The registrar asks the last whose memory a range is.
+//! 5. All attachments together: `registry`, `revoke`.
 //! 6. Making registrations: `cover`, `reserve`, `workers`.
 //! 7. What callers use: `fork`, `lifetime`, `attachment`, `detach`, `exposed`, `library`.
 
@@ -17,7 +17,6 @@ mod attachment;
 mod counters;
 mod cover;
 mod detach;
-pub(crate) mod device_memory;
 pub(crate) mod exact;
 mod exposed;
 mod fork;
@@ -50,7 +49,7 @@ pub(crate) use refusal::over_memlock;
 pub(crate) use registrar::Registration;
 pub(crate) use registry::{
     Audience, IdleIn, for_each_device, has_a_gpu, is_any_busy, listings, make_ready, make_reserve_ready,
-    on_shortage, withdraw,
+    on_shortage, register_named, withdraw,
 };
 pub(crate) use revoke::{KEYS_LINGER, revoke};
 pub(crate) use slack::Slack;

@@ -5,17 +5,16 @@
 
 use std::mem::ManuallyDrop;
 use std::ops::Range;
-use std::os::fd::AsFd;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use super::counters::{Counters, TOTALS};
-use super::device_memory::{self, Kind};
 use super::quarantine::Quarantine;
 use super::{hiding, refusal};
+use crate::device::ranges::{self, Kind};
 use crate::device::verbs::library::Library;
-use crate::device::{Access, Device, DmaBuf, Limits};
+use crate::device::{Access, Device, Limits};
 use crate::error::{Error, ErrorKind};
 use crate::os::fork::{NoFork, Process};
 use crate::os::{Essential, back_off, memory, notice};
@@ -160,21 +159,12 @@ impl<D: Device> Registrar<D> {
         let start =
             start.ok_or(Error::fixed(ErrorKind::InvalidInput, "a null pointer cannot be registered."))?;
         let memory = NonNull::slice_from_raw_parts(start, range.len());
-        let kind = if pin.is_some() { Kind::Host } else { device_memory::export(&range)? };
+        let kind = if pin.is_some() { Kind::Host } else { ranges::export(&range)? };
         let host_bytes = if matches!(kind, Kind::Host) { range.len() } else { 0 };
         let registering = Registering::begin(&self.registering);
         // SAFETY: the range is mapped, or is a device's with this dma-buf, and the caller may grant `access` to it. The
         // heap's pages are kept in place by the pin, and any others by the caller for as long as the key is used.
-        let register = || unsafe {
-            match &kind {
-                Kind::Host => self.device.register(memory, access),
-                Kind::Device(exported) => {
-                    let dma_buf =
-                        exported.as_ref().map(|(file, offset)| DmaBuf { fd: file.as_fd(), offset: *offset });
-                    self.device.register_device_memory(memory, dma_buf, access)
-                }
-            }
-        };
+        let register = || unsafe { kind.register(self.device(), memory, access) };
         let registered = self.call_device(&range, register);
         drop(registering);
         let (key, raw) = match registered {

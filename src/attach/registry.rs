@@ -9,11 +9,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock, Weak};
 
 use super::counters::{Counters, TOTALS};
-use super::device_memory::AnyRegistration;
 use super::reentry;
 use super::slack::Slack;
 use super::terms::{Asker, Terms};
 use super::withdraw::{Cause, Withdrawn};
+use crate::device::ranges::DeviceRange;
 use crate::device::{Access, Limits};
 use crate::error::{Error, ErrorKind};
 use crate::global::Global;
@@ -27,15 +27,8 @@ pub(super) trait AnyTable: Send + Sync {
     fn cover_range(&self, range: &Range<usize>, asker: Asker) -> Result<Option<Range<usize>>, Error>;
     /// Ends the registrations that `cause` calls for.
     fn withdraw_for(&self, cause: Cause) -> Withdrawn;
-    /// Makes a registration that is not in the table.
-    ///
-    /// # Safety
-    /// As for `Registrar::register`.
-    unsafe fn register_any(
-        &self,
-        range: Range<usize>,
-        access: Access,
-    ) -> Result<Box<dyn AnyRegistration>, Error>;
+    /// Registers all of an arena on a GPU, unless that has been done under this serial number.
+    fn register_range(&self, memory: &DeviceRange, serial: u64) -> Result<(), Error>;
     /// Whether a thread is in one of the device's calls.
     fn is_busy(&self) -> bool;
     fn slack(&self) -> Slack;
@@ -243,6 +236,16 @@ pub(crate) fn has_a_gpu() -> bool {
 /// Whether a registration for this audience might have to wait for another thread's.
 pub(crate) fn is_any_busy(audience: &Audience, purpose: Purpose) -> bool {
     listings(|listing| audience.access(listing, purpose).is_some() && listing.table.is_busy()).contains(&true)
+}
+
+/// Registers an arena on a GPU on each attachment that it names, and that is not being detached.
+pub(crate) fn register_named(memory: &DeviceRange) -> Result<(), Error> {
+    visit(|it| {
+        let named = memory.named.iter().find(|name| name.0 == it.serial);
+        named
+            .and_then(|_| it.attached.upgrade())
+            .map_or(Ok(()), |_kept| it.table.register_range(memory, it.serial))
+    })
 }
 
 /// The layers above that keep idle memory registered.

@@ -10,8 +10,8 @@ use super::index::Reuse;
 use super::monitor::{Monitor, Subscription};
 use super::ranges::overlap;
 use super::stats::Unwatchable;
-use crate::attach::{Asker, Attachment, Registration, device_memory, exact};
-use crate::device::{Access, Device, Identity};
+use crate::attach::{Asker, Attachment, Registration, exact};
+use crate::device::{self, Access, Device, Identity};
 use crate::error::{Error, ErrorKind};
 use crate::os::{Essential, pages};
 
@@ -82,7 +82,7 @@ impl<D: Device> Shared<D> {
             return Err(Error::fixed(ErrorKind::InvalidInput, BORROWED));
         }
         if !access.is_remote()
-            && let Some(arena) = device_memory::find(&range)?
+            && let Some(arena) = device::ranges::find(&range)?
         {
             return Ok((self.nic.key_of(&arena)?, None));
         }

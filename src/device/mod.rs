@@ -16,6 +16,7 @@ pub mod ibverbs;
 pub mod io_uring;
 #[cfg(feature = "libfabric")]
 pub mod libfabric;
+pub(crate) mod ranges;
 #[cfg(feature = "testing")]
 pub mod testing;
 pub(crate) mod verbs;

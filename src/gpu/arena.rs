@@ -35,11 +35,12 @@ impl<B> ArenaBuilder<B> {
     /// Makes the arena of memory that you have from any vendor. It takes all of that, so it needs no reserve.
     ///
     /// It is registered now on each attachment that [`expose`](Self::expose) named. On any other it is registered with
-    /// local rights, when that is first asked for a key. Its bytes are not cleared.
+    /// local rights, when that is first asked for a key.
     ///
     /// # Errors
-    /// [`InvalidInput`](ErrorKind::InvalidInput) for an option that is about the host's memory, or a reserve or a
-    /// limit of another size. [`Unsupported`](ErrorKind::Unsupported) if a NIC cannot reach the memory.
+    /// [`InvalidInput`](ErrorKind::InvalidInput) for an option that is about the host's memory, a reserve or a
+    /// limit of another size, or remote rights on memory that cannot be [cleared](DeviceMemory::cleared_by).
+    /// [`Unsupported`](ErrorKind::Unsupported) if a NIC cannot reach the memory.
     pub fn build_over(self, memory: DeviceMemory) -> Result<GpuArena, Error> {
         let name = self.check_for_gpu(memory.range.len())?;
         Ok(GpuArena(Arc::new(Store::new(name, memory, self.plan.audience, self.plan.block_size)?)))
@@ -74,8 +75,8 @@ impl<B> ArenaBuilder<B> {
 }
 
 impl GpuArena {
-    /// A buffer of this length, with whatever bytes were there. It takes whole pages of 4 KiB, or one
-    /// [block](ArenaBuilder::block_size).
+    /// A buffer of this length. It takes whole pages of 4 KiB, or one [block](ArenaBuilder::block_size). If peers can
+    /// reach the arena, the call waits while the GPU clears it. Otherwise it has whatever bytes were there.
     ///
     /// # Errors
     /// [`ArenaFull`](ErrorKind::ArenaFull) at once if there is no room, and
@@ -122,7 +123,8 @@ impl GpuArena {
         });
         let refusal = if timeout.is_some() { ErrorKind::TimedOut } else { ErrorKind::ArenaFull };
         let address = address.ok_or_else(|| store.refuse(refusal, bytes))?;
-        Ok(GpuBuffer { store: store.clone(), address, len: bytes })
+        let buffer = GpuBuffer { store: store.clone(), address, len: bytes };
+        store.clear(address, bytes).map(|()| buffer)
     }
 
     /// The name that it was built with.

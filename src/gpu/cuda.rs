@@ -10,7 +10,6 @@ use super::arena::GpuArena;
 use super::memory::DeviceMemory;
 use super::store::Store;
 use crate::arena::ArenaBuilder;
-use crate::attach::Audience;
 use crate::device::cuda::driver::Driver;
 use crate::device::cuda::ffi::*;
 use crate::device::cuda::{Gpu, foreign};
@@ -79,7 +78,8 @@ impl Drop for Allocation {
 }
 
 impl Gpu {
-    /// Clears some of this GPU's memory on its default stream, and waits for that.
+    /// Clears some of this GPU's memory, and waits for that. It uses a stream of its own, so it neither waits for the
+    /// program's nor disturbs a capture.
     ///
     /// # Errors
     /// If the range is not memory that it can write.
@@ -89,10 +89,17 @@ impl Gpu {
     pub unsafe fn zero(&self, address: u64, len: usize) -> Result<(), Error> {
         let driver = self.driver();
         driver.check_process()?;
-        // SAFETY: the bytes may be overwritten. Null is the default stream.
+        let mut stream = ptr::null_mut();
+        // SAFETY: the bytes may be overwritten, and the stream is used only between its making and its end.
         unsafe {
-            self.call("cuMemsetD8", || (driver.set_bytes)(address, 0, len))?;
-            self.call("cuStreamSynchronize", || (driver.wait_for_stream)(ptr::null_mut()))
+            self.call("cuStreamCreate", || (driver.create_stream)(&mut stream, CU_STREAM_NON_BLOCKING))?;
+            let cleared =
+                self.call("cuMemsetD8Async", || match (driver.set_bytes)(address, 0, len, stream) {
+                    CUDA_SUCCESS => (driver.wait_for_stream)(stream),
+                    failure => failure,
+                });
+            self.in_context(|| (driver.destroy_stream)(stream));
+            cleared
         }
     }
 }
@@ -101,7 +108,7 @@ impl<B> ArenaBuilder<B> {
     /// Makes the arena in a GPU's own memory, of its [`reserve`](Self::reserve) rounded up to 2 MiB. The GPU need not
     /// be attached. [`GpuArena`] has an example.
     ///
-    /// It is registered as by [`build_over`](Self::build_over). If it is exposed, it is cleared first.
+    /// It is registered as by [`build_over`](Self::build_over).
     ///
     /// # Errors
     /// [`OutOfMemory`](ErrorKind::OutOfMemory) if the GPU has not that much free. Otherwise as for `build_over`.
@@ -111,13 +118,11 @@ impl<B> ArenaBuilder<B> {
         super::trim();
         let allocation = Allocation::new(gpu, len)?;
         let (address, dma_buf) = (allocation.address, allocation.export()?);
-        // The driver does not clear what this process has freed.
-        if matches!(self.plan.audience, Audience::Named(_)) {
-            // SAFETY: the memory is new, and ours.
-            unsafe { gpu.zero(address as u64, len) }?;
-        }
         // SAFETY: CUDA keeps these addresses for the allocation, which is ours alone, and the dma-buf is of it.
         let memory = unsafe { DeviceMemory::new(address, len, dma_buf, allocation) }?;
+        let clearer = gpu.clone();
+        // SAFETY: the arena asks for this only of bytes that no buffer's owner has.
+        let memory = memory.cleared_by(move |address, len| unsafe { clearer.zero(address, len) });
         let mut store = Store::new(name, memory, self.plan.audience, self.plan.block_size)?;
         store.gpu = Some(gpu.clone());
         Ok(GpuArena(Arc::new(store)))

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 
-use crate::attach::device_memory::Exported;
+use crate::device::ranges::Exported;
 use crate::error::{Error, ErrorKind};
 use crate::os::pages;
 use crate::pool::UNIT;
@@ -13,6 +13,8 @@ use crate::size::Size;
 
 /// The tree of free extents numbers its units in 32 bits.
 const MOST_BYTES: usize = u32::MAX as usize * UNIT;
+
+pub(super) type Clear = dyn Fn(u64, usize) -> Result<(), Error> + Send + Sync;
 
 /// Memory of a GPU or an accelerator from any vendor, for [`build_over`](crate::ArenaBuilder::build_over).
 ///
@@ -29,6 +31,7 @@ const MOST_BYTES: usize = u32::MAX as usize * UNIT;
 pub struct DeviceMemory {
     pub(super) range: Range<usize>,
     pub(super) dma_buf: Option<Exported>,
+    pub(super) clear: Option<Box<Clear>>,
     /// It is only ever dropped. The lock makes it `Sync`.
     _owner: Mutex<Box<dyn Send>>,
 }
@@ -57,7 +60,14 @@ impl DeviceMemory {
             return Err(Error::new(ErrorKind::InvalidInput, text));
         }
         let dma_buf = dma_buf.map(|(file, offset)| (Arc::new(file), offset));
-        Ok(Self { range: address..address + len, dma_buf, _owner: Mutex::new(Box::new(owner)) })
+        Ok(Self { range: address..address + len, dma_buf, clear: None, _owner: Mutex::new(Box::new(owner)) })
+    }
+
+    /// Gives it a function that sets the bytes at an address, of a length, to zero, and returns when that is done. An
+    /// arena that peers can reach needs one, so that no buffer shows them what its last owner left.
+    #[must_use]
+    pub fn cleared_by(self, clear: impl Fn(u64, usize) -> Result<(), Error> + Send + Sync + 'static) -> Self {
+        Self { clear: Some(Box::new(clear)), ..self }
     }
 }
 

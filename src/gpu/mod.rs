@@ -1,7 +1,7 @@
 //! Arenas over memory that the CPU cannot touch, and frees that wait for a CUDA stream.
 //!
 //! Nothing here reads or writes that memory, and its addresses are plain numbers. Its keys are in
-//! `attach/device_memory.rs`.
+//! `device/ranges.rs`.
 //!
 //! Each module uses only those before it in this list:
 //!

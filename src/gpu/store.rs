@@ -2,16 +2,20 @@
 //!
 //! The free extents are in the same tree as a zone's, whose nodes are in a side table on the host. There are no
 //! slabs and no caches, so a buffer takes whole units and a free is final.
+//!
+//! If peers can reach it, each buffer is cleared as it is handed out. Places are then taken in turn, round the memory,
+//! so that a late peer is unlikely to meet the next owner.
 
+use std::any::Any;
 use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use super::memory::DeviceMemory;
+use super::memory::{Clear, DeviceMemory};
 use crate::arena::ArenaStats;
-use crate::attach::device_memory::DeviceRange;
-use crate::attach::{Attachment, Audience};
+use crate::attach::{self, Attachment, Audience, Registration};
+use crate::device::ranges::{AnyRegistration, DeviceRange};
 use crate::device::{Descriptor, Device, RemoteKey};
 use crate::error::{Error, ErrorKind};
 use crate::gauge::Usage;
@@ -25,6 +29,8 @@ pub(super) struct Store {
     pub(super) keyed: Arc<DeviceRange>,
     /// It is leaked if a NIC may still reach it.
     memory: ManuallyDrop<DeviceMemory>,
+    /// It has one exactly if peers can reach it.
+    clear: Option<Box<Clear>>,
     /// What every buffer takes, if the arena is cut into equal blocks.
     block_size: Option<usize>,
     state: Mutex<State>,
@@ -36,6 +42,8 @@ pub(super) struct Store {
 struct State {
     /// In units from the memory's start.
     free: Tree<Table<Node>>,
+    /// Where the search for a place begins.
+    next: usize,
     in_use: Usage,
     refusals: u64,
     waiters: usize,
@@ -50,6 +58,16 @@ impl Nodes for Table<Node> {
     }
 }
 
+impl<D: Device> AnyRegistration for Registration<D> {
+    fn key(&self) -> &dyn Any {
+        &self.key
+    }
+
+    fn end(&mut self) -> Result<(), Error> {
+        Registration::end(self)
+    }
+}
+
 impl Store {
     /// Takes the memory over, and registers it on the attachments that are named.
     pub(super) fn new(
@@ -58,23 +76,33 @@ impl Store {
         audience: Audience,
         block_size: Option<usize>,
     ) -> Result<Self, Error> {
+        const UNCLEARED: &str = "peers would see what was left in this arena's buffers. Give its memory a function \
+                                 that clears it: `DeviceMemory::cleared_by`, or `clear` in C.";
+        let named = if let Audience::Named(names) = audience { names } else { Arc::default() };
+        let clear = match named.iter().any(|name| name.1.is_remote()) {
+            true => Some(memory.clear.take().ok_or(Error::fixed(ErrorKind::InvalidInput, UNCLEARED))?),
+            false => None,
+        };
         let units = memory.range.len() / UNIT;
         let mut free = Tree::new(Table::new(units).map_err(Failure::SideTables)?);
         free.merge(0..units);
         // SAFETY: a `DeviceMemory` is what it says, and `drop` keeps it unless the range has closed. The rights are
         // those that the builder was given.
-        let keyed = unsafe { DeviceRange::open(memory.range.clone(), memory.dma_buf.take(), audience) }?;
+        let keyed = unsafe { DeviceRange::open(memory.range.clone(), memory.dma_buf.take(), named) }?;
         let store = Self {
             name,
             keyed,
             memory: ManuallyDrop::new(memory),
+            clear,
             block_size,
-            state: Mutex::new(State { free, in_use: Usage::default(), refusals: 0, waiters: 0 }),
+            state: Mutex::new(State { free, next: 0, in_use: Usage::default(), refusals: 0, waiters: 0 }),
             freed: Condvar::new(),
             #[cfg(feature = "cuda")]
             gpu: None,
         };
-        store.keyed.register_on_named()?;
+        // A driver does not clear what this process has freed.
+        store.clear.as_ref().map_or(Ok(()), |clear| clear(store.range().start as u64, units * UNIT))?;
+        attach::register_named(&store.keyed)?;
         Ok(store)
     }
 
@@ -90,20 +118,26 @@ impl Store {
         self.block_size.unwrap_or(bytes).div_ceil(UNIT).max(1)
     }
 
-    /// The lowest free extent that has room for a buffer, and the buffer's units in it.
+    /// The next free extent that has room for a buffer, and the buffer's units in it.
     fn place(&self, state: &State, bytes: usize, align: usize) -> Option<(Range<usize>, Range<usize>)> {
-        let (base, units, mut after) = (self.range().start, self.units_for(bytes), 0);
-        loop {
-            let free = state.free.first_after(after, units)?;
-            let start = ((base + free.start * UNIT).checked_next_multiple_of(align)? - base) / UNIT;
+        let (base, units) = (self.range().start, self.units_for(bytes));
+        let first_from = |mut from: usize| loop {
+            let free = state.free.first_after(from, units)?;
+            let start = ((base + free.start.max(from) * UNIT).checked_next_multiple_of(align)? - base) / UNIT;
             if start + units <= free.end {
                 return Some((free, start..start + units));
             }
-            after = free.end;
-        }
+            from = free.end;
+        };
+        first_from(state.next).or_else(|| first_from(0))
     }
 
-    /// Takes the lowest place that fits, after waiting up to `timeout` for one. Gives its address.
+    /// Clears all that `take` gave for this many bytes, if peers can reach it.
+    pub(super) fn clear(&self, address: usize, bytes: usize) -> Result<(), Error> {
+        self.clear.as_ref().map_or(Ok(()), |clear| clear(address as u64, self.units_for(bytes) * UNIT))
+    }
+
+    /// Takes a place that fits, after waiting up to `timeout` for one. Gives its address.
     pub(super) fn take(&self, bytes: usize, align: usize, timeout: Duration) -> Option<usize> {
         let mut state = self.state();
         let mut place = self.place(&state, bytes, align);
@@ -119,6 +153,7 @@ impl Store {
         let (free, units) = place?;
         state.in_use = Usage::new(state.in_use.current + units.len() * UNIT, state.in_use.peak);
         state.free.carve(free, units.clone());
+        state.next = if self.clear.is_some() { units.end } else { 0 };
         Some(self.range().start + units.start * UNIT)
     }
 
@@ -184,7 +219,7 @@ impl Store {
     ) -> Result<Descriptor<<D::Key as RemoteKey>::Rkey>, Error> {
         const LOCAL: &str = "peers of this attachment have no right to this arena. Build it with `expose`, or \
                              make a grant of one buffer.";
-        if !self.keyed.audience.rights_of(on.serial()).is_some_and(|access| access.is_remote()) {
+        if !self.keyed.rights_on(on.serial()).is_remote() {
             return Err(Error::fixed(ErrorKind::NotRegistered, LOCAL));
         }
         Ok(on.key_of(&self.keyed)?.describe(part.start as u64, part.len() as u64))

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use rdma_heap::cuda::Gpu;
 use rdma_heap::internal::{torch, views};
-use rdma_heap::{ArenaBuilder, DeviceMemory, Error, GpuArena, GpuBuffer};
+use rdma_heap::{ArenaBuilder, DeviceMemory, Error, ErrorKind, GpuArena, GpuBuffer};
 
 use crate::arena::{RDMA_HEAP_ARENA_SHARED, rdma_heap_arena_options};
 use crate::blocks::{layout, rdma_heap_free};
@@ -21,6 +21,11 @@ use crate::stats::rdma_heap_arena_stats;
 
 /// An arena over one range of a GPU's memory, which the CPU cannot touch.
 pub struct rdma_heap_gpu_arena(GpuArena);
+
+/// Sets `len` bytes of a GPU's memory to zero, and returns 0 once that is done, or else an errno. It may run
+/// on any thread that allocates.
+pub type rdma_heap_clear_fn =
+    Option<unsafe extern "C" fn(context: *mut c_void, addr: *mut c_void, len: usize) -> c_int>;
 
 fn blocks() -> MutexGuard<'static, BTreeMap<usize, GpuBuffer>> {
     static BLOCKS: Mutex<BTreeMap<usize, GpuBuffer>> = Mutex::new(BTreeMap::new());
@@ -111,8 +116,10 @@ pub unsafe extern "C" fn rdma_heap_gpu_arena_create(
 /// They begin `offset` bytes into the dma-buf `dma_buf_fd`, which you may close afterwards. With -1 for
 /// that, a NIC needs a peer memory module. All three numbers are multiples of the page size.
 ///
+/// With remote `access`, `clear` must be given, so that no block shows peers what its last owner left.
+///
 /// # Safety
-/// The memory is not freed until the arena is destroyed and each of its blocks is freed.
+/// The memory and `context` are not freed until the arena is destroyed and each of its blocks is freed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_heap_gpu_arena_create_over(
     options: *const rdma_heap_arena_options,
@@ -120,12 +127,29 @@ pub unsafe extern "C" fn rdma_heap_gpu_arena_create_over(
     addr: *mut c_void,
     dma_buf_fd: c_int,
     offset: u64,
+    clear: rdma_heap_clear_fn,
+    context: *mut c_void,
     arena: *mut *mut rdma_heap_gpu_arena,
 ) -> c_int {
     let describe = |len| {
         let dma_buf = if dma_buf_fd == -1 { None } else { Some((duplicate(dma_buf_fd)?, offset)) };
         // SAFETY: the caller has these from a vendor's driver, and keeps the memory for as long as the arena.
-        Ok(Origin::Callers(unsafe { DeviceMemory::new(addr.addr(), len, dma_buf, ()) }?))
+        let memory = unsafe { DeviceMemory::new(addr.addr(), len, dma_buf, ()) }?;
+        let (Some(clear), context) = (clear, context.expose_provenance()) else {
+            return Ok(Origin::Callers(memory));
+        };
+        Ok(Origin::Callers(memory.cleared_by(move |address, len| {
+            let (context, start) =
+                (ptr::with_exposed_provenance_mut(context), ptr::without_provenance_mut(address as usize));
+            // SAFETY: the caller keeps the function and its context usable for as long as the memory.
+            let errno = unsafe { clear(context, start, len) }.saturating_abs();
+            let text = format_args!("`clear` failed with errno {errno} for {len} bytes at {start:p}.");
+            if errno == 0 {
+                Ok(())
+            } else {
+                Err(Error::new(ErrorKind::Device, text).with_raw_os_error(errno))
+            }
+        })))
     };
     // SAFETY: the caller's promises are passed on.
     unsafe { create(options, size, arena, describe) }
@@ -189,7 +213,7 @@ pub unsafe extern "C" fn rdma_heap_gpu_arena_destroy(arena: *mut rdma_heap_gpu_a
 }
 
 /// A block of an arena on a GPU, on a boundary of 4 KiB at least. Free it with `rdma_heap_gpu_free` or
-/// `rdma_heap_free_after`.
+/// `rdma_heap_free_after`. If peers can reach the arena, it has been cleared.
 ///
 /// With no room it waits up to `milliseconds`, and fails with `ETIMEDOUT`, or for 0 with `EAGAIN`.
 ///

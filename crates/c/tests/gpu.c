@@ -22,6 +22,12 @@ static void *stream;
 
 static void work(void *unused) { (void)unused; }
 
+/* Counts down the bytes that it may still be asked for. */
+static int clear(void *context, void *addr, size_t len) {
+    size_t *left = context;
+    return !addr || len > *left ? ENOSPC : (*left -= len, 0);
+}
+
 /* Whether what a peer writes with this key shows on the GPU. */
 static int peer_writes(unsigned rkey, char *block) {
     static int last;
@@ -60,9 +66,16 @@ static void a_vendors_memory_is_granted_by_the_block(void) {
     char *memory;
     int file;
     CHECK(!cuMemAlloc_v2(&memory, 4 * MIB) && !cuMemGetHandleForAddressRange(&file, memory, 4 * MIB, 1, 0));
-    REFUSED(rdma_heap_gpu_arena_create_over(OPTIONS(.reserve = MIB), memory, 999, 0, &arena), EBADF, "999");
-    REFUSED(rdma_heap_gpu_arena_create_over(OPTIONS(.reserve = 8 * MIB), memory, file, 0, &arena), EINVAL, "only 4 MiB");
-    CHECK(!rdma_heap_gpu_arena_create_over(OPTIONS(.reserve = MIB), memory + MIB, file, MIB, &arena) && !close(file));
+    REFUSED(rdma_heap_gpu_arena_create_over(OPTIONS(.reserve = MIB), memory, 999, 0, NULL, NULL, &arena), EBADF, "999");
+    REFUSED(rdma_heap_gpu_arena_create_over(OPTIONS(.reserve = 8 * MIB), memory, file, 0, NULL, NULL, &arena), EINVAL, "only 4 MiB");
+    REFUSED(rdma_heap_gpu_arena_create_over(OPTIONS(.reserve = MIB, EXPOSED), memory, file, 0, NULL, NULL, &arena), EINVAL, "`clear`");
+    size_t may_clear = MIB + 4096;
+    CHECK(!rdma_heap_gpu_arena_create_over(OPTIONS(.reserve = MIB, EXPOSED), memory, file, 0, clear, &may_clear, &arena));
+    rdma_heap_gpu_free(rdma_heap_gpu_alloc(arena, 100, 0, 0));
+    CHECK(may_clear == 0);
+    NO_BLOCK(rdma_heap_gpu_alloc(arena, 100, 0, 0), ENOSPC, "`clear` failed");
+    rdma_heap_gpu_arena_destroy(arena);
+    CHECK(!rdma_heap_gpu_arena_create_over(OPTIONS(.reserve = MIB), memory + MIB, file, MIB, NULL, NULL, &arena) && !close(file));
     REFUSED(rdma_heap_torch_serve(arena), EINVAL, "CUDA GPU");
     char *block = rdma_heap_gpu_alloc(arena, 100, 0, 0);
     CHECK(!rdma_heap_grant_create(nic, block + 8, 4, RDMA_HEAP_REMOTE_WRITE, &grant));

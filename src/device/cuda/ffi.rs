@@ -38,6 +38,7 @@ pub const CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD: c_uint = 1;
 
 pub const CU_EVENT_DISABLE_TIMING: c_uint = 2;
 
+pub const CU_STREAM_NON_BLOCKING: c_uint = 1;
 pub const CU_STREAM_CAPTURE_STATUS_NONE: c_uint = 0;
 pub const CU_STREAM_CAPTURE_MODE_RELAXED: c_uint = 2;
 

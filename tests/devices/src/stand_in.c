@@ -51,7 +51,7 @@ static struct range {
 } ranges[RANGES];
 static size_t last_id;
 
-/* A call of `function(to)`, or else a copy. */
+/* A call of `function(to)`, or else a copy, or with no `from` a clearing. */
 static struct work {
     void *stream;
     void (*function)(void *);
@@ -94,13 +94,22 @@ static int add(struct range range)
     return OUT_OF_MEMORY;
 }
 
+/* An arena may be larger than the machine's memory, so whole pages are dropped. */
+static void clear(char *bytes, size_t len)
+{
+    size_t dropped = (size_t)bytes % getpagesize() ? 0 : len / PAGE * PAGE;
+    madvise(bytes, dropped, MADV_DONTNEED);
+    memset(bytes + dropped, 0, len - dropped);
+}
+
 static void finish(void *stream)
 {
     int kept = 0;
     for (struct work *it = queue; it < queue + queued; it++) {
         if (stream != EVERY_STREAM && it->stream != stream) queue[kept++] = *it;
         else if (it->function) it->function(it->to);
-        else memcpy(it->to, it->from, it->len);
+        else if (it->from) memcpy(it->to, it->from, it->len);
+        else clear(it->to, it->len);
     }
     queued = kept;
 }
@@ -184,6 +193,7 @@ int cuStreamSynchronize(void *stream) { IN_CONTEXT; return finish(stream), OK; }
 /* A stream is a number that gives its GPU. The lowest three are the current context's default streams. */
 static size_t *context_of(void *stream) { return (size_t)stream <= 2 ? stack[depth] : &stand_in.retained[(size_t)stream % GPUS]; }
 int cuStreamCreate(size_t *stream, unsigned flags) { IN_CONTEXT; return *stream = (16 + ++last_id) * GPUS + (stack[depth] - stand_in.retained), OK; }
+int cuStreamDestroy_v2(void *stream) { IN_CONTEXT; return OK; }
 int cuStreamGetCtx(void *stream, size_t **context) { STARTED; return (*context = context_of(stream)) ? OK : INVALID_CONTEXT; }
 int cuStreamIsCapturing(void *stream, int *status) { IN_CONTEXT; return *status = stream == captured_stream ? capture : IDLE, OK; }
 int cuStreamBeginCapture_v2(void *stream, int mode) { IN_CONTEXT; return capture = CAPTURING, captured_stream = stream, OK; }
@@ -349,16 +359,13 @@ int cuMemFree_v2(char *start)
     return range->kind = UNUSED, OK;
 }
 
-int cuMemsetD8_v2(char *start, unsigned char byte, size_t len)
+int cuMemsetD8Async(char *start, unsigned char byte, size_t len, void *stream)
 {
     IN_CONTEXT;
     struct range *range = overlapping(start, 1);
     REQUIRE(holds(range, start, len), INVALID_VALUE);
-    char *bytes = range->backing + (start - range->start);
-    /* An arena may be larger than the machine's memory. */
-    size_t dropped = byte || (size_t)bytes % getpagesize() ? 0 : len / PAGE * PAGE;
-    madvise(bytes, dropped, MADV_DONTNEED);
-    return memset(bytes + dropped, byte, len - dropped), OK;
+    REQUIRE(!byte, NOT_SUPPORTED);
+    return enqueue((struct work){stream, .to = range->backing + (start - range->start), .len = len}), OK;
 }
 
 int cuMemAddressReserve(char **start, size_t len, size_t align, char *hint, uint64_t flags)

@@ -199,9 +199,13 @@ fn any_vendors_memory_is_checked_and_then_used_at_its_offset() {
         for (address, len, offset, why) in wrong {
             assert_error(describe(address, len, offset), ErrorKind::InvalidInput, &[why]);
         }
-        let builder = Arena::builder().expose(&nic, Access::REMOTE_WRITE);
-        let arena = builder.clone().build_over(describe(whole + MIB, 2 * MIB, MIB).unwrap()).unwrap();
-        let again = builder.build_over(describe(whole, 2 * MIB, 0).unwrap());
+        let (builder, gpu) = (Arena::builder().expose(&nic, Access::REMOTE_WRITE), Gpu::open(0).unwrap());
+        let middle = || describe(whole + MIB, 2 * MIB, MIB).unwrap();
+        assert_error(builder.clone().build_over(middle()), ErrorKind::InvalidInput, &["cleared_by"]);
+        // SAFETY: the arena asks only for bytes of its own.
+        let arena =
+            builder.build_over(middle().cleared_by(move |at, len| unsafe { gpu.zero(at, len) })).unwrap();
+        let again = Arena::builder().build_over(describe(whole, 2 * MIB, 0).unwrap());
         assert_error(again, ErrorKind::InvalidInput, &["another arena's"]);
         let buffer = arena.alloc(4).unwrap();
         assert!(

@@ -51,6 +51,7 @@ fn every_cuda_constant_is_the_bindings() {
     agree!(sys::CUpointer_attribute => CU_POINTER_ATTRIBUTE_MAPPING_SIZE, CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR);
     agree!(sys::CUpointer_attribute => CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID);
     agree!(sys::CUmemRangeHandleType => CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD);
+    agree!(sys::CUstream_flags => CU_STREAM_NON_BLOCKING);
     agree!(sys::CUevent_flags => CU_EVENT_DISABLE_TIMING);
     agree!(sys::CUstreamCaptureStatus => CU_STREAM_CAPTURE_STATUS_NONE);
     agree!(sys::CUstreamCaptureMode => CU_STREAM_CAPTURE_MODE_RELAXED);

@@ -48,8 +48,13 @@ fn key(cache: &RegistrationCache<TestDevice>, address: u64, len: usize) -> Keys 
 
 #[test]
 fn buffers_of_any_size_never_overlap_and_all_the_room_comes_back() {
+    [Access::LOCAL_WRITE, Access::REMOTE_READ].into_iter().for_each(churn_an_arena_with);
+}
+
+fn churn_an_arena_with(access: Access) {
     with_gpu(|gpu| {
-        let (arena, mut random, mut live) = (arena(&gpu, 63 * MIB), Random(1), Vec::new());
+        let (nic, mut random, mut live) = (nic(), Random(1), Vec::new());
+        let arena = Arena::builder().reserve(63 * MIB).expose(&nic, access).build_on(&gpu).unwrap();
         let (mut lane, mut refusals) = (Lane::on(0), 0);
         assert_eq!(arena.size(), 64 * MIB);
         for round in 0..2000 {
@@ -146,6 +151,24 @@ fn peers_never_see_what_the_process_left_in_freed_memory() {
             Arena::builder().reserve(4 * MIB).expose(&nic, Access::REMOTE_READ).build_on(&gpu).unwrap();
         Lane::on(arena.address()).download(&mut bytes);
         assert!(bytes.iter().all(|&byte| byte == 0));
+    });
+}
+
+#[test]
+fn an_exposed_buffer_is_reused_last_and_shows_nothing_of_its_last_owner() {
+    with_gpu(|gpu| {
+        let (nic, mut lane, mut bytes) = (nic(), Lane::on(0), vec![0; 100 * 4096]);
+        let arena =
+            Arena::builder().reserve(2 * MIB).expose(&nic, Access::REMOTE_READ).build_on(&gpu).unwrap();
+        for round in 0..12 {
+            let buffer = arena.alloc(bytes.len() - 100).unwrap();
+            assert_eq!(buffer.address() - arena.address(), round % 5 * bytes.len() as u64);
+            lane.memory = buffer.address();
+            lane.download(&mut bytes);
+            assert!(bytes.iter().all(|&byte| byte == 0), "round {round}");
+            lane.round_trip(&mut bytes);
+        }
+        assert_eq!(lane.capturing(|| drop(arena.alloc(2 * MIB).unwrap())), CUDA_SUCCESS);
     });
 }
 

@@ -30,6 +30,8 @@ fn device_memory(len: usize, claimed: usize) -> Result<DeviceMemory, rdma_heap::
         let start = libc::mmap(ptr::null_mut(), len, libc::PROT_NONE, libc::MAP_SHARED, dma_buf, 0);
         assert_ne!(start, libc::MAP_FAILED);
         DeviceMemory::new(start.addr(), claimed, Some((OwnedFd::from_raw_fd(dma_buf), 0)), ())
+            // A new udmabuf has zeros, and no buffer of it is ever used.
+            .map(|memory| memory.cleared_by(|_, _| Ok(())))
     }
 }
 

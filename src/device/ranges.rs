@@ -4,14 +4,14 @@
 //! [`export`], and so grants and guards reach a GPU's memory with no code of their own.
 
 use std::any::Any;
+use std::io;
 use std::ops::Range;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
+use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
-use super::registrar::Registration;
-use super::registry::{self, AnyTable, Audience};
-use crate::device::{Access, Device};
+use super::{Access, Device, DmaBuf};
 use crate::error::{Error, ErrorKind};
 use crate::os::Essential;
 use crate::os::fork::{NoFork, Process};
@@ -25,27 +25,39 @@ pub(crate) enum Kind {
     Device(Option<Exported>),
 }
 
-/// A registration on a device of any type.
-pub(super) trait AnyRegistration: Send + Sync {
-    fn key(&self) -> &dyn Any;
-    fn end(&mut self) -> Result<(), Error>;
+impl Kind {
+    /// Makes the device's call for memory of this kind.
+    ///
+    /// # Safety
+    /// As for that call. `self` is what [`export`] gave for `memory`.
+    pub(crate) unsafe fn register<D: Device>(
+        &self,
+        device: &D,
+        memory: NonNull<[u8]>,
+        access: Access,
+    ) -> io::Result<(D::Key, D::Registration)> {
+        let Self::Device(exported) = self else {
+            // SAFETY: the caller's promises are this call's.
+            return unsafe { device.register(memory, access) };
+        };
+        let dma_buf = exported.as_ref().map(|(file, offset)| DmaBuf { fd: file.as_fd(), offset: *offset });
+        // SAFETY: the memory is a device's, and the dma-buf is of it.
+        unsafe { device.register_device_memory(memory, dma_buf, access) }
+    }
 }
 
-impl<D: Device> AnyRegistration for Registration<D> {
-    fn key(&self) -> &dyn Any {
-        &self.key
-    }
-
-    fn end(&mut self) -> Result<(), Error> {
-        Registration::end(self)
-    }
+/// A registration on a device of any type.
+pub(crate) trait AnyRegistration: Send + Sync {
+    fn key(&self) -> &dyn Any;
+    fn end(&mut self) -> Result<(), Error>;
 }
 
 /// The memory of one arena on a device, which has at most one registration on each attachment.
 pub(crate) struct DeviceRange {
     pub(crate) range: Range<usize>,
     dma_buf: Option<Exported>,
-    pub(crate) audience: Audience,
+    /// What the peers of each attachment that was named may do, by its serial number.
+    pub(crate) named: Arc<[(u64, Access)]>,
     /// By the attachment's serial number.
     keys: RwLock<Vec<(u64, Box<dyn AnyRegistration>)>>,
     /// Held while a key is made or ended, so that a look-up never waits for a device. It says whether one has
@@ -83,20 +95,20 @@ pub(crate) fn find(range: &Range<usize>) -> Result<Option<Arc<DeviceRange>>, Err
 }
 
 /// Finds out whose memory a range is, and makes a device's ready to be registered.
-pub(super) fn export(range: &Range<usize>) -> Result<Kind, Error> {
+pub(crate) fn export(range: &Range<usize>) -> Result<Kind, Error> {
     if let Some(whole) = find(range)? {
         let inside = (range.start - whole.range.start) as u64;
         return Ok(Kind::Device(whole.dma_buf.clone().map(|(file, offset)| (file, offset + inside))));
     }
     #[cfg(feature = "cuda")]
-    if let Some(buffer) = crate::device::cuda::foreign::Buffer::at(range)? {
+    if let Some(buffer) = super::cuda::foreign::Buffer::at(range)? {
         return Ok(Kind::Device(buffer.export()?.map(|(file, offset)| (Arc::new(file), offset))));
     }
     Ok(Kind::Host)
 }
 
 /// Ends the keys of an attachment that is being detached.
-pub(super) fn detach(serial: u64) -> Result<(), Error> {
+pub(crate) fn detach(serial: u64) -> Result<(), Error> {
     let all = with_ranges(<[_]>::to_vec);
     let ours = all.iter().filter(|it| it.process.is_current());
     ours.map(|it| it.end_keys(|other| other == serial)).fold(Ok(()), Result::and)
@@ -107,11 +119,11 @@ impl DeviceRange {
     ///
     /// # Safety
     /// The addresses are those of a device's memory, as is the dma-buf, and stay so until `close` returns `true`.
-    /// The audience may be given its rights.
+    /// The peers of those that are `named` may be given their rights.
     pub(crate) unsafe fn open(
         range: Range<usize>,
         dma_buf: Option<Exported>,
-        audience: Audience,
+        named: Arc<[(u64, Access)]>,
     ) -> Result<Arc<Self>, Error> {
         let (_essential, _no_fork) = (Essential::begin(), NoFork::new());
         let mut all = RANGES.write().unwrap_or_else(PoisonError::into_inner);
@@ -121,7 +133,7 @@ impl DeviceRange {
             return Err(Error::new(ErrorKind::InvalidInput, text));
         }
         let (keys, is_stuck) = Default::default();
-        let this = Arc::new(Self { range, dma_buf, audience, keys, is_stuck, process: Process::current() });
+        let this = Arc::new(Self { range, dma_buf, named, keys, is_stuck, process: Process::current() });
         all.push(this.clone());
         WAS_USED.store(true, Relaxed);
         Ok(this)
@@ -138,36 +150,28 @@ impl DeviceRange {
         if self.process.is_current() { Ok(()) } else { Err(Error::fixed(ErrorKind::Forked, FORKED)) }
     }
 
-    /// Registers it on each attachment that was named.
-    pub(crate) fn register_on_named(&self) -> Result<(), Error> {
-        registry::visit(|listing| {
-            match self.audience.rights_of(listing.serial).and_then(|_| listing.attached.upgrade()) {
-                Some(_kept_attached) => self.register(listing.serial, &*listing.table),
-                None => Ok(()),
-            }
-        })
+    /// The rights that it is registered with on an attachment.
+    pub(crate) fn rights_on(&self, serial: u64) -> Access {
+        let named = self.named.iter().find(|name| name.0 == serial);
+        named.map_or(Access::LOCAL_READ, |name| name.1) | Access::LOCAL_WRITE
     }
 
-    /// Its key on the attachment with this serial number and table. The first call may register it.
-    pub(super) fn key<K: Copy + 'static>(&self, serial: u64, table: &dyn AnyTable) -> Result<K, Error> {
-        self.check_process()?;
-        loop {
-            let keys = self.keys.read().unwrap_or_else(PoisonError::into_inner);
-            if let Some((_, registration)) = keys.iter().find(|it| it.0 == serial) {
-                return Ok(*registration.key().downcast_ref().expect("an attachment has one type of key"));
-            }
-            drop(keys);
-            self.register(serial, table)?;
-        }
+    /// Its key on an attachment, if it has one yet.
+    pub(crate) fn key<K: Copy + 'static>(&self, serial: u64) -> Option<K> {
+        let keys = self.keys.read().unwrap_or_else(PoisonError::into_inner);
+        keys.iter().find(|it| it.0 == serial)?.1.key().downcast_ref().copied()
     }
 
-    fn register(&self, serial: u64, table: &dyn AnyTable) -> Result<(), Error> {
-        let access = self.audience.rights_of(serial).unwrap_or(Access::LOCAL_WRITE);
+    /// Has `register` make its key on an attachment, unless it has one. The memory stays until that has ended.
+    pub(crate) fn register_once(
+        &self,
+        serial: u64,
+        register: impl FnOnce(Range<usize>, Access) -> Result<Box<dyn AnyRegistration>, Error>,
+    ) -> Result<(), Error> {
         let (_essential, _no_fork) = (Essential::begin(), NoFork::new());
         let _turn = self.is_stuck.lock().unwrap_or_else(PoisonError::into_inner);
         if self.keys.read().unwrap_or_else(PoisonError::into_inner).iter().all(|it| it.0 != serial) {
-            // SAFETY: the memory stays until `close` has ended this registration, and these are the audience's rights.
-            let registration = unsafe { table.register_any(self.range.clone(), access) }?;
+            let registration = register(self.range.clone(), self.rights_on(serial))?;
             self.keys.write().unwrap_or_else(PoisonError::into_inner).push((serial, registration));
         }
         Ok(())
