@@ -12,8 +12,10 @@ use_toolchain() {
         [[ $(uname -m) == x86_64 ]] || { echo "The compilers for both kinds of machine run on x86-64." >&2; exit 2; }
         command -v micromamba >/dev/null || { echo "micromamba is missing; see https://mamba.readthedocs.io" >&2; exit 2; }
         echo "Installing conda-forge's compilers in $toolchain" >&2
-        micromamba create --yes --quiet --prefix "$toolchain" --override-channels --channel conda-forge rust=1.95 \
-            rust-std-aarch64-unknown-linux-gnu gcc_impl_linux-{64,aarch64} sysroot_linux-{64,aarch64}=$glibc
+        micromamba create --yes --quiet --prefix "$toolchain" --override-channels --channel conda-forge \
+            {rust,rust-std-aarch64-unknown-linux-gnu}=1.94.0 gcc_impl_linux-{64,aarch64} sysroot_linux-{64,aarch64}=$glibc
+        # Or else everything that they link would look for libraries in this folder.
+        sed -i 's/%{!static:-rpath [^}]*}//' "$toolchain"/lib/gcc/*/*/specs
         touch "$toolchain/ready"
     fi
     cross=$toolchain/bin/$1-conda-linux-gnu

@@ -72,6 +72,8 @@ class Arena:
         name: Names it in errors and statistics.
         pages: "auto", "transparent" or "base", or "2M" or "1G" from the hugetlb pool.
         numa_node: The NUMA node to take its pages from.
+        inherit: With False, forked children do not get its memory, and crash if they touch it. `fork` copies a private
+            arena at once if it is pinned or registered, and this spares that.
         progress: Whether a long start shows a bar, if standard error is a terminal.
     """
 
@@ -86,11 +88,14 @@ class Arena:
         name: str | None = None,
         pages: Literal["auto", "transparent", "base", "2M", "1G"] | None = None,
         numa_node: int | None = None,
+        inherit: bool = True,
         progress: bool = True,
     ) -> None:
         self._gpu = _gpu("device", device)
         if self._gpu is not None and (shared or (cuda, pages, numa_node) != (None, None, None)):
             raise ValueError("shared, cuda, pages and numa_node are for the host's memory, and cannot go with device")
+        if shared and not inherit:
+            raise ValueError("inherit=False is for a private arena. `fork` never copies a shared one.")
         self._shared = bool(shared)
         self._pool = _native.Pool(
             _bytes("size", size),
@@ -101,6 +106,7 @@ class Arena:
             None if numa_node is None else _number("numa_node", numa_node),
             _gpu("cuda", cuda),
             self._gpu,
+            bool(inherit),
             bool(progress),
         )
 

@@ -53,6 +53,7 @@ class Pool:
         numa_node: int | None,
         pinned_for: int | None,
         on_gpu: int | None,
+        inherit: bool,
         progress: bool,
     ) -> Self: ...
     @property

@@ -27,7 +27,11 @@ class ArenaStats:
 
 @dataclass(frozen=True)
 class Stats:
-    """All of this process's arenas at one moment. It prints as a table."""
+    """All of this process's arenas at one moment. It prints as a table.
+
+    The table has only our own registrations, and not a transport's. Its column `refused` counts each time that an
+    allocation found the arena full, even one that then waited and succeeded.
+    """
 
     in_use: Usage
     committed: Usage

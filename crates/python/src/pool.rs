@@ -138,6 +138,7 @@ impl Pool {
         numa_node: Option<u32>,
         pinned_for: Option<usize>,
         on_gpu: Option<usize>,
+        inherit: bool,
         progress: bool,
     ) -> PyResult<Self> {
         let size = size.next_multiple_of(GRAIN);
@@ -150,6 +151,9 @@ impl Pool {
         }
         if let Some(node) = numa_node {
             builder = builder.numa_node(node);
+        }
+        if !inherit && on_gpu.is_none() {
+            builder = builder.hide_from_children();
         }
         let is_shared = owner.is_some();
         let built = progress::run(py, size, progress, move |bar| match on_gpu {

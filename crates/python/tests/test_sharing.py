@@ -8,7 +8,7 @@ import threading
 
 import numpy
 import pytest
-from rdma_heap import _lender, _sharing
+from rdma_heap import Arena, _lender, _sharing
 
 WHOLE = 8 << 20
 FORK = multiprocessing.get_context("fork")
@@ -150,6 +150,21 @@ def refusal(kept):
 def test_a_child_cannot_allocate_over_its_parent(shared):
     worker = Worker(shared)
     assert "fork" in worker(refusal)
+    worker.kill()
+
+
+def is_mapped(_, address):
+    with open("/proc/self/maps") as maps:
+        spans = [line.split()[0].split("-") for line in maps if " rw" in line]
+    return any(int(start, 16) <= address < int(end, 16) for start, end in spans)
+
+
+@pytest.mark.parametrize("inherit", [True, False])
+def test_a_private_arena_can_be_kept_from_children(inherit):
+    block = Arena("2M", inherit=inherit).empty(8)
+    worker = Worker(block)
+    assert worker(is_mapped, block.address) == inherit
+    assert worker(list.clear) is None
     worker.kill()
 
 
