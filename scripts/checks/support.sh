@@ -1,7 +1,47 @@
 # shellcheck shell=bash
-# What the checks of the C and MPI libraries share.
+# What the checks share.
 
 failures=0
+target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
+# The one folder whose files outlive the guest.
+from_guest=$target/checks/from-guest
+
+# Each selection of packages gives the heap other features, and so has cargo compile it again. The checks keep to three:
+# the libraries and the command, each as scripts/install builds it, and all the rest together.
+libraries=(-p rdma-heap-c -p rdma-heap-mpi -p rdma-heap-malloc)
+tests_and_examples=(--workspace --exclude=rdma-heap-{c,mpi,malloc,mpi-example,cli,python,paths})
+
+# built FOLDER KIND ARG...: runs `cargo build` on the last of these, and prints the executables of that kind (bin, example
+# or test) which the packages in FOLDER have.
+built() {
+    cargo build --locked "${tests_and_examples[@]}" "${@:3}" --message-format=json-render-diagnostics |
+        jq -r --arg folder "$(realpath "$1")/" --arg kind "$2" \
+            'select(.target.kind == [$kind] and (.manifest_path | startswith($folder))).executable' | sort
+}
+
+# The crate as the libraries were built with it, for `rustc --extern`.
+rust_library() {
+    cargo build --profile test --message-format=json "${libraries[@]}" 2>/dev/null | grep -oE '/[^"]*/librdma_heap-[0-9a-f]+\.rlib'
+}
+
+# Writes the public crates' documentation into $target/doc. Any warning is an error.
+document() { RUSTDOCFLAGS='-D warnings' cargo doc --locked -p rdma-heap -p rdma-heap-mpi --all-features --no-deps; }
+
+# in_guest COMMAND...: runs it with scripts/rdma-vm. Under scripts/test it is queued for scripts/shared-guest, which
+# heeds only VM_NODES and VM_HUGEPAGES. So it must be a check's last step, but for `after_guest`.
+in_guest() {
+    local command=(env "CARGO_TARGET_DIR=$target" "$@")
+    if [[ ${GUEST_QUEUE:-} ]]; then
+        echo "${VM_HUGEPAGES:-256} ${command[*]@Q}" >"$GUEST_QUEUE/${VM_NODES:-1}/${0##*/}"
+    else
+        VM_OUT=$from_guest VM_TIMEOUT=${VM_TIMEOUT:-1800} scripts/rdma-vm "${command[@]}"
+    fi
+}
+
+# after_guest COMMAND...: runs it on this machine, once the command of `in_guest` has run.
+after_guest() {
+    if [[ ${GUEST_QUEUE:-} ]]; then echo "${*@Q}" >"$GUEST_QUEUE/after/${0##*/}"; else "$@"; fi
+}
 
 # expect [!]PATTERN... -- COMMAND...: the command succeeds, and its output has a line for each pattern, and
 # none for one that begins with `!`. With FAILS=1 it must fail, though not by running out of time.

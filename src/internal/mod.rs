@@ -4,6 +4,7 @@
 pub mod blocks;
 #[cfg(feature = "cuda")]
 pub mod cuda;
+pub mod loaded;
 pub mod malloc;
 #[cfg(feature = "testing")]
 pub mod simulation;
@@ -24,6 +25,14 @@ pub fn take_over_report() {
 /// heap has started.
 pub fn keep_pages() {
     crate::os::memory::KEEPS_PAGES.store(true, std::sync::atomic::Ordering::Relaxed);
+}
+
+/// Starts a detached thread as the heap starts its own, so that it takes none of the program's signals.
+///
+/// # Errors
+/// If the system has no thread to give.
+pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
+    crate::os::thread::spawn(name, work)
 }
 
 /// Runs `work`, whose small allocations the heap's limit does not refuse.

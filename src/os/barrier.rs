@@ -5,17 +5,14 @@
 
 use std::sync::atomic::{Ordering::SeqCst, compiler_fence};
 
-use super::Errno;
+use rustix::thread::{MembarrierCommand, membarrier};
 
-fn membarrier(command: libc::c_int) -> Result<(), Errno> {
-    // SAFETY: the call takes no pointer.
-    Errno::check(unsafe { libc::syscall(libc::SYS_membarrier, command, 0, 0) })
-}
+use super::Errno;
 
 /// Call it once, before [`heavy`]. It is quickest while the process has one thread, and children inherit it.
 pub(crate) fn prepare() {
     // A failure shows again, and is reported, when the barrier is first needed.
-    _ = membarrier(libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED);
+    _ = membarrier(MembarrierCommand::RegisterPrivateExpedited);
 }
 
 /// The cheap half. It only keeps the compiler from moving the load before the store.
@@ -26,5 +23,5 @@ pub(crate) fn light() {
 
 /// Has every running thread of this process execute a full fence. Needs Linux 4.14.
 pub(crate) fn heavy() -> Result<(), Errno> {
-    membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED)
+    Ok(membarrier(MembarrierCommand::PrivateExpedited)?)
 }

@@ -1,33 +1,64 @@
-//! Reading `/proc` and `/sys` without allocating.
+//! Files, by bare system calls and without allocating.
+//!
+//! No other library hooks such a call, and none is a point at which a thread can be cancelled. So a lock may be held.
 
 use std::ffi::CStr;
-use std::fs::File;
-use std::io::{ErrorKind, Read};
-use std::os::fd::FromRawFd;
+use std::mem::ManuallyDrop;
+use std::os::fd::{AsFd, BorrowedFd, IntoRawFd, RawFd};
+
+use rustix::fs::{CWD, Mode, OFlags};
+use rustix::io::{self, retry_on_intr};
 
 use super::{Errno, UnhookedVec};
 
-/// Calls `each` with the lines of a file until it returns `Some`. Very long lines are cut short.
-pub(crate) fn find_line<T>(path: &CStr, each: impl FnMut(&str) -> Option<T>) -> Option<T> {
-    super::cancel::put_off(|| read_lines(path, each))
+/// An open file. `std`'s would be closed through libc.
+pub(crate) struct File(RawFd);
+
+impl File {
+    /// Opens it for reading.
+    pub(crate) fn open(path: &CStr) -> Result<Self, Errno> {
+        Self::open_with(path, OFlags::RDONLY)
+    }
+
+    /// Only its owner can read a file that this creates.
+    pub(crate) fn open_with(path: &CStr, flags: OFlags) -> Result<Self, Errno> {
+        let file = rustix::fs::openat(CWD, path, flags | OFlags::CLOEXEC, Mode::RUSR | Mode::WUSR)?;
+        Ok(Self(file.into_raw_fd()))
+    }
+
+    /// Reads on, and gives the part of `buffer` that was filled, which is empty at the end.
+    pub(crate) fn read<'a>(&self, buffer: &'a mut [u8]) -> Result<&'a [u8], Errno> {
+        let len = retry_on_intr(|| io::read(self, &mut *buffer))?;
+        buffer.get(..len).ok_or(Errno(libc::EIO))
+    }
+
+    /// Closing is what shows new bytes to other nodes, and it may report a full disk.
+    pub(crate) fn close(self) -> Result<(), Errno> {
+        // SAFETY: the descriptor is this value's own, and `drop` will not close it again.
+        Ok(unsafe { io::try_close(ManuallyDrop::new(self).0) }?)
+    }
 }
 
-fn read_lines<T>(path: &CStr, mut each: impl FnMut(&str) -> Option<T>) -> Option<T> {
-    // SAFETY: the path is terminated.
-    let descriptor = unsafe { libc::open(path.as_ptr(), libc::O_RDONLY | libc::O_CLOEXEC) };
-    if descriptor < 0 {
-        return None;
+impl AsFd for File {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: it is open for as long as `self` lives.
+        unsafe { BorrowedFd::borrow_raw(self.0) }
     }
-    // SAFETY: the descriptor has just been opened, so nothing else owns it.
-    let mut file = unsafe { File::from_raw_fd(descriptor) };
+}
+
+impl Drop for File {
+    fn drop(&mut self) {
+        // SAFETY: the descriptor is this value's own, and is not used again.
+        unsafe { io::close(self.0) };
+    }
+}
+
+/// Calls `each` with the lines of a file until it returns `Some`. Very long lines are cut short.
+pub(crate) fn find_line<T>(path: &CStr, mut each: impl FnMut(&str) -> Option<T>) -> Option<T> {
+    let file = File::open(path).ok()?;
     let (mut chunk, mut line, mut len) = ([0u8; 1024], [0u8; 512], 0);
     loop {
-        let read = match file.read(&mut chunk) {
-            Err(error) if error.kind() == ErrorKind::Interrupted => continue,
-            Err(_) | Ok(0) => return None,
-            Ok(read) => read,
-        };
-        for &byte in chunk.iter().take(read) {
+        for &byte in file.read(&mut chunk).ok().filter(|bytes| !bytes.is_empty())? {
             if byte == b'\n' {
                 let text = line.get(..len)?.utf8_chunks().next();
                 len = 0;
@@ -42,27 +73,13 @@ fn read_lines<T>(path: &CStr, mut each: impl FnMut(&str) -> Option<T>) -> Option
     }
 }
 
-/// Reads a whole file, by system calls that no other library hooks, so a lock may be held.
-pub(crate) fn read_unhooked(path: &CStr) -> Result<UnhookedVec<u8>, Errno> {
-    let (folder, flags) = (libc::AT_FDCWD as i64, (libc::O_RDONLY | libc::O_CLOEXEC) as i64);
-    // SAFETY: the path is terminated.
-    let descriptor = unsafe { libc::syscall(libc::SYS_openat, folder, path.as_ptr(), flags) };
-    Errno::check(descriptor)?;
-    let text = read_to_end(descriptor);
-    // SAFETY: the descriptor was opened above, and nothing else has it.
-    unsafe { libc::syscall(libc::SYS_close, descriptor) };
-    text
-}
-
-fn read_to_end(descriptor: i64) -> Result<UnhookedVec<u8>, Errno> {
-    let (mut text, mut chunk) = (UnhookedVec::new(), [0u8; 1024]);
+/// Reads a whole file.
+pub(crate) fn read(path: &CStr) -> Result<UnhookedVec<u8>, Errno> {
+    let (file, mut text, mut chunk) = (File::open(path)?, UnhookedVec::new(), [0u8; 1024]);
     loop {
-        // SAFETY: the buffer is as long as we say.
-        let read = unsafe { libc::syscall(libc::SYS_read, descriptor, chunk.as_mut_ptr(), chunk.len()) };
-        Errno::check(read)?;
-        match chunk.get(..read as usize) {
-            None | Some([]) => return Ok(text),
-            Some(bytes) => text.append(bytes)?,
+        match file.read(&mut chunk)? {
+            [] => return Ok(text),
+            bytes => text.append(bytes)?,
         }
     }
 }

@@ -1,7 +1,10 @@
 //! What the kernel will let this process have.
+//!
+//! `rustix` takes it that `getrlimit` and `sysinfo` cannot fail, but a sandbox may refuse them.
 
 use std::mem::MaybeUninit;
-use std::os::unix::fs::MetadataExt;
+
+use rustix::thread::{CapabilitySet, capabilities};
 
 use super::file;
 
@@ -45,16 +48,11 @@ pub(crate) fn addresses() -> usize {
 
 /// Whether this process has `CAP_IPC_LOCK` in the first user namespace, which alone lifts the memlock limit.
 fn may_lock_any_amount() -> bool {
-    const VERSION_3: u32 = 0x2008_0522;
-    const CAP_IPC_LOCK: u32 = 14;
     const FIRST_USER_NAMESPACE: u64 = 0xEFFF_FFFD;
-    let (mut header, mut sets) = ([VERSION_3, 0], [0u32; 6]);
-    // SAFETY: version 3 reads a header of two words, and writes two groups of three, effective first.
-    unsafe { libc::syscall(libc::SYS_capget, header.as_mut_ptr(), sets.as_mut_ptr()) };
-    // `std` converts a path this short on the stack.
     let namespace =
-        || std::fs::metadata("/proc/self/ns/user").map_or(FIRST_USER_NAMESPACE, |link| link.ino());
-    sets[0] & 1 << CAP_IPC_LOCK != 0 && namespace() == FIRST_USER_NAMESPACE
+        || rustix::fs::stat(c"/proc/self/ns/user").map_or(FIRST_USER_NAMESPACE, |link| link.st_ino);
+    capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK))
+        && namespace() == FIRST_USER_NAMESPACE
 }
 
 /// The kernel's count of this process's pinned bytes.

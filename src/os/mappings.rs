@@ -1,15 +1,16 @@
 //! What is mapped at an address, from `PROCMAP_QUERY` (Linux 6.11) or else the text of the same file.
 
-use std::fs::File;
 use std::ops::Range;
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::FileExt;
+use std::os::fd::{AsFd, AsRawFd};
 
+use super::file::{self, File};
+use super::maps::{self, Line};
 use super::memory::{self, Advice};
-use super::{Errno, file, pages};
+use super::pagemap::PageMap;
+use super::{Errno, pages};
 
 /// The file that the kernel puts behind anonymous hugetlb pages. No path leads to it.
-const ANONYMOUS_HUGETLB: &str = "/anon_hugepage (deleted)";
+const ANONYMOUS_HUGETLB: &[u8] = b"/anon_hugepage";
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Mapping {
@@ -40,6 +41,18 @@ struct Query {
     build_id: u64,
 }
 
+impl From<Line<'_>> for Mapping {
+    fn from(line: Line<'_>) -> Self {
+        Self {
+            readable: line.rights.contains(&b'r'),
+            writable: line.rights.contains(&b'w'),
+            shared: line.rights.contains(&b's'),
+            anonymous: !line.has_file || line.is_deleted && line.path == ANONYMOUS_HUGETLB,
+            range: line.addresses,
+        }
+    }
+}
+
 impl Mapping {
     /// Whether `next` starts where this ends, and nothing that we can see keeps the two from being one.
     pub(crate) fn could_merge_with(&self, next: &Self) -> bool {
@@ -60,8 +73,8 @@ pub(crate) fn at_or_above(address: usize) -> Option<Mapping> {
 
 /// Calls `each` with every mapping, from the lowest. Takes about a millisecond for each thousand.
 pub(crate) fn for_each(mut each: impl FnMut(Mapping)) {
-    file::find_line(c"/proc/self/maps", |line| {
-        each(parse(line)?);
+    maps::find(|line| {
+        each(line.into());
         None::<()>
     });
 }
@@ -69,7 +82,7 @@ pub(crate) fn for_each(mut each: impl FnMut(Mapping)) {
 /// Asks the kernel for [`at_or_above`] with one `ioctl`. That fails before Linux 6.11.
 fn query(address: usize) -> Result<Mapping, Errno> {
     const COVERING_OR_NEXT: u64 = 0x10;
-    let maps = File::open("/proc/self/maps").map_err(|_| Errno::last())?;
+    let map = File::open(maps::KERNEL_MAP)?;
     let mut name = [0u8; libc::PATH_MAX as usize];
     let mut query = Query {
         size: size_of::<Query>() as u64,
@@ -81,56 +94,37 @@ fn query(address: usize) -> Result<Mapping, Errno> {
     };
     // SAFETY: the kernel writes the query, and a name no longer than we say.
     Errno::check(unsafe {
-        libc::ioctl(maps.as_raw_fd(), libc::_IOWR::<Query>(b'f'.into(), 17), &mut query)
+        libc::ioctl(map.as_fd().as_raw_fd(), libc::_IOWR::<Query>(b'f'.into(), 17), &mut query)
     })?;
     // The size counts a terminator.
     let name = name.get(..query.name_size.saturating_sub(1) as usize);
+    let deleted = name.and_then(|name| name.strip_suffix(maps::DELETED));
     Ok(Mapping {
         range: query.start as usize..query.end as usize,
         readable: query.flags & 1 != 0,
         writable: query.flags & 2 != 0,
         shared: query.flags & 8 != 0,
-        anonymous: (query.device, query.inode) == ([0, 0], 0) || name == Some(ANONYMOUS_HUGETLB.as_bytes()),
+        anonymous: (query.device, query.inode) == ([0, 0], 0) || deleted == Some(ANONYMOUS_HUGETLB),
     })
 }
 
 /// Finds [`at_or_above`] by reading every line before it.
 fn scan(address: usize) -> Option<Mapping> {
-    file::find_line(c"/proc/self/maps", |line| parse(line).filter(|mapping| mapping.range.end > address))
-}
-
-/// Reads a line such as `7f00-7f80 rw-p 00000000 00:00 0   [name]`.
-fn parse(line: &str) -> Option<Mapping> {
-    let mut fields = line.splitn(6, ' ');
-    let (start, end) = fields.next()?.split_once('-')?;
-    let range = usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?;
-    let (rights, file) = (fields.next()?, (fields.nth(1)?, fields.next()?));
-    Some(Mapping {
-        range,
-        readable: rights.contains('r'),
-        writable: rights.contains('w'),
-        shared: rights.contains('s'),
-        anonymous: file == ("00:00", "0") || fields.next().map(str::trim_start) == Some(ANONYMOUS_HUGETLB),
-    })
+    maps::find(|line| (line.addresses.end > address).then(|| line.into()))
 }
 
 /// The size of the pages at `address`, which is the base size unless they are hugetlb pages. Slow.
 pub(crate) fn page_size(address: usize) -> Option<usize> {
-    let mut inside = false;
-    file::find_line(c"/proc/self/smaps", |line| {
-        inside = parse(line).map_or(inside, |mapping| mapping.range.contains(&address));
-        file::kilobytes(line, "KernelPageSize:").filter(|_| inside)
+    maps::find_detail(|mapping, line| {
+        file::kilobytes(line, "KernelPageSize:").filter(|_| mapping.contains(&address))
     })
 }
 
 /// Calls `each` with the whole pages that `range` has in each mapping, and whether they are marked `MADV_DONTFORK`.
 /// Slow.
 pub(crate) fn for_each_part(range: &Range<usize>, mut each: impl FnMut(Range<usize>, bool)) {
-    let (mut mapping, mut page) = (0..0, pages::base_size());
-    file::find_line(c"/proc/self/smaps", |line| {
-        if let Some(next) = parse(line) {
-            mapping = next.range;
-        }
+    let mut page = pages::base_size();
+    maps::find_detail(|mapping, line| {
         page = file::kilobytes(line, "KernelPageSize:").unwrap_or(page);
         let flags = line.strip_prefix("VmFlags:")?;
         let part =
@@ -158,10 +152,10 @@ impl Unwritten {
     pub(crate) fn around(range: &Range<usize>) -> Self {
         let page = pages::base_size();
         let pages = range.start / page * page..range.end.next_multiple_of(page);
-        let pagemap = File::open("/proc/self/pagemap").ok();
+        let pagemap = PageMap::open();
         let find = |address| {
             // This spares most calls the look-up, which is slow before Linux 6.11.
-            if pagemap.as_ref().is_some_and(|pagemap| has_private_page(pagemap, address)) {
+            if pagemap.has_private_page(address) {
                 return None;
             }
             at(address).filter(|mapping| !mapping.shared).map(|mapping| mapping.range)
@@ -186,24 +180,16 @@ impl Unwritten {
     }
 }
 
-/// Whether the page at `address` is in memory, anonymous, and mapped only here.
-fn has_private_page(pagemap: &File, address: usize) -> bool {
-    const PRESENT: u64 = 1 << 63;
-    const FILE_OR_SHARED: u64 = 1 << 61;
-    const EXCLUSIVE: u64 = 1 << 56;
-    let mut entry = [0; 8];
-    let offset = address / pages::base_size() * entry.len();
-    pagemap.read_exact_at(&mut entry, offset as u64).is_ok()
-        && u64::from_ne_bytes(entry) & (PRESENT | FILE_OR_SHARED | EXCLUSIVE) == PRESENT | EXCLUSIVE
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
     fn a_file_cannot_pass_for_anonymous_memory() {
-        let anonymous = |rest: &str| parse(&format!("1000-2000 rw-p 00000000 {rest}")).unwrap().anonymous;
+        let anonymous = |rest: &str| {
+            Mapping::from(Line::parse(format!("1000-2000 rw-p 00000000 {rest}").as_bytes()).unwrap())
+                .anonymous
+        };
         assert!(anonymous("00:00 0 "));
         assert!(anonymous("00:00 0          [heap]"));
         assert!(anonymous("00:0f 1234       /anon_hugepage (deleted)"));

@@ -4,6 +4,8 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 
+use rustix::fs::{self, MemfdFlags, Mode, OFlags, SealFlags};
+
 use super::notice::Line;
 use super::{Errno, memory};
 
@@ -56,53 +58,33 @@ pub(crate) fn create(name: &str, len: usize, hugetlb: Option<usize>) -> Result<O
     let name = name.split('\0').next().unwrap_or_default();
     let name = Line::new(format_args!("rdma-heap:{}", &name[..name.floor_char_boundary(LONGEST_NAME)]));
     let pages = hugetlb.map_or(0, |page| libc::MFD_HUGETLB | page.ilog2() << libc::MFD_HUGE_SHIFT);
-    let flags = libc::MFD_CLOEXEC | libc::MFD_ALLOW_SEALING | pages;
-    // SAFETY: the name is terminated, and the result is a new descriptor or -1.
-    let create = |flags| unsafe { adopt(libc::memfd_create(name.as_c_str().as_ptr(), flags)) };
+    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING | MemfdFlags::from_bits_retain(pages);
     // Linux 6.3 can be set to demand this flag, and older ones refuse it.
-    let file = match create(flags | libc::MFD_NOEXEC_SEAL) {
-        Err(Errno(libc::EINVAL)) => create(flags),
+    let file = match fs::memfd_create(name.as_c_str(), flags | MemfdFlags::NOEXEC_SEAL) {
+        Err(rustix::io::Errno::INVAL) => fs::memfd_create(name.as_c_str(), flags),
         created => created,
     }?;
+    // Or any user who is sent a read-only descriptor could open it again for writing.
+    fs::fchmod(&file, Mode::RUSR | Mode::WUSR)?;
+    fs::ftruncate(&file, len as u64)?;
     // The last seal keeps others from adding one against writes, which would stop us mapping and freeing pages.
-    let seals = libc::F_SEAL_SHRINK | libc::F_SEAL_GROW | libc::F_SEAL_SEAL;
-    // SAFETY: these take no pointer, and the file is ours alone.
-    unsafe {
-        // Or any user who is sent a read-only descriptor could open it again for writing.
-        Errno::check(libc::fchmod(file.as_raw_fd(), 0o600))?;
-        Errno::check(libc::ftruncate(file.as_raw_fd(), len as libc::off_t))?;
-        Errno::check(libc::fcntl(file.as_raw_fd(), libc::F_ADD_SEALS, seals))?;
-    }
+    fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
     Ok(file)
-}
-
-/// Takes ownership of the result of a call that opens a file.
-///
-/// # Safety
-/// `descriptor` has just been returned by a call that opens one, or that failed and set `errno`.
-unsafe fn adopt(descriptor: RawFd) -> Result<OwnedFd, Errno> {
-    Errno::check(descriptor)?;
-    // SAFETY: it is open, and nothing else has it yet.
-    Ok(unsafe { OwnedFd::from_raw_fd(descriptor) })
 }
 
 /// A new descriptor of the same file, through which it cannot be written.
 pub(crate) fn reopen_read_only(file: BorrowedFd<'_>) -> Result<OwnedFd, Errno> {
     let path = Line::new(format_args!("/proc/thread-self/fd/{}", file.as_raw_fd()));
-    // SAFETY: the path is terminated, and the result is a new descriptor or -1.
-    unsafe { adopt(libc::open(path.as_c_str().as_ptr(), libc::O_RDONLY | libc::O_CLOEXEC)) }
+    Ok(fs::openat(fs::CWD, path.as_c_str(), OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?)
 }
 
 /// Whether the file is sealed against shrinking, so that a mapping of it never raises `SIGBUS` for that.
 pub(crate) fn cannot_shrink(file: BorrowedFd<'_>) -> bool {
-    // SAFETY: takes no pointer.
-    let seals = unsafe { libc::fcntl(file.as_raw_fd(), libc::F_GET_SEALS) };
-    seals >= 0 && seals & libc::F_SEAL_SHRINK != 0
+    fs::fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK))
 }
 
 pub(crate) fn is_writable(file: BorrowedFd<'_>) -> bool {
-    // SAFETY: takes no pointer.
-    unsafe { libc::fcntl(file.as_raw_fd(), libc::F_GETFL) & libc::O_ACCMODE == libc::O_RDWR }
+    fs::fcntl_getfl(file).is_ok_and(|flags| flags & OFlags::ACCMODE == OFlags::RDWR)
 }
 
 /// Maps the file from `offset` on at exactly these addresses, with no access yet. `EEXIST` means that something

@@ -16,6 +16,7 @@ mod list;
 mod lock;
 mod mapped;
 pub(crate) mod mappings;
+pub(crate) mod maps;
 pub(crate) mod memfd;
 pub(crate) mod memory;
 pub(crate) mod notice;

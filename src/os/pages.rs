@@ -3,8 +3,8 @@
 use std::ffi::CStr;
 use std::ops::Range;
 
-use super::file;
 use super::notice::Line;
+use super::{file, maps};
 
 /// The size of the kernel's ordinary pages.
 pub(crate) fn base_size() -> usize {
@@ -81,22 +81,17 @@ pub(crate) fn resident_bytes(range: Range<usize>) -> Option<usize> {
     sum_smaps(&["Rss:"], range)
 }
 
-/// Adds up the lines of `/proc/self/smaps` with these labels, and the hugetlb lines, for the mappings that begin in
+/// Adds up the lines of `smaps` with these labels, and the hugetlb lines, for the mappings that begin in
 /// `range`.
 fn sum_smaps(labels: &[&str], range: Range<usize>) -> Option<usize> {
-    let (mut inside, mut total) = (false, None);
-    file::find_line(c"/proc/self/smaps", |line| {
-        if let Some(start) = line.split_once('-').and_then(|(start, _)| usize::from_str_radix(start, 16).ok())
-        {
-            inside = range.contains(&start);
-            total.get_or_insert(0);
-            return (start >= range.end).then_some(());
+    let mut total = None;
+    maps::find_detail(|mapping, line| {
+        let total = total.get_or_insert(0);
+        if range.contains(&mapping.start) {
+            let mut labels = labels.iter().chain(&["Private_Hugetlb:", "Shared_Hugetlb:"]);
+            *total += labels.find_map(|label| file::kilobytes(line, label)).unwrap_or(0);
         }
-        let mut labels = labels.iter().chain(&["Private_Hugetlb:", "Shared_Hugetlb:"]);
-        if inside && let Some(bytes) = labels.find_map(|label| file::kilobytes(line, label)) {
-            *total.get_or_insert(0) += bytes;
-        }
-        None
+        (mapping.start >= range.end).then_some(())
     });
     total
 }

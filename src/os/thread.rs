@@ -35,9 +35,7 @@ pub(crate) struct Id(pub(crate) u64);
 
 impl Id {
     pub(crate) fn current() -> Self {
-        // SAFETY: the call takes no pointer.
-        let thread = unsafe { libc::syscall(libc::SYS_gettid) };
-        Self(u64::from(std::process::id()) << 32 | thread as u64)
+        Self(u64::from(std::process::id()) << 32 | rustix::thread::gettid().as_raw_pid() as u64)
     }
 
     /// Whether it was a thread of this process, and is certainly gone.
@@ -84,14 +82,19 @@ pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> std::io
         std::mem::forget(Essential::begin());
         work();
     };
+    without_signals(|| std::thread::Builder::new().name(name.into()).spawn(work)).map(drop)
+}
+
+/// Runs `start` with every signal blocked, so that a thread which it starts takes none of the program's.
+pub(crate) fn without_signals<T>(start: impl FnOnce() -> T) -> T {
     let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: each call fills the set that it is given to write. The new thread inherits the mask.
+    // SAFETY: each call fills the set that it is given to write.
     unsafe {
         libc::sigfillset(all.as_mut_ptr());
         libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
     }
-    let started = std::thread::Builder::new().name(name.into()).spawn(work);
+    let started = start();
     // SAFETY: `before` was filled above.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut()) };
-    started.map(drop)
+    started
 }

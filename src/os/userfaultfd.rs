@@ -3,7 +3,6 @@
 //! Ranges are watched in write-protect mode with nothing protected. A thread that unmaps, moves or
 //! discards watched pages then sleeps in the kernel until its event has been read.
 
-use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 
@@ -75,11 +74,7 @@ pub(crate) struct Userfaultfd {
 
 /// The file behind a descriptor. Each userfaultfd has an inode of its own.
 fn file_at(descriptor: &OwnedFd) -> Result<(libc::dev_t, libc::ino_t), Errno> {
-    let mut status = MaybeUninit::uninit();
-    // SAFETY: there is room for one `struct stat`.
-    Errno::check(unsafe { libc::fstat(descriptor.as_raw_fd(), status.as_mut_ptr()) })?;
-    // SAFETY: the call has filled it.
-    let status = unsafe { status.assume_init() };
+    let status = rustix::fs::fstat(descriptor)?;
     Ok((status.st_dev, status.st_ino))
 }
 

@@ -7,8 +7,9 @@ use std::ops::Range;
 
 use super::libraries::Libraries;
 use super::map::Map;
-use super::memory_map::{self, KERNEL_MAP};
+use super::memory_map;
 use super::unwind::Rule;
+use crate::os::maps::KERNEL_MAP;
 use crate::os::objects::{HEAD, Loader, Object, is_readable};
 use crate::os::{UnhookedVec, Zeroable, clock, file};
 
@@ -189,7 +190,7 @@ unsafe fn find(address: usize) -> Option<(Object, Kind)> {
         // SAFETY: the frame keeps whatever is there loaded.
         return Some((unsafe { loader.object_at(address) }?, Kind::Library));
     }
-    let (mapping, header) = memory_map::around(&file::read_unhooked(KERNEL_MAP).ok()?, address)?;
+    let (mapping, header) = memory_map::around(&file::read(KERNEL_MAP).ok()?, address)?;
     // SAFETY: the header is of the file that has the frame.
     Some(match header.and_then(|header| unsafe { Object::with_header_at(header) }).filter(has) {
         Some(library) => (library, Kind::Library),

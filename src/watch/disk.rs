@@ -9,10 +9,12 @@ use std::io::Write;
 use std::ops::Deref;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use super::map::spread;
-use crate::os::{Errno, UnhookedVec, clock, limits};
+use rustix::fs::{self, Access, AtFlags, CWD, Mode, OFlags};
+use rustix::io::{self, retry_on_intr};
 
-const HERE: i64 = libc::AT_FDCWD as i64;
+use super::map::spread;
+use crate::os::file::File;
+use crate::os::{Errno, UnhookedVec, clock, limits};
 
 /// Text that grows outside the heap. `write!` on it gives an [`Errno`].
 pub(super) struct Text {
@@ -79,16 +81,14 @@ impl Path {
 
     pub(super) fn working_folder() -> Result<Self, Errno> {
         let mut path = Self { bytes: [0; _] };
-        // SAFETY: the buffer is as long as we say. libc's own `getcwd` may allocate.
+        // SAFETY: the buffer is as long as we say. The `getcwd` of libc and of `rustix` may allocate.
         Errno::check(unsafe { libc::syscall(libc::SYS_getcwd, path.bytes.as_mut_ptr(), path.bytes.len()) })?;
         Ok(path)
     }
 
     pub(super) fn of_program() -> Result<Self, Errno> {
-        let (mut path, link) = (Self { bytes: [0; _] }, c"/proc/thread-self/exe");
-        let (buffer, len) = (path.bytes.as_mut_ptr(), path.bytes.len() - 1);
-        // SAFETY: the link's name is terminated, and the buffer is as long as we say.
-        Errno::check(unsafe { libc::syscall(libc::SYS_readlinkat, HERE, link.as_ptr(), buffer, len) })?;
+        let mut path = Self { bytes: [0; _] };
+        fs::readlinkat_raw(CWD, c"/proc/thread-self/exe", &mut path.bytes[..libc::PATH_MAX as usize - 1])?;
         Ok(path)
     }
 
@@ -106,58 +106,36 @@ impl Path {
 
     /// If this fails for any reason but that the folder exists, the next write says why.
     pub(super) fn make_folder(&self) {
-        // SAFETY: the path is terminated.
-        unsafe { libc::syscall(libc::SYS_mkdirat, HERE, self.bytes.as_ptr(), 0o777i64) };
+        _ = fs::mkdirat(CWD, self.as_c_str(), Mode::RWXU | Mode::RWXG | Mode::RWXO);
     }
 
     pub(super) fn exists(&self) -> bool {
-        // SAFETY: the path is terminated.
-        unsafe { libc::syscall(libc::SYS_faccessat, HERE, self.bytes.as_ptr(), i64::from(libc::F_OK)) == 0 }
+        fs::accessat(CWD, self.as_c_str(), Access::EXISTS, AtFlags::empty()).is_ok()
     }
 
     pub(super) fn remove(&self) {
-        // SAFETY: the path is terminated.
-        unsafe { libc::syscall(libc::SYS_unlinkat, HERE, self.bytes.as_ptr(), 0i64) };
+        _ = fs::unlinkat(CWD, self.as_c_str(), AtFlags::empty());
     }
 
-    /// Opens the file for one use. Closing it is what shows the new bytes to other nodes, and may report a full disk.
-    fn open_for(&self, flags: i32, work: impl FnOnce(i64) -> Result<(), Errno>) -> Result<(), Errno> {
-        let flags = i64::from(flags | libc::O_CLOEXEC | libc::O_NONBLOCK | libc::O_NOCTTY);
-        // SAFETY: the path is terminated.
-        let file = unsafe { libc::syscall(libc::SYS_openat, HERE, self.bytes.as_ptr(), flags, 0o600i64) };
-        Errno::check(file)?;
-        let outcome = work(file);
-        // SAFETY: it was opened above, and nothing else has it.
-        outcome.and(Errno::check(unsafe { libc::syscall(libc::SYS_close, file) }))
+    /// The path may lead to a pipe or a terminal, which must not hold the caller up or become its own.
+    fn open(&self, flags: OFlags) -> Result<File, Errno> {
+        File::open_with(self.as_c_str(), flags | OFlags::NONBLOCK | OFlags::NOCTTY)
     }
 
     /// Reads as much of the file's beginning as fits.
     pub(super) fn read_start<'a>(&self, buffer: &'a mut [u8]) -> Result<&'a [u8], Errno> {
-        let mut read = 0;
-        self.open_for(libc::O_RDONLY, |file| {
-            // SAFETY: the buffer is as long as we say.
-            read = unsafe { libc::syscall(libc::SYS_read, file, buffer.as_mut_ptr(), buffer.len()) };
-            Errno::check(read)
-        })?;
-        Ok(&buffer[..read as usize])
+        self.open(OFlags::RDONLY)?.read(buffer)
     }
 
     /// Makes the file, unless there is one. A failure leaves none.
     pub(super) fn create(&self, text: &[u8]) -> Result<(), Errno> {
-        let mut is_made = false;
-        let outcome = self.open_for(libc::O_WRONLY | libc::O_CREAT | libc::O_EXCL, |file| {
-            is_made = true;
-            write_at(file, 0, text)
-        });
-        if is_made && outcome.is_err() {
-            self.remove();
-        }
-        outcome
+        let file = self.open(OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?;
+        write_and_close(file, 0, text).inspect_err(|_| self.remove())
     }
 
     /// Adds to a file of this length.
     pub(super) fn append(&self, len: usize, text: &[u8]) -> Result<(), Errno> {
-        self.open_for(libc::O_WRONLY | libc::O_NOFOLLOW, |file| write_at(file, len, text))
+        write_and_close(self.open(OFlags::WRONLY | OFlags::NOFOLLOW)?, len, text)
     }
 
     /// Gives the file this text, whole or not at all, whenever the process is killed.
@@ -169,27 +147,20 @@ impl Path {
         _ = write!(&mut ending[1..], "{:08x}", (spread(process) ^ WRITES.fetch_add(1, Relaxed)) as u32);
         let part = Self::of(&[self.as_bytes(), &ending])?;
         part.create(text)?;
-        let (from, to) = (part.bytes.as_ptr(), self.bytes.as_ptr());
-        // SAFETY: both paths are terminated.
-        Errno::check(unsafe { libc::syscall(libc::SYS_renameat, HERE, from, HERE, to) })
-            .inspect_err(|_| part.remove())
+        Ok(fs::renameat(CWD, part.as_c_str(), CWD, self.as_c_str()).inspect_err(|_| part.remove())?)
     }
 }
 
-fn write_at(file: i64, mut offset: usize, mut text: &[u8]) -> Result<(), Errno> {
+fn write_and_close(file: File, mut offset: usize, mut text: &[u8]) -> Result<(), Errno> {
     // The kernel would kill a process that wrote past `ulimit -f`.
     if offset + text.len() > limits::file_size() {
         return Err(Errno(libc::EFBIG));
     }
     while !text.is_empty() {
-        // SAFETY: the text is as long as we say.
-        let written = unsafe { libc::syscall(libc::SYS_pwrite64, file, text.as_ptr(), text.len(), offset) };
-        match Errno::check(written) {
-            Err(Errno(libc::EINTR)) => {}
-            Err(errno) => return Err(errno),
-            Ok(()) if written == 0 => return Err(Errno(libc::EIO)),
-            Ok(()) => (offset, text) = (offset + written as usize, &text[written as usize..]),
+        match retry_on_intr(|| io::pwrite(&file, text, offset as u64))? {
+            0 => return Err(Errno(libc::EIO)),
+            written => (offset, text) = (offset + written, &text[written..]),
         }
     }
-    Ok(())
+    file.close()
 }

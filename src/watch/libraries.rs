@@ -10,7 +10,8 @@ use std::io::Write;
 use std::ops::Range;
 
 use super::map::Map;
-use super::memory_map::{self, KERNEL_MAP, Line};
+use super::memory_map;
+use crate::os::maps::{self, KERNEL_MAP, Line};
 use crate::os::objects::HEAD;
 use crate::os::{Errno, UnhookedVec, Zeroable, file};
 
@@ -53,8 +54,8 @@ impl Libraries {
     /// What to add to the addresses of a loaded library, with wrapping, to get those of its place. Fails if there is no
     /// descriptor or memory to spare.
     pub(super) fn place(&mut self, addresses: Range<usize>, head: &[u8; HEAD]) -> Result<usize, Errno> {
-        let (kernel_map, fingerprint) = (file::read_unhooked(KERNEL_MAP)?, memory_map::fingerprint(head));
-        let code = || memory_map::lines(&kernel_map).filter(|line| line.is_code && line.overlaps(&addresses));
+        let (kernel_map, fingerprint) = (file::read(KERNEL_MAP)?, memory_map::fingerprint(head));
+        let code = || maps::lines(&kernel_map).filter(|line| line.is_code() && line.overlaps(&addresses));
         let mut hasher = DefaultHasher::new();
         (code().next().map(|line| line.path), addresses.len(), fingerprint).hash(&mut hasher);
         let key = hasher.finish() as usize | 1;

@@ -1,63 +1,14 @@
 //! The memory map that ends a profile: the kernel's, with the lines that `libraries` has kept. Nothing here
 //! allocates.
 
-use std::ffi::CStr;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 
 use super::disk::{Path, Text};
 use super::records;
+use crate::os::maps::{DELETED, KERNEL_MAP, Line, hex, lines};
 use crate::os::objects::HEAD;
 use crate::os::{Errno, file};
-
-/// The kernel's mark after the path of a file that is no longer there.
-const DELETED: &[u8] = b" (deleted)";
-
-/// Not /proc/self, which is empty once the first thread has exited.
-pub(super) const KERNEL_MAP: &CStr = c"/proc/thread-self/maps";
-
-pub(super) struct Line<'a> {
-    text: &'a [u8],
-    pub(super) addresses: Range<usize>,
-    pub(super) after_addresses: &'a [u8],
-    pub(super) is_code: bool,
-    /// Without [`DELETED`].
-    pub(super) path: &'a [u8],
-    /// The address that the file's first byte would have, which is the same for all the pieces into which
-    /// `mprotect` cuts a mapping.
-    first_byte: usize,
-}
-
-fn hex(digits: &[u8]) -> Option<usize> {
-    usize::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()
-}
-
-impl<'a> Line<'a> {
-    /// A line is as `7f00-7f80 r-xp 00001000 fe:00 5482677    /path`. The path need not be UTF-8, or be there.
-    fn parse(text: &'a [u8]) -> Option<Self> {
-        let mut fields = text.strip_suffix(b"\n")?.splitn(6, |&byte| byte == b' ');
-        let range = fields.next()?;
-        let mut ends = range.split(|&byte| byte == b'-');
-        let addresses = hex(ends.next()?)?..hex(ends.next()?)?;
-        let is_code = fields.next()?.contains(&b'x');
-        let first_byte = addresses.start.wrapping_sub(hex(fields.next()?)?);
-        let path = fields.nth(2).unwrap_or_default().trim_ascii_start();
-        let path = path.strip_suffix(DELETED).unwrap_or(path);
-        Some(Self { text, addresses, after_addresses: text.get(range.len()..)?, is_code, path, first_byte })
-    }
-
-    fn begins_a_file(&self) -> bool {
-        !self.path.is_empty() && self.first_byte == self.addresses.start
-    }
-
-    pub(super) fn overlaps(&self, other: &Range<usize>) -> bool {
-        self.addresses.start < other.end && other.start < self.addresses.end
-    }
-}
-
-pub(super) fn lines(map: &[u8]) -> impl Iterator<Item = Line<'_>> {
-    map.split_inclusive(|&byte| byte == b'\n').filter_map(Line::parse)
-}
 
 /// Those that end in this path, which spares reading the numbers of the rest.
 fn lines_with<'a>(map: &'a [u8], path: &[u8]) -> impl Iterator<Item = Line<'a>> {
@@ -111,10 +62,10 @@ impl MemoryMap {
 
     pub(super) fn current(&mut self) -> Result<&[u8], Errno> {
         let kept = records().code.libraries.kept()?;
-        let (now, mut hasher) = (file::read_unhooked(KERNEL_MAP)?, DefaultHasher::new());
+        let (now, mut hasher) = (file::read(KERNEL_MAP)?, DefaultHasher::new());
         kept.hash(&mut hasher);
         lines(&now)
-            .filter(|line| line.is_code && !line.path.is_empty())
+            .filter(|line| line.is_code() && !line.path.is_empty())
             .for_each(|line| line.text.hash(&mut hasher));
         if self.made_from.take() != Some(hasher.finish()) {
             self.text.clear();
@@ -133,7 +84,8 @@ impl MemoryMap {
 fn merge(now: &[u8], kept: &[u8], out: &mut Text) -> Result<(), Errno> {
     let (mut wanted, mut added) = (Text::new(), Text::new());
     let is_stack = |line: &Line| line.path == b"[stack]";
-    for line in lines(now).filter(|line| line.is_code || line.begins_a_file() && line.path.starts_with(b"/"))
+    for line in
+        lines(now).filter(|line| line.is_code() || line.begins_a_file() && line.path.starts_with(b"/"))
     {
         wanted.push(line.text)?;
     }
@@ -143,7 +95,8 @@ fn merge(now: &[u8], kept: &[u8], out: &mut Text) -> Result<(), Errno> {
         else {
             continue;
         };
-        let is_same = |line: Line| line.is_code && (line.first_byte, line.path) == (old.first_byte, old.path);
+        let is_same =
+            |line: Line| line.is_code() && (line.first_byte(), line.path) == (old.first_byte(), old.path);
         if is_replaced(old.path, fingerprint) {
             let text = old.text.trim_ascii_end();
             [text.strip_suffix(DELETED).unwrap_or(text), DELETED, b"\n"]

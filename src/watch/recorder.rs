@@ -11,7 +11,6 @@
 //! runtimes must have one thread. They end when the program's own threads all have.
 
 use std::ffi::c_void;
-use std::mem::MaybeUninit;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 use std::sync::{Condvar, Mutex, OnceLock};
@@ -24,6 +23,7 @@ use super::nvml::{self, GpuMemory};
 use super::profile::Peak;
 use super::usage::{self, Usage};
 use super::{Unobserved, records};
+use crate::os::thread::without_signals;
 use crate::os::{Errno, Lock, fork, memory, notice, objects};
 use crate::size::MIB;
 
@@ -166,31 +166,19 @@ fn spawn(
     work: extern "C" fn(*mut c_void) -> *mut c_void,
     with: &'static Recorder,
 ) -> Result<libc::pthread_t, Errno> {
-    let (mut all, mut before, mut thread) =
-        (MaybeUninit::uninit(), MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: each call fills what it is given to write before that is read. The new thread inherits the mask, and
-    // gets a recorder that lasts for ever.
-    unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
-        let errno = libc::pthread_create(
-            thread.as_mut_ptr(),
-            ptr::null(),
-            work,
-            ptr::from_ref(with).cast_mut().cast(),
-        );
-        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut());
-        if errno == 0 { Ok(thread.assume_init()) } else { Err(Errno(errno)) }
+    let (mut thread, with) = (0, ptr::from_ref(with).cast_mut().cast());
+    // SAFETY: it writes one ID, and the new thread gets a recorder that lasts for ever.
+    match without_signals(|| unsafe { libc::pthread_create(&mut thread, ptr::null(), work, with) }) {
+        0 => Ok(thread),
+        errno => Err(Errno(errno)),
     }
 }
 
 /// It outlives the writer, so that if it is the last thread, `exit` still has the program's descriptors to flush to.
 extern "C" fn companion(recorder: *mut c_void) -> *mut c_void {
-    // SAFETY: `spawn` passes a recorder that lasts for ever. The name is terminated.
-    let recorder = unsafe {
-        libc::prctl(libc::PR_SET_NAME, c"rdma-heap-prof".as_ptr());
-        &*recorder.cast::<Recorder>()
-    };
+    _ = rustix::thread::set_name(c"rdma-heap-prof");
+    // SAFETY: `spawn` passes a recorder that lasts for ever.
+    let recorder = unsafe { &*recorder.cast::<Recorder>() };
     let Ok(writer) = spawn(writer, recorder).map_err(complain_of_thread) else { return ptr::null_mut() };
     loop {
         // A program that is over in a second never loads NVML.

@@ -1,9 +1,10 @@
 //! The loaded objects and their dynamic symbols, read from memory. `dlsym` cannot be called from inside `malloc`.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
-use std::ops::Range;
+use std::ffi::{CStr, c_char};
+use std::ops::{Deref, Range};
 
-use libc::{Elf64_Phdr, Elf64_Sym};
+use libc::Elf64_Sym;
+use rdma_heap::internal::loaded::{self, Loaded};
 
 const DT_HASH: i64 = 4;
 const DT_STRTAB: i64 = 5;
@@ -12,11 +13,14 @@ const DT_GNU_HASH: i64 = 0x6fff_fef5;
 
 /// An object that was loaded with the program, and so is never unloaded.
 #[derive(Clone, Copy)]
-pub(crate) struct Object {
-    pub(crate) path: &'static CStr,
-    /// What the loader has added to its addresses.
-    pub(crate) bias: usize,
-    segments: &'static [Elf64_Phdr],
+pub(crate) struct Object(Loaded<'static>);
+
+impl Deref for Object {
+    type Target = Loaded<'static>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
 }
 
 impl Object {
@@ -25,37 +29,11 @@ impl Object {
     /// # Safety
     /// The program has not yet opened a library itself.
     pub(crate) unsafe fn find(mut is_it: impl FnMut(&Self) -> bool) -> Option<Self> {
-        type Visit<'a> = &'a mut dyn FnMut(Object) -> bool;
-        unsafe extern "C" fn trampoline(
-            info: *mut libc::dl_phdr_info,
-            _: usize,
-            visit: *mut c_void,
-        ) -> c_int {
-            // SAFETY: the loader passes an object's name and this many headers, and the pointer that we gave it.
-            unsafe {
-                let info = &*info;
-                let segments = std::slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into());
-                let object =
-                    Object { path: CStr::from_ptr(info.dlpi_name), bias: info.dlpi_addr as usize, segments };
-                (*visit.cast::<Visit<'_>>())(object).into()
-            }
-        }
-        let mut found = None;
-        let mut visit: Visit<'_> = &mut |object| {
-            found = Some(object).filter(&mut is_it);
-            found.is_some()
-        };
-        // SAFETY: `visit` outlives the call, which does not allocate.
-        unsafe { libc::dl_iterate_phdr(Some(trampoline), (&raw mut visit).cast()) };
-        found
-    }
-
-    /// The loaded segment that has `address`.
-    pub(crate) fn segment_at(&self, address: usize) -> Option<&Elf64_Phdr> {
-        let offset = address.wrapping_sub(self.bias) as u64;
-        self.segments
-            .iter()
-            .find(|it| it.p_type == libc::PT_LOAD && offset.wrapping_sub(it.p_vaddr) < it.p_memsz)
+        loaded::find(|object| {
+            // SAFETY: what was loaded with the program stays, and so do its name and its headers.
+            Some(Self(unsafe { std::mem::transmute::<Loaded<'_>, Loaded<'static>>(object) }))
+                .filter(&mut is_it)
+        })
     }
 
     /// The table that the dynamic section lists under `tag`.
@@ -67,7 +45,7 @@ impl Object {
         let entries = (0..).map(|index| unsafe { first.add(index).read() });
         let value = entries.take_while(|entry| entry[0] != 0).find(|entry| entry[0] == tag)?[1] as usize;
         // The loader has added the bias only where the section is writable.
-        let address = if self.segment_at(value).is_some() { value } else { self.bias.wrapping_add(value) };
+        let address = if self.holds(value) { value } else { self.bias.wrapping_add(value) };
         Some(std::ptr::with_exposed_provenance(address))
     }
 

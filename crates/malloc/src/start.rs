@@ -52,7 +52,7 @@ fn take_over() -> bool {
     if linking::has_sanitizer() {
         return stand_aside(format_args!("this program's sanitizer"));
     }
-    let is_ours = |object: &Object| object.segment_at((take_over as *const ()).addr()).is_some();
+    let is_ours = |object: &Object| object.holds((take_over as *const ()).addr());
     let mut is_past_ours = false;
     // SAFETY: opening a library allocates first, and this is the first allocation since there was an environment.
     let (Some(ours), Some(next)) = (unsafe {

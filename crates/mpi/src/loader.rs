@@ -6,35 +6,11 @@
 use std::ffi::{CStr, CString, c_int, c_void};
 use std::ptr::NonNull;
 
-/// Calls `each` with every loaded object, in the order of loading, until it returns `Some`.
-fn find_object<T>(mut each: impl FnMut(&CStr, &libc::dl_phdr_info) -> Option<T>) -> Option<T> {
-    type Visit<'a> = &'a mut dyn FnMut(&libc::dl_phdr_info) -> bool;
-    unsafe extern "C" fn trampoline(info: *mut libc::dl_phdr_info, _: usize, visit: *mut c_void) -> c_int {
-        // SAFETY: the loader passes an object's description, and the pointer that we gave it.
-        unsafe { (*visit.cast::<Visit<'_>>())(&*info).into() }
-    }
-    let mut found = None;
-    let mut visit: Visit<'_> = &mut |info| {
-        // SAFETY: the name is a string, which is empty for the program.
-        found = each(unsafe { CStr::from_ptr(info.dlpi_name) }, info);
-        found.is_some()
-    };
-    // SAFETY: `visit` outlives the call.
-    unsafe { libc::dl_iterate_phdr(Some(trampoline), (&raw mut visit).cast()) };
-    found
-}
-
-/// Whether `address` is in one of the object's loaded segments.
-fn contains(object: &libc::dl_phdr_info, address: usize) -> bool {
-    // SAFETY: the loader gives this many headers.
-    let headers = unsafe { std::slice::from_raw_parts(object.dlpi_phdr, object.dlpi_phnum.into()) };
-    let offset = (address as u64).wrapping_sub(object.dlpi_addr);
-    headers.iter().any(|it| it.p_type == libc::PT_LOAD && offset.wrapping_sub(it.p_vaddr) < it.p_memsz)
-}
+use rdma_heap::internal::loaded;
 
 /// A number for the loaded object that holds `address`, which no other object has.
 pub(crate) fn object_at(address: usize) -> Option<usize> {
-    find_object(|_, object| contains(object, address).then_some(object.dlpi_phdr.addr()))
+    loaded::find(|object| object.holds(address).then_some(object.segments.as_ptr().addr()))
 }
 
 fn our_address() -> usize {
@@ -87,12 +63,12 @@ impl Library {
     /// Every library that defines `name` itself: those after us, and then those before us.
     pub(crate) fn all_with(name: &CStr) -> impl Iterator<Item = Self> {
         let (mut before, mut after, mut past_us) = (Vec::new(), Vec::new(), false);
-        find_object::<()>(|path, object| {
+        loaded::find::<()>(|object| {
             let list = if past_us { &mut after } else { &mut before };
-            if contains(object, our_address()) {
+            if object.holds(our_address()) {
                 past_us = true;
-            } else if !path.is_empty() {
-                list.push((CString::from(path), object.dlpi_phdr.addr()));
+            } else if !object.path.is_empty() {
+                list.push((CString::from(object.path), object.segments.as_ptr().addr()));
             }
             None
         });
@@ -189,8 +165,8 @@ pub(crate) fn is_called_by(start: NonNull<c_void>) -> bool {
 pub(crate) fn with_callers_file<T>(classify: impl Fn(&[u8]) -> T) -> Option<T> {
     let ours = object_at(our_address());
     let caller = find_caller(|address| (object_at(address) != ours).then_some(address))?;
-    find_object(|path, object| {
-        let name = path.to_bytes().rsplit(|&byte| byte == b'/').next()?;
-        contains(object, caller).then(|| classify(name))
+    loaded::find(|object| {
+        let name = object.path.to_bytes().rsplit(|&byte| byte == b'/').next()?;
+        object.holds(caller).then(|| classify(name))
     })
 }

@@ -1,4 +1,4 @@
-//! Support for the tests that `scripts/checks/devices` runs.
+//! Support for the tests of libfabric, CUDA and the stand-ins.
 
 pub mod fabric;
 pub mod stand_in;

@@ -127,7 +127,7 @@ fn lnx_registers_though_it_has_only_fi_mr_regattr() {
 }
 
 #[test]
-#[ignore = "needs libfabric 2: run scripts/checks/devices --conda"]
+#[ignore = "needs libfabric 2: run scripts/lnx-provider"]
 fn the_real_lnx_sends_from_the_heap() {
     let _turn = turn();
     let [near, far] = [(); 2].map(|()| Side::open("lnx", "", 0));

@@ -17,7 +17,7 @@ impl Native {
         cc.stdin.take().unwrap().write_all(source.as_bytes()).unwrap();
         assert!(
             cc.wait().unwrap().success(),
-            "{name} did not compile; scripts/checks/devices installs what it needs"
+            "{name} did not compile; scripts/checks/native installs what it needs"
         );
         let file = CString::new(path.to_str().unwrap()).unwrap();
         // SAFETY: the name is terminated.

@@ -73,7 +73,7 @@ fn follow_gpu_memory() {
     };
     if internal::gpu_memory().is_some() {
         // With no thread, the peak is that of the first reading and the last.
-        _ = thread::Builder::new().name("rdma-heap-gpu".into()).spawn(follow);
+        _ = internal::spawn("rdma-heap-gpu", follow);
     }
 }
 
