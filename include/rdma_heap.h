@@ -188,7 +188,7 @@ typedef struct rdma_heap_arena rdma_heap_arena;
  */
 typedef struct rdma_heap_gpu_arena rdma_heap_gpu_arena;
 
-/*
+/**
  * Owns a block for several holders, and frees it when the last has let go.
  */
 typedef struct rdma_heap_lease rdma_heap_lease;
@@ -593,6 +593,12 @@ typedef struct {
      */
     uint64_t watching;
 } rdma_heap_cache_stats;
+
+/**
+ * Sets `len` bytes of a GPU's memory to zero, and returns 0 once that is done, or else an errno. It may run
+ * on any thread that allocates.
+ */
+typedef int (*rdma_heap_clear_fn)(void *context, void *addr, size_t len);
 
 #ifdef __cplusplus
 extern "C" {
@@ -1069,14 +1075,18 @@ int rdma_heap_gpu_arena_create(const rdma_heap_arena_options *options,
  * They begin `offset` bytes into the dma-buf `dma_buf_fd`, which you may close afterwards. With -1 for
  * that, a NIC needs a peer memory module. All three numbers are multiples of the page size.
  *
+ * With remote `access`, `clear` must be given, so that no block shows peers what its last owner left.
+ *
  * # Safety
- * The memory is not freed until the arena is destroyed and each of its blocks is freed.
+ * The memory and `context` are not freed until the arena is destroyed and each of its blocks is freed.
  */
 int rdma_heap_gpu_arena_create_over(const rdma_heap_arena_options *options,
                                     size_t size,
                                     void *addr,
                                     int dma_buf_fd,
                                     uint64_t offset,
+                                    rdma_heap_clear_fn clear,
+                                    void *context,
                                     rdma_heap_gpu_arena **arena);
 
 /**
@@ -1107,7 +1117,7 @@ void rdma_heap_gpu_arena_destroy(rdma_heap_gpu_arena *arena);
 
 /**
  * A block of an arena on a GPU, on a boundary of 4 KiB at least. Free it with `rdma_heap_gpu_free` or
- * `rdma_heap_free_after`.
+ * `rdma_heap_free_after`. If peers can reach the arena, it has been cleared.
  *
  * With no room it waits up to `milliseconds`, and fails with `ETIMEDOUT`, or for 0 with `EAGAIN`.
  *
