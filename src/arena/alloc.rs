@@ -100,7 +100,7 @@ impl Store {
             drop(block);
             return None;
         }
-        if self.resting.is_some() && (block.class.is_some() || Mode::Uncached.is_on()) {
+        if self.resting.is_some() && (block.class().is_some() || Mode::Uncached.is_on()) {
             block.zero(usize::MAX);
         }
         Some(block)

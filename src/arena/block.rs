@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 
 use super::store::Store;
 use crate::error::{Error, ErrorKind};
-use crate::pool::Class;
+use crate::pool::{CLASSES, Class};
 
 /// A size and an alignment that a pool can be asked for.
 #[inline]
@@ -28,8 +28,9 @@ pub(super) fn layout(size: usize, align: usize) -> Result<Layout, Error> {
 /// Frees its block when dropped. The arena's store lives as long as any of its blocks is out.
 pub struct Block {
     pub(super) start: NonNull<u8>,
-    /// `None` for a large block.
-    pub(super) class: Option<Class>,
+    /// Its class's index, or one past the last for a large block. With a byte here, moving a buffer would read words that
+    /// were just written in parts, which stalls the CPU for longer than the allocation takes.
+    class: usize,
     pub(super) store: NonNull<Store>,
 }
 
@@ -48,7 +49,7 @@ impl Block {
     pub(super) unsafe fn new(store: NonNull<Store>, address: usize, class: Option<Class>) -> Self {
         // SAFETY: the heap is not at address 0.
         let start = unsafe { NonNull::new_unchecked(crate::os::memory::pointer(address)) };
-        Self { start, class, store }
+        Self { start, class: class.map_or(CLASSES, Class::index), store }
     }
 
     /// Takes over a block that `Tables::identify` found, whose owner is an arena.
@@ -60,9 +61,15 @@ impl Block {
         unsafe { Self::new(owner.cast(), address, class) }
     }
 
+    /// `None` for a large block.
+    #[inline(always)]
+    pub(super) fn class(&self) -> Option<Class> {
+        Class::new(self.class)
+    }
+
     /// The bytes that it really has.
     pub(super) fn size(&self) -> usize {
-        self.store().size_of(self.start.addr().get(), self.class)
+        self.store().size_of(self.start.addr().get(), self.class())
     }
 
     /// Sets its first `len` bytes to zero, without making a very large block resident.
@@ -77,6 +84,7 @@ impl Block {
         std::mem::ManuallyDrop::new(self).start
     }
 
+    #[inline(always)]
     pub(super) fn store(&self) -> &Store {
         // SAFETY: the list of arenas keeps the store for as long as any block is out, and this one is.
         unsafe { self.store.as_ref() }
@@ -86,8 +94,8 @@ impl Block {
     pub(crate) fn just_freed(&self) -> bool {
         let (store, address) = (self.store(), self.start.addr().get());
         match &store.resting {
-            Some(resting) => resting.just_freed(address, self.class),
-            None => self.class.is_some_and(|class| store.shards.just_freed(class, address)),
+            Some(resting) => resting.just_freed(address, self.class()),
+            None => self.class().is_some_and(|class| store.shards.just_freed(class, address)),
         }
     }
 }
@@ -97,9 +105,9 @@ impl Drop for Block {
     fn drop(&mut self) {
         let address = self.start.addr().get();
         // SAFETY: the block is the pool's and ours to give. The store is not touched again once a shard has it.
-        if !self.class.is_some_and(|class| unsafe { self.store().shards.push(class, address) }) {
+        if !self.class().is_some_and(|class| unsafe { self.store().shards.push(class, address) }) {
             // SAFETY: the block is still out, so the store is alive; and it is ours to give.
-            unsafe { Store::free(self.store, address, self.class) };
+            unsafe { Store::free(self.store, address, self.class()) };
         }
     }
 }

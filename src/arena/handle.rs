@@ -52,7 +52,7 @@ impl<B: BufferKind> Arena<B> {
     /// [`ArenaFull`](crate::ErrorKind::ArenaFull) at once if the limit is reached, after taking back
     /// what other threads have cached. [`InvalidInput`](crate::ErrorKind::InvalidInput) if it could
     /// never fit. Otherwise whatever stopped the arena from growing or registering.
-    #[inline]
+    #[inline(always)]
     pub fn alloc(&self, bytes: usize) -> Result<B, Error> {
         self.alloc_aligned(bytes, 1)
     }
@@ -68,7 +68,7 @@ impl<B: BufferKind> Arena<B> {
     ///
     /// # Errors
     /// As for `alloc`.
-    #[inline]
+    #[inline(always)]
     pub fn alloc_aligned(&self, bytes: usize, align: usize) -> Result<B, Error> {
         Ok(B::from_block(self.store.alloc(layout(bytes, align)?)?, bytes))
     }

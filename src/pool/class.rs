@@ -87,6 +87,7 @@ impl Class {
         (last_byte < LARGEST_BLOCK).then(|| Self(BY_SIZE[last_byte / SMALLEST_BLOCK]))
     }
 
+    #[inline(always)]
     pub(crate) const fn new(index: usize) -> Option<Self> {
         if index < CLASSES { Some(Self(index as u8)) } else { None }
     }
