@@ -61,6 +61,8 @@ mod error;
 mod prefault;
 mod words;
 
+mod registrar;
+
 mod attach;
 
 mod arena;

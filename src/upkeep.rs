@@ -9,6 +9,7 @@ use crate::arena;
 use crate::attach::{self, Cause};
 use crate::global::{Global, ROUND_MS};
 use crate::os::{UPKEEP, notice, thread};
+use crate::registrar::reentry;
 
 /// Starts the thread, unless it runs already or is turned off.
 pub(crate) fn start() {
@@ -57,7 +58,7 @@ pub(crate) fn round(global: &'static Global) -> bool {
 /// Releases all that may go.
 pub(crate) fn trim(global: &'static Global) {
     // Inside a device's call, nothing may wait for a device.
-    if attach::is_in_device() {
+    if reentry::is_in_device() {
         return;
     }
     arena::give_up_freed_blocks();

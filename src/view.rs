@@ -9,12 +9,13 @@ use std::sync::{Mutex, PoisonError};
 
 use memmap2::{MmapOptions, MmapRaw};
 
-use crate::attach::{Attachment, Registration};
+use crate::attach::Attachment;
 use crate::device::verbs::Verbs;
 use crate::device::{Access, Descriptor, Device, RemoteKey, Sink, Source};
 use crate::error::{Error, ErrorKind};
 use crate::os::{memfd, notice};
 use crate::prefault;
+use crate::registrar::Registration;
 use crate::space::GRAIN;
 use crate::words::Words;
 

@@ -17,6 +17,7 @@ use crate::attach::{self, Asker, Attachment};
 use crate::device::{Descriptor, Device, RemoteKey, Sink, Source};
 use crate::error::{Error, ErrorKind};
 use crate::os::{Essential, memfd};
+use crate::registrar::reentry;
 use crate::space::Failure;
 use crate::words::Words;
 
@@ -309,7 +310,7 @@ impl ExposedArena {
         if !store.process.is_current() {
             return Err(Error::fixed(ErrorKind::Forked, FORKED));
         }
-        attach::refuse_if_in_device()?;
+        reentry::refuse_if_in_device()?;
         // Made now if need be, or a thread that is growing the arena could make and register it after us.
         let zone = store.own_zone()?;
         store.revocation.has_begun.store(true, Relaxed);

@@ -13,6 +13,7 @@ use crate::os::fork::{NoFork, Process};
 use crate::os::{Essential, UPKEEP};
 use crate::pool::{Claim, Class, Fit, Growth, Placing, Policy, UNIT, Urgency, Want, Zone};
 use crate::prefault;
+use crate::registrar::reentry;
 use crate::size::MIB;
 use crate::space::{Failure, GRAIN};
 
@@ -135,7 +136,7 @@ impl Store {
     /// Gives up idle memory: the arena's own if its limit is in the way, and everyone's after a shortage.
     /// Returns whether there was a point to it.
     pub(super) fn release_idle(&self, layout: Layout, is_shortage: bool, effort: Effort) -> bool {
-        let may_deregister = effort != Effort::NoDevice && !attach::is_in_device();
+        let may_deregister = effort != Effort::NoDevice && !reentry::is_in_device();
         if is_shortage {
             list::give_up_freed_blocks();
             self.global.give_up_freed_blocks();

@@ -26,6 +26,7 @@ use crate::pool::{
     Fit, Growth, Kind, LARGE_SLAB, Owner, Placing, Policy, Pool, Purpose, Shards, Shares, UNIT, User, Want,
     Zone,
 };
+use crate::registrar::refusal;
 use crate::settings::Pages;
 use crate::space::{self, Failure, GRAIN, PageSource, SharedFile};
 use crate::watch::Quarantine;
@@ -106,7 +107,7 @@ impl OpenStore {
         let nodes = if plan.is_stable() { self.settle_in(range.clone())? } else { Vec::new() };
         // A registration that is going to fail should not first make all of it resident. A GPU's pins have no limit.
         if devices.iter().any(|device| device.pins && !device.arenas_only)
-            && attach::over_memlock(range.len()).is_some()
+            && refusal::over_memlock(range.len()).is_some()
         {
             attach::make_reserve_ready(own, &plan.audience)?;
         }

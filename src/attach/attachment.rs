@@ -8,7 +8,6 @@ use std::sync::Arc;
 
 use super::cover::Covered;
 use super::lifetime::Attached;
-use super::registrar::Registrar;
 use super::slot::Slot;
 use super::terms::{Asker, Terms};
 use super::{registry, workers};
@@ -19,6 +18,7 @@ use crate::error::{Error, ErrorKind};
 use crate::global::Global;
 use crate::os::fork::NoFork;
 use crate::os::{Essential, SparseRef};
+use crate::registrar::Registrar;
 use crate::space::GRAIN;
 
 /// A device with the heap registered on it. Made by [`attach`](crate::attach()).

@@ -10,13 +10,14 @@ use std::ops::Range;
 use super::table::{DeviceCall, KeyTable, Record, Records, Stage};
 use super::terms::Asker;
 use super::withdraw::Cause;
-use super::{reentry, refusal, registry, sizing, surplus};
+use super::{registry, sizing, surplus};
 use crate::device::{Access, Device};
 use crate::error::{Error, ErrorKind};
 use crate::os::fork::{NoFork, Process};
 use crate::os::{Essential, back_off, clock};
 use crate::pool::{Pin, Purpose, State, User};
 use crate::prefault;
+use crate::registrar::{reentry, refusal};
 use crate::space::{Failure, Hold};
 
 /// The sizes of a registration, from the largest.

@@ -5,11 +5,11 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::counters::TOTALS;
 use super::registry::REGISTRY;
 use super::workers;
 use crate::os::UPKEEP;
 use crate::os::fork::{self, Phase};
+use crate::registrar::TOTALS;
 
 pub(crate) fn watch_forks() {
     fork::watch(fork::Layer::Attach, around_fork);

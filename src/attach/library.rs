@@ -6,13 +6,13 @@
 use std::ops::Range;
 
 use super::attachment::Attachment;
-use super::reentry;
 use super::terms::Asker;
 use super::withdraw::Cause;
 use crate::device::Device;
 use crate::error::{Error, ErrorKind};
 use crate::os::Essential;
 use crate::os::fork::NoFork;
+use crate::registrar::reentry;
 use crate::space::Hold;
 
 impl<D: Device> Attachment<D> {

@@ -12,7 +12,6 @@ use super::slack::Slack;
 use super::table::{KeyTable, Stage};
 use super::terms::{Asker, Terms};
 use super::withdraw::{Cause, Withdrawn};
-use super::{reentry, refusal};
 use crate::device::Device;
 use crate::device::ranges::{self, DeviceRange};
 use crate::error::{Error, ErrorKind};
@@ -20,6 +19,7 @@ use crate::global::Global;
 use crate::os::fork::NoFork;
 use crate::os::{Essential, back_off, notice};
 use crate::pool::{Policy, Purpose, State};
+use crate::registrar::{reentry, refusal};
 
 const OTHER_TERMS: &str = "this device is attached already with other options, and it registers a byte only once. \
                            Attach it the same way each time, or detach it first.";

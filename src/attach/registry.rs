@@ -8,8 +8,6 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock, Weak};
 
-use super::counters::{Counters, TOTALS};
-use super::reentry;
 use super::slack::Slack;
 use super::terms::{Asker, Terms};
 use super::withdraw::{Cause, Withdrawn};
@@ -20,6 +18,7 @@ use crate::global::Global;
 use crate::os::fork::NoFork;
 use crate::os::{Essential, Lock, notice};
 use crate::pool::{Claim, Purpose, State, Zone};
+use crate::registrar::{Counters, TOTALS, reentry};
 
 /// An attachment's `KeyTable`, whatever its device.
 pub(super) trait AnyTable: Send + Sync {

@@ -6,7 +6,6 @@ use std::alloc::Layout;
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::reentry;
 use super::table::KeyTable;
 use super::terms::Asker;
 use crate::device::Device;
@@ -14,6 +13,7 @@ use crate::error::{Error, ErrorKind};
 use crate::os::Essential;
 use crate::os::fork::{NoFork, Process};
 use crate::pool::{Fit, Want, Zone};
+use crate::registrar::reentry;
 use crate::size::{MIB, Size};
 use crate::space::GRAIN;
 

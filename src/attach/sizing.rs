@@ -9,11 +9,10 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::refusal;
-use super::registrar::Registrar;
 use super::terms::Asker;
 use crate::device::Device;
 use crate::os::limits;
+use crate::registrar::{Registrar, refusal};
 use crate::space::GRAIN;
 
 /// A block of more grains than this is likely to have its registration to itself.

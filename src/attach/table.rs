@@ -12,8 +12,6 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use super::reentry;
-use super::registrar::{Registrar, Registration};
 use super::slot::Slot;
 use super::terms::Terms;
 use crate::device::{Access, Device};
@@ -21,6 +19,7 @@ use crate::error::Error;
 use crate::global::Global;
 use crate::os::{List, Lock, Sparse, Zeroable};
 use crate::pool::{State, Zone};
+use crate::registrar::{Registrar, Registration, reentry};
 use crate::space::{Failure, GRAIN};
 
 // SAFETY: all zeros is a clear slot: its end is 0, and its key is a `MaybeUninit`.

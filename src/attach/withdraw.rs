@@ -7,12 +7,12 @@
 use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::reentry;
 use super::table::{DeviceCall, KeyTable, Record, Stage};
 use crate::device::Device;
 use crate::error::Error;
 use crate::os::{back_off, clock, memory, thread};
 use crate::pool::{Pin, State, Zone};
+use crate::registrar::reentry;
 
 /// A registration of grains that were empty already is for blocks that are about to come.
 const LEAST_LIFE_MS: u64 = 1000;

@@ -13,8 +13,8 @@ use super::ranges::overlap;
 use super::stats::CacheStats;
 use super::table::Table;
 use super::watch::Lease;
-use crate::attach::Registration;
 use crate::device::{Access, Device, Identity};
+use crate::registrar::Registration;
 
 /// The held entries that a miss steps over in search of an idle one, before it gives up on being kept.
 const HELD_TO_SKIP: usize = 64;

@@ -10,10 +10,11 @@ use super::index::Reuse;
 use super::monitor::{Monitor, Subscription};
 use super::ranges::overlap;
 use super::stats::Unwatchable;
-use crate::attach::{Asker, Attachment, Registration, exact};
+use crate::attach::{Asker, Attachment};
 use crate::device::{self, Access, Device, Identity};
 use crate::error::{Error, ErrorKind};
 use crate::os::{Essential, pages};
+use crate::registrar::{Registration, exact};
 
 /// What the clones of a cache, and its guards, share.
 pub(super) struct Shared<D: Device> {

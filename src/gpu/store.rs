@@ -14,13 +14,14 @@ use std::time::Duration;
 
 use super::memory::{Clear, DeviceMemory};
 use crate::arena::ArenaStats;
-use crate::attach::{self, Attachment, Audience, Registration};
+use crate::attach::{self, Attachment, Audience};
 use crate::device::ranges::{AnyRegistration, DeviceRange};
 use crate::device::{Descriptor, Device, RemoteKey};
 use crate::error::{Error, ErrorKind};
 use crate::gauge::Usage;
 use crate::os::{Table, Zeroable};
 use crate::pool::{Node, Nodes, Tree, UNIT};
+use crate::registrar::Registration;
 use crate::size::Size;
 use crate::space::Failure;
 

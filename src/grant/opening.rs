@@ -6,13 +6,14 @@ use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::attach::{Asker, Attachment, Registration, exact};
+use crate::attach::{Asker, Attachment};
 use crate::device::{Access, Device};
 use crate::error::{Error, ErrorKind};
 use crate::global::Global;
 use crate::os::fork::NoFork;
 use crate::os::{Essential, notice};
 use crate::pool::Purpose;
+use crate::registrar::{Registration, exact};
 use crate::size::Size;
 
 /// How often a registration is tried again because something idle went, while other threads take the room.

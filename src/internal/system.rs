@@ -4,12 +4,12 @@
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::Relaxed;
 
-pub use crate::attach::hiding::keeping_visible;
 pub use crate::device::verbs::survey::{
     DEVICE_VARIABLE, driver, is_management, is_software, library, named_device,
 };
 use crate::os::notice::{self, Topic};
 use crate::os::{file, limits, pages};
+pub use crate::registrar::hiding::keeping_visible;
 use crate::{Error, Keys, Pages, Sink, Source, cache, start};
 
 /// The soft and hard limits on pinned bytes, if they bind this process. `usize::MAX` is unlimited.

@@ -5,7 +5,7 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::attach::{Attachment, TOTALS, Terms, hiding};
+use crate::attach::{Attachment, Terms};
 pub use crate::cache::HeapWatch;
 use crate::device::{Access, Device};
 use crate::error::Error;
@@ -15,6 +15,7 @@ use crate::os::memory::Advice;
 use crate::os::notice::{self, Topic};
 use crate::os::{file, mappings, memory, pages};
 use crate::pool::Purpose;
+use crate::registrar::{TOTALS, hiding};
 use crate::space::GRAIN;
 pub use crate::space::Hold;
 use crate::start;

@@ -7,10 +7,11 @@ mod table;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use crate::arena::{self, ArenaStats};
-use crate::attach::{self, Counters, Slack, TOTALS};
+use crate::attach::{self, Slack};
 use crate::gauge::{Gauge, Usage};
 use crate::global::Global;
 use crate::os::{notice, pages};
+use crate::registrar::{Counters, TOTALS};
 use crate::settings::Pages;
 
 /// The heap at one moment, from [`stats`](crate::stats). Sizes are in bytes. It prints as a table.

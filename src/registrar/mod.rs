@@ -1,7 +1,14 @@
 //! One device, and every call to it: pinning first, counting, and explaining a refusal.
 //!
 //! The heap's grains are pinned from before the device registers them until it has let go. If it never does,
-//! they stay pinned.
+//! they stay pinned. Attachments, the cache, grants and views all register through this.
+
+mod counters;
+pub(crate) mod exact;
+pub(crate) mod hiding;
+mod quarantine;
+pub(crate) mod reentry;
+pub(crate) mod refusal;
 
 use std::mem::ManuallyDrop;
 use std::ops::Range;
@@ -9,9 +16,6 @@ use std::ptr::NonNull;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
-use super::counters::{Counters, TOTALS};
-use super::quarantine::Quarantine;
-use super::{hiding, refusal};
 use crate::device::ranges::{self, Kind};
 use crate::device::verbs::library::Library;
 use crate::device::{Access, Device, Limits};
@@ -19,6 +23,8 @@ use crate::error::{Error, ErrorKind};
 use crate::os::fork::{NoFork, Process};
 use crate::os::{Essential, back_off, memory, notice};
 use crate::pool::{Pin, Tables};
+pub(crate) use counters::{Counters, TOTALS};
+use quarantine::Quarantine;
 
 pub(crate) struct Registrar<D: Device> {
     /// A forked child must not drop it: that would destroy the parent's objects in the kernel.
@@ -31,7 +37,7 @@ pub(crate) struct Registrar<D: Device> {
     pub(crate) open_to_peers: AtomicUsize,
     /// Why the device first refused to end one of those.
     pub(crate) left_open: OnceLock<Error>,
-    pub(super) quarantine: Quarantine<D>,
+    quarantine: Quarantine<D>,
     tables: &'static Tables,
     /// The threads that are in the device's `register`.
     registering: AtomicUsize,
@@ -41,7 +47,7 @@ pub(crate) struct Registrar<D: Device> {
 }
 
 impl<D: Device> Registrar<D> {
-    pub(super) fn new(device: D, tables: &'static Tables) -> Arc<Self> {
+    pub(crate) fn new(device: D, tables: &'static Tables) -> Arc<Self> {
         let limits = device.limits();
         Arc::new(Self {
             name: device.name().into(),
@@ -63,7 +69,7 @@ impl<D: Device> Registrar<D> {
     }
 
     /// Whether any thread is in the device's `register`.
-    pub(super) fn is_busy(&self) -> bool {
+    pub(crate) fn is_busy(&self) -> bool {
         self.registering.load(Relaxed) != 0
     }
 
@@ -122,7 +128,7 @@ impl<D: Device> Registrar<D> {
     ///
     /// # Safety
     /// As for `register`. If the range is the heap's, `pin` is on its grains.
-    pub(super) unsafe fn register_pinned(
+    pub(crate) unsafe fn register_pinned(
         self: &Arc<Self>,
         range: Range<usize>,
         access: Access,
@@ -143,7 +149,7 @@ impl<D: Device> Registrar<D> {
     ///
     /// # Safety
     /// As for `register_pinned`, except that a key which is never used needs no pin. The caller holds a `NoFork`.
-    pub(super) unsafe fn register_once(
+    pub(crate) unsafe fn register_once(
         self: &Arc<Self>,
         range: Range<usize>,
         access: Access,
@@ -213,9 +219,9 @@ pub(crate) struct Registration<D: Device> {
     access: Access,
     undo: Option<(D::Registration, Option<Pin>)>,
     /// What goes into quarantine when it ends.
-    pub(super) reusable_rkey: Option<u64>,
+    pub(crate) reusable_rkey: Option<u64>,
     /// The device has refused to end it, and its owner has yet to be told.
-    pub(super) refusal: Option<Box<Error>>,
+    pub(crate) refusal: Option<Box<Error>>,
 }
 
 // SAFETY: `undo`, the only part that may not be `Sync`, is reached only through `&mut self`.
@@ -228,7 +234,7 @@ impl<D: Device> Registration<D> {
     }
 
     /// Like [`end`](Self::end), and gives the pin to `unpin` if that succeeds.
-    pub(super) fn end_and(&mut self, unpin: impl FnOnce(Pin)) -> Result<(), Error> {
+    pub(crate) fn end_and(&mut self, unpin: impl FnOnce(Pin)) -> Result<(), Error> {
         let Some((raw, pin)) = self.undo.take() else {
             return self.refusal.take().map_or(Ok(()), |refusal| Err(*refusal));
         };

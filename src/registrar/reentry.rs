@@ -17,7 +17,7 @@ pub(crate) fn is_in_device() -> bool {
 }
 
 /// Sets what [`is_in_device`] answers, and returns what it answered before.
-pub(super) fn replace_in_device(is_in_device: bool) -> bool {
+pub(crate) fn replace_in_device(is_in_device: bool) -> bool {
     IS_IN_DEVICE.replace(is_in_device)
 }
 

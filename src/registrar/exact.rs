@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
+use super::Registration;
 use super::hiding;
-use super::registrar::Registration;
 use crate::device::verbs::library::Library;
 use crate::device::{Access, Device};
 use crate::error::{Error, ErrorKind};

@@ -44,7 +44,7 @@ pub(super) fn check_limits(
 }
 
 /// Refuses a registration to which the device would add rights for peers.
-pub(super) fn check_rights(name: &str, limits: Limits, access: Access) -> Result<(), Error> {
+pub(crate) fn check_rights(name: &str, limits: Limits, access: Access) -> Result<(), Error> {
     let added = limits.added_rights;
     if !added.is_remote() || access.contains(added) {
         return Ok(());
@@ -57,7 +57,7 @@ pub(super) fn check_rights(name: &str, limits: Limits, access: Access) -> Result
 }
 
 /// Refuses memory that ordinary blocks may share, on a device that takes only arenas'.
-pub(super) fn check_purpose(limits: Limits, purpose: Purpose) -> Result<(), Error> {
+pub(crate) fn check_purpose(limits: Limits, purpose: Purpose) -> Result<(), Error> {
     const SHARED: &str = "a GPU pins only arenas' own memory, since pinning changes when other code's copies happen. \
         Take the buffer from an arena, or hold it in a `RegistrationCache` (`register_owned`, `adopt`). With \
         RDMA_HEAP_INITIAL or RDMA_HEAP_LIMIT set, a local arena must be built after the GPU was attached.";
@@ -70,7 +70,7 @@ pub(super) fn check_purpose(limits: Limits, purpose: Purpose) -> Result<(), Erro
 /// The bytes that the process has pinned.
 ///
 /// The kernel's count has other libraries' pins too, but misses those of a process that may pin any amount.
-pub(super) fn pinned() -> usize {
+pub(crate) fn pinned() -> usize {
     limits::pinned().unwrap_or(0).max(TOTALS.bytes.now())
 }
 

@@ -11,7 +11,7 @@ use std::sync::{Arc, OnceLock};
 
 use memmap2::MmapMut;
 
-use super::registrar::{Registrar, Registration};
+use super::{Registrar, Registration};
 use crate::device::{Access, Device};
 use crate::error::{Error, ErrorKind};
 use crate::os::fork::{NoFork, Process};
@@ -238,7 +238,7 @@ impl<D: Device> Registrar<D> {
 
     /// Ends the parking that has served its term or is over the limits, or else `all` of it, in which case the keys
     /// stay in quarantine. Returns whether any is left.
-    pub(super) fn release_parked(&self, all: bool) -> bool {
+    pub(crate) fn release_parked(&self, all: bool) -> bool {
         let (_essential, _no_fork) = (Essential::begin(), NoFork::new());
         if self.check_process().is_err() || self.quarantine.parked.lock().registrations.is_empty() {
             return false;
