@@ -107,7 +107,7 @@ struct fi_info;
 #define RDMA_HEAP_IO_URING 2
 
 /**
- * A CUDA GPU, which pins the arenas that are made afterwards.
+ * A CUDA GPU, which pins arenas, and not the heap.
  */
 #define RDMA_HEAP_CUDA 3
 
@@ -628,7 +628,8 @@ void *rdma_heap_realloc(void *block, size_t size, size_t align);
 
 /**
  * Frees a block of the heap or of an arena, and leaves `errno` alone. NULL is ignored. Any other
- * pointer that is not a live block gets one line on standard error, and changes nothing.
+ * pointer that is not a block, or that this thread has just freed, gets one line on standard error,
+ * and changes nothing. `RDMA_HEAP_CHECK=1` catches a later second free too.
  *
  * # Safety
  * Nothing uses the block afterwards, nor does a transfer that is still posted.
@@ -733,7 +734,7 @@ int rdma_heap_detach(rdma_heap_nic *nic);
  * Makes `nic` forget its cached registrations of foreign memory that touch these bytes.
  *
  * `free`, `munmap` and the like are seen without this. It is for the few operations that the kernel
- * does not report, such as `shmat` with `SHM_REMAP`.
+ * does not report. The manual's page on the cache lists them.
  *
  * # Safety
  * `nic` is attached.

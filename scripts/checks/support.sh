@@ -7,14 +7,15 @@ target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
 from_guest=$target/checks/from-guest
 
 # Each selection of packages gives the heap other features, and so has cargo compile it again. The checks keep to three:
-# the libraries and the command, each as scripts/install builds it, and all the rest together.
+# the libraries and the command, each as scripts/install builds it, and all the rest together. The examples that are left
+# out need MPI, or cannot be linked with the feature `ibverbs`.
 libraries=(-p rdma-heap-c -p rdma-heap-mpi -p rdma-heap-malloc)
-tests_and_examples=(--workspace --exclude=rdma-heap-{c,mpi,malloc,mpi-example,cli,python,paths})
+tests_and_examples=(--workspace --exclude=rdma-heap-{c,mpi,malloc,mpi-example,cli,python,paths} --exclude=kv-example)
 
-# built FOLDER KIND ARG...: runs `cargo build` on the last of these, and prints the executables of that kind (bin, example
+# built FOLDER KIND ARG...: runs `cargo build` with the ARGs, and prints the executables of that kind (bin, example
 # or test) which the packages in FOLDER have.
 built() {
-    cargo build --locked "${tests_and_examples[@]}" "${@:3}" --message-format=json-render-diagnostics |
+    cargo build --locked "${@:3}" --message-format=json-render-diagnostics |
         jq -r --arg folder "$(realpath "$1")/" --arg kind "$2" \
             'select(.target.kind == [$kind] and (.manifest_path | startswith($folder))).executable' | sort
 }

@@ -182,7 +182,6 @@ pub struct DmaBuf<'a> {
 
 /// What a GPU's driver knows some memory by. No other memory of the process ever has the same.
 #[derive(Clone, Copy, PartialEq, Eq)]
-#[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "only CUDA gives one"))]
 pub(crate) struct Identity {
     allocation: u64,
     pages: u64,

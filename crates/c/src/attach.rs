@@ -21,7 +21,7 @@ pub const RDMA_HEAP_VERBS: c_uint = 0;
 pub const RDMA_HEAP_FABRIC: c_uint = 1;
 /// An io_uring's fixed buffers. For this and the next two, keys come from `rdma_heap_device_register`.
 pub const RDMA_HEAP_IO_URING: c_uint = 2;
-/// A CUDA GPU, which pins the arenas that are made afterwards.
+/// A CUDA GPU, which pins arenas, and not the heap.
 pub const RDMA_HEAP_CUDA: c_uint = 3;
 /// A device of your own, such as UCX.
 pub const RDMA_HEAP_CALLBACKS: c_uint = 4;

@@ -78,7 +78,8 @@ pub unsafe extern "C" fn rdma_heap_realloc(block: *mut c_void, size: usize, alig
 }
 
 /// Frees a block of the heap or of an arena, and leaves `errno` alone. NULL is ignored. Any other
-/// pointer that is not a live block gets one line on standard error, and changes nothing.
+/// pointer that is not a block, or that this thread has just freed, gets one line on standard error,
+/// and changes nothing. `RDMA_HEAP_CHECK=1` catches a later second free too.
 ///
 /// # Safety
 /// Nothing uses the block afterwards, nor does a transfer that is still posted.

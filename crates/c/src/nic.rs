@@ -222,7 +222,7 @@ pub unsafe extern "C" fn rdma_heap_detach(nic: *mut rdma_heap_nic) -> c_int {
 /// Makes `nic` forget its cached registrations of foreign memory that touch these bytes.
 ///
 /// `free`, `munmap` and the like are seen without this. It is for the few operations that the kernel
-/// does not report, such as `shmat` with `SHM_REMAP`.
+/// does not report. The manual's page on the cache lists them.
 ///
 /// # Safety
 /// `nic` is attached.
