@@ -206,7 +206,9 @@ fn a_file_with_no_gap_is_a_full_arena_and_a_free_makes_room() {
     // Each keeps one grain of every four, so no 8 MiB are free in a row.
     let mut posts: Vec<_> = (0..4).map(|_| arena.alloc_aligned(MIB, 8 * MIB).unwrap()).collect();
     assert_eq!(arena.alloc(8 * MIB).unwrap_err().kind(), ErrorKind::ArenaFull);
-    assert_mentions(&arena.alloc_aligned(1, 64 * MIB).unwrap_err(), &["can never hold"]);
+    // The other tests decide where the file lies, and so which alignment it lacks.
+    let start = posts[0].as_ptr().addr() - posts[0].file_offset().unwrap();
+    assert_mentions(&arena.alloc_aligned(1, 2 << start.trailing_zeros()).unwrap_err(), &["can never hold"]);
     std::thread::scope(|scope| {
         let waiter = scope.spawn(|| arena.alloc_timeout(8 * MIB, Duration::from_secs(60)));
         posts.truncate(1);
