@@ -49,13 +49,13 @@ impl ArenaView {
     /// Maps the file, for writing too unless it was opened read-only. The descriptor may be closed afterwards.
     ///
     /// # Errors
-    /// If it is not a sealed file, which could shrink under us, or the kernel refuses to map it.
+    /// If it is empty, or is not sealed and so could shrink under us, or the kernel refuses to map it.
     pub fn map(file: impl AsFd) -> Result<Self, Error> {
-        const UNSEALED: &str = "this file is not a shared arena's: its size is not sealed. Pass the descriptor \
-                                that the arena's `fd` or `read_only_fd` gave.";
+        const FOREIGN: &str = "this file is not a shared arena's: it is empty, or its size is not sealed. Pass the \
+                               descriptor that the arena's `fd` or `read_only_fd` gave.";
         let file = file.as_fd();
-        if !memfd::cannot_shrink(file) {
-            return Err(Error::fixed(ErrorKind::InvalidInput, UNSEALED));
+        if !memfd::has_lasting_bytes(file) {
+            return Err(Error::fixed(ErrorKind::InvalidInput, FOREIGN));
         }
         let (mut options, is_writable) = (MmapOptions::new(), memfd::is_writable(file));
         // Otherwise the whole of a hugetlb file would be set aside in the pool.

@@ -224,7 +224,7 @@ fn create_file(global: &'static Global, plan: &Plan) -> Result<Option<SharedFile
     if !plan.is_shared {
         return Ok(None);
     }
-    let len = plan.fixed.map_or(plan.limit / UNIT * UNIT, |(_, size)| size);
+    let len = plan.reserve.div_ceil(UNIT).max(plan.limit / UNIT).saturating_mul(UNIT);
     let (offset, pages) = (plan.fixed.map(|(offset, _)| offset), plan.policy(&global.settings).source.pages);
     Ok(Some(SharedFile::create(global.space(), &plan.name, len, offset, pages)?))
 }

@@ -78,9 +78,10 @@ pub(crate) fn reopen_read_only(file: BorrowedFd<'_>) -> Result<OwnedFd, Errno> {
     Ok(fs::openat(fs::CWD, path.as_c_str(), OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?)
 }
 
-/// Whether the file is sealed against shrinking, so that a mapping of it never raises `SIGBUS` for that.
-pub(crate) fn cannot_shrink(file: BorrowedFd<'_>) -> bool {
+/// Whether the file is not empty, and is sealed against shrinking, so that a mapping never raises `SIGBUS` for that.
+pub(crate) fn has_lasting_bytes(file: BorrowedFd<'_>) -> bool {
     fs::fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK))
+        && fs::fstat(file).is_ok_and(|status| status.st_size > 0)
 }
 
 pub(crate) fn is_writable(file: BorrowedFd<'_>) -> bool {

@@ -1,6 +1,6 @@
 //! A stable arena and other processes: what `fork` copies, and a worker's own keys.
 
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
 use io_uring::{IoUring, opcode::ReadFixed, types::Fd};
 use rdma_heap::io_uring::Ring;
@@ -95,5 +95,31 @@ fn a_file_that_has_taken_the_number_of_an_arenas_is_neither_mapped_nor_closed() 
         assert_mentions(&arena.read_only_fd().unwrap_err(), &["closed a shared arena's file"]);
         drop(arena);
         assert!(std::fs::exists(format!("/proc/self/fd/{number}")).unwrap());
+    });
+}
+
+#[test]
+fn an_empty_file_is_refused_before_a_device_is_asked_to_register_it() {
+    // SAFETY: the name is terminated, and the descriptor is new, so nothing else owns it.
+    let file = unsafe { OwnedFd::from_raw_fd(libc::memfd_create(c"".as_ptr(), libc::MFD_ALLOW_SEALING)) };
+    // SAFETY: it takes no pointer.
+    assert_eq!(unsafe { libc::fcntl(file.as_raw_fd(), libc::F_ADD_SEALS, libc::F_SEAL_SHRINK) }, 0);
+    alone().with_defaults().run(|| {
+        let view = ArenaView::map(&file).and_then(|view| view.register(&device(|_| ()), Access::LOCAL_READ));
+        assert_error(view, ErrorKind::InvalidInput, &["not a shared arena's", "empty"]);
+    });
+}
+
+#[test]
+fn a_shared_tier_of_an_odd_size_has_all_of_its_reserve_in_its_file() {
+    alone().with_defaults().run(|| {
+        let nic = device(|_| ());
+        for size in [4 * MIB + 100, 5_000_000, 3 * MIB] {
+            let tier = stable(size).shared().build().unwrap();
+            let (view, ranges) = (ArenaView::map(tier.fd().unwrap()).unwrap(), tier.ranges().unwrap());
+            assert_eq!(ranges[0].len(), view.size());
+            ranges[0].key(&nic).unwrap();
+            tier.alloc(size / (64 * KIB) * (64 * KIB)).unwrap();
+        }
     });
 }
