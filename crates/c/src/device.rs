@@ -113,6 +113,10 @@ impl Device for Other {
         if let Self::Gpu(gpu) = self { gpu.identity() } else { None }
     }
 
+    fn numa_node(&self) -> Option<u32> {
+        if let Self::Gpu(gpu) = self { gpu.numa_node() } else { None }
+    }
+
     fn reusable_rkey(&self, &Word(key): &Word) -> Option<u64> {
         let Self::Callbacks(device) = self else { return None };
         let context = std::ptr::with_exposed_provenance_mut(device.context);
