@@ -1,4 +1,4 @@
-//! What `doctor` asks of CUDA, beyond the public calls.
+//! What `doctor` and the Python package ask of CUDA, beyond the public calls.
 
 use std::os::fd::AsFd;
 use std::ptr::NonNull;
@@ -22,6 +22,14 @@ pub struct Facts {
     pub allows_peer_memory: bool,
     /// Whether it has just made a dma-buf.
     pub exports_dma_buf: bool,
+}
+
+/// The GPUs that this process has a primary context on.
+///
+/// # Errors
+/// If the driver does not answer, as in a forked child.
+pub fn gpus_in_use() -> Result<Vec<Gpu>, Error> {
+    crate::device::cuda::in_use()
 }
 
 /// Asks the driver about a GPU.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
 use std::ptr;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use super::views::notice;
@@ -12,9 +12,11 @@ use crate::device::cuda::driver::Driver;
 use crate::error::{Error, ErrorKind};
 use crate::gpu::{GpuArena, GpuBuffer};
 
+type MakeRoom = Arc<dyn Fn() + Send + Sync>;
+
 struct Served {
     /// By the GPU's number.
-    arenas: BTreeMap<usize, GpuArena>,
+    arenas: BTreeMap<usize, (GpuArena, MakeRoom)>,
     /// By address.
     buffers: BTreeMap<usize, (GpuBuffer, Gpu)>,
 }
@@ -26,15 +28,16 @@ fn served() -> Result<MutexGuard<'static, Served>, Error> {
     Ok(SERVED.lock().unwrap_or_else(PoisonError::into_inner))
 }
 
-/// Has `arena` serve its GPU from now on, in place of any other.
+/// Has `arena` serve its GPU from now on, in place of any other. When it is full, `make_room` is to free the buffers
+/// that the caller has set aside.
 ///
 /// # Errors
 /// If it was not made by `build_on`.
-pub fn serve(arena: &GpuArena) -> Result<(), Error> {
+pub fn serve(arena: &GpuArena, make_room: impl Fn() + Send + Sync + 'static) -> Result<(), Error> {
     const FOREIGN: &str =
         "PyTorch can be served only by an arena that was built on a CUDA GPU, by its number.";
     let gpu = arena.gpu().ok_or(Error::fixed(ErrorKind::InvalidInput, FOREIGN))?;
-    let earlier = served()?.arenas.insert(gpu.ordinal(), arena.clone());
+    let earlier = served()?.arenas.insert(gpu.ordinal(), (arena.clone(), Arc::new(make_room)));
     drop(earlier);
     Ok(())
 }
@@ -47,7 +50,7 @@ pub fn alloc(size: usize, device: c_int) -> *mut c_void {
 }
 
 fn try_alloc(size: usize, device: c_int) -> Result<usize, Error> {
-    let arena = served()?.arenas.get(&(device as usize)).cloned().ok_or_else(|| {
+    let (arena, make_room) = served()?.arenas.get(&(device as usize)).cloned().ok_or_else(|| {
         let text =
             format_args!("no arena serves cuda:{device}. Build one on that GPU first, and have it serve.");
         Error::new(ErrorKind::InvalidInput, text)
@@ -57,6 +60,7 @@ fn try_alloc(size: usize, device: c_int) -> Result<usize, Error> {
     // The host runs ahead of the GPU, so the room may only be waiting for a stream.
     let mut may_come = true;
     while may_come && outcome.as_ref().is_err_and(|it| it.kind() != ErrorKind::InvalidInput) {
+        make_room();
         may_come = gpu.pending_frees() != 0;
         outcome = arena.alloc_timeout(size, Duration::from_millis(if may_come { 100 } else { 0 }));
     }

@@ -309,7 +309,7 @@ pub unsafe extern "C" fn rdma_heap_free_after(block: *mut c_void, gpu: c_int, st
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_heap_torch_serve(arena: *const rdma_heap_gpu_arena) -> c_int {
     // SAFETY: `arena` is null, which is refused, or has not been destroyed, so it lasts for this call.
-    status(|| Ok(torch::serve(&unsafe { required(arena, "arena") }?.0)?))
+    status(|| Ok(torch::serve(&unsafe { required(arena, "arena") }?.0, || ())?))
 }
 
 /// The first function of PyTorch's `CUDAPluggableAllocator`. With no room, it waits for the frees that

@@ -67,6 +67,7 @@ class Block(_native.Tensor):
 
         Once dropped, it is reused as soon as those streams have done the work that they had then. With none recorded,
         it waits for all the work of every GPU. `stream` is one of PyTorch's or CuPy's, or a `CUstream` as a number.
+        A default stream stands for that of every GPU.
         """
         if hasattr(stream, "__cuda_stream__"):
             handle = stream.__cuda_stream__()[1]

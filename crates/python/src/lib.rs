@@ -3,8 +3,8 @@
 //! Users see only the classes in the `rdma_heap` folder, which check their arguments. `_native.pyi` has the types of
 //! what is here.
 //!
-//! Every [`Memory`](memory::Memory) is made and dropped under the GIL, and no lock here is held while the GIL is
-//! released. So `os.fork` finds none of them taken.
+//! Every [`Memory`](memory::Memory) is made and dropped under the GIL, and no lock that a forked child takes is
+//! held while the GIL is released. So `os.fork` finds none of those taken.
 
 mod error;
 mod progress;

@@ -1,6 +1,7 @@
 //! A stable arena: building it, and taking memory from it at once or after a wait.
 
 use std::os::fd::{AsRawFd, RawFd};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
@@ -25,7 +26,7 @@ const LONG_ZEROING: usize = 1 << 20;
 #[pyclass(frozen, module = "rdma_heap._native")]
 pub(crate) struct Pool {
     /// If it is on a GPU, or pinned for one.
-    pub(crate) streams: Option<Streams>,
+    pub(crate) streams: Option<Arc<Streams>>,
     source: Source,
     _pinning: Option<Attachment<Gpu>>,
     /// If it is shared, how a forked child reaches this process.
@@ -44,7 +45,8 @@ fn pages_named(name: &str) -> PyResult<Pages> {
 
 impl Pool {
     fn new_with(source: Source, gpu: Option<Gpu>, pinning: Option<Attachment<Gpu>>) -> Self {
-        Self { streams: gpu.map(Streams::new), source, _pinning: pinning, owner: None, refusals: 0.into() }
+        let streams = gpu.map(|gpu| Arc::new(Streams::new(gpu)));
+        Self { streams, source, _pinning: pinning, owner: None, refusals: 0.into() }
     }
 
     fn on_gpu(builder: ArenaBuilder, gpu: Gpu) -> Result<Self, Error> {
@@ -78,11 +80,15 @@ impl Pool {
     }
 
     fn reclaim(&self, py: Python<'_>) -> PyResult<bool> {
-        self.streams.as_ref().map_or(Ok(false), |streams| streams.reclaim(py))
+        self.streams.as_ref().map_or(Ok(false), |streams| py.detach(|| streams.reclaim()).map_err(raise))
     }
 
     fn take_within(&self, py: Python<'_>, bytes: usize, seconds: f64) -> PyResult<Taken> {
         let (mut outcome, mut start) = (self.source.take(bytes, None), None);
+        if let (Err(_), Some(streams)) = (&outcome, &self.streams) {
+            streams.finish_due_frees();
+            outcome = self.source.take(bytes, None);
+        }
         loop {
             match outcome.as_ref().map_err(Error::kind) {
                 Err(ErrorKind::ArenaFull | ErrorKind::TimedOut) => {}
@@ -196,10 +202,13 @@ impl Pool {
 
     /// Makes this the arena that `torch.rs` allocates from on its GPU.
     fn serve_torch(&self) -> PyResult<()> {
-        match &self.source {
-            Source::Gpu(arena, _) => rdma_heap::internal::torch::serve(arena).map_err(raise),
-            _ => Err(PyValueError::new_err("PyTorch can allocate only from an arena with device='cuda:0'")),
-        }
+        let (Source::Gpu(arena, _), Some(streams)) = (&self.source, self.streams.clone()) else {
+            return Err(PyValueError::new_err(
+                "PyTorch can allocate only from an arena with device='cuda:0'",
+            ));
+        };
+        // PyTorch allocates under a lock of its own, so this must not want the GIL.
+        rdma_heap::internal::torch::serve(arena, move || _ = streams.reclaim()).map_err(raise)
     }
 
     /// In the order of the fields of `ArenaStats`.
@@ -213,8 +222,9 @@ impl Pool {
 impl Drop for Pool {
     fn drop(&mut self) {
         // The memory must outlast the copies. A GPU that cannot be waited for is copying nothing of this process's.
-        if self.streams.is_some() {
-            Python::try_attach(|py| self.reclaim(py));
+        // A free that outlived the arena would leave a GPU's memory to a `trim` that never comes.
+        if let Some(streams) = self.streams.as_ref().filter(|_| self.source.stats().in_use.current != 0) {
+            Python::try_attach(|py| py.detach(|| streams.wait()));
         }
     }
 }

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import subprocess
 import sys
 import types
@@ -12,7 +13,7 @@ import pytest
 from rdma_heap import Arena
 
 WHOLE = 4 << 20
-PINNED_BYTES = 4
+PINNED_BYTES, DEVICE_BYTES = 4, 9
 
 
 class Driver:
@@ -32,9 +33,12 @@ class Driver:
     def use(self, gpu):
         self("cuCtxSetCurrent", self.make("cuDevicePrimaryCtxRetain", gpu))
 
-    def pinned(self):
+    def figure(self, number):
         gc.collect()
-        return (ctypes.c_size_t * 5).in_dll(self.library, "stand_in")[PINNED_BYTES]
+        return (ctypes.c_size_t * (number + 1)).in_dll(self.library, "stand_in")[number]
+
+    def pinned(self):
+        return self.figure(PINNED_BYTES)
 
     def upload(self, block, stream):
         """As `tensor.to("cuda", non_blocking=True)` does."""
@@ -124,6 +128,50 @@ def test_a_block_waits_for_each_recorded_stream_and_for_no_other(cuda, place):
     assert arena.empty(WHOLE, timeout=60).nbytes == WHOLE
 
 
+@pytest.mark.parametrize("default_stream", [0, 1, 2])
+def test_a_block_is_not_reused_under_a_copy_in_another_gpus_default_stream(cuda, default_stream):
+    arena = Arena(WHOLE, cuda=0)
+    cuda.use(1)
+    block = filled(arena, 1)
+    cuda.upload(block, default_stream)
+    block.record_stream(default_stream)
+    del block
+    with pytest.raises(MemoryError):
+        arena.empty(WHOLE, timeout=0.1)
+    cuda("cuStreamSynchronize", default_stream)
+    assert arena.empty(WHOLE, timeout=60).nbytes == WHOLE
+    cuda.use(0)
+
+
+@pytest.mark.parametrize("place", [{"cuda": 0}, {"device": "cuda:0"}])
+def test_a_block_whose_stream_is_idle_does_not_make_the_arena_look_full(cuda, place):
+    arena, stream = Arena(WHOLE, **place), cuda.make("cuStreamCreate", 1)
+    for _ in range(100):
+        arena.empty(WHOLE).record_stream(stream)
+
+
+@pytest.mark.parametrize(("place", "figure"), [({"cuda": 0}, PINNED_BYTES), ({"device": "cuda:0"}, DEVICE_BYTES)])
+def test_an_arena_is_not_lost_when_its_last_block_waits_for_a_stream(cuda, place, figure):
+    other, stream = Arena(WHOLE, cuda=0).empty(WHOLE), cuda.make("cuStreamCreate", 1)
+    on_gpu = cuda.make("cuMemAlloc_v2", WHOLE)
+    before = cuda.figure(figure)
+    block = Arena(WHOLE, **place).empty(WHOLE)
+    cuda("cuMemcpyHtoDAsync_v2", on_gpu, other.address, WHOLE, stream)
+    block.record_stream(stream)
+    del block
+    assert cuda.figure(figure) == before
+
+
+def test_a_forked_child_does_not_set_blocks_aside_for_a_gpu_that_it_cannot_use(cuda):
+    arena = Arena(WHOLE, cuda=0)
+    if not (child := os.fork()):
+        try:
+            os._exit(filled(arena, 1).address != filled(arena, 2).address)
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+
+
 def test_a_block_on_a_gpu_is_exported_as_that_and_never_touched(cuda):
     arena, stream = Arena(WHOLE, device="cuda:0"), cuda.make("cuStreamCreate", 1)
     block, ones = arena.empty((WHOLE // 2,), "bfloat16"), filled(Arena(WHOLE, cuda=0), 1)
@@ -144,12 +192,16 @@ def test_a_block_on_a_gpu_is_exported_as_that_and_never_touched(cuda):
     assert Arena(WHOLE, device=1).ranges()[0].device == 1
 
 
-def test_pytorchs_allocator_is_given_symbols_that_serve_from_the_arena(cuda, monkeypatch):
+@pytest.fixture
+def torch(monkeypatch):
     def load(path, *names):
         return [getattr(ctypes.CDLL(path), name) for name in names]
 
     memory = types.SimpleNamespace(CUDAPluggableAllocator=load)
     monkeypatch.setitem(sys.modules, "torch", types.SimpleNamespace(cuda=types.SimpleNamespace(memory=memory)))
+
+
+def test_pytorchs_allocator_is_given_symbols_that_serve_from_the_arena(cuda, torch):
     arena = Arena(WHOLE, device=0)
     alloc, free = arena.torch_allocator()
     alloc.restype = ctypes.c_void_p
@@ -157,6 +209,14 @@ def test_pytorchs_allocator_is_given_symbols_that_serve_from_the_arena(cuda, mon
     assert address == arena.ranges()[0].address and arena.stats().in_use.current == WHOLE
     free(ctypes.c_void_p(address), ctypes.c_size_t(WHOLE), 0, None)
     assert arena.empty(WHOLE, timeout=60).address == address
+
+
+def test_pytorch_is_not_refused_the_room_of_blocks_that_were_dropped(cuda, torch):
+    arena = Arena(WHOLE, device=0)
+    alloc, _ = arena.torch_allocator()
+    alloc.restype = ctypes.c_void_p
+    address = arena.empty(WHOLE).address
+    assert alloc(ctypes.c_size_t(WHOLE), 0, None) == address
 
 
 def test_a_gpu_that_is_not_there_is_named(cuda):

@@ -292,7 +292,14 @@ impl fmt::Debug for Gpu {
 /// # Errors
 /// If any of that work has failed, or a stream is being captured.
 pub fn synchronize_all() -> Result<(), Error> {
-    let (driver, mut count) = (Driver::get()?, 0);
+    // SAFETY: it takes nothing but the current context.
+    let wait = |gpu: &Gpu| gpu.call("cuCtxSynchronize", || unsafe { (gpu.driver.wait_for_context)() });
+    in_use()?.iter().try_for_each(wait)
+}
+
+/// The GPUs that have a primary context.
+pub(crate) fn in_use() -> Result<Vec<Gpu>, Error> {
+    let (driver, mut count, mut gpus) = (Driver::get()?, 0, Vec::new());
     // SAFETY: it writes one integer.
     driver.check("cuDeviceGetCount", unsafe { (driver.device_count)(&mut count) })?;
     for ordinal in 0..count {
@@ -306,10 +313,8 @@ pub fn synchronize_all() -> Result<(), Error> {
             )?;
         }
         if is_active != 0 {
-            // SAFETY: it takes nothing but the current context.
-            Gpu::open(ordinal as usize)?
-                .call("cuCtxSynchronize", || unsafe { (driver.wait_for_context)() })?;
+            gpus.push(Gpu::open(ordinal as usize)?);
         }
     }
-    Ok(())
+    Ok(gpus)
 }

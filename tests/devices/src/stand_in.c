@@ -102,9 +102,16 @@ static void clear(char *bytes, size_t len)
     memset(bytes + dropped, 0, len - dropped);
 }
 
+/* The lowest three numbers mean the current context's default stream, which is not another context's. */
+static void *resolved(void *stream)
+{
+    return (size_t)stream <= 2 ? (void *)(3 * GPUS + (stack[depth] - stand_in.retained)) : stream;
+}
+
 static void finish(void *stream)
 {
     int kept = 0;
+    stream = resolved(stream);
     for (struct work *it = queue; it < queue + queued; it++) {
         if (stream != EVERY_STREAM && it->stream != stream) queue[kept++] = *it;
         else if (it->function) it->function(it->to);
@@ -117,6 +124,7 @@ static void finish(void *stream)
 static void enqueue(struct work work)
 {
     if (queued == QUEUED) finish(EVERY_STREAM);
+    work.stream = resolved(work.stream);
     queue[queued++] = work;
 }
 
@@ -227,7 +235,7 @@ int cuEventRecord(struct event *event, void *stream)
     IN_CONTEXT;
     REQUIRE(event->context == context_of(stream), INVALID_HANDLE);
     for (int i = 0; i < queued; i++)
-        if (queue[i].stream == stream) return event->waits++, enqueue((struct work){stream, reach, event}), OK;
+        if (queue[i].stream == resolved(stream)) return event->waits++, enqueue((struct work){stream, reach, event}), OK;
     return OK;
 }
 

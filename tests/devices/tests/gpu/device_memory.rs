@@ -366,7 +366,7 @@ fn pytorchs_calls_wait_for_room_that_a_stream_is_about_to_give() {
     with_gpu(|gpu| {
         assert!(torch::alloc(MIB, 0).is_null());
         let (arena, lane) = (arena(&gpu, 2 * MIB), Lane::on(0));
-        torch::serve(&arena).unwrap();
+        torch::serve(&arena, || ()).unwrap();
         let tensor = torch::alloc(2 * MIB, 0);
         assert_eq!((tensor.addr() as u64, torch::alloc(1, 0)), (arena.address(), ptr::null_mut()));
         let held = lane.hold();
