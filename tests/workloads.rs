@@ -343,3 +343,36 @@ fn generated_workloads_keep_the_promises() {
         assert_eq!(Vec::from_iter((first..end).filter(fails).inspect(describe)), [], "these seeds fail");
     });
 }
+
+/// Two shards take turns to replace 16 messages of 1 to 8 MiB. What is left between them serves no message, and must not
+/// stay in the shards while the heap grows around it.
+#[test]
+fn scraps_in_shards_do_not_make_the_heap_grow() {
+    for (source, passes_on) in
+        [Source::Heap(1), Source::Arenas(1)].into_iter().flat_map(|it| [(it, 0), (it, 1)])
+    {
+        alone().with_defaults().case(format!("{source:?} {passes_on}")).run(|| {
+            let mut random = Random(1);
+            let program = Program::new(Workload {
+                source,
+                has_device: true,
+                initial: None,
+                ..Workload::new(&mut random)
+            });
+            let (mut values, mut peak) = (Vec::from_iter((0..16).map(|_| None)), 0);
+            for step in 0..100_000 {
+                let (place, least) = (random.below(16), MIB << random.below(3));
+                let maker = place * (1 - passes_on);
+                simulation::run_beside_others(maker + passes_on);
+                program.free(values[place].take());
+                simulation::run_beside_others(maker);
+                values[place] = Some(program.make(place, least + random.below(least)));
+                peak = peak.max(values.iter().flatten().map(|value| value.range().len()).sum());
+                simulation::advance(u64::from(step % 200 == 0));
+            }
+            let pinned = program.nic.as_ref().unwrap().device().registered_bytes();
+            let bound = promised(system::first_region().unwrap().0, peak, 8 * MIB);
+            assert!(pinned <= bound, "{} MiB are pinned, for a peak of {}", pinned / MIB, peak / MIB);
+        });
+    }
+}

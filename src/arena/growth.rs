@@ -95,6 +95,7 @@ impl Store {
     ) -> Result<Option<T>, Error> {
         let _essential = Essential::begin();
         UPKEEP.restart_after_fork();
+        self.shards.give_back_pieces();
         let mut placing = Placing::Tidy;
         let mut has_released = false;
         let mut failure = None;

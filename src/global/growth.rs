@@ -27,7 +27,7 @@ impl Global {
         take: impl Fn(Placing) -> Option<T>,
     ) -> Result<T, Failure> {
         self.first_region()?;
-        home.shards.give_back_own_pieces();
+        home.shards.give_back_pieces();
         let mut result = self.grow_and_take(home, fit, &take);
         if result.is_err() && fit.bytes() <= self.space().size() {
             self.give_up_freed_blocks();

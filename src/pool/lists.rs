@@ -63,12 +63,6 @@ impl Lists {
         self.mark
     }
 
-    /// One of the longest extents.
-    pub(super) fn longest(&self, tables: &Tables) -> Option<Range<usize>> {
-        let start = self.heads[self.in_use.checked_ilog2()? as usize] as usize;
-        Some(start..start + tables.page(start).footprint())
-    }
-
     /// Adds an extent as it is.
     #[inline(always)]
     pub(super) fn insert(&mut self, tables: &Tables, extent: Range<usize>) {

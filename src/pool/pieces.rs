@@ -123,10 +123,11 @@ impl Pieces {
         }
     }
 
-    /// Gives the pool all but `kept` units, from the ends of the longest pieces, which are of most use to others.
+    /// Gives the pool all but `kept` units. The shortest pieces go first: they serve the fewest blocks here, and keep the
+    /// zone's free extents from merging.
     pub(super) fn give_back(&mut self, pool: &Pool, kept: usize) {
         while self.units > kept
-            && let Some(piece) = self.lists.longest(pool.tables)
+            && let Some(piece) = Walk::new(1, 1).next(&self.lists, pool.tables)
         {
             self.give_from(pool, piece.clone(), piece.end - piece.len().min(self.units - kept));
         }

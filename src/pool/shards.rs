@@ -1,8 +1,8 @@
 //! A pool with its shards: at most one for each CPU, made as they are needed.
 //!
 //! Every thread begins on the first, and moves to the next when it finds its own locked. So threads that take turns
-//! share one, and threads that run at once soon have one each. No thread ever waits for a shard in order to allocate or
-//! to free: if the next is locked too, it goes to the pool.
+//! share one, and threads that run at once soon have one each. A thread waits for a shard only when the pool is
+//! full. Otherwise, if the next is locked too, it goes to the pool.
 
 use std::cell::Cell;
 use std::ops::Range;
@@ -160,7 +160,7 @@ impl Shards {
     fn take_extent_slowly(&self, want: &Want, may_open: impl Fn() -> bool) -> Option<Range<usize>> {
         if !want.suits_a_shard() {
             // Together with the pieces, what is free may be long enough.
-            self.give_back_own_pieces();
+            self.try_lock().iter_mut().for_each(|shard| shard.give_back_pieces(0));
         } else if want.room == 0
             && !self.pool.tables.is_cramped.load(Relaxed)
             && let Some(mut shard) = self.open(may_open)
@@ -203,10 +203,9 @@ impl Shards {
         self.try_lock().is_some_and(|shard| shard.was_just_given(class, block))
     }
 
-    pub(crate) fn give_back_own_pieces(&self) {
-        if let Some(mut shard) = self.try_lock() {
-            shard.give_back_pieces(0);
-        }
+    /// For a pool that would otherwise grow. Each shard's pieces may be too short, and yet be long enough together.
+    pub(crate) fn give_back_pieces(&self) {
+        self.all().for_each(|shard| shard.lock().give_back_pieces(0));
     }
 
     /// Lets the zone have the units after a block that should grow, if this thread's shard has them.
