@@ -11,7 +11,7 @@ use super::resting::MOST_RESTING;
 use super::store::Store;
 use super::waiters::Waiter;
 use crate::attach::{self, Cause};
-use crate::os::UPKEEP;
+use crate::os::{UPKEEP, thread};
 use crate::pool::{Class, Large, Urgency};
 use crate::watch::{self, QUARANTINE};
 
@@ -104,9 +104,8 @@ impl Store {
             attach::withdraw(Cause::Closing(own));
             own.release(Urgency::All);
         }
-        if let Some(host) =
-            self.host.filter(|host| host.has_grown() && (!UPKEEP.is_running() || attach::has_a_gpu()))
-        {
+        let needs_trim = || !thread::is_ours() && (!UPKEEP.is_running() || attach::has_a_gpu());
+        if let Some(host) = self.host.filter(|host| host.has_grown() && needs_trim()) {
             // Nothing else would give back what the host grew by for a guest.
             attach::withdraw(Cause::TrimZone(host));
             host.release(Urgency::All);

@@ -151,8 +151,8 @@ impl<D: Device> AnyTable for KeyTable<D> {
     }
 
     fn register_range(&self, memory: &DeviceRange, serial: u64) -> Result<(), Error> {
-        // SAFETY: a `DeviceRange` keeps its memory until its keys have ended, and may be given these rights.
         memory.register_once(serial, |range, access| {
+            // SAFETY: a `DeviceRange` keeps its memory until its keys have ended, and may be given these rights.
             Ok(Box::new(unsafe { self.registrar.register(range, access) }?))
         })
     }

@@ -66,6 +66,12 @@ impl Cause {
         }
     }
 
+    /// Whether even a device that takes only the program's own calls must hear of it now. An arena trims its zone for an
+    /// allocation of the program's, which would otherwise never end.
+    fn cannot_wait<D: Device>(self, record: &Record<D>) -> bool {
+        matches!(self, Self::Detach | Self::TrimZone(_)) || self.is_final() && record.access.is_remote()
+    }
+
     /// Whether the caller counts on every registration concerned having ended.
     fn is_final(self) -> bool {
         matches!(self, Self::Closing(_) | Self::Revoking(_) | Self::Detach)
@@ -75,11 +81,8 @@ impl Cause {
 impl<D: Device> KeyTable<D> {
     /// Ends the registrations that `cause` calls for. No lock is held while the device is called.
     pub(super) fn withdraw(&self, cause: Cause) -> Withdrawn {
-        // An arena trims its zone only for an allocation of the program's, which would otherwise never end.
-        let is_asked_for = cause.is_final() || matches!(cause, Cause::TrimZone(_));
-        if thread::is_ours() && !self.registrar.limits.releases_in_background && !is_asked_for {
-            return Withdrawn { is_more_to_come: false, result: Ok(()) };
-        }
+        let is_left_to_program = thread::is_ours() && !self.registrar.limits.releases_in_background;
+        let is_chosen = |it: &Record<D>| cause.concerns(it) && (!is_left_to_program || cause.cannot_wait(it));
         let (mut next_id, mut attempt, mut gone) = (0, 0, 0);
         let mut is_more_to_come = false;
         let mut result = Ok(());
@@ -88,7 +91,7 @@ impl<D: Device> KeyTable<D> {
             let mut records = self.records.lock();
             records.is_closed |= matches!(cause, Cause::Detach);
             let from = records.position(next_id);
-            let Some(record) = records.list[from..].iter_mut().find(|it| cause.concerns(it)) else {
+            let Some(record) = records.list[from..].iter_mut().find(|it| is_chosen(it)) else {
                 break;
             };
             next_id = record.id + 1;
@@ -131,8 +134,10 @@ impl<D: Device> KeyTable<D> {
                 result = result.and(ended);
             }
         }
-        is_more_to_come |=
-            self.registrar.release_parked(matches!(cause, Cause::Trim | Cause::Shortage | Cause::Detach));
+        if !is_left_to_program || matches!(cause, Cause::Detach) {
+            let all = matches!(cause, Cause::Trim | Cause::Shortage | Cause::Detach);
+            is_more_to_come |= self.registrar.release_parked(all);
+        }
         Withdrawn { is_more_to_come, result }
     }
 

@@ -382,3 +382,20 @@ fn pytorchs_calls_wait_for_room_that_a_stream_is_about_to_give() {
         assert_eq!(next.join().unwrap(), tensor.addr());
     });
 }
+
+#[test]
+fn no_thread_of_ours_unpins_an_arena() {
+    with_gpu(|gpu| {
+        let (_pins, lane) = (attach(gpu.clone()).unwrap(), Lane::on(0));
+        let buffer = Arena::builder().limit(4 * MIB).build().unwrap().alloc(MIB).unwrap();
+        let (start, (sender, dropped), held) = (buffer.as_ptr(), mpsc::channel::<()>(), lane.hold());
+        // SAFETY: the stream is never destroyed.
+        unsafe { gpu.free_after((buffer, sender), lane.stream.cast()) }.unwrap();
+        held.store(true, SeqCst);
+        lane.wait();
+        assert_eq!(dropped.recv_timeout(Duration::from_secs(30)), Err(mpsc::RecvTimeoutError::Disconnected));
+        assert!(crate::driver::is_pinned(start));
+        rdma_heap::trim();
+        assert!(!crate::driver::is_pinned(start));
+    });
+}
