@@ -91,6 +91,12 @@ pub fn more(runner: &Runner) -> Outcome {
     text(written)
 }
 
+/// The preloads, and ours once more with the setting that its peers' best runs have.
+fn preloads_with_huge_pages(runner: &Runner) -> Result<Vec<Contender>, String> {
+    let huge = ("rdma-heap, transparent", format!("RDMA_HEAP_PAGES=transparent LD_PRELOAD={OUR_MALLOC}"));
+    Ok([runner.preloads()?, vec![huge]].concat())
+}
+
 pub fn arrays(runner: &Runner) -> Outcome {
     let in_rust = [
         ("Rust: streams over 38 arrays", "streams"),
@@ -102,7 +108,7 @@ pub fn arrays(runner: &Runner) -> Outcome {
         ("C: a stencil", "./timed c/arrays stencil"),
         ("C: temporaries", "./timed c/arrays temporaries"),
     ];
-    let tables = [(global_allocators("rust"), in_rust), (runner.preloads()?, in_c)]
+    let tables = [(global_allocators("rust"), in_rust), (preloads_with_huge_pages(runner)?, in_c)]
         .map(|(contenders, rows)| table::races(&run(runner, &contenders, &rows, MS, Pace::Alone)));
     text(tables.join("\n"))
 }
@@ -128,7 +134,7 @@ pub fn malloc_programs(runner: &Runner) -> Outcome {
         ("Trees of 16-byte nodes", "rust/glibc trees"),
         ("A store whose values drift in size", "rust/glibc store"),
     ];
-    text(table::races(&run(runner, &runner.preloads()?, &rows, MS, Pace::Together)))
+    text(table::races(&run(runner, &preloads_with_huge_pages(runner)?, &rows, MS, Pace::Together)))
 }
 
 pub fn start(runner: &Runner) -> Outcome {

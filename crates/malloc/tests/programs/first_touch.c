@@ -26,6 +26,8 @@ int main(void) {
     char *sent[3], *others[12];
     for (int i = 0; i < 3; i++) sent[i] = memset(aligned_alloc(2 * MIB, 2 * MIB), 1, 2 * MIB);
     for (int i = 0; i < 12; i++) others[i] = malloc(MIB);
+    /* The guest gives every block huge pages, so the next one that this thread fills must not share the last's. */
+    CHECK(malloc(2 * MIB));
     long before = kernel_registrations();
     for (int i = 0; i < 3; i++) CHECK(as_ucx(pd, sent[i], 2 * MIB, (uintptr_t)sent[i], IBV_ACCESS_LOCAL_WRITE));
     /* What has all its pages may still share a registration. */
