@@ -103,7 +103,7 @@ impl Zone {
         let (idle, kept) = (state.counts.idle, SLACK_GRAINS + state.counts.used / 16);
         drop(state);
         if fresh != 0 && idle > kept {
-            self.release(Urgency::DownTo(kept.max(idle.saturating_sub(fresh))));
+            self.release(Urgency::Unexpected(kept.max(idle.saturating_sub(fresh))));
         }
     }
 }
