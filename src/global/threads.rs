@@ -6,7 +6,9 @@
 use std::cell::Cell;
 use std::ffi::c_void;
 use std::ptr;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::AtomicUsize;
+#[cfg(target_arch = "x86_64")]
+use std::sync::atomic::Ordering;
 
 use super::Global;
 use super::cache::{Cache, ThreadCache};
@@ -40,7 +42,7 @@ pub(super) fn cache() -> &'static Cache {
 /// A library whose thread-locals are in the static block finds the cache through this in two loads, where it would
 /// otherwise make a call.
 #[derive(Default)]
-pub struct StaticPlace(AtomicUsize);
+pub struct StaticPlace(#[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))] AtomicUsize);
 
 impl StaticPlace {
     /// Not known yet.

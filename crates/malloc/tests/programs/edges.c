@@ -1,6 +1,14 @@
 /* The C functions at their edges. glibc must pass this too, which shows that these are its answers. */
 #include "support.h"
 
+/* The library has it, even where glibc does not. */
+#if !__GLIBC_PREREQ(2, 33)
+struct mallinfo2 {
+    size_t arena, ordblks, smblks, hblks, hblkhd, usmblks, fsmblks, uordblks, fordblks, keepcost;
+};
+__attribute__((weak)) struct mallinfo2 mallinfo2(void);
+#endif
+
 #define FAILS(call, error) do { errno = 0; CHECK(!(call) && errno == (error)); } while (0)
 
 static volatile size_t most = SIZE_MAX;

@@ -20,9 +20,9 @@ int main(void) {
     for (int i = 0; i < 3000; i++) CHECK(*(int *)blocks[i] == i && blocks[i] != small);
 
     /* glibc's blocks go back to glibc, by its own count. */
-    struct mallinfo2 (*glibcs)(void) = dlsym(dlopen("libc.so.6", RTLD_LAZY), "mallinfo2");
+    struct mallinfo (*glibcs)(void) = dlsym(dlopen("libc.so.6", RTLD_LAZY), "mallinfo");
     char *foreign = realloc(strcpy(__libc_malloc(10), "foreign"), 50000);
-    size_t before = glibcs().uordblks;
+    int before = glibcs().uordblks;
     CHECK(!in_heap(foreign) && !strcmp(foreign, "foreign") && malloc_usable_size(foreign) >= 50000);
     free(foreign);
     CHECK(glibcs().uordblks <= before - 50000);
