@@ -160,7 +160,7 @@ impl Threads {
     /// take its blocks as they do any idle thread's, and this finds its cache.
     fn find_forsaken(&self, global: &Global) -> Option<&'static Cache> {
         let mut next = self.next_to_probe.lock();
-        let probed = std::iter::successors(next.or_else(|| self.all().next()), |cache| cache.older());
+        let probed = std::iter::successors(*next, |cache| cache.older()).chain(self.all());
         // It looks twice, since a thread that exits meanwhile passes its cache on.
         let has_lost_its_thread = |cache: &&Cache| {
             let id = cache.thread.get();
