@@ -44,6 +44,9 @@ use crate::device::{Access, Descriptor, Device, DmaBuf, Keys, Limits, Sink, Sour
 /// ```
 /// use rdma_heap::testing::TestDevice;
 ///
+/// #[global_allocator]
+/// static HEAP: rdma_heap::RdmaHeap = rdma_heap::RdmaHeap::new();
+///
 /// let device = TestDevice::new();
 /// let nic = rdma_heap::attach(device.clone())?;
 /// assert_eq!(device.live().len(), 1);
@@ -173,6 +176,8 @@ impl TestDevice {
     /// Fails the next `count` registrations with `errno`. A count of 0 ends the failures.
     ///
     /// ```
+    /// # #[global_allocator]
+    /// # static HEAP: rdma_heap::RdmaHeap = rdma_heap::RdmaHeap::new();
     /// let device = rdma_heap::testing::TestDevice::new();
     /// device.fail_registrations(usize::MAX, libc::EIO);
     /// assert_eq!(rdma_heap::attach(device).unwrap_err().raw_os_error(), Some(libc::EIO));

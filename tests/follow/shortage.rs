@@ -59,9 +59,10 @@ fn whatever_is_idle_makes_way_for_whoever_needs_the_device() {
             alone().with_defaults().set("UPKEEP", "0").case((idler, wanter)).run(|| {
                 let first = stats().committed.current;
                 let nic = attach(TestDevice::new().with_max_bytes(first + 40 * MIB)).unwrap();
-                let _filler = vec![0u8; first.saturating_sub(6 * MIB)];
                 let cache = || RegistrationCache::builder().watch(true).max_bytes(GIB).build(&nic).unwrap();
                 let (idle_cache, idle_arena) = (cache(), Arena::builder().build().unwrap());
+                // After the cache, whose table would otherwise be a live block among the burst's.
+                let _filler = vec![0u8; first.saturating_sub(8 * MIB)];
                 let foreign = [(); 2].map(|()| memmap2::MmapMut::map_anon(30 * MIB).unwrap());
                 let burst = |nic: &Attachment<TestDevice>| {
                     let blocks = Vec::from_iter((0..300).map(|_| vec![0u8; 100 * KIB]));

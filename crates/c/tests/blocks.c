@@ -132,7 +132,7 @@ static void arena_options_are_checked(void) {
 #define CREATE(...) \
     rdma_heap_arena_create(&(rdma_heap_arena_options){__VA_ARGS__}, sizeof(rdma_heap_arena_options), &arena)
     REFUSED(CREATE(.pages = 99), EINVAL, "99");
-    REFUSED(CREATE(.flags = 6), EINVAL, "0x6");
+    REFUSED(CREATE(.flags = 0x60), EINVAL, "0x60");
     REFUSED(CREATE(.numa_node = 1), EINVAL, "RDMA_HEAP_ARENA_NUMA_NODE");
     REFUSED(CREATE(.access = RDMA_HEAP_REMOTE_READ), EINVAL, "expose");
     REFUSED(CREATE(.expose_count = 1), EINVAL, "`expose` is NULL");
