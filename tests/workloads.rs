@@ -372,6 +372,8 @@ fn scraps_in_shards_do_not_make_the_heap_grow() {
             }
             let pinned = program.nic.as_ref().unwrap().device().registered_bytes();
             let bound = promised(system::first_region().unwrap().0, peak, 8 * MIB);
+            // Promise 6 names this excess. Gaps between so few blocks are wide, and an arena may have no first region.
+            let bound = if source == Source::Heap(1) { bound } else { bound + bound / 10 };
             assert!(pinned <= bound, "{} MiB are pinned, for a peak of {}", pinned / MIB, peak / MIB);
         });
     }
