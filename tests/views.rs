@@ -79,3 +79,39 @@ fn a_little_of_each_of_many_fields_does_not_keep_them_all_pinned() {
         assert!(!holds.is_empty() && nic.device().registered_bytes() <= 24 * MIB);
     });
 }
+
+#[test]
+fn a_little_of_an_untouched_block_leaves_the_rest_untouched() {
+    alone().with_defaults().run(|| {
+        // SAFETY: the device has no peers.
+        let nic = unsafe { views::attach_lazily(TestDevice::new(), Access::REMOTE_READ) }.unwrap();
+        let (block, mut holds) = (alloc(512 * MIB), Vec::new());
+        for grain in 0..8 {
+            let message = block.wrapping_add((100 + 2 * grain) * MIB);
+            // SAFETY: the block is ours, and this long.
+            unsafe { message.write_bytes(1, 256 * KIB) };
+            holds.push(
+                views::key_and_hold(&nic, message.addr()..message.addr() + 256 * KIB, 0).unwrap().unwrap(),
+            );
+            assert_eq!(nic.device().registered_bytes(), holds.len() * 2 * MIB);
+        }
+    });
+}
+
+#[test]
+fn fresh_blocks_take_one_registration_for_each_16_mib() {
+    alone().with_defaults().run(|| {
+        // SAFETY: the device has no peers.
+        let nic = unsafe { views::attach_lazily(TestDevice::new(), Access::REMOTE_READ) }.unwrap();
+        let (mut holds, mut keyed) = (Vec::new(), 0);
+        alloc(100);
+        for size in (1..=48).map(|number| 256 * KIB + 4000 * number) {
+            let block = alloc(size);
+            // SAFETY: the block is ours, and this long.
+            unsafe { block.write_bytes(1, size) };
+            holds.push(views::key_and_hold(&nic, block.addr()..block.addr() + size, keyed).unwrap().unwrap());
+            keyed += size;
+        }
+        assert_eq!(nic.device().live().len(), 2);
+    });
+}

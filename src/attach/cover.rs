@@ -181,7 +181,7 @@ impl<D: Device> KeyTable<D> {
             }
             let is_for_library = matches!(asker, Asker::Library { .. });
             let part =
-                part_for_library(&block, &slice).filter(|_| is_for_library).map(|it| zone.whole_pages(it));
+                is_for_library.then(|| part_for_library(&block, &slice, gap(&records, &slice))).flatten();
             let is_sparing = self.terms.is_sparing(&zone);
             let Some(room) = &room else {
                 // Measuring the room takes system calls. So it is done with no lock, and then we look again.
@@ -199,6 +199,7 @@ impl<D: Device> KeyTable<D> {
                 continue;
             };
 
+            let part = part.zip(budget.as_ref()).map(|(part, it)| it.up_to_untouched(&zone, &slice, part));
             let (most, mut gap) = (room.widest(&block, range, asker), gap(&records, &block));
             // The library's peers reach all of the registration, and small blocks hold the program's pointers.
             let hides_slabs = is_for_library && zone.policy.user == User::Home;
@@ -366,11 +367,12 @@ impl<D: Device> KeyTable<D> {
     }
 }
 
-/// The few grains around a slice that another library gets, if its block has many more.
-fn part_for_library(block: &Range<usize>, slice: &Range<usize>) -> Option<Range<usize>> {
+/// The few grains of a `gap` around a slice that another library may get, if its block has many more.
+fn part_for_library(block: &Range<usize>, slice: &Range<usize>, gap: Range<usize>) -> Option<Range<usize>> {
     const STEP: usize = 4;
-    let part = (slice.start / STEP * STEP).max(block.start)..slice.end.next_multiple_of(STEP).min(block.end);
-    (block.len() > slice.len() + 2 * STEP).then_some(part)
+    let start = (slice.start / STEP * STEP).max(block.start).max(gap.start);
+    let end = slice.end.next_multiple_of(STEP).min(block.end).min(gap.end);
+    (block.len() > slice.len() + 2 * STEP).then_some(start..end)
 }
 
 /// The grains around a block's that no registration has.

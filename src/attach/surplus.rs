@@ -103,6 +103,19 @@ impl Budget {
             && grains.clone().map(|grain| self.untouched_in(grain)).sum::<usize>() <= self.most_untouched
     }
 
+    /// The grains of `wide` around `core`, as far as one of a block that nobody has touched. Its owner may never do
+    /// so, or be about to from the NUMA node where it should be.
+    pub(super) fn up_to_untouched(
+        &self,
+        zone: &State,
+        core: &Range<usize>,
+        wide: Range<usize>,
+    ) -> Range<usize> {
+        let is_untouched = |&grain: &usize| self.untouched_in(grain) == GRAIN && zone.has_block(grain);
+        let start = (wide.start..core.start).rev().find(is_untouched).map_or(wide.start, |it| it + 1);
+        start..(core.end..wide.end).find(is_untouched).unwrap_or(wide.end)
+    }
+
     /// As much of `wide` as may be registered, if that is at least the block's grains.
     pub(super) fn narrow(
         &self,
@@ -110,12 +123,7 @@ impl Budget {
         block: &Range<usize>,
         wide: Range<usize>,
     ) -> Option<Range<usize>> {
-        // Its owner may be about to touch such a neighbour from the NUMA node where it should be.
-        let awaits_first_touch = |&grain: &usize| {
-            self.untouched_in(grain) == GRAIN && zone.empty_until(&(grain..grain + 1)).is_none()
-        };
-        let start = (wide.start..block.start).rev().find(awaits_first_touch).map_or(wide.start, |it| it + 1);
-        let bounds = start..(block.end..wide.end).find(awaits_first_touch).unwrap_or(wide.end);
+        let bounds = self.up_to_untouched(zone, block, wide);
         let mut most = bounds.len().min(self.widest);
         while most > block.len() {
             let grains = zone.widen(&with_older(zone, block, most, &bounds), most, &bounds);

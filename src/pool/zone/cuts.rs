@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::policy::User;
 use super::state::State;
-use crate::pool::class::{UNIT, UNITS_PER_GRAIN, grains_of};
+use crate::pool::class::{UNIT, UNITS_PER_GRAIN, grains_of, units_of};
 use crate::pool::grain::{Flag, Grain};
 use crate::space::GRAIN;
 
@@ -38,6 +38,12 @@ impl State {
     /// Whether a grain's start is *clean*: no block straddles it.
     pub(crate) fn is_clean(&self, number: usize) -> bool {
         self.own(number).is_none_or(|grain| grain.edge.straddler().is_none())
+    }
+
+    /// Whether a slab or a large block lies in a grain. What a shard has only borrowed is neither.
+    pub(crate) fn has_block(&self, number: usize) -> bool {
+        let mut pages = units_of(&(number..number + 1)).map(|unit| self.tables.page(unit));
+        !self.is_clean(number) || pages.any(|page| page.large_units().is_some() || page.class().is_some())
     }
 
     /// Widens a run of grains until both its ends are clean.
