@@ -11,8 +11,9 @@ static const char *in_a_child(char *block) {
     int status;
     unsigned char has_page;
     pid_t child = fork();
-    if (child == 0) _exit(mincore(block, 1, &has_page) != 0);
+    if (child == 0) _exit(mincore(block - (uintptr_t)block % getpagesize(), 1, &has_page) ? errno : 0);
     CHECK(waitpid(child, &status, 0) == child && WIFEXITED(status));
+    CHECK(WEXITSTATUS(status) == 0 || WEXITSTATUS(status) == ENOMEM);
     return WEXITSTATUS(status) ? "hidden" : "shown";
 }
 
