@@ -115,3 +115,28 @@ fn fresh_blocks_take_one_registration_for_each_16_mib() {
         assert_eq!(nic.device().live().len(), 2);
     });
 }
+
+#[test]
+fn a_field_that_grows_beside_mpis_pool_adds_little_to_the_peak() {
+    alone().with_defaults().run(|| {
+        // SAFETY: the device has no peers.
+        let nic = unsafe { views::attach_lazily(TestDevice::new(), Access::REMOTE_READ) }.unwrap();
+        let (mut holds, mut keyed) = (Vec::new(), 0);
+        let mut fill_and_ask = |size, len| {
+            let block = alloc(size);
+            // SAFETY: the block is ours, and this long.
+            unsafe { block.write_bytes(1, size) };
+            holds.extend(views::key_and_hold(&nic, block.addr()..block.addr() + len, keyed).unwrap());
+            keyed += len;
+            block
+        };
+        fill_and_ask(20 * MIB, 20 * MIB);
+        for size in (100..150).step_by(10).map(|size| size * MIB) {
+            let field = fill_and_ask(size, 32 * KIB);
+            let beyond = views::resident_bytes().unwrap().saturating_sub(20 * MIB + size);
+            assert!(beyond <= 28 * MIB, "{} MiB more than is live", beyond / MIB);
+            // SAFETY: the block is ours, and is freed once.
+            unsafe { raw::free(field) }.unwrap();
+        }
+    });
+}

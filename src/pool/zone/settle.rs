@@ -101,8 +101,12 @@ impl Zone {
         let state = self.lock();
         let fresh = grains_of(extent).filter(|&number| state.grain(number).fresh_from.get() == 0).count();
         let (idle, kept) = (state.counts.idle, SLACK_GRAINS + state.counts.used / 16);
+        let is_registered = state.registrations != 0;
         drop(state);
-        if fresh != 0 && idle > kept {
+        if fresh != 0 && is_registered {
+            // The slack is spent on the empty grains that registrations have taken in, which cannot go.
+            self.release(Urgency::DownTo(idle.saturating_sub(fresh)));
+        } else if fresh != 0 && idle > kept {
             self.release(Urgency::Unexpected(kept.max(idle.saturating_sub(fresh))));
         }
     }
