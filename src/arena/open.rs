@@ -185,8 +185,13 @@ fn choose_host(global: &'static Global) -> Result<Option<&'static Zone>, Failure
     if COMMON.get().is_none() {
         let _no_fork = NoFork::new();
         let source = PageSource { pages: settings.pages, numa_node: settings.numa_node, is_limited: true };
+        let zone = global.zones.create(Policy::new(User::Arena, Purpose::Placed, source))?;
+        if settings.pages.hugetlb_size().is_none() {
+            // One grain stays once it has been registered, so that a message after a quiet spell waits for no device.
+            zone.grow_permanent(Growth { fit: Fit { units: 1, align: 1 }, wanted: GRAIN, offset: None })?;
+        }
         // If two threads make one, the loser's stays empty.
-        _ = COMMON.set(global.zones.create(Policy::new(User::Arena, Purpose::Placed, source))?);
+        _ = COMMON.set(zone);
     }
     Ok(COMMON.get().copied())
 }

@@ -88,7 +88,7 @@ impl State {
         if self.policy.has_slack() {
             SLACK_GRAINS
         } else {
-            self.open_grains().div_ceil(4).clamp(self.slack(), 2 * SLACK_GRAINS)
+            self.open_grains().div_ceil(4).min(2 * SLACK_GRAINS)
         }
     }
 
@@ -136,9 +136,11 @@ impl State {
     pub(super) fn is_worth_opening(&self, joined: &Range<usize>, fit: Fit) -> bool {
         let is_needed = self.counts.open + joined.len() <= self.slack() + grains_for(self.live() + fit.units);
         let large = if fit.window().is_none() { self.history.largest().max(fit.units) } else { fit.units };
-        // A new registration for the block could be as long as this, and would be pinned beside it.
-        let is_few = joined.len() <= self.open_grains().div_ceil(4).max(self.slack()) + grains_for(large);
         let is_empty = || joined.clone().all(|number| self.grain(number).taken.get() == 0);
+        let quarter = self.open_grains().div_ceil(4);
+        // To pass over an empty one is to pin a new one, which may be as long as this.
+        let is_few = joined.len() <= quarter.max(self.slack() + grains_for(large))
+            || joined.len() <= quarter + grains_for(large) && is_empty();
         let may_scatter =
             fit.units > UNITS_PER_GRAIN / 2 && joined.len() > 2 * grains_for(fit.units) && !is_empty();
         is_needed || self.grain(joined.start).is_expected_back() || is_few && !may_scatter
