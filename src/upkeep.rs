@@ -58,11 +58,7 @@ pub(crate) fn round(global: &'static Global) -> bool {
 /// Releases all that may go.
 pub(crate) fn trim(global: &'static Global) {
     // Inside a device's call, nothing may wait for a device.
-    if reentry::is_in_device() {
-        return;
+    if !reentry::is_in_device() {
+        arena::release_all_idle(global, true);
     }
-    arena::give_up_freed_blocks();
-    global.give_up_freed_blocks();
-    attach::withdraw(Cause::Trim);
-    global.zones.release_all();
 }

@@ -139,12 +139,7 @@ impl Store {
     pub(super) fn release_idle(&self, layout: Layout, is_shortage: bool, effort: Effort) -> bool {
         let may_deregister = effort != Effort::NoDevice && !reentry::is_in_device();
         if is_shortage {
-            list::give_up_freed_blocks();
-            self.global.give_up_freed_blocks();
-            if may_deregister {
-                attach::withdraw(Cause::Trim);
-            }
-            self.global.zones.release_all();
+            list::release_all_idle(self.global, may_deregister);
             return true;
         }
         let helps = |want: Want| self.may_grow(want.fit, self.releasable());

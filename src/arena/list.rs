@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use super::store::{ArenaStats, Store};
-use crate::attach::{self, IdleIn};
+use crate::attach::{self, Cause, IdleIn};
+use crate::global::Global;
 use crate::os::Lock;
 use crate::os::fork::{self, Phase};
 use crate::watch::Mode;
@@ -40,8 +41,18 @@ pub(crate) fn maintain() -> bool {
     for_each_chosen(Store::needs_maintenance, Store::maintain)
 }
 
+/// Gives back all the idle memory of the heap and of every arena. What is registered goes only if `may_deregister`.
+pub(crate) fn release_all_idle(global: &'static Global, may_deregister: bool) {
+    give_up_freed_blocks();
+    global.give_up_freed_blocks();
+    if may_deregister {
+        attach::withdraw(Cause::Trim);
+    }
+    global.zones.release_all();
+}
+
 /// For when memory is short: gives the pools what rests, and what the checked mode has in quarantine.
-pub(crate) fn give_up_freed_blocks() {
+fn give_up_freed_blocks() {
     if Mode::Checking.is_on() {
         for_each_chosen(|_| true, |store| store.release_quarantined(0));
     }

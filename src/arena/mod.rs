@@ -37,7 +37,7 @@ pub use buffer::{Buffer, BufferKind};
 pub use builder::ArenaBuilder;
 pub use exposed::{ExposedArena, ExposedBuffer};
 pub use handle::Arena;
-pub(crate) use list::{all_in_use, all_stats, give_up_freed_blocks, maintain};
+pub(crate) use list::{all_in_use, all_stats, maintain, release_all_idle};
 pub use shared::{Lease, SharedBuffer};
 pub use stable::ArenaRange;
 pub use store::ArenaStats;

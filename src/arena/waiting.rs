@@ -162,7 +162,7 @@ impl OpenStore {
         drop(background);
         // Not a handle: the arena must be able to close, and its keys to die, while this thread runs.
         let store = Arc::clone(self);
-        let started = crate::os::thread::spawn("rdma-heap-grow", move || {
+        let started = crate::os::workers::submit(move || {
             let changes = store.changes.load(Relaxed);
             let grow = || {
                 store.grow(layout, Effort::FaultIn, |placing| {
@@ -173,6 +173,7 @@ impl OpenStore {
             let outcome = catch_unwind(AssertUnwindSafe(grow)).unwrap_or(Err(panicked));
             store.finish_if_unused();
             store.end_round(layout, changes, outcome);
+            true
         });
         let Err(error) = started else { return Ok(()) };
         let text = format_args!(

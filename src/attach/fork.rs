@@ -6,9 +6,8 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::registry::REGISTRY;
-use super::workers;
-use crate::os::UPKEEP;
 use crate::os::fork::{self, Phase};
+use crate::os::{UPKEEP, workers};
 use crate::registrar::TOTALS;
 
 pub(crate) fn watch_forks() {

@@ -34,6 +34,7 @@ pub(crate) mod thread;
 mod unhooked_vec;
 mod upkeep_flag;
 pub(crate) mod userfaultfd;
+pub(crate) mod workers;
 
 pub(crate) use errno::Errno;
 pub(crate) use essential::Essential;
