@@ -88,7 +88,11 @@ impl ThreadCache {
         Self { cache, global, stays_on_its_thread: PhantomData }
     }
 
+    /// Forgets the last thread's home and depths. With those, this one would keep blocks that it frees for another node.
     pub(super) fn begin_thread(self) {
+        self.move_to(&self.global.main);
+        self.cache.binding.set(0);
+        self.cache.gate.while_open(|| self.start_afresh(), || ());
         self.cache.first_frees_left.set(FIRST_FREES);
         self.cache.misses.set(0);
         self.cache.ticker.countdown.set(0);
