@@ -208,9 +208,11 @@ impl Store {
                 return Ok(claim);
             }
             let wanted = step(zone.held(), want.fit, self.global.settings.largest_region);
-            let wanted =
-                wanted.min(self.plan.limit.saturating_sub(self.pool().shares().held()) / GRAIN * GRAIN);
-            let fit = if self.file.is_some() { Fit { units: 1, align: 1 } } else { want.fit };
+            let held = self.pool().shares().held();
+            let wanted = wanted.min(self.plan.limit.saturating_sub(held) / GRAIN * GRAIN);
+            // A file keeps its pages, so it takes at once all that is surely missing, and none if they cannot be had.
+            let missing = want.fit.units.saturating_sub(held.saturating_sub(self.pool().taken()) / UNIT);
+            let fit = if self.file.is_some() { Fit { units: missing.max(1), align: 1 } } else { want.fit };
             match zone.grow(&reshaping, Growth { fit, wanted, offset: None }) {
                 Err(Failure::Addresses { .. }) if self.file.is_some() => return Ok(None),
                 grown => grown?,

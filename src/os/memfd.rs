@@ -89,9 +89,10 @@ pub(crate) fn is_writable(file: BorrowedFd<'_>) -> bool {
 }
 
 /// Maps the file from `offset` on at exactly these addresses, with no access yet. `EEXIST` means that something
-/// is there. Hugetlb pages are not set aside: the caller faults them in.
+/// is there. Hugetlb pages are set aside at once, all or none, since the file would keep those that a failed
+/// attempt had faulted in.
 fn map(file: RawFd, offset: usize, range: Range<usize>) -> Result<(), Errno> {
-    let flags = libc::MAP_SHARED | libc::MAP_FIXED_NOREPLACE | libc::MAP_NORESERVE;
+    let flags = libc::MAP_SHARED | libc::MAP_FIXED_NOREPLACE;
     let start = memory::pointer(range.start).cast();
     // SAFETY: with `MAP_FIXED_NOREPLACE`, a new mapping disturbs no other.
     let mapped =

@@ -139,7 +139,7 @@ fn python_reads_in_place_what_rdma_wrote_into_a_shared_arena() {
 }
 
 #[test]
-fn a_shared_arena_gives_hugetlb_pages_back_and_an_empty_pool_is_an_error() {
+fn a_shared_arena_takes_no_hugetlb_page_for_a_refusal_and_keeps_none_after_its_end() {
     fresh().run(|| {
         let count = |name| {
             let path = format!("/sys/kernel/mm/hugepages/hugepages-2048kB/{name}_hugepages");
@@ -148,13 +148,17 @@ fn a_shared_arena_gives_hugetlb_pages_back_and_an_empty_pool_is_an_error() {
         let (pool, server) = (count("free"), Domain::on("rxe0"));
         let builder = Arena::builder().limit(8 * pool * MIB).pages(Pages::Huge2M).shared();
         let arena = builder.expose(&server.nic, Access::REMOTE_READ).build().unwrap();
-        let _view = ArenaView::map(arena.fd().unwrap()).unwrap();
+        let view = ArenaView::map(arena.fd().unwrap()).unwrap();
         assert_error(arena.alloc(2 * (pool + 1) * MIB), ErrorKind::OutOfMemory, &["nr_hugepages"]);
         assert_eq!((count("free"), count("resv")), (pool, 0));
 
         let burst = arena.alloc(8 * MIB).unwrap();
         assert_eq!((count("free"), kernel::pinned()), (pool - 4, 8 * MIB));
         drop(burst);
+        // A reader may have pinned them.
+        rdma_heap::trim();
+        assert_eq!((count("free"), kernel::pinned()), (pool - 4, 0));
+        drop((view, arena));
         eventually("the pages are back in the pool", || (count("free"), kernel::pinned()) == (pool, 0));
     });
 }
