@@ -100,14 +100,12 @@ impl Zone {
     pub(crate) fn make_way_for(&self, extent: &Range<usize>) {
         let state = self.lock();
         let fresh = grains_of(extent).filter(|&number| state.grain(number).fresh_from.get() == 0).count();
-        let (idle, kept) = (state.counts.idle, SLACK_GRAINS + state.counts.used / 16);
-        let is_registered = state.registrations != 0;
+        // With a device, the slack is spent on the empty grains that registrations have taken in, which cannot go.
+        let kept = if state.is_registered() { 0 } else { SLACK_GRAINS + state.counts.used / 16 };
+        let idle = state.counts.idle;
         drop(state);
-        if fresh != 0 && is_registered {
-            // The slack is spent on the empty grains that registrations have taken in, which cannot go.
-            self.release(Urgency::DownTo(idle.saturating_sub(fresh)));
-        } else if fresh != 0 && idle > kept {
-            self.release(Urgency::Unexpected(kept.max(idle.saturating_sub(fresh))));
+        if fresh != 0 && idle > kept {
+            self.release(Urgency::DownTo(kept.max(idle.saturating_sub(fresh))));
         }
     }
 }
