@@ -92,6 +92,8 @@ static void a_tenant_pins_what_it_uses_and_nothing_after_a_revocation(void) {
     CHECK(ATTACH(&tenant, .pd = pd, .flags = RDMA_HEAP_ATTACH_LAZILY) == 0 && pinned() == others);
     CHECK(rdma_heap_arena_create(&options, sizeof options, &arena) == 0);
     char *mailbox = memset(rdma_heap_arena_alloc(arena, 4096, 0), 7, 4096);
+    /* The program's own device has local access. */
+    others += 64 << 10;
     CHECK(rdma_heap_register(tenant, mailbox, 4096, 0, &before) == 0 && pinned() == others + (64 << 10));
     rdma_heap_release(&before);
 

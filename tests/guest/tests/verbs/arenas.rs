@@ -54,7 +54,8 @@ fn an_arena_grants_only_the_rights_and_the_devices_that_it_names() {
         read(&rig, descriptor).unwrap();
         assert_denied(write(&rig, descriptor));
         assert_error(buffer.descriptor(&other.nic), ErrorKind::NotRegistered, &["expose"]);
-        assert_eq!(kernel::registrations() - before, 1);
+        // The other device has local access.
+        assert_eq!(kernel::registrations() - before, 2);
     });
 }
 

@@ -87,11 +87,10 @@ impl Device for Small {
 }
 
 #[test]
-fn a_region_too_large_for_the_device_is_never_registered_in_part() {
+fn a_first_region_too_long_for_the_device_is_registered_whole_in_pieces() {
     preallocated("64M").run(|| {
         let before = kernel::registrations();
-        let attached = rdma_heap::attach(Small(Verbs::open_best().unwrap()));
-        assert_error(attached, ErrorKind::Unsupported, &["64 MiB", "32 MiB"]);
-        assert_eq!(kernel::registrations(), before);
+        let _nic = rdma_heap::attach(Small(Verbs::open_best().unwrap())).unwrap();
+        assert_eq!((kernel::registrations() - before, kernel::pinned()), (2, 64 * MIB));
     });
 }

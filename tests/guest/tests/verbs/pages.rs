@@ -54,23 +54,15 @@ fn in_cgroup(fresh: Fresh) -> Fresh {
 }
 
 #[test]
-fn with_transparent_pages_off_the_hugetlb_pool_is_used_and_reported() {
-    without_transparent_pages(preallocated("16M")).run_mentioning(&["using the hugetlb pool"], || {
-        Rig::new("rxe0").carry(1, MIB);
-        assert_eq!(huge(), 16 * MIB);
-    });
-}
-
-#[test]
-fn a_cgroup_that_allows_no_hugetlb_pages_means_base_pages_and_no_sigbus() {
-    let _cgroup = cgroup("0");
-    in_cgroup(without_transparent_pages(preallocated("16M"))).run_mentioning(
-        &["base pages", "hugetlb.2MB.max"],
-        || {
+fn with_transparent_pages_off_the_hugetlb_pool_is_used_only_if_asked_for() {
+    let with = |fresh: Fresh, mentions: &[&str], on_huge_pages| {
+        without_transparent_pages(fresh).case(on_huge_pages).run_mentioning(mentions, || {
             Rig::new("rxe0").carry(1, MIB);
-            assert_eq!(huge(), 0);
-        },
-    );
+            assert_eq!(huge(), on_huge_pages);
+        })
+    };
+    with(preallocated("16M"), &["base pages", "RDMA_HEAP_PAGES=2M"], 0);
+    with(preallocated("16M").set("PAGES", "2M"), &[], 16 * MIB);
 }
 
 #[test]
@@ -87,14 +79,7 @@ fn a_named_page_size_fails_cleanly_at_the_cgroups_limit() {
 #[test]
 fn a_pool_that_runs_out_midway_is_never_a_sigbus() {
     let _pool = Change::write("/proc/sys/vm/nr_hugepages", "12");
-    let small = || fresh().set("INITIAL", "8M");
-    without_transparent_pages(small()).run_mentioning(&["base pages", "nr_hugepages"], || {
-        let rig = Rig::new("rxe0");
-        let mut blocks: Vec<_> = (0..24).map(|_| vec![1u8; 2 * MIB]).collect();
-        blocks.iter_mut().for_each(|block| rig.carry_into(1, &mut block[..100]));
-        assert!((8 * MIB..=24 * MIB).contains(&huge()));
-    });
-    small().set("PAGES", "2M").run_mentioning(&["RDMA_HEAP_PAGES=auto"], || {
+    fresh().set("INITIAL", "8M").set("PAGES", "2M").run_mentioning(&["RDMA_HEAP_PAGES=auto"], || {
         let rig = Rig::new("rxe0");
         assert!(std::hint::black_box(&mut Vec::<u8>::new()).try_reserve(32 * MIB).is_err());
         assert_error(rig.nic.reserve(32 * MIB), ErrorKind::OutOfMemory, &["hugepages-2048kB/nr_hugepages"]);
