@@ -22,7 +22,7 @@ static void require(int holds, const char *what, const char *why) {
 }
 
 #define VERBS(holds) do { int held = !!(holds); require(held, #holds, strerror(errno)); } while (0)
-#define HEAP(holds) require(!!(holds), #holds, rdma_heap_last_error())
+#define HEAP(holds) do { int held = !!(holds); require(held, #holds, rdma_heap_last_error()); } while (0)
 
 /* Two limited members of an InfiniBand partition cannot talk, and index 0 is often such a one. */
 static int full_membership(struct ibv_context *context) {

@@ -20,7 +20,7 @@ static void require(int holds, const char *what, const char *why) {
 }
 
 #define UCX(call) do { ucs_status_t result = (call); require(result == UCS_OK, #call, ucs_status_string(result)); } while (0)
-#define HEAP(holds) require(!!(holds), #holds, rdma_heap_last_error())
+#define HEAP(holds) do { int held = !!(holds); require(held, #holds, rdma_heap_last_error()); } while (0)
 
 /* The heap's key for a registration points to this. */
 struct key {
@@ -94,7 +94,8 @@ int main(void) {
     HEAP(!rdma_heap_attach_with(&device, sizeof device, &ucx));
 
     rdma_heap_device_keys keys;
-    char *private_block = rdma_heap_alloc(SIZE, 0);
+    char *private_block;
+    HEAP(private_block = rdma_heap_alloc(SIZE, 0));
     require(rdma_heap_device_register(ucx, private_block, SIZE, 0, &keys) == EOPNOTSUPP, "a plain block", "it was opened");
     printf("a plain block is refused: %s\n", rdma_heap_last_error());
 
