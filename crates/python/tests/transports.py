@@ -4,6 +4,7 @@ transports.py nixl|mooncake
 """
 
 import multiprocessing
+import os
 import sys
 import time
 from pathlib import Path
@@ -113,3 +114,7 @@ def main(name):
 
 if __name__ == "__main__":
     main(sys.argv[1])
+    if sys.argv[1] == "nixl":
+        # Its wheel has a libnl too. With the system's preloaded for Soft-RoCE, that library's destructor crashes.
+        sys.stdout.flush()
+        os._exit(0)
