@@ -193,7 +193,12 @@ impl State {
     /// The highest run that should go among these free grains.
     fn run_in(&self, whole: Range<usize>, pass: &Pass) -> Option<(Range<usize>, Action)> {
         let is_edge = self.own(whole.start.wrapping_sub(1)).is_none() || self.own(whole.end).is_none();
-        let is_worth_a_hole = pass.urgency == Urgency::All || whole.len() >= LEAST_HOLE || is_edge;
+        let is_worth_a_hole = match pass.urgency {
+            Urgency::All => true,
+            Urgency::Stale => whole.len() >= LEAST_HOLE || is_edge,
+            // Blocks are still coming and going. Holes would cut up the runs that they need, and so make the zone grow.
+            Urgency::Unexpected(_) | Urgency::DownTo(_) => whole.len() >= BATCH,
+        };
         let is_purgeable = self.policy.is_purgeable();
         // `None` leaves the grain as it is.
         let action_for = |number: usize| {
