@@ -19,7 +19,7 @@ pub(super) type Clear = dyn Fn(u64, usize) -> Result<(), Error> + Send + Sync;
 /// Memory of a GPU or an accelerator from any vendor, for [`build_over`](crate::ArenaBuilder::build_over).
 ///
 /// ```no_run
-/// # fn from_the_vendor() -> (usize, std::os::fd::OwnedFd, u64, ()) { unimplemented!() }
+/// # fn from_the_vendor() -> (usize, std::os::fd::OwnedFd, u64, ()) { panic!("this example is only compiled") }
 /// use rdma_heap::{Arena, DeviceMemory};
 ///
 /// let (address, dma_buf, offset, allocation) = from_the_vendor();

@@ -197,7 +197,7 @@ impl State {
             Urgency::All => true,
             Urgency::Stale => whole.len() >= LEAST_HOLE || is_edge,
             // Blocks are still coming and going. Holes would cut up the runs that they need, and so make the zone grow.
-            Urgency::Unexpected(_) | Urgency::DownTo(_) => whole.len() >= BATCH,
+            Urgency::Unexpected(_) | Urgency::DownTo(_) => whole.len() >= 2 * LEAST_HOLE,
         };
         let is_purgeable = self.policy.is_purgeable();
         // `None` leaves the grain as it is.
