@@ -66,7 +66,11 @@ fn a_tier_of_3_gib_is_pinned_by_a_ring_and_read_into_at_every_seam() {
         };
         let (ranges, mut blocks) = (tier.ranges().unwrap(), fill(&tier, ODD));
         assert_eq!((lengths(&ranges), blocks.len()), (vec![1024; 3], 3 * GIB / ODD - 2));
-        let zeros = std::fs::File::open("/dev/zero").unwrap();
+        // Not /dev/zero, whose reads through a ring come up short on a busy machine.
+        let path = std::env::temp_dir().join(format!("rdma-heap-zeros-{}", std::process::id()));
+        std::fs::write(&path, vec![0; ODD]).unwrap();
+        let zeros = std::fs::File::open(&path).unwrap();
+        std::fs::remove_file(path).unwrap();
         let mut read = 0;
         for block in &mut blocks {
             let range = range_of(&ranges, block.as_ptr(), ODD);

@@ -19,7 +19,10 @@ static rdma_heap_device_keys keys;
 static int read_fixed(int ring, const struct io_uring_params *layout, char *to, unsigned index) {
     char *queues = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_SHARED, ring, IORING_OFF_SQ_RING);
     struct io_uring_sqe *request = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_SHARED, ring, IORING_OFF_SQES);
-    *request = (struct io_uring_sqe){.opcode = IORING_OP_READ_FIXED, .fd = open("/dev/zero", O_RDONLY),
+    /* Not /dev/zero, whose reads through a ring come up short on a busy machine. */
+    FILE *zeros = tmpfile();
+    CHECK(zeros && ftruncate(fileno(zeros), SIZE) == 0);
+    *request = (struct io_uring_sqe){.opcode = IORING_OP_READ_FIXED, .fd = fileno(zeros),
                                      .addr = (uintptr_t)to, .len = SIZE, .buf_index = index};
     ++*(unsigned *)(queues + layout->sq_off.tail);
     CHECK(syscall(SYS_io_uring_enter, ring, 1, 1, IORING_ENTER_GETEVENTS, NULL, 0) == 1);
