@@ -95,7 +95,6 @@ impl Store {
     ) -> Result<Option<T>, Error> {
         let _essential = Essential::begin();
         UPKEEP.restart_after_fork();
-        self.shards.give_back_pieces();
         let mut placing = Placing::Tidy;
         let mut has_released = false;
         let mut failure = None;
@@ -110,8 +109,8 @@ impl Store {
                 Err(error) if error.is_shortage() => failure = Some(error),
                 Err(error) => return Err(error),
             }
-            if !has_released {
-                has_released = true;
+            if !std::mem::replace(&mut has_released, true) {
+                self.shards.give_back_pieces();
                 if self.release_idle(layout, failure.is_some(), effort) {
                     failure = None;
                     continue;

@@ -27,7 +27,6 @@ impl Global {
         take: impl Fn(Placing) -> Option<T>,
     ) -> Result<T, Failure> {
         self.first_region()?;
-        home.shards.give_back_pieces();
         let mut result = self.grow_and_take(home, fit, &take);
         if result.is_err() && fit.bytes() <= self.space().size() {
             self.give_up_freed_blocks();
@@ -70,7 +69,8 @@ impl Global {
             // A block that takes a whole step still leaves room beside it, which its registration may take in.
             let wanted = self.step(home).max(if fit.bytes() < 2 * LEAST_STEP { 2 * fit.bytes() } else { 0 });
             if let Err(failure) = home.zone.grow(&reshaping, Growth { fit, wanted, offset: None }) {
-                return take(Placing::Anywhere).ok_or(failure);
+                home.shards.give_back_pieces();
+                return take(Placing::Tidy).or_else(|| take(Placing::Anywhere)).ok_or(failure);
             }
         }
     }

@@ -36,9 +36,14 @@ impl Budget {
         self.base.fetch_add(cpus * FOR_EACH_CPU, Relaxed);
     }
 
-    /// Half of the first region is for caches, since it stays whatever is in it.
+    /// The part of a first region that is for caches, since it stays whatever is in it. With the drain's quarter on
+    /// top, that is nearly all of it.
+    pub(super) fn part_of(first_region: usize) -> usize {
+        first_region / 4 * 3
+    }
+
     pub(crate) fn allow_for_first_region(&self, bytes: usize) {
-        self.base.fetch_add(bytes / 2, Relaxed);
+        self.base.fetch_add(Self::part_of(bytes), Relaxed);
     }
 
     pub(crate) fn allowance(&self) -> usize {

@@ -13,7 +13,7 @@ use super::lists::{Lists, Walk};
 use super::page::Mark;
 use super::source::Pool;
 use super::tables::Tables;
-use super::want::{Kind, Want};
+use super::want::Want;
 use crate::size::MIB;
 
 /// The longest block that a shard deals in: 8 MiB, and a unit to stagger it in.
@@ -126,29 +126,29 @@ impl Pieces {
     /// Gives the pool all but `kept` units. The shortest pieces go first: they serve the fewest blocks here, and keep the
     /// zone's free extents from merging.
     pub(super) fn give_back(&mut self, pool: &Pool, kept: usize) {
-        while self.units > kept
-            && let Some(piece) = Walk::new(1, 1).next(&self.lists, pool.tables)
-        {
-            self.give_from(pool, piece.clone(), piece.end - piece.len().min(self.units - kept));
-        }
+        pool.give_pieces(std::iter::from_fn(|| {
+            let piece = Walk::new(1, 1).next(&self.lists, pool.tables).filter(|_| self.units > kept)?;
+            Some(self.split_off(pool, piece.clone(), piece.end - piece.len().min(self.units - kept)))
+        }));
         debug_assert!(self.units <= kept, "a shard has lost a piece");
     }
 
     /// Gives the pool the piece that follows a block which ends on `end`, if there is one.
     pub(super) fn give_back_after(&mut self, pool: &Pool, end: usize) {
         if may_merge_at(pool, end) && pool.tables.page(end).has(self.lists.mark()) {
-            self.give_from(pool, end..end + pool.tables.page(end).footprint(), end);
+            let piece = self.split_off(pool, end..end + pool.tables.page(end).footprint(), end);
+            pool.give_pieces(std::iter::once(piece));
         }
     }
 
-    /// Gives the pool the part of a piece that begins on `start`.
-    fn give_from(&mut self, pool: &Pool, piece: Range<usize>, start: usize) {
+    /// Takes out the part of a piece that begins on `start`.
+    fn split_off(&mut self, pool: &Pool, piece: Range<usize>, start: usize) -> Range<usize> {
         self.lists.remove(pool.tables, &piece);
         if piece.start < start {
             self.lists.insert(pool.tables, piece.start..start);
         }
         self.units -= piece.end - start;
-        pool.give(start..piece.end, Kind::Large, piece.end - start);
+        start..piece.end
     }
 
     /// The pieces, after checking their lists and their count.

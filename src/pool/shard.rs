@@ -225,18 +225,14 @@ impl<'a> Locked<'a> {
     }
 
     /// Takes an extent from the pool for an open shard, which borrows what follows it.
-    ///
-    /// It prefers a long run of open memory. Its blocks then lie side by side, and merge again when they are freed.
     pub(super) fn take_and_borrow(&mut self, want: &Want) -> Option<Range<usize>> {
         let pool = self.pool()?;
-        self.widen(pool, want.fit.units);
         let unfilled = (self.shard.room.get() / 2).saturating_sub(self.held.pieces.units() / 2);
         // A pool that has little borrows little, so that it looks no larger than it is.
         let most = unfilled.min(MOST_LENT).min(pool.taken() / UNIT / 4);
         // Blocks of one size then leave no scraps.
-        let most = most - most % want.fit.units;
-        let in_a_long_run = Want { room: most / 2, ..Want::new(want.fit, Placing::Open) };
-        let taken = pool.take(&in_a_long_run, most).or_else(|| pool.take(want, most))?;
+        let taken = pool.take(want, most - most % want.fit.units)?;
+        self.widen(pool, want.fit.units);
         if !taken.lent.is_empty() {
             self.edit(|pieces, pool| pieces.add(pool, taken.lent));
         }

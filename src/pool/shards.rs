@@ -165,7 +165,15 @@ impl Shards {
             && !self.pool.tables.is_cramped.load(Relaxed)
             && let Some(mut shard) = self.open(may_open)
         {
-            return shard.cut(want).or_else(|| shard.take_and_borrow(want));
+            let in_open_memory = Want::new(want.fit, Placing::Open);
+            return shard.cut(want).or_else(|| shard.take_and_borrow(&in_open_memory)).or_else(|| {
+                // The pieces may join the scraps into something long enough, so that no more need be opened.
+                if self.pool.is_in_scraps() {
+                    shard.give_back_pieces(0);
+                    self.give_back_pieces();
+                }
+                shard.take_and_borrow(want)
+            });
         }
         self.pool.take_extent(want)
     }
@@ -203,9 +211,9 @@ impl Shards {
         self.try_lock().is_some_and(|shard| shard.was_just_given(class, block))
     }
 
-    /// For a pool that would otherwise grow. Each shard's pieces may be too short, and yet be long enough together.
+    /// Gives the pool the pieces of every shard that is not in use at this moment.
     pub(crate) fn give_back_pieces(&self) {
-        self.all().for_each(|shard| shard.lock().give_back_pieces(0));
+        self.all().filter_map(Shard::try_lock).for_each(|mut shard| shard.give_back_pieces(0));
     }
 
     /// Lets the zone have the units after a block that should grow, if this thread's shard has them.

@@ -33,7 +33,7 @@ pub(crate) struct Shares {
     taken: usize,
     /// Whether it takes only memory that is registered already.
     needs_ready: bool,
-    pub(super) host: Option<&'static Zone>,
+    host: Option<&'static Zone>,
     /// The units that it has as a guest.
     guest: usize,
     loan: Range<usize>,
@@ -59,6 +59,11 @@ impl Shares {
             free_in_loan,
             own: None,
         }
+    }
+
+    /// The zone that most of its blocks are in.
+    pub(super) fn zone(&self) -> Option<&'static Zone> {
+        self.own.or(self.host)
     }
 
     /// In bytes.

@@ -125,10 +125,25 @@ impl Pool {
         Some(taken)
     }
 
+    /// Whether its zone has so much free in open grains that a block which fits in none of it shows fragmentation.
+    pub(super) fn is_in_scraps(&self) -> bool {
+        match self.lock() {
+            Locked::Zone(zone) => zone.is_loose(),
+            Locked::Shares(shares) => shares.zone().is_some_and(|zone| zone.lock().is_loose()),
+        }
+    }
+
+    /// Gives back a shard's pieces, which nothing in the page map names any more.
+    pub(super) fn give_pieces(&self, pieces: impl Iterator<Item = Range<usize>>) {
+        let mut supply = None;
+        for piece in pieces {
+            self.give_to(supply.get_or_insert_with(|| self.lock()), piece.clone(), Kind::Large, piece.len());
+        }
+    }
+
     /// Gives back units that counted for `units`, and that nothing in the page map names any more.
-    pub(super) fn give(&self, extent: Range<usize>, kind: Kind, units: usize) {
-        let mut supply = self.lock();
-        match &mut supply {
+    fn give_to(&self, supply: &mut Locked<'_>, extent: Range<usize>, kind: Kind, units: usize) {
+        match supply {
             Locked::Zone(zone) => {
                 if kind != Kind::Large {
                     zone.map_class(self.tables.addresses(extent.clone()), None);
@@ -137,7 +152,7 @@ impl Pool {
             }
             Locked::Shares(shares) => shares.give(self.zone_of(extent.start), extent, kind, units),
         }
-        self.count(&supply, 0, units);
+        self.count(supply, 0, units);
     }
 
     fn zone_of(&self, unit: usize) -> &'static Zone {
@@ -216,7 +231,7 @@ impl Pool {
                 let want = Want::slab(class, Placing::Anywhere);
                 let extent = unit..unit + want.fit.units;
                 Self::mapped_units(&extent).for_each(|unit| self.tables.page(unit).clear());
-                self.give(extent, want.kind, want.fit.units);
+                self.give_to(&mut self.lock(), extent, want.kind, want.fit.units);
             }
             blocks = &blocks[run.count..];
         }
@@ -237,9 +252,7 @@ impl Pool {
     fn report_spare(&self, old: usize, new: usize) {
         match &mut self.lock() {
             Locked::Zone(zone) => zone.note_spare(old, new),
-            Locked::Shares(shares) => {
-                shares.own.or(shares.host).iter().for_each(|zone| zone.lock().note_spare(old, new))
-            }
+            Locked::Shares(shares) => shares.zone().iter().for_each(|zone| zone.lock().note_spare(old, new)),
         }
     }
 
@@ -268,7 +281,7 @@ impl Pool {
     pub(crate) unsafe fn give_large(&self, address: usize) {
         let Some(block) = self.tables.large_at(address) else { return report_double_free(address) };
         self.tables.page(self.tables.unit(address)).clear();
-        self.give(block.extent, Kind::Large, block.units);
+        self.give_to(&mut self.lock(), block.extent, Kind::Large, block.units);
     }
 
     /// Gives back a block of either kind, past any cache.

@@ -14,6 +14,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::policy::User;
 use super::state::{History, State};
 use crate::os::clock;
+use crate::pool::budget::Budget;
 use crate::pool::class::{Fit, UNIT, UNITS_PER_GRAIN};
 use crate::pool::grain::Flag;
 use crate::pool::want::{Placing, Want};
@@ -70,10 +71,10 @@ impl State {
         self.taken.saturating_sub(self.spare / UNIT)
     }
 
-    /// The grains that what is live needs beyond the permanent ones. Half of those are left to the caches.
+    /// The grains that what is live needs beyond the permanent ones. The caches' part of those is left out.
     #[inline]
     pub(super) fn grains_needed(&self) -> usize {
-        grains_for(self.live().saturating_sub(self.permanent.len() * UNITS_PER_GRAIN / 2))
+        grains_for(self.live().saturating_sub(Budget::part_of(self.permanent.len() * UNITS_PER_GRAIN)))
     }
 
     /// A zone that has no slack of its own still has room for one block to come and another to go.
@@ -90,6 +91,11 @@ impl State {
         } else {
             self.open_grains().div_ceil(4).min(2 * SLACK_GRAINS)
         }
+    }
+
+    /// Whether more is open than what is live needs.
+    pub(in crate::pool) fn is_loose(&self) -> bool {
+        self.open_grains() > grains_for(self.live())
     }
 
     #[inline]
