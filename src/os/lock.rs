@@ -139,6 +139,15 @@ unsafe impl RawMutex for Sleeping {
     }
 }
 
+/// Takes the lock, unless it stays held for longer than a short piece of work takes.
+pub(crate) fn lock_soon<T>(lock: &SpinLock<T>) -> Option<SpinGuard<'_, T>> {
+    (0..SPINS).find_map(|_| {
+        std::hint::spin_loop();
+        // SAFETY: the lock is only looked at.
+        (!unsafe { lock.raw() }.state.load(Relaxed)).then(|| lock.try_lock())?
+    })
+}
+
 /// Calls `work` under the lock, or gives up if the lock is held. It makes no call, so a fast path that uses it needs
 /// no stack frame. `work` must not unwind, or the lock stays held.
 #[inline(always)]

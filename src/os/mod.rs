@@ -39,7 +39,7 @@ pub(crate) mod workers;
 pub(crate) use errno::Errno;
 pub(crate) use essential::Essential;
 pub(crate) use list::List;
-pub(crate) use lock::{Guard, Lock, SpinGuard, SpinLock, back_off, if_unlocked};
+pub(crate) use lock::{Guard, Lock, SpinGuard, SpinLock, back_off, if_unlocked, lock_soon};
 pub(crate) use mapped::Mapped;
 pub(crate) use relaxed::{Relaxed8, Relaxed16, Relaxed32, Relaxed64, RelaxedUsize};
 pub(crate) use roster::{Links, Listed, Roster};

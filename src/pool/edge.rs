@@ -12,8 +12,9 @@ use crate::os::sync::{AtomicU32, AtomicU64, fence};
 /// The top bit of `fences`: a fence that stays for the life of a stable zone.
 const SEAM: u32 = 1 << 31;
 
-/// Unfenced and clean when zeroed.
+/// Unfenced and clean when zeroed. Shards write it often, so it shares its cache line with nothing that others read.
 #[derive(Default)]
+#[repr(align(64))]
 pub(super) struct Edge {
     /// The first unit and the end of the block that straddles it, or 0. Only that block's owner writes it.
     straddler: AtomicU64,

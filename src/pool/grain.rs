@@ -22,8 +22,7 @@ const LONGEST_GAP_MS: u64 = 32_000;
 /// How much a gap varies because caches pass frees on late.
 const JITTER_MS: u64 = 500;
 
-/// The record of one grain. It is written under its zone's lock, but for `edge` and `fresh_from`.
-#[repr(align(64))]
+/// The record of one grain. It is written under its zone's lock, but for `edge`, `fresh_from` and `shard`.
 pub(super) struct Grain {
     /// Null while it is in no zone.
     zone: AtomicPtr<()>,
@@ -50,12 +49,14 @@ pub(super) struct Grain {
     patience: Relaxed16,
     /// The slabs in it, and the loans, which may have slabs.
     pub(super) slabs: Relaxed16,
+    /// The number of the shard that last took memory here. It is a hint, which any thread may write.
+    pub(super) shard: Relaxed8,
     pages: Relaxed8,
     was_ever_mapped: AtomicBool,
     flags: Relaxed8,
 }
 
-const _: () = assert!(size_of::<Grain>() == 64);
+const _: () = assert!(size_of::<Grain>() == 128);
 
 // SAFETY: every field is an atomic, or made of them.
 unsafe impl Zeroable for Grain {}

@@ -39,6 +39,12 @@ impl Want {
 }
 
 impl Tables {
+    /// Has large blocks that are freed in these units' grains go to the shard with this number.
+    pub(super) fn note_shard(&self, units: Range<usize>, number: usize) {
+        let hints = grains_of(&units).map(|grain| &self.grain(grain).shard);
+        hints.filter(|hint| hint.get() != number as u8).for_each(|hint| hint.set(number as u8));
+    }
+
     /// Whether a block that is being freed may become a piece. Otherwise its zone should hear of it at once.
     #[inline(always)]
     pub(super) fn may_keep(&self, block: &Large) -> bool {

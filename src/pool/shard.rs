@@ -16,7 +16,7 @@ use super::stacks::Stacks;
 use super::want::{Placing, Want};
 use crate::os::fork::Phase;
 use crate::os::sync::{Ordering::SeqCst, fence};
-use crate::os::{Links, Relaxed8, RelaxedUsize, SpinGuard, SpinLock, Zeroable, if_unlocked};
+use crate::os::{Links, Relaxed8, RelaxedUsize, SpinGuard, SpinLock, Zeroable, if_unlocked, lock_soon};
 use crate::size::MIB;
 
 /// The most units that its pieces may have, and that it is lent at once.
@@ -30,6 +30,8 @@ pub(super) struct Shard {
     is_open: Relaxed8,
     /// It has been used since the last round of maintenance.
     is_used: Relaxed8,
+    /// Another shard's thread has come for its lock, since one of its own last found that held.
+    was_visited: Relaxed8,
     /// The units that its pieces have, and that the budget has granted for them.
     units: RelaxedUsize,
     room: RelaxedUsize,
@@ -79,6 +81,22 @@ impl Shard {
     #[inline(always)]
     pub(super) fn try_lock(&self) -> Option<Locked<'_>> {
         Some(Locked { held: self.held.try_lock()?, shard: self })
+    }
+
+    /// As `try_lock`, for a thread of another shard's.
+    pub(super) fn visit(&self) -> Option<Locked<'_>> {
+        self.was_visited.set(1);
+        self.try_lock()
+    }
+
+    /// As `try_lock`, but it gives a visitor a moment to leave.
+    pub(super) fn enter(&self) -> Option<Locked<'_>> {
+        self.try_lock().or_else(|| {
+            let has_visitor = self.was_visited.get() != 0;
+            self.was_visited.set(0);
+            let held = has_visitor.then(|| lock_soon(&self.held))??;
+            Some(Locked { held, shard: self })
+        })
     }
 
     pub(super) fn lock(&self) -> Locked<'_> {
@@ -225,7 +243,7 @@ impl<'a> Locked<'a> {
     }
 
     /// Takes an extent from the pool for an open shard, which borrows what follows it.
-    pub(super) fn take_and_borrow(&mut self, want: &Want) -> Option<Range<usize>> {
+    pub(super) fn take_and_borrow(&mut self, want: &Want, number: usize) -> Option<Range<usize>> {
         let pool = self.pool()?;
         let unfilled = (self.shard.room.get() / 2).saturating_sub(self.held.pieces.units() / 2);
         // A pool that has little borrows little, so that it looks no larger than it is.
@@ -233,6 +251,7 @@ impl<'a> Locked<'a> {
         // Blocks of one size then leave no scraps.
         let taken = pool.take(want, most - most % want.fit.units)?;
         self.widen(pool, want.fit.units);
+        pool.tables.note_shard(taken.extent.start..taken.lent.end, number);
         if !taken.lent.is_empty() {
             self.edit(|pieces, pool| pieces.add(pool, taken.lent));
         }
@@ -258,6 +277,8 @@ impl<'a> Locked<'a> {
     /// The block is its pool's, and unused.
     pub(super) unsafe fn keep(&mut self, block: Large) -> Result<(), Large> {
         let Some(pool) = self.pool() else { return Err(block) };
+        // SAFETY: the caller's conditions are this function's.
+        let Err(block) = (unsafe { self.try_keep(block) }) else { return Ok(()) };
         self.widen(pool, block.units);
         let room = self.shard.room.get();
         if pool.tables.budget.is_overdrawn_by(self.shard.capacity()) {

@@ -10,7 +10,8 @@ use std::ptr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicPtr, fence};
 
-use super::class::Class;
+use super::blocks::Large;
+use super::class::{Class, UNITS_PER_GRAIN};
 use super::shard::{Locked, Shard};
 use super::shard_list::{MOST_SHARDS, ShardList};
 use super::source::Pool;
@@ -74,7 +75,7 @@ impl Shards {
     fn open(&self, may_open: impl Fn() -> bool) -> Option<Locked<'_>> {
         for _ in 0..2 {
             let shard = self.get(choice()).or_else(|| may_open().then(|| self.make(choice()))?)?;
-            if let Some(mut shard) = shard.try_lock() {
+            if let Some(mut shard) = shard.enter() {
                 // SAFETY: the shard serves no other pool, this one never moves, and `drop` empties the shard.
                 return unsafe { shard.open(&self.pool, &may_open) }.then_some(shard);
             }
@@ -166,14 +167,16 @@ impl Shards {
             && let Some(mut shard) = self.open(may_open)
         {
             let in_open_memory = Want::new(want.fit, Placing::Open);
-            return shard.cut(want).or_else(|| shard.take_and_borrow(&in_open_memory)).or_else(|| {
-                // The pieces may join the scraps into something long enough, so that no more need be opened.
-                if self.pool.is_in_scraps() {
-                    shard.give_back_pieces(0);
-                    self.give_back_pieces();
-                }
-                shard.take_and_borrow(want)
-            });
+            return shard.cut(want).or_else(|| shard.take_and_borrow(&in_open_memory, choice())).or_else(
+                || {
+                    // The pieces may join the scraps into something long enough, so that no more need be opened.
+                    if self.pool.is_in_scraps() {
+                        shard.give_back_pieces(0);
+                        self.give_back_pieces();
+                    }
+                    shard.take_and_borrow(want, choice())
+                },
+            );
         }
         self.pool.take_extent(want)
     }
@@ -188,18 +191,26 @@ impl Shards {
         else {
             return false;
         };
+        let number = usize::from(self.pool.tables.grain(block.extent.start / UNITS_PER_GRAIN).shard.get());
+        let shard = if number == choice() {
+            self.try_lock()
+        } else {
+            self.get(number % MOST_SHARDS).and_then(Shard::visit)
+        };
         // SAFETY: the caller gives up the block, and the shard is this pool's.
-        self.get(choice())
-            .and_then(Shard::try_lock)
-            .is_some_and(|mut shard| unsafe { shard.try_keep(block) }.is_ok())
+        shard.is_some_and(|mut shard| unsafe { shard.try_keep(block) }.is_ok())
     }
 
     /// # Safety
     /// If it is a live block, it is the pool's, and unused.
     pub(crate) unsafe fn give_large(&self, address: usize, may_open: impl Fn() -> bool) {
         let block = self.pool.tables.large_at(address).filter(|it| self.pool.tables.may_keep(it));
-        // SAFETY: the caller gives up the block, and the shard is this pool's.
-        let keep = |block| self.open(may_open).is_some_and(|mut shard| unsafe { shard.keep(block) }.is_ok());
+        let keep = |block: Large| {
+            let Some(mut shard) = self.open(may_open) else { return false };
+            self.pool.tables.note_shard(block.extent.clone(), choice());
+            // SAFETY: the caller gives up the block, and the shard is this pool's.
+            unsafe { shard.keep(block) }.is_ok()
+        };
         if !block.is_some_and(keep) {
             // SAFETY: no shard has kept it.
             unsafe { self.pool.give_large(address) };
@@ -213,7 +224,7 @@ impl Shards {
 
     /// Gives the pool the pieces of every shard that is not in use at this moment.
     pub(crate) fn give_back_pieces(&self) {
-        self.all().filter_map(Shard::try_lock).for_each(|mut shard| shard.give_back_pieces(0));
+        self.all().filter_map(Shard::visit).for_each(|mut shard| shard.give_back_pieces(0));
     }
 
     /// Lets the zone have the units after a block that should grow, if this thread's shard has them.
