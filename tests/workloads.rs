@@ -43,6 +43,10 @@ enum Load {
     Repeats {
         period_ms: u64,
     },
+    /// Each thread keeps this many values, and replaces them at random with ones of other sizes.
+    Steady {
+        each: usize,
+    },
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -65,7 +69,7 @@ fn pick<T: Copy>(random: &mut Random, choices: &[T]) -> T {
 
 impl Workload {
     fn new(random: &mut Random) -> Self {
-        const SIZES: [(usize, usize); 9] = [
+        const SIZES: [(usize, usize); 11] = [
             (2000, 2000),
             (8000, 8000),
             (256, 32 * KIB),
@@ -74,6 +78,8 @@ impl Workload {
             (300, 4 * MIB),
             (1100 * KIB, 1100 * KIB),
             (32 * KIB, 8 * MIB),
+            (64 * KIB, 16 * MIB),
+            (MIB, 8 * MIB),
             (5 * MIB, 24 * MIB),
         ];
         use Source::{Arenas, Exposed, Heap};
@@ -82,8 +88,9 @@ impl Workload {
             &[Heap(1), Heap(1), Heap(8), Heap(8), Arenas(1), Arenas(40), Exposed(1), Exposed(5)],
         );
         let sizes = pick(random, &SIZES);
-        let load = match random.below(3) {
+        let load = match random.below(4) {
             0 => Load::Repeats { period_ms: pick(random, &[100, 700, 1100, 2000, 5000, 12_000, 30_000]) },
+            1 => Load::Steady { each: pick(random, &[1, 8, 16, 64]) },
             _ => Load::Peak {
                 survivors: pick(random, &[2, 4, 20, 200]),
                 turnovers: pick(random, &[1, 1, 3, 10]),
@@ -128,6 +135,15 @@ impl Value {
         };
         start..start + len
     }
+}
+
+/// What the bound on memory is reckoned from.
+#[derive(Default)]
+struct Recent {
+    live: usize,
+    largest: usize,
+    /// The sizes of each arena's small buffers. Each counts for a slab, as it does against the arena's limit.
+    small_sizes: BTreeSet<(usize, usize)>,
 }
 
 /// The program under test. Its own records are in the system's allocator, so the heap has only the workload's blocks.
@@ -241,26 +257,58 @@ impl Program {
         }
     }
 
-    /// Each size of small buffer that an arena has counts for a slab at least, as it does against its limit.
-    fn least_in_slabs(&self) -> usize {
-        let (values, arenas) = (self.values.lock().unwrap(), self.arenas.len() + self.exposed.len());
-        let buffers = values
-            .iter()
-            .enumerate()
-            .filter_map(|(place, value)| Some((place.checked_rem(arenas)?, value.as_ref()?)));
-        let sizes = buffers
-            .map(|(arena, value)| (arena, raw::usable_size(value.range().start as *const u8).unwrap()));
-        let slab = |&(_, size): &(usize, usize)| if size <= 4 * KIB { 64 * KIB } else { 256 * KIB };
-        BTreeSet::from_iter(sizes.filter(|&(_, size)| size <= 32 * KIB)).iter().map(slab).sum()
+    /// Counts a value towards what is recent.
+    fn note(&self, recent: &mut Recent, place: usize, value: &Value) {
+        let size = raw::usable_size(value.range().start as *const u8).unwrap();
+        recent.largest = recent.largest.max(size);
+        if let Some(arena) = place.checked_rem(self.arenas.len() + self.exposed.len()) {
+            recent.small_sizes.extend((size <= 32 * KIB).then_some((arena, size)));
+        }
+    }
+
+    /// What is recent after a quiet spell.
+    fn live_now(&self) -> Recent {
+        let mut recent = Recent { live: rdma_heap::stats().in_use.current, ..Recent::default() };
+        for (place, value) in self.values.lock().unwrap().iter().enumerate() {
+            value.iter().for_each(|value| self.note(&mut recent, place, value));
+        }
+        recent
+    }
+
+    /// Replaces `count` values at random for two seconds.
+    fn churn(&self, count: usize, random: &mut Random) -> Recent {
+        let Workload { threads, frees_elsewhere, .. } = self.workload;
+        let (mut values, mut recent) = (self.values.lock().unwrap(), Recent::default());
+        let mut sizes = vec![0; count];
+        // The bytes that are live and their peak, for each arena with memory of its own.
+        let mut tallies = vec![(0, 0); self.exposed.len().max(1)];
+        // An exposed buffer is zeroed, which takes time.
+        let steps = if self.exposed.is_empty() { 10_000 } else { 500 };
+        for step in 0..steps {
+            let (place, size) = (random.below(count), self.workload.size(random));
+            let owner = place % tallies.len();
+            let (live, peak) = &mut tallies[owner];
+            *live = *live + size - std::mem::replace(&mut sizes[place], size);
+            *peak = *live.max(peak);
+            simulation::run_beside_others(place % threads + usize::from(frees_elsewhere));
+            self.free(values[place].take());
+            simulation::run_beside_others(place % threads);
+            self.note(&mut recent, place, values[place].insert(self.make(place, size)));
+            if step % (steps / 100) == 0 {
+                simulation::advance(20);
+            }
+        }
+        Recent { live: tallies.iter().map(|(_, peak)| peak).sum(), ..recent }
     }
 
     /// Promise 6.
-    fn check_the_bound(&self) {
-        let sizes =
-            Vec::from_iter(self.values.lock().unwrap().iter().flatten().map(|value| value.range().len()));
-        let (live, largest) = (rdma_heap::stats().in_use.current, sizes.into_iter().max().unwrap_or(0));
-        let live = live + self.least_in_slabs();
-        let bound = promised(system::first_region().unwrap().0, live, largest) + self.exposed.len() * 2 * MIB;
+    fn check_the_bound(&self, recent: &Recent) {
+        let slab = |&(_, size): &(usize, usize)| if size <= 4 * KIB { 64 * KIB } else { 256 * KIB };
+        let live = recent.live + recent.small_sizes.iter().map(slab).sum::<usize>();
+        let bound = promised(system::first_region().unwrap().0, live, recent.largest);
+        let for_own_memory =
+            self.exposed.len() * 2 * MIB + self.exposed.len().saturating_sub(1) * 2 * recent.largest;
+        let bound = bound + for_own_memory;
         let held = self
             .nic
             .as_ref()
@@ -312,8 +360,13 @@ impl Program {
                 // A grain that only some bursts used has seen gaps of several periods.
                 self.wait((6 * period_ms).min(40_000) + 3000);
             }
+            Load::Steady { each } => {
+                let recent = self.churn((each * workload.threads).min(burst.len()), random);
+                self.check_that_no_values_overlap();
+                return self.check_the_bound(&recent);
+            }
         }
-        self.check_the_bound();
+        self.check_the_bound(&self.live_now());
     }
 }
 
@@ -342,39 +395,4 @@ fn generated_workloads_keep_the_promises() {
         let describe = |&seed: &u64| eprintln!("seed {seed}: {:?}", Workload::new(&mut Random(seed)));
         assert_eq!(Vec::from_iter((first..end).filter(fails).inspect(describe)), [], "these seeds fail");
     });
-}
-
-/// Two shards take turns to replace 16 messages of 1 to 8 MiB. What is left between them serves no message, and must not
-/// stay in the shards while the heap grows around it.
-#[test]
-fn scraps_in_shards_do_not_make_the_heap_grow() {
-    for (source, passes_on) in
-        [Source::Heap(1), Source::Arenas(1)].into_iter().flat_map(|it| [(it, 0), (it, 1)])
-    {
-        alone().with_defaults().case(format!("{source:?} {passes_on}")).run(|| {
-            let mut random = Random(1);
-            let program = Program::new(Workload {
-                source,
-                has_device: true,
-                initial: None,
-                ..Workload::new(&mut random)
-            });
-            let (mut values, mut peak) = (Vec::from_iter((0..16).map(|_| None)), 0);
-            for step in 0..100_000 {
-                let (place, least) = (random.below(16), MIB << random.below(3));
-                let maker = place * (1 - passes_on);
-                simulation::run_beside_others(maker + passes_on);
-                program.free(values[place].take());
-                simulation::run_beside_others(maker);
-                values[place] = Some(program.make(place, least + random.below(least)));
-                peak = peak.max(values.iter().flatten().map(|value| value.range().len()).sum());
-                simulation::advance(u64::from(step % 200 == 0));
-            }
-            let pinned = program.nic.as_ref().unwrap().device().registered_bytes();
-            let bound = promised(system::first_region().unwrap().0, peak, 8 * MIB);
-            // Promise 6 names this excess. Gaps between so few blocks are wide, and an arena may have no first region.
-            let bound = if source == Source::Heap(1) { bound } else { bound + bound / 10 };
-            assert!(pinned <= bound, "{} MiB are pinned, for a peak of {}", pinned / MIB, peak / MIB);
-        });
-    }
 }

@@ -23,6 +23,9 @@ use crate::size::MIB;
 const MOST_ROOM: usize = 64 * MIB / UNIT;
 const MOST_LENT: usize = 16 * MIB / UNIT;
 
+/// A shard that only frees has room for this many blocks.
+const BATCH: usize = 8;
+
 /// Shut when zeroed. It is written only under its lock, and what is outside that may be read as a hint.
 #[repr(C)]
 pub(super) struct Shard {
@@ -43,11 +46,13 @@ struct Held {
     /// What it caches for, while it is open.
     pool: Option<NonNull<Pool>>,
     pieces: Pieces,
+    /// It has been asked for a large block since its pieces last overflowed.
+    has_cut: bool,
 }
 
 // SAFETY: a pool is `Sync`.
 unsafe impl Send for Held {}
-// SAFETY: a null pointer and integers.
+// SAFETY: a null pointer, integers and `false`.
 unsafe impl Zeroable for Held {}
 // SAFETY: every field is `Zeroable`.
 unsafe impl Zeroable for Shard {}
@@ -231,6 +236,7 @@ impl<'a> Locked<'a> {
     /// Cuts an extent from its pieces.
     #[inline(always)]
     pub(super) fn cut(&mut self, want: &Want) -> Option<Range<usize>> {
+        self.held.has_cut = true;
         self.edit(|pieces, pool| pieces.cut(pool, want))?
     }
 
@@ -240,6 +246,13 @@ impl<'a> Locked<'a> {
         if more != 0 && pool.tables.budget.grant(self.shard.capacity(), more * UNIT) {
             self.shard.room.set(self.shard.room.get() + more);
         }
+    }
+
+    /// Gives the budget all but this much room.
+    fn narrow(&mut self, pool: &Pool, room: usize) {
+        self.give_back_pieces(room);
+        pool.tables.budget.repay((self.shard.room.get() - room) * UNIT);
+        self.shard.room.set(room);
     }
 
     /// Takes an extent from the pool for an open shard, which borrows what follows it.
@@ -279,13 +292,20 @@ impl<'a> Locked<'a> {
         let Some(pool) = self.pool() else { return Err(block) };
         // SAFETY: the caller's conditions are this function's.
         let Err(block) = (unsafe { self.try_keep(block) }) else { return Ok(()) };
-        self.widen(pool, block.units);
-        let room = self.shard.room.get();
         if pool.tables.budget.is_overdrawn_by(self.shard.capacity()) {
             self.empty();
-        } else if block.units <= room && self.held.pieces.units() + block.units > room {
-            // Half, so that it is as far from the next overflow as from the next miss.
-            self.give_back_pieces((room - block.units).min(room / 2));
+            return Err(block);
+        }
+        // A shard that only frees needs room for no more than a batch. Its pieces would hide that the heap is shrinking.
+        if std::mem::take(&mut self.held.has_cut) || self.shard.room.get() < BATCH * block.units {
+            self.widen(pool, block.units);
+        } else {
+            self.narrow(pool, (self.shard.room.get() / 2).max(BATCH * block.units));
+        }
+        let room = self.shard.room.get();
+        // Half, so that it is as far from the next overflow as from the next miss.
+        if let Some(kept) = room.checked_sub(block.units).filter(|&most| most < self.held.pieces.units()) {
+            self.give_back_pieces(kept.min(room / 2));
         }
         // SAFETY: the caller's conditions are this function's.
         unsafe { self.try_keep(block) }
@@ -304,9 +324,7 @@ impl<'a> Locked<'a> {
     /// Gives everything back, and shuts the shard.
     pub(super) fn empty(&mut self) {
         let Some(pool) = self.pool() else { return };
-        self.give_back_pieces(0);
-        pool.tables.budget.repay(self.shard.room.get() * UNIT);
-        self.shard.room.set(0);
+        self.narrow(pool, 0);
         self.shard.stacks.close(&pool.tables.budget);
         // SAFETY: we hold the lock, and the stacks have only free blocks of the pool.
         unsafe { self.shard.stacks.take_all(|class, blocks| pool.give_blocks(class, blocks)) };

@@ -105,11 +105,17 @@ impl State {
 
     /// Whether a review is due. One that found nothing to close is not repeated until a sixteenth less is live, or
     /// an eighth more is open.
+    ///
+    /// While as much is live as before, a tenth more may be open. A review would then close grains that have just been
+    /// opened, and strand the new blocks there.
     #[inline]
     pub(super) fn needs_review(&self) -> bool {
         let History { peak_live, least_open, .. } = self.history;
-        self.has_too_many_open()
-            && (self.live() < peak_live - peak_live / 16 || self.counts.open > least_open + least_open / 8)
+        let has_spread = || {
+            let most = (least_open + least_open / 8).max(self.slack() + self.grains_needed() * 11 / 10);
+            self.counts.open > most
+        };
+        self.has_too_many_open() && (self.live() < peak_live - peak_live / 16 || has_spread())
     }
 
     /// Updates the peak, and ends a reservation that has served its purpose.
@@ -141,12 +147,10 @@ impl State {
     /// itself, and so it does not count on their being few.
     pub(super) fn is_worth_opening(&self, joined: &Range<usize>, fit: Fit) -> bool {
         let is_needed = self.counts.open + joined.len() <= self.slack() + grains_for(self.live() + fit.units);
-        let large = if fit.window().is_none() { self.history.largest().max(fit.units) } else { fit.units };
         let is_empty = || joined.clone().all(|number| self.grain(number).taken.get() == 0);
-        let quarter = self.open_grains().div_ceil(4);
-        // To pass over an empty one is to pin a new one, which may be as long as this.
-        let is_few = joined.len() <= quarter.max(self.slack() + grains_for(large))
-            || joined.len() <= quarter + grains_for(large) && is_empty();
+        // To pass over them is to pin a new run, which may be as long as this.
+        let widening = self.least_widening().max(self.open_grains() / 8).max(self.slack());
+        let is_few = joined.len() <= widening + grains_for(self.history.largest().max(fit.units));
         let may_scatter =
             fit.units > UNITS_PER_GRAIN / 2 && joined.len() > 2 * grains_for(fit.units) && !is_empty();
         is_needed || self.grain(joined.start).is_expected_back() || is_few && !may_scatter
