@@ -96,7 +96,8 @@ impl Zone {
     }
 
     /// Gives back as many idle pages as a very large block, which has just been taken, will fault in. They did not
-    /// suit it, and would otherwise stay beside it and raise the program's peak. Call it with no lock held.
+    /// suit it, and would otherwise stay beside it and raise the program's peak. Those that are expected back stay.
+    /// Call it with no lock held.
     pub(crate) fn make_way_for(&self, extent: &Range<usize>) {
         let state = self.lock();
         let fresh = grains_of(extent).filter(|&number| state.grain(number).fresh_from.get() == 0).count();
@@ -105,7 +106,7 @@ impl Zone {
         let idle = state.counts.idle;
         drop(state);
         if fresh != 0 && idle > kept {
-            self.release(Urgency::DownTo(kept.max(idle.saturating_sub(fresh))));
+            self.release(Urgency::Unexpected(kept.max(idle.saturating_sub(fresh))));
         }
     }
 }
