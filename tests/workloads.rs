@@ -305,7 +305,10 @@ impl Program {
     fn check_the_bound(&self, recent: &Recent) {
         let slab = |&(_, size): &(usize, usize)| if size <= 4 * KIB { 64 * KIB } else { 256 * KIB };
         let live = recent.live + recent.small_sizes.iter().map(slab).sum::<usize>();
-        let bound = promised(system::first_region().unwrap().0, live, recent.largest);
+        let is_kept_apart =
+            cfg!(feature = "cuda") && !self.arenas.is_empty() && self.workload.initial.is_none();
+        let first_regions = system::first_region().unwrap().0 * (1 + usize::from(is_kept_apart));
+        let bound = promised(first_regions, live, recent.largest);
         let for_own_memory =
             self.exposed.len() * 2 * MIB + self.exposed.len().saturating_sub(1) * 2 * recent.largest;
         let bound = bound + for_own_memory;
@@ -394,5 +397,47 @@ fn generated_workloads_keep_the_promises() {
         let fails = |&seed: &u64| in_fork(|| run_seed(seed)) != 0;
         let describe = |&seed: &u64| eprintln!("seed {seed}: {:?}", Workload::new(&mut Random(seed)));
         assert_eq!(Vec::from_iter((first..end).filter(fails).inspect(describe)), [], "these seeds fail");
+    });
+}
+
+/// A heap with a device, whose values are in the test's hands.
+fn plain_heap() -> Program {
+    let workload = Workload::new(&mut Random(1));
+    Program::new(Workload { source: Source::Heap(1), has_device: true, initial: None, ..workload })
+}
+
+/// Two threads' messages begin side by side. Shards that went on sharing grains would slow each other down.
+#[test]
+fn threads_that_keep_their_messages_come_to_share_no_grain() {
+    alone().with_defaults().run(|| {
+        let (program, mut random) = (plain_heap(), Random(1));
+        let workload = Workload { sizes: (32 * KIB, MIB), ..program.workload };
+        let mut values = Vec::from_iter((0..128).map(|place| Some(program.make(place, 256 * KIB))));
+        for _ in 0..20_000 {
+            let place = random.below(values.len());
+            simulation::run_beside_others(place % 2);
+            program.free(values[place].take());
+            values[place] = Some(program.make(place, workload.size(&mut random)));
+        }
+        let grain = |value: &Value| value.range().start / (2 * MIB);
+        let [even, odd] =
+            [0, 1].map(|first| BTreeSet::from_iter(values[first..].iter().step_by(2).flatten().map(grain)));
+        // With one CPU there is one shard.
+        let is_apart = even.intersection(&odd).count() <= 2;
+        assert_eq!(is_apart, std::thread::available_parallelism().unwrap().get() > 1, "{even:?} {odd:?}");
+    });
+}
+
+/// What shards borrow must not cut up the long runs that the largest blocks need.
+#[test]
+fn a_wide_mix_of_large_blocks_is_packed_well() {
+    alone().with_defaults().run(|| {
+        let mut program = plain_heap();
+        program.workload =
+            Workload { sizes: (64 * KIB, 16 * MIB), threads: 1, frees_elsewhere: false, ..program.workload };
+        program.values.lock().unwrap().resize_with(256, || None);
+        let peak = program.churn(256, &mut Random(2)).live;
+        let pinned = program.nic.as_ref().unwrap().device().registered_bytes();
+        assert!(pinned <= peak + peak / 3, "{} MiB are pinned, for a peak of {}", pinned / MIB, peak / MIB);
     });
 }

@@ -118,6 +118,10 @@ pub fn if_unlocked<T, R>(lock: &Lock<T>, work: impl FnOnce(&mut T) -> Option<R>)
     work(&mut *lock.try_lock()?)
 }
 
+pub fn lock_soon<T>(lock: &Lock<T>) -> Option<Guard<'_, T>> {
+    lock.try_lock()
+}
+
 impl<T> std::ops::Deref for Guard<'_, T> {
     type Target = T;
 

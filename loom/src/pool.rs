@@ -50,6 +50,10 @@ pub struct Tables {
     pub budget: Budget,
 }
 
+impl Tables {
+    pub fn note_shard(&self, _: Range<usize>, _: usize) {}
+}
+
 pub struct Pool {
     pub tables: &'static Tables,
     pub free: Lock<Vec<usize>>,

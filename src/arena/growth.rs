@@ -111,10 +111,8 @@ impl Store {
             }
             if !std::mem::replace(&mut has_released, true) {
                 self.shards.give_back_pieces();
-                if self.release_idle(layout, failure.is_some(), effort) {
-                    failure = None;
-                    continue;
-                }
+                self.release_idle(layout, failure.take().is_some(), effort);
+                continue;
             }
             if std::mem::replace(&mut placing, Placing::Anywhere) == Placing::Anywhere {
                 break;
@@ -134,23 +132,20 @@ impl Store {
     }
 
     /// Gives up idle memory: the arena's own if its limit is in the way, and everyone's after a shortage.
-    /// Returns whether there was a point to it.
-    pub(super) fn release_idle(&self, layout: Layout, is_shortage: bool, effort: Effort) -> bool {
+    pub(super) fn release_idle(&self, layout: Layout, is_shortage: bool, effort: Effort) {
         let may_deregister = effort != Effort::NoDevice && !reentry::is_in_device();
         if is_shortage {
-            list::release_all_idle(self.global, may_deregister);
-            return true;
+            return list::release_all_idle(self.global, may_deregister);
         }
         let helps = |want: Want| self.may_grow(want.fit, self.releasable());
         let Some(own) = self.own.get().filter(|_| self.want_for(layout, Placing::Tidy).is_some_and(helps))
         else {
-            return false;
+            return;
         };
         if may_deregister {
             attach::withdraw(Cause::TrimZone(own));
         }
         own.release(Urgency::All);
-        true
     }
 
     /// Has one place registered on the arena's attachments, so that blocks may be put there.

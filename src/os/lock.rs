@@ -143,8 +143,7 @@ unsafe impl RawMutex for Sleeping {
 pub(crate) fn lock_soon<T>(lock: &SpinLock<T>) -> Option<SpinGuard<'_, T>> {
     (0..SPINS).find_map(|_| {
         std::hint::spin_loop();
-        // SAFETY: the lock is only looked at.
-        (!unsafe { lock.raw() }.state.load(Relaxed)).then(|| lock.try_lock())?
+        (!lock.is_locked()).then(|| lock.try_lock())?
     })
 }
 
@@ -205,5 +204,10 @@ unsafe impl RawMutex for Spinning {
         if !self.held_for_fork.load(Relaxed) {
             self.state.store(false, Release);
         }
+    }
+
+    #[inline]
+    fn is_locked(&self) -> bool {
+        self.state.load(Relaxed)
     }
 }

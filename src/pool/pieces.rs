@@ -45,6 +45,12 @@ impl Tables {
         hints.filter(|hint| hint.get() != number as u8).for_each(|hint| hint.set(number as u8));
     }
 
+    /// The number of the shard that a block should be freed to.
+    #[inline(always)]
+    pub(super) fn shard_for(&self, block: &Large) -> usize {
+        self.grain(block.extent.start / UNITS_PER_GRAIN).shard.get().into()
+    }
+
     /// Whether a block that is being freed may become a piece. Otherwise its zone should hear of it at once.
     #[inline(always)]
     pub(super) fn may_keep(&self, block: &Large) -> bool {

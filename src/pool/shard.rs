@@ -88,7 +88,7 @@ impl Shard {
         Some(Locked { held: self.held.try_lock()?, shard: self })
     }
 
-    /// As `try_lock`, for a thread of another shard's.
+    /// As `try_lock`, for a thread of another shard's. Those of this one do not move away for it.
     pub(super) fn visit(&self) -> Option<Locked<'_>> {
         self.was_visited.set(1);
         self.try_lock()
@@ -255,7 +255,7 @@ impl<'a> Locked<'a> {
         self.shard.room.set(room);
     }
 
-    /// Takes an extent from the pool for an open shard, which borrows what follows it.
+    /// Takes an extent from the pool for an open shard, which borrows what follows it. `number` is its place in the pool.
     pub(super) fn take_and_borrow(&mut self, want: &Want, number: usize) -> Option<Range<usize>> {
         let pool = self.pool()?;
         let unfilled = (self.shard.room.get() / 2).saturating_sub(self.held.pieces.units() / 2);

@@ -3,6 +3,9 @@
 //! Every thread begins on the first, and moves to the next when it finds its own locked. So threads that take turns
 //! share one, and threads that run at once soon have one each. A thread waits for a shard only when the pool is
 //! full. Otherwise, if the next is locked too, it goes to the pool.
+//!
+//! A large block is freed to the shard that has its grain. If that cannot keep it, the grain passes to the freeing
+//! thread's own. So shards soon have no grain in common, and write to no cache line of each other's.
 
 use std::cell::Cell;
 use std::ops::Range;
@@ -11,7 +14,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicPtr, fence};
 
 use super::blocks::Large;
-use super::class::{Class, UNITS_PER_GRAIN};
+use super::class::Class;
 use super::shard::{Locked, Shard};
 use super::shard_list::{MOST_SHARDS, ShardList};
 use super::source::Pool;
@@ -167,16 +170,16 @@ impl Shards {
             && let Some(mut shard) = self.open(may_open)
         {
             let in_open_memory = Want::new(want.fit, Placing::Open);
-            return shard.cut(want).or_else(|| shard.take_and_borrow(&in_open_memory, choice())).or_else(
-                || {
-                    // The pieces may join the scraps into something long enough, so that no more need be opened.
-                    if self.pool.is_in_scraps() {
-                        shard.give_back_pieces(0);
-                        self.give_back_pieces();
-                    }
-                    shard.take_and_borrow(want, choice())
-                },
-            );
+            if let Some(extent) = shard.cut(want).or_else(|| shard.take_and_borrow(&in_open_memory, choice()))
+            {
+                return Some(extent);
+            }
+            // The pieces may join the scraps into something long enough, so that no more need be opened.
+            if self.pool.is_in_scraps() {
+                shard.give_back_pieces(0);
+                self.give_back_pieces();
+            }
+            return shard.take_and_borrow(want, choice());
         }
         self.pool.take_extent(want)
     }
@@ -191,11 +194,9 @@ impl Shards {
         else {
             return false;
         };
-        let number = usize::from(self.pool.tables.grain(block.extent.start / UNITS_PER_GRAIN).shard.get());
-        let shard = if number == choice() {
-            self.try_lock()
-        } else {
-            self.get(number % MOST_SHARDS).and_then(Shard::visit)
+        let shard = match self.pool.tables.shard_for(&block) {
+            number if number == choice() => self.try_lock(),
+            number => self.get(number % MOST_SHARDS).and_then(Shard::visit),
         };
         // SAFETY: the caller gives up the block, and the shard is this pool's.
         shard.is_some_and(|mut shard| unsafe { shard.try_keep(block) }.is_ok())

@@ -4,11 +4,12 @@
 use std::fs;
 use std::path::Path;
 
-use crate::{chart, sections, table};
+use crate::{chart, sections};
 
 const BEGIN: &str = "<!-- scripts/bench writes from here -->";
 const END: &str = "<!-- to here -->";
 const PART: &str = "<!-- section ";
+const MACHINE: &str = "From here on, the figures are from ";
 const CHART: &str = "<svg ";
 
 /// One section's results.
@@ -21,18 +22,18 @@ pub struct Part {
     pub chart: Option<String>,
 }
 
-impl Part {
-    fn markdown(&self) -> String {
-        format!("{PART}{}: {} -->\n{}\n\n", self.name, self.machine, self.text.trim())
+/// The sections in order. Each names its machine unless that is the last one's.
+fn markdown<'a>(parts: impl IntoIterator<Item = &'a Part>, with_charts: bool) -> String {
+    let (mut page, mut last) = (String::new(), "");
+    for Part { name, machine, text, chart } in parts {
+        page += &format!("{PART}{name} -->\n");
+        if std::mem::replace(&mut last, machine) != machine {
+            page += &format!("{MACHINE}{machine}\n\n");
+        }
+        page +=
+            &format!("{}\n\n{}", text.trim(), chart.as_deref().filter(|_| with_charts).unwrap_or_default());
     }
-
-    fn parse(text: &str) -> Option<Self> {
-        let (label, text) = text.split_once(" -->")?;
-        let (name, machine) = label.split_once(": ")?;
-        let (text, chart) = text.split_at(text.find(CHART).unwrap_or(text.len()));
-        let chart = (!chart.is_empty()).then(|| chart.into());
-        Some(Self { name: name.into(), machine: machine.into(), text: text.into(), chart })
-    }
+    page
 }
 
 fn load(file: &Path) -> Result<String, String> {
@@ -44,7 +45,17 @@ fn store(file: &Path, text: &str) -> Result<(), String> {
 }
 
 fn parse(text: &str) -> Option<Vec<Part>> {
-    text.split(PART).skip(1).map(Part::parse).collect()
+    let mut machine = None;
+    let part = |text: &str| {
+        let (name, mut text) = text.split_once(" -->\n")?;
+        if let Some((named, rest)) = text.strip_prefix(MACHINE).and_then(|text| text.split_once('\n')) {
+            (machine, text) = (Some(named.to_owned()), rest);
+        }
+        let (text, chart) = text.split_at(text.find(CHART).unwrap_or(text.len()));
+        let chart = (!chart.is_empty()).then(|| chart.into());
+        Some(Part { name: name.into(), machine: machine.clone()?, text: text.into(), chart })
+    };
+    text.split(PART).skip(1).map(part).collect()
 }
 
 pub fn read(file: &Path) -> Result<Vec<Part>, String> {
@@ -53,8 +64,7 @@ pub fn read(file: &Path) -> Result<Vec<Part>, String> {
 }
 
 pub fn save(file: &Path, parts: &[Part]) -> Result<(), String> {
-    let whole = |part: &Part| part.markdown() + part.chart.as_deref().unwrap_or_default();
-    store(file, &String::from_iter(parts.iter().map(whole)))
+    store(file, &markdown(parts, true))
 }
 
 /// Replaces the page's sections by those in `new`, and redraws the charts.
@@ -67,23 +77,11 @@ pub fn write(docs: &Path, new: &[Part]) -> Result<(), String> {
     let latest = |section: &sections::Section| old.iter().chain(new).rfind(|part| part.name == section.name);
     let parts = Vec::from_iter(sections::ALL.iter().filter_map(latest));
 
-    let text = String::from_iter(parts.iter().map(|part| part.markdown()));
-    store(&file, &format!("{before}{BEGIN}\n\n{text}## Machines\n\n{}\n{END}{after}", machines(&parts)))?;
+    store(&file, &format!("{before}{BEGIN}\n\n{}{END}{after}", markdown(parts.iter().copied(), false)))?;
     for chart in parts.iter().filter_map(|part| part.chart.as_ref()) {
         store(&docs.join("pinned.svg"), chart)?;
     }
     store(&docs.join("performance.svg"), &chart::draw(&Vec::from_iter(parts.iter().flat_map(|it| bars(it)))))
-}
-
-fn machines(parts: &[&Part]) -> String {
-    let mut rows: Vec<Vec<String>> = Vec::new();
-    for Part { name, machine, .. } in parts {
-        match rows.iter_mut().find(|row| row[0] == *machine) {
-            Some(row) => row[1] += &format!(", `{name}`"),
-            None => rows.push(vec![machine.clone(), format!("`{name}`")]),
-        }
-    }
-    table::table(&["Measured on", "Sections"], rows)
 }
 
 /// A bar for each row that has bold figures, of the greatest.
@@ -94,4 +92,18 @@ fn bars(part: &Part) -> impl Iterator<Item = chart::Bar<'_>> {
         let ratios = cells.filter_map(|cell| cell.strip_prefix("**")?.strip_suffix("**")?.parse().ok());
         Some(chart::Bar { group: &part.name, name, ratio: ratios.reduce(f64::max)? })
     })
+}
+
+#[test]
+fn a_page_that_is_read_and_written_again_stays_the_same() {
+    let part = |(name, machine): (&str, &str)| Part {
+        name: name.into(),
+        machine: machine.into(),
+        text: format!("### {name}"),
+        chart: None,
+    };
+    let page = markdown(&[("a", "one"), ("b", "one"), ("c", "two")].map(part), false);
+    let parts = parse(&page).unwrap();
+    assert_eq!(Vec::from_iter(parts.iter().map(|part| &part.machine)), ["one", "one", "two"]);
+    assert_eq!(markdown(&parts, false), page);
 }

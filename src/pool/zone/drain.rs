@@ -150,7 +150,9 @@ impl State {
         let is_empty = || joined.clone().all(|number| self.grain(number).taken.get() == 0);
         // To pass over them is to pin a new run, which may be as long as this.
         let widening = self.least_widening().max(self.open_grains() / 8).max(self.slack());
-        let is_few = joined.len() <= widening + grains_for(self.history.largest().max(fit.units));
+        // Only a very large block may have the registration of a huge one.
+        let most = if fit.window().is_none() { usize::MAX } else { SLACK_GRAINS * UNITS_PER_GRAIN };
+        let is_few = joined.len() <= widening + grains_for(self.history.largest().clamp(fit.units, most));
         let may_scatter =
             fit.units > UNITS_PER_GRAIN / 2 && joined.len() > 2 * grains_for(fit.units) && !is_empty();
         is_needed || self.grain(joined.start).is_expected_back() || is_few && !may_scatter
