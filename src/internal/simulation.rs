@@ -12,7 +12,8 @@ use crate::{start, upkeep};
 /// If that thread has started already.
 pub fn begin(plays_upkeep: bool) {
     start::heap().expect("there is a heap");
-    clock::INJECTED.store(clock::millis(), Relaxed);
+    // On a whole second, so that rounds fall at the same moments of every run.
+    clock::INJECTED.store(clock::millis().next_multiple_of(1000), Relaxed);
     assert!(!UPKEEP.set_running(plays_upkeep), "upkeep has started, on the real clock");
 }
 

@@ -23,8 +23,8 @@ use crate::size::MIB;
 const MOST_ROOM: usize = 64 * MIB / UNIT;
 const MOST_LENT: usize = 16 * MIB / UNIT;
 
-/// A shard that only frees has room for this many blocks.
-const BATCH: usize = 8;
+/// A shard that only frees has room for about this many units.
+const BATCH: usize = 8 * MIB / UNIT;
 
 /// Shut when zeroed. It is written only under its lock, and what is outside that may be read as a hint.
 #[repr(C)]
@@ -297,10 +297,10 @@ impl<'a> Locked<'a> {
             return Err(block);
         }
         // A shard that only frees needs room for no more than a batch. Its pieces would hide that the heap is shrinking.
-        if std::mem::take(&mut self.held.has_cut) || self.shard.room.get() < BATCH * block.units {
+        if std::mem::take(&mut self.held.has_cut) || self.shard.room.get() < BATCH {
             self.widen(pool, block.units);
         } else {
-            self.narrow(pool, (self.shard.room.get() / 2).max(BATCH * block.units));
+            self.narrow(pool, (self.shard.room.get() / 2).max(BATCH));
         }
         let room = self.shard.room.get();
         // Half, so that it is as far from the next overflow as from the next miss.
