@@ -89,9 +89,9 @@ pub(super) struct Counts {
 /// What a zone remembers, to decide when to review, what to reopen and when to look for idle grains.
 #[derive(Default)]
 pub(super) struct History {
-    /// The most units that have been live since the last review.
+    /// The most units that have been live since the last review, or since a grain was opened.
     pub(super) peak_live: usize,
-    /// The fewest grains that have been open since then.
+    /// The fewest grains that have been open since the last review.
     pub(super) least_open: usize,
     /// Limits the rate: each review moves this an interval further ahead, and none is made while it is too far.
     pub(super) review_clock: u64,
