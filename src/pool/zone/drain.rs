@@ -103,8 +103,8 @@ impl State {
         self.counts.open > self.slack() + self.grains_needed()
     }
 
-    /// Whether a review is due. One that found nothing to close is not repeated until a sixteenth less is live, or
-    /// an eighth more is open.
+    /// Whether a review is due. It is not repeated until a sixth less is live, which is more than the caches
+    /// swing by, or until an eighth more is open.
     ///
     /// While as much is live as before, a tenth more may be open. A review would then close grains that have just been
     /// opened, and strand the new blocks there.
@@ -115,7 +115,7 @@ impl State {
             let most = (least_open + least_open / 8).max(self.slack() + self.grains_needed() * 11 / 10);
             self.counts.open > most
         };
-        self.has_too_many_open() && (self.live() < peak_live - peak_live / 16 || has_spread())
+        self.has_too_many_open() && (self.live() < peak_live - peak_live / 6 || has_spread())
     }
 
     /// Updates the peak, and ends a reservation that has served its purpose.
