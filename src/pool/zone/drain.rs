@@ -161,8 +161,10 @@ impl State {
     /// Opens a grain, and those joined to it.
     pub(super) fn open(&mut self, number: usize) {
         if self.policy.user != User::Essentials {
-            // What was freed before this is no reason to close them again.
-            self.history.peak_live = self.live();
+            if !self.has_too_many_open() {
+                // What was freed before this is no reason to close them again.
+                self.history.peak_live = self.live();
+            }
             self.joined_to(number).for_each(|number| self.set_open(number, true));
         }
     }

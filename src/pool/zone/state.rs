@@ -89,7 +89,7 @@ pub(super) struct Counts {
 /// What a zone remembers, to decide when to review, what to reopen and when to look for idle grains.
 #[derive(Default)]
 pub(super) struct History {
-    /// The most units that have been live since the last review, or since a grain was opened.
+    /// The most units that have been live since the last review, or since too few grains were open.
     pub(super) peak_live: usize,
     /// The fewest grains that have been open since the last review.
     pub(super) least_open: usize,
