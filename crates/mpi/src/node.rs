@@ -37,9 +37,21 @@ pub(crate) fn shares_memory(mpi: &Mpi) -> bool {
 }
 
 /// Whether a value of `UCX_TLS` leaves UCX a transport whose memory the ranks share.
+///
+/// The rules are those of `ucp_transports_list_search` in UCX. A backslash before a name says that it is a transport's
+/// and not an alias. A name that ends in `:aux` only sets up connections, so it neither allows nor denies one for data.
 fn ucx_shares_memory(list: &str) -> bool {
     let (is_denial, list) = list.strip_prefix('^').map_or((false, list), |rest| (true, rest));
-    let has = |name: &str| list.split(',').any(|it| ["all", "sm", "shm", "mm", name].contains(&it.trim()));
+    if list == "all" {
+        return true;
+    }
+    let has = |transport: &str| {
+        list.split(',').any(|name| match name.strip_prefix('\\') {
+            Some(exact) => exact == transport,
+            None => [transport, "sm", "shm", "mm"].contains(&name),
+        })
+    };
+    // Few machines have `xpmem`, so a list that denies the other two is taken to leave none.
     if is_denial { !(has("posix") && has("sysv")) } else { has("posix") || has("sysv") || has("xpmem") }
 }
 
@@ -55,5 +67,21 @@ mod tests {
         for list in ["rc_verbs,ud_verbs,self", "tcp,self", "^sm", "^posix,sysv", "rc,cma"] {
             assert!(!ucx_shares_memory(list), "{list}");
         }
+    }
+
+    #[test]
+    fn a_backslash_names_a_transport_and_never_an_alias() {
+        for list in [r"\posix,self", r"rc,\sysv", r"^\posix", r"^\sm"] {
+            assert!(ucx_shares_memory(list), "{list}");
+        }
+        for list in [r"^\posix,\sysv", r"\sm,tcp", r"\tcp,self"] {
+            assert!(!ucx_shares_memory(list), "{list}");
+        }
+    }
+
+    #[test]
+    fn a_transport_that_only_sets_up_connections_shares_nothing() {
+        assert!(!ucx_shares_memory("rc,sm:aux"));
+        assert!(ucx_shares_memory("^sm:aux"));
     }
 }
