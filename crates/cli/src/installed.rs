@@ -15,8 +15,8 @@ pub(crate) fn malloc_library() -> Result<PathBuf, String> {
 }
 
 pub(crate) fn bw() -> Result<PathBuf, String> {
-    let fix = "It is apart because it needs cmake, libclang and the verbs headers to build: \
-               `scripts/setup ibverbs && cargo build --release -p rdma-heap-bw`, or scripts/install";
+    let fix = "Wheels and tarballs leave it out, since it needs cmake, libclang and the verbs headers to build. \
+               In a checkout, run `scripts/setup ibverbs && scripts/install --only bw --prefix PREFIX`";
     find("rdma-heap-bw", &[], fix)
 }
 

@@ -50,6 +50,17 @@ fn a_healthy_machine_really_registers_the_heap() {
 }
 
 #[test]
+fn bw_is_suggested_only_where_it_is_installed() {
+    let verdict = |line: &str| {
+        let output = start(&format!("export FI_PROVIDER=verbs; {line} doctor")).wait_with_output().unwrap();
+        String::from_utf8(output.stdout).unwrap().lines().last().unwrap().to_owned()
+    };
+    assert_eq!(verdict("./rdma-heap"), "RDMA works on localhost. To send data through it: rdma-heap bw");
+    let alone = "alone=$(mktemp -d); trap 'rm -r $alone' EXIT; cp rdma-heap $alone; $alone/rdma-heap";
+    assert_eq!(verdict(alone), "RDMA works on localhost.");
+}
+
+#[test]
 fn a_low_memlock_limit_gets_the_numbers_and_every_fix() {
     let user = format!("unset RDMA_HEAP_INITIAL; {AS_USER}");
     let phrases =

@@ -21,6 +21,8 @@ use rdma_heap::internal::system;
 use rdma_heap_cli::{BOLD, flags, host, print};
 use serde::Serialize;
 
+use crate::installed;
+
 const EXAMPLES: &str = "\
 Examples:
   rdma-heap doctor                                  as a program with these settings would fare
@@ -125,7 +127,10 @@ impl Report {
         let counted = |count, noun| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
         let (host, warnings) = (&self.host, self.count(Status::Warning));
         let verdict = match (self.count(Status::Problem), warnings) {
-            (0, 0) => format!("RDMA works on {host}. To send data through it: rdma-heap bw"),
+            (0, 0) if installed::bw().is_ok() => {
+                format!("RDMA works on {host}. To send data through it: rdma-heap bw")
+            }
+            (0, 0) => format!("RDMA works on {host}."),
             (0, _) => format!("RDMA works on {host}, with {}.", counted(warnings, "warning")),
             (problems, _) => {
                 format!("RDMA will not work as asked on {host}: {}.", counted(problems, "problem"))
