@@ -7,10 +7,10 @@ target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
 from_guest=$target/checks/from-guest
 
 # Each selection of packages gives the heap other features, and so has cargo compile it again. The checks keep to three:
-# the libraries and the command, each as scripts/install builds it, and all the rest together. The examples that are left
-# out need MPI, or cannot be linked with the feature `ibverbs`.
+# the libraries and the command, each as scripts/install builds it, and all the rest together. The example that is left
+# out needs MPI.
 libraries=(-p rdma-heap-c -p rdma-heap-mpi -p rdma-heap-malloc)
-tests_and_examples=(--workspace --exclude=rdma-heap-{c,mpi,malloc,mpi-example,cli,python,paths} --exclude=kv-example)
+tests_and_examples=(--workspace --exclude=rdma-heap-{c,mpi,malloc,mpi-example,cli,python,paths})
 
 # built FOLDER KIND ARG...: runs `cargo build` with the ARGs, and prints the executables of that kind (bin, example
 # or test) which the packages in FOLDER have.
