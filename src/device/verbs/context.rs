@@ -14,6 +14,12 @@ use crate::device::padded::{Padded, SPARE};
 use crate::error::{Error, ErrorKind};
 use crate::os::fork::Process;
 
+/// Soft-RoCE's `vendor_id`.
+const SOFT_ROCE: u32 = 0xff_ffff;
+/// Soft-RoCE states no limit. But recent kernels keep 16 bytes for each of a registration's pages in one allocation, which
+/// can be at most 4 MiB, and report a longer registration as `ENOMEM`.
+const SOFT_ROCE_MAX_LEN: usize = 1 << 30;
+
 pub(super) struct Context {
     pub(super) library: &'static Library,
     pub(super) raw: *mut ffi::Context,
@@ -91,8 +97,9 @@ impl Context {
         let attributes = self.attributes()?;
         // A driver that leaves a limit at zero has not stated one.
         let stated = |limit: usize| if limit == 0 { usize::MAX } else { limit };
+        let max_len = stated(attributes.max_mr_size as usize);
         Ok(Limits {
-            max_len: stated(attributes.max_mr_size as usize),
+            max_len: if attributes.vendor_id == SOFT_ROCE { max_len.min(SOFT_ROCE_MAX_LEN) } else { max_len },
             max_registrations: stated(attributes.max_mr.max(0) as usize),
             ..Limits::new()
         })

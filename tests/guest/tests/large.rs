@@ -25,6 +25,16 @@ fn one_page_of_a_gigabyte_is_one_registration() {
 
 #[test]
 #[ignore = "run scripts/checks/guest --large"]
+fn a_first_region_longer_than_soft_roce_takes_is_registered_in_pieces() {
+    fresh().set("INITIAL", "2G").set("LARGEST_REGION", "2G").run(|| {
+        let before = kernel::registrations();
+        Rig::new("rxe0").carry(1, MIB);
+        assert_eq!((kernel::registrations() - before, kernel::pinned()), (2, 2048 * MIB));
+    });
+}
+
+#[test]
+#[ignore = "run scripts/checks/guest --large"]
 fn on_demand_paging_pins_nothing_and_so_passes_the_memlock_limit() {
     fresh().set("INITIAL", "256M").user(8 * MIB).run(|| {
         let before = kernel::registrations();

@@ -113,7 +113,8 @@ fn the_survey_agrees_with_ibv_devinfo() {
         let info = String::from_utf8(info).unwrap();
         let says = |label| info.lines().find_map(|line| line.trim().strip_prefix(label)).unwrap().trim();
         let survey::Route { nic, port, gid, .. } = survey::route(Some("rxe1"), None).unwrap();
-        assert_eq!(format!("{:#x}", nic.limits.max_len), says("max_mr_size:"));
+        // Soft-RoCE claims more than it takes.
+        assert_eq!((nic.limits.max_len, says("max_mr_size:")), (1 << 30, "0xffffffffffffffff"));
         assert_eq!(nic.limits.max_registrations.to_string(), says("max_mr:"));
         assert_eq!(nic.limits, Verbs::open("rxe1").unwrap().limits());
         assert_eq!(nic.on_demand_paging, info.contains("ODP_SUPPORT"));

@@ -44,6 +44,7 @@ fn a_healthy_machine_really_registers_the_heap() {
     assert_eq!(report["routes"], json!([{ "device": "rxe0", "port": 1, "gid_index": 1, "numa_node": null }]));
     assert_has(check(&report, "register"), &["counts 8 MiB as pinned"]);
     assert_has(check(&report, "heap"), &["counts 8 MiB as huge"]);
+    assert_has(&report, &["registrations of 1 GiB"]);
     assert_has(check(&report, "libfabric"), &["\"warning\"", "uses sockets", "FI_PROVIDER=verbs"]);
     assert_eq!(doctor("FI_PROVIDER=tcp", "--strict")["ok"], false);
     assert_eq!(doctor("", "--strict")["ok"], true);

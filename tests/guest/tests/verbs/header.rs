@@ -26,7 +26,7 @@ fn every_layout_and_constant_is_the_headers() {
         fields!(Context, "ibv_context": device, post_send = "ops.post_send", post_recv = "ops.post_recv", abi_compat),
         fields!(Pd, "ibv_pd": context),
         fields!(Mr, "ibv_mr": lkey, rkey),
-        fields!(DeviceAttr, "ibv_device_attr": max_mr_size, max_mr, phys_port_cnt),
+        fields!(DeviceAttr, "ibv_device_attr": max_mr_size, vendor_id, max_mr, phys_port_cnt),
         fields!(DeviceAttrEx, "ibv_device_attr_ex": general_caps = "odp_caps.general_caps"),
         fields!(PortAttr, "ibv_port_attr": state, active_mtu, gid_tbl_len, max_msg_sz, pkey_tbl_len, lid, link_layer),
         fields!(GidEntry, "ibv_gid_entry": gid, gid_index, port_num, gid_type, ndev_ifindex),

@@ -54,7 +54,7 @@ fn a_second_device_that_does_not_fit_says_why_and_leaks_nothing() {
     });
 }
 
-/// Soft-RoCE has no `max_mr_size` to speak of, so this claims one for it.
+/// Soft-RoCE takes 1 GiB at once, which is slow to reach here, so this claims less for it.
 struct Small(Verbs);
 
 impl Device for Small {
