@@ -4,6 +4,18 @@
  * `errno`. Either way, `rdma_heap_last_error` then has the cause and the fix.
  * Every call may be made from any thread.
  *
+ *   EINVAL, E2BIG        A bad argument; an option that is newer than the library
+ *   ENOMEM               No memory, the heap's limit, or `ulimit -l`
+ *   EAGAIN, ETIMEDOUT    The arena is at its limit
+ *   EKEYREVOKED          The arena has been revoked
+ *   EFAULT               The range begins in the heap and runs past its block
+ *   EBUSY                `rdma_heap_detach` with keys or grants still held
+ *   EPERM                A forked child used its parent's device or shared arena
+ *   EOPNOTSUPP, ELIBACC  The device or kernel cannot do it; its library cannot be loaded
+ *   ENODEV, ENETDOWN     There is no such device; no port is up
+ *   ENOTRECOVERABLE      A bug in the library
+ *   Any other            The device's own
+ *
  * SPDX-License-Identifier: MIT OR Apache-2.0
  * Generated from crates/c by `scripts/checks/c --header`. Do not edit. */
 

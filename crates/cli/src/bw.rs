@@ -25,6 +25,13 @@ Examples:
 
 TCP carries only the handshake. Data goes by RDMA or not at all.
 
+JSON fields:
+  ok              whether the exit status is 0. A failure has only this and error
+  client, server  host, device, software, gid_index, gid_kind, gid, lid, mtu, registrations,
+                  counters[] (name, before, after)
+  results[]       from the client only: operation, size, method, messages, depth, bytes_per_second,
+                  messages_per_second, median_latency_seconds, p99_latency_seconds, registrations
+
 Exit status: 0 if all the data arrived intact, 1 if not or if it could not be sent,
 2 for a bad flag, 127 if rdma-heap-bw is not installed.";
 

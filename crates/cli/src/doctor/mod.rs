@@ -29,6 +29,15 @@ Examples:
   rdma-heap doctor --size 8G -d mlx5_0 -d mlx5_1    can 8 GiB be registered with both?
   srun -N 4 rdma-heap doctor --quiet || exit        inside a job, whose limits may differ
 
+JSON fields:
+  ok, host  whether the exit status is 0, and the machine's name
+  checks[]  check, status (ok, note, warning or problem), cause (an ErrorKind, or null), summary,
+            details[], fixes[]
+  routes[]  for each device chosen: device, port, gid_index, numa_node
+  stats     the heap's statistics while it was registered
+A check is one of libibverbs, device, choice, fork, memlock, huge-pages, cgroup, settings, heap,
+register, gpudirect, userfaultfd, mpi and libfabric, and may repeat.
+
 Exit status: 0 if RDMA works as asked, 1 if not, 2 for a bad flag.";
 
 /// Check that RDMA works for this process, and say what to change if not

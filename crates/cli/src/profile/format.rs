@@ -1,4 +1,7 @@
-//! Reading one profile, in gperftools' text format for sampled heaps. docs/profiles.md describes it.
+//! Reading one profile, in gperftools' text format for sampled heaps.
+//!
+//! A profile is at most 1 GiB. Of the stacks that hold nothing, all but the busiest 128 are added together. A library that
+//! took an unloaded one's addresses is listed from 2^56 up.
 //!
 //! A file that is read is whole: its stacks add up to its first line, and its memory map reaches the stack.
 

@@ -52,6 +52,15 @@ Examples:
 
 Run it where the program and its libraries are, since the names come from those files.
 
+JSON fields, with sizes in bytes:
+  ok, findings[], notes[], ranks[], outlier
+                  as `rdma-heap top --help` lists them
+  at, cumulative  the flags
+  processes[]     file, program, rank, pid, rate, bytes, grew
+  total           bytes, samples, min, mean, max, max_error, max_rank, max_process (an index into processes)
+  functions[]     those of total, and function, library, share, in_unnamed_callee,
+                  stack[] (function, library, source; innermost first)
+
 Exit status: 0; or 1 if a file cannot be read or written, 2 for a bad flag.";
 
 /// Show which functions held the memory, from the files of `run --profile`

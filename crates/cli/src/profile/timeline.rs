@@ -1,4 +1,8 @@
-//! Reading one process's timeline: who it is, its figures over time, and how it ended. docs/profiles.md has the format.
+//! Reading one process's timeline: who it is, its figures over time, and how it ended.
+//!
+//! A timeline has a heading that says which process it is, and then lines of
+//! `at MILLISECONDS IN_USE RESIDENT PINNED GPU [ROOM]`, thinned to at most 400. Lines of `peak`, `limit`, `gpu` and `exit`
+//! replace earlier ones.
 //!
 //! The process adds to the file while it is read, and may be killed in the middle of a line.
 
