@@ -28,7 +28,8 @@ fn one_page_of_a_gigabyte_is_one_registration() {
 fn a_first_region_longer_than_soft_roce_takes_is_registered_in_pieces() {
     fresh().set("INITIAL", "2G").set("LARGEST_REGION", "2G").run(|| {
         let before = kernel::registrations();
-        Rig::new("rxe0").carry(1, MIB);
+        let rig = Rig::new("rxe0");
+        rig.carry(1, MIB);
         assert_eq!((kernel::registrations() - before, kernel::pinned()), (2, 2048 * MIB));
     });
 }
