@@ -57,7 +57,8 @@ JSON fields, with sizes in bytes:
                   as `rdma-heap top --help` lists them
   at, cumulative  the flags
   processes[]     file, program, rank, pid, rate, bytes, grew
-  total           bytes, samples, min, mean, max, max_error, max_rank, max_process (an index into processes)
+  total           bytes, samples, min, mean, max, max_error, max_rank,
+                  max_process (an index into processes)
   functions[]     those of total, and function, library, share, in_unnamed_callee,
                   stack[] (function, library, source; innermost first)
 

@@ -41,9 +41,10 @@ JSON fields, with sizes in bytes:
   ok          true. A failure has only this and error
   findings[]  sentences on what is wrong
   notes[]     sentences on what was left out
-  ranks[]     rank, pid, host, program, state (running, exited, died or unknown), exit_status, started,
-              seconds, in_use, resident, pinned, gpu, room, limit, peak, peak_seconds, peak_resident,
-              peak_pinned, peak_gpu, own_gpu, gpus[]; and from top only, function and bytes_per_second
+  ranks[]     rank, pid, host, program, state (running, exited, died or unknown), exit_status,
+              started, seconds, in_use, resident, pinned, gpu, room, limit, peak, peak_seconds,
+              peak_resident, peak_pinned, peak_gpu, own_gpu, gpus[]; and from top only, function
+              and bytes_per_second
   outlier     null, or rank, index (into ranks), figure, peak, median_of_others
 
 Exit status: 0; or 1 if the folder has no job, 2 for a bad flag.";
