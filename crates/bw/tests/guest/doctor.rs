@@ -44,9 +44,21 @@ fn a_healthy_machine_really_registers_the_heap() {
     assert_eq!(report["routes"], json!([{ "device": "rxe0", "port": 1, "gid_index": 1, "numa_node": null }]));
     assert_has(check(&report, "register"), &["counts 8 MiB as pinned"]);
     assert_has(check(&report, "heap"), &["counts 8 MiB as huge"]);
+    assert_has(&report, &["registrations of 1 GiB"]);
     assert_has(check(&report, "libfabric"), &["\"warning\"", "uses sockets", "FI_PROVIDER=verbs"]);
     assert_eq!(doctor("FI_PROVIDER=tcp", "--strict")["ok"], false);
     assert_eq!(doctor("", "--strict")["ok"], true);
+}
+
+#[test]
+fn bw_is_suggested_only_where_it_is_installed() {
+    let verdict = |line: &str| {
+        let output = start(&format!("export FI_PROVIDER=verbs; {line} doctor")).wait_with_output().unwrap();
+        String::from_utf8(output.stdout).unwrap().lines().last().unwrap().to_owned()
+    };
+    assert_eq!(verdict("./rdma-heap"), "RDMA works on localhost. To send data through it: rdma-heap bw");
+    let alone = "alone=$(mktemp -d); trap 'rm -r $alone' EXIT; cp rdma-heap $alone; $alone/rdma-heap";
+    assert_eq!(verdict(alone), "RDMA works on localhost.");
 }
 
 #[test]

@@ -21,11 +21,22 @@ use rdma_heap::internal::system;
 use rdma_heap_cli::{BOLD, flags, host, print};
 use serde::Serialize;
 
+use crate::installed;
+
 const EXAMPLES: &str = "\
 Examples:
   rdma-heap doctor                                  as a program with these settings would fare
   rdma-heap doctor --size 8G -d mlx5_0 -d mlx5_1    can 8 GiB be registered with both?
   srun -N 4 rdma-heap doctor --quiet || exit        inside a job, whose limits may differ
+
+JSON fields:
+  ok, host  whether the exit status is 0, and the machine's name
+  checks[]  check, status (ok, note, warning or problem), cause (an ErrorKind, or null), summary,
+            details[], fixes[]
+  routes[]  for each device chosen: device, port, gid_index, numa_node
+  stats     the heap's statistics while it was registered
+A check is one of libibverbs, device, choice, fork, memlock, huge-pages, cgroup, settings, heap,
+register, gpudirect, userfaultfd, mpi and libfabric, and may repeat.
 
 Exit status: 0 if RDMA works as asked, 1 if not, 2 for a bad flag.";
 
@@ -125,7 +136,10 @@ impl Report {
         let counted = |count, noun| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
         let (host, warnings) = (&self.host, self.count(Status::Warning));
         let verdict = match (self.count(Status::Problem), warnings) {
-            (0, 0) => format!("RDMA works on {host}. To send data through it: rdma-heap bw"),
+            (0, 0) if installed::bw().is_ok() => {
+                format!("RDMA works on {host}. To send data through it: rdma-heap bw")
+            }
+            (0, 0) => format!("RDMA works on {host}."),
             (0, _) => format!("RDMA works on {host}, with {}.", counted(warnings, "warning")),
             (problems, _) => {
                 format!("RDMA will not work as asked on {host}: {}.", counted(problems, "problem"))
