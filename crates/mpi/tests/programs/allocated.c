@@ -104,8 +104,12 @@ static void what_one_rank_leaves_to_mpi_all_do(void) {
 static void a_key_that_places_the_window_is_not_dropped(void) {
     char *base;
     MPI_Win window;
+#if defined(MPICH_NUMVERSION) && MPICH_NUMVERSION >= 50000000 || defined(MPI_ABI_VERSION)
+    puts("Not run: a symmetric window. MPICH 5 crashes on one under MPIR_CVAR_NOLOCAL, also without the library.");
+#else
     CHECK(!allocate_with("symheap_required", "true", MIB, MPI_COMM_WORLD, &base, &window) && in_use() == 0);
     put_and_free(&window, base, MIB, 64, 1);
+#endif
     CHECK(!allocate_with("symheap_required", "false", MIB, MPI_COMM_WORLD, &base, &window) && in_use() == MIB);
     put_and_free(&window, base, MIB, 64, 1);
 }
