@@ -4,6 +4,7 @@
 
 #include <infiniband/verbs.h>
 #include <sched.h>
+#include <sys/prctl.h>
 #include <sys/syscall.h>
 #include "../../../mpi/tests/programs/as_ucx.h"
 
@@ -21,13 +22,13 @@ static int node_of(void *page) {
 }
 
 int main(void) {
+    /* The guest gives every block huge pages, so any block that this thread filled would place its neighbours too. */
+    CHECK(prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0) == 0);
     move_to(0);
     struct ibv_pd *pd = domain_as_mpi(ibv_open_device(*ibv_get_device_list(NULL)));
     char *sent[3], *others[12];
     for (int i = 0; i < 3; i++) sent[i] = memset(aligned_alloc(2 * MIB, 2 * MIB), 1, 2 * MIB);
     for (int i = 0; i < 12; i++) others[i] = malloc(MIB);
-    /* The guest gives every block huge pages, so the next one that this thread fills must not share the last's. */
-    CHECK(malloc(2 * MIB));
     long before = kernel_registrations();
     for (int i = 0; i < 3; i++) CHECK(as_ucx(pd, sent[i], 2 * MIB, (uintptr_t)sent[i], IBV_ACCESS_LOCAL_WRITE));
     /* What has all its pages may still share a registration. */
