@@ -171,7 +171,7 @@ impl Spinning {
         }
         let mut attempt = 0;
         // Relaxed: the load is only a hint, and `try_lock` acquires.
-        while self.state.load(Relaxed) || !self.try_lock() {
+        while self.is_locked() || !self.try_lock() {
             back_off(&mut attempt);
         }
     }

@@ -128,8 +128,8 @@ impl Pool {
     /// Whether its zone has so much free in open grains that a block which fits in none of it shows fragmentation.
     pub(super) fn is_in_scraps(&self) -> bool {
         match self.lock() {
-            Locked::Zone(zone) => zone.is_loose(),
-            Locked::Shares(shares) => shares.zone().is_some_and(|zone| zone.lock().is_loose()),
+            Locked::Zone(zone) => zone.is_in_scraps(),
+            Locked::Shares(shares) => shares.zone().is_some_and(|zone| zone.lock().is_in_scraps()),
         }
     }
 

@@ -94,7 +94,7 @@ impl State {
     }
 
     /// Whether more is open than what is live needs.
-    pub(in crate::pool) fn is_loose(&self) -> bool {
+    pub(in crate::pool) fn is_in_scraps(&self) -> bool {
         self.open_grains() > grains_for(self.live())
     }
 
