@@ -2,13 +2,16 @@
 //!
 //! To the zone they are taken, so their grains keep their pages and their registrations. They come from the zone along
 //! with a block, and from whatever blocks the shard's threads free. Neighbours merge. All ranges are of units.
+//!
+//! Where one shard's grains end and another's begin, nothing is cut or merged across. Two shards that met inside a grain
+//! would both write to the page map there.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::blocks::Large;
 use super::class::{UNIT, UNITS_PER_GRAIN, grains_of};
-use super::grain::Flag;
+use super::grain::{Flag, Grain};
 use super::lists::{Lists, Walk};
 use super::page::Mark;
 use super::source::Pool;
@@ -172,6 +175,12 @@ impl Pieces {
     }
 }
 
+/// Whether a registration ends between two grains, or they go to different shards.
+#[inline(always)]
+fn are_divided(before: &Grain, after: &Grain) -> bool {
+    before.shard.get() != after.shard.get() || after.edge.is_fenced()
+}
+
 /// Whether a piece may go on across the start of `unit`. It must all go back to one place.
 #[inline(always)]
 fn may_merge_at(pool: &Pool, unit: usize) -> bool {
@@ -179,7 +188,7 @@ fn may_merge_at(pool: &Pool, unit: usize) -> bool {
         let [before, after] = [number.wrapping_sub(1), number].map(|it| pool.tables.grains.get(it));
         before
             .zip(after)
-            .is_some_and(|(before, after)| before.zone() == after.zone() && !after.edge.is_fenced())
+            .is_some_and(|(before, after)| before.zone() == after.zone() && !are_divided(before, after))
     };
     let loan = pool.loan();
     unit != loan.start
@@ -187,13 +196,13 @@ fn may_merge_at(pool: &Pool, unit: usize) -> bool {
         && (!unit.is_multiple_of(UNITS_PER_GRAIN) || is_seamless(unit / UNITS_PER_GRAIN))
 }
 
-/// The lowest extent in a piece that crosses no fence and is tidy by the zone's rule. It is recorded as a straddler.
+/// The lowest extent in a piece that is not divided, and is tidy by the zone's rule. It is recorded as a straddler.
 fn place_across_grains(tables: &Tables, piece: &Range<usize>, want: &Want) -> Option<Range<usize>> {
     let window = want.fit.window().unwrap_or(WIDEST_WINDOW);
     let is_in_the_way = |&number: &usize| {
         let grain = tables.grain(number);
         let is_settled = grain.joins.get() != 0 || grain.has(Flag::Permanent);
-        grain.edge.is_fenced() || !is_settled && (number * UNITS_PER_GRAIN) & (window - 1) == 0
+        are_divided(tables.grain(number - 1), grain) || !is_settled && (number * UNITS_PER_GRAIN) & (window - 1) == 0
     };
     let mut extent = piece.start..piece.start + want.fit.units;
     while extent.end <= piece.end {

@@ -104,7 +104,9 @@ impl Shard {
         })
     }
 
+    /// As [`visit`](Self::visit), but it waits.
     pub(super) fn lock(&self) -> Locked<'_> {
+        self.was_visited.set(1);
         Locked { held: self.held.lock(), shard: self }
     }
 
@@ -297,15 +299,17 @@ impl<'a> Locked<'a> {
             return Err(block);
         }
         // A shard that only frees needs room for no more than a batch. Its pieces would hide that the heap is shrinking.
-        if std::mem::take(&mut self.held.has_cut) || self.shard.room.get() < BATCH {
+        let has_cut = std::mem::take(&mut self.held.has_cut);
+        if has_cut || self.shard.room.get() < BATCH {
             self.widen(pool, block.units);
         } else {
             self.narrow(pool, (self.shard.room.get() / 2).max(BATCH));
         }
         let room = self.shard.room.get();
-        // Half, so that it is as far from the next overflow as from the next miss.
+        // One that also cuts would soon want back what it gave, and would get it from among other shards' grains.
+        let enough = if has_cut { room - room / 8 } else { room / 2 };
         if let Some(kept) = room.checked_sub(block.units).filter(|&most| most < self.held.pieces.units()) {
-            self.give_back_pieces(kept.min(room / 2));
+            self.give_back_pieces(kept.min(enough));
         }
         // SAFETY: the caller's conditions are this function's.
         unsafe { self.try_keep(block) }

@@ -74,6 +74,12 @@ impl Shards {
         self.get(choice())?.try_lock()
     }
 
+    /// Any shard, on the same terms.
+    #[inline(always)]
+    fn try_lock_numbered(&self, number: usize) -> Option<Locked<'_>> {
+        if number == choice() { self.try_lock() } else { self.get(number % MOST_SHARDS)?.visit() }
+    }
+
     /// This thread's shard or the next, opened.
     fn open(&self, may_open: impl Fn() -> bool) -> Option<Locked<'_>> {
         for _ in 0..2 {
@@ -130,8 +136,9 @@ impl Shards {
     /// Fills `out` from its start for a thread's stack, with what other threads have spilt or else from the slabs.
     /// Returns how far.
     pub(crate) fn take_batch(&self, class: Class, out: &mut [usize], placing: Placing) -> usize {
-        let near = (0..NEIGHBOURS).filter_map(|step| self.get(choice() ^ step));
-        let mut stocked = near.filter(|shard| shard.len(class) != 0).filter_map(Shard::try_lock);
+        let is_stocked = |&number: &usize| self.get(number).is_some_and(|shard| shard.len(class) != 0);
+        let near = (0..NEIGHBOURS).map(|step| choice() ^ step);
+        let mut stocked = near.filter(is_stocked).filter_map(|number| self.try_lock_numbered(number));
         let taken =
             stocked.find_map(|mut shard| Some(shard.take_batch(class, out)).filter(|&count| count != 0));
         taken.unwrap_or_else(|| self.pool.take_blocks(class, out, Some(placing)))
@@ -194,10 +201,7 @@ impl Shards {
         else {
             return false;
         };
-        let shard = match self.pool.tables.shard_for(&block) {
-            number if number == choice() => self.try_lock(),
-            number => self.get(number % MOST_SHARDS).and_then(Shard::visit),
-        };
+        let shard = self.try_lock_numbered(self.pool.tables.shard_for(&block));
         // SAFETY: the caller gives up the block, and the shard is this pool's.
         shard.is_some_and(|mut shard| unsafe { shard.try_keep(block) }.is_ok())
     }

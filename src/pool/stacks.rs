@@ -18,7 +18,7 @@ use std::ops::Range;
 use std::slice::from_ref;
 
 use super::budget::Budget;
-use super::class::{CLASSES, Class};
+use super::class::{CLASSES, Class, UNIT};
 use crate::os::{Relaxed32, RelaxedUsize, Zeroable, barrier};
 use crate::size::KIB;
 
@@ -29,6 +29,12 @@ const SHALLOW: usize = 8;
 const fn deepest(class: Class) -> usize {
     let blocks = if class.size() <= KIB { 256 * KIB } else { 128 * KIB } / class.size();
     if blocks < 1024 { blocks } else { 1024 }
+}
+
+/// Half of it is a thread's first batch, which fills a page if the blocks are large enough. CPUs fetch lines near
+/// those in use, so two threads slow each other if their blocks share a page.
+fn first_depth(class: Class) -> usize {
+    (2 * UNIT.div_ceil(class.size())).min(SHALLOW)
 }
 
 /// Where each class's slots end once it is no longer shallow. The first place has where the shallow ones do.
@@ -216,7 +222,7 @@ impl Stacks {
     /// # Safety
     /// The caller is the owner, and the stacks have not been closed since they were reset, nor are during the call.
     pub(crate) unsafe fn deepen(&self, class: Class, budget: &Budget, beside: usize) -> bool {
-        let depth = (2 * self.depth(class)).max((deepest(class) / 32).clamp(2, SHALLOW)).min(deepest(class));
+        let depth = (2 * self.depth(class)).max(first_depth(class)).min(deepest(class));
         let more = (depth - self.depth(class)) * class.size();
         if more == 0 || !budget.grant(beside + self.capacity(), more) {
             return false;

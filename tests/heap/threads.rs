@@ -1,6 +1,7 @@
 use std::cell::RefCell;
 use std::ffi::c_void;
 use std::hint::black_box;
+use std::sync::Barrier;
 use std::sync::mpsc::sync_channel;
 use std::thread;
 
@@ -84,6 +85,24 @@ fn blocks_swapped_between_threads_keep_their_contents() {
                     }
                 }
             });
+        }
+    });
+}
+
+/// CPUs fetch the lines near those in use, so threads whose tables lay side by side would slow each other down.
+#[test]
+fn new_threads_first_blocks_begin_a_page_apart() {
+    alone().with_defaults().run(|| {
+        for size in [1100, 1500, 2500, 3000] {
+            let both_have_one = Barrier::new(2);
+            let address = || {
+                let table = black_box(vec![1u8; size]);
+                both_have_one.wait();
+                table.as_ptr().addr()
+            };
+            let [a, b] =
+                thread::scope(|scope| [(); 2].map(|()| scope.spawn(address)).map(|it| it.join().unwrap()));
+            assert!(a.abs_diff(b) >= 4 * KIB, "blocks of {size} bytes are at {a:#x} and {b:#x}");
         }
     });
 }
