@@ -375,7 +375,11 @@ impl Program {
 
 fn run_seed(seed: u64) {
     let mut random = Random(seed);
-    let program = Program::new(Workload::new(&mut random));
+    run(Workload::new(&mut random), random);
+}
+
+fn run(workload: Workload, mut random: Random) {
+    let program = Program::new(workload);
     std::thread::scope(|scope| {
         let threads = Vec::from_iter((0..program.workload.threads).map(|number| {
             let (jobs, queue) = mpsc::channel::<Job<'_>>();
@@ -406,6 +410,26 @@ fn plain_heap() -> Program {
     Program::new(Workload { source: Source::Heap(1), has_device: true, initial: None, ..workload })
 }
 
+/// The oldest grains are draining by the time that the newest are sparse. Those too must close before they get new blocks.
+#[test]
+fn large_blocks_that_are_halved_from_the_oldest_keep_the_bound() {
+    alone().with_defaults().run(|| {
+        let workload = Workload {
+            threads: 1,
+            sizes: (32 * KIB, 8 * MIB),
+            bytes: 500 * MIB,
+            source: Source::Heap(8),
+            order: Order::OldestFirst,
+            frees_elsewhere: false,
+            load: Load::Peak { survivors: 2, turnovers: 1 },
+            has_device: true,
+            initial: Some(8 * MIB),
+        };
+        let fails = |&seed: &u64| in_fork(|| run(workload, Random(seed))) != 0;
+        assert_eq!(Vec::from_iter((0..40).filter(fails)), [], "these seeds fail");
+    });
+}
+
 /// Two threads' messages begin side by side. Shards that went on sharing grains would slow each other down.
 #[test]
 fn threads_that_keep_their_messages_come_to_share_no_grain() {
@@ -413,18 +437,22 @@ fn threads_that_keep_their_messages_come_to_share_no_grain() {
         let (program, mut random) = (plain_heap(), Random(1));
         let workload = Workload { sizes: (32 * KIB, MIB), ..program.workload };
         let mut values = Vec::from_iter((0..128).map(|place| Some(program.make(place, 256 * KIB))));
-        for _ in 0..20_000 {
-            let place = random.below(values.len());
-            simulation::run_beside_others(place % 2);
-            program.free(values[place].take());
-            values[place] = Some(program.make(place, workload.size(&mut random)));
-        }
-        let grain = |value: &Value| value.range().start / (2 * MIB);
-        let [even, odd] =
-            [0, 1].map(|first| BTreeSet::from_iter(values[first..].iter().step_by(2).flatten().map(grain)));
-        // With one CPU there is one shard.
-        let is_apart = even.intersection(&odd).count() <= 2;
-        assert_eq!(is_apart, std::thread::available_parallelism().unwrap().get() > 1, "{even:?} {odd:?}");
+        let grains = |value: &Value| value.range().start / (2 * MIB)..value.range().end.div_ceil(2 * MIB);
+        let shared = [(); 20].map(|()| {
+            for _ in 0..2000 {
+                let place = random.below(values.len());
+                simulation::run_beside_others(place % 2);
+                program.free(values[place].take());
+                values[place] = Some(program.make(place, workload.size(&mut random)));
+            }
+            let [even, odd] = [0, 1].map(|first| {
+                BTreeSet::from_iter(values[first..].iter().step_by(2).flatten().flat_map(grains))
+            });
+            even.intersection(&odd).count()
+        });
+        // They meet for a moment whenever a grain changes hands. With one CPU there is one shard.
+        let are_apart = shared.iter().filter(|&&count| count == 0).count() >= 15;
+        assert_eq!(are_apart, std::thread::available_parallelism().unwrap().get() > 1, "{shared:?}");
     });
 }
 

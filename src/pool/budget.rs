@@ -16,8 +16,9 @@ use crate::size::MIB;
 /// With the drain's quarter on top, this stays within the 4 MiB for each CPU that the bound on memory allows.
 const FOR_EACH_CPU: usize = 3 * MIB;
 
-/// The caches may have this part of what is taken. As that includes them, it is a ninth of what is live.
-const PART_OF_TAKEN: usize = 10;
+/// The caches may have this part of what is taken. A zone counts that as live, and has up to 1.375 times as much open
+/// before a review, so this leaves a little of the 1.5 that the bound allows.
+const PART_OF_TAKEN: usize = 16;
 
 /// A cache may grow to this many times what is then left.
 const SHARE: usize = 4;

@@ -54,6 +54,7 @@ impl State {
             counts.used += usize::from(grain.taken.get() != 0);
             counts.idle += usize::from(grain.is_idle());
             counts.open += usize::from(grain.is_open() && !is_permanent);
+            counts.in_open += if grain.is_open() { grain.taken.get().into() } else { 0 };
             counts.huge_runs += usize::from(self.is_promoted(number) && !self.is_promoted(number - 1));
         }
         assert_eq!((self.counts, self.registrations), (counts, registered.len()));

@@ -1,6 +1,6 @@
 //! Emptying sparse memory while the program goes on working.
 //!
-//! When a zone has much more open than is live, a *review* closes every grain that is less than three
+//! When a zone has much more open than is live there, a *review* closes every grain that is less than three
 //! quarters full, together with those that a registration joins it to. A block that is freed there goes to
 //! no cache, and new blocks go there only when the open grains are full, lowest first. So what is closed
 //! drains as its blocks are replaced, and can then be deregistered and unmapped.
@@ -71,10 +71,10 @@ impl State {
         self.taken.saturating_sub(self.spare / UNIT)
     }
 
-    /// The grains that what is live needs beyond the permanent ones. The caches' part of those is left out.
+    /// The grains that this many live units need beyond the permanent ones. The caches' part of those is left out.
     #[inline]
-    pub(super) fn grains_needed(&self) -> usize {
-        grains_for(self.live().saturating_sub(Budget::part_of(self.permanent.len() * UNITS_PER_GRAIN)))
+    pub(super) fn grains_needed(&self, live: usize) -> usize {
+        grains_for(live.saturating_sub(Budget::part_of(self.permanent.len() * UNITS_PER_GRAIN)))
     }
 
     /// A zone that has no slack of its own still has room for one block to come and another to go.
@@ -98,30 +98,33 @@ impl State {
         self.open_grains() > grains_for(self.live())
     }
 
+    /// Whether a sixth less is live than before, which is more than the caches swing by.
     #[inline]
-    fn has_too_many_open(&self) -> bool {
-        self.counts.open > self.slack() + self.grains_needed()
+    fn has_shrunk(&self) -> bool {
+        self.live() < self.history.peak_live - self.history.peak_live / 6
     }
 
-    /// Whether a review is due. It is not repeated until a sixth less is live, which is more than the caches
-    /// swing by, or until an eighth more is open.
-    ///
-    /// While as much is live as before, a tenth more may be open. A review would then close grains that have just been
-    /// opened, and strand the new blocks there.
+    /// The open grains beyond the slack and what is needed. Once the zone has shrunk, blocks that are draining do not
+    /// count. They would hide the last sparse grains from a review until new blocks had been put there.
+    #[inline]
+    fn excess(&self) -> usize {
+        let live = if self.has_shrunk() { self.live().min(self.counts.in_open) } else { self.live() };
+        self.counts.open.saturating_sub(self.slack() + self.grains_needed(live))
+    }
+
+    /// Whether a review is due. While as much is live as before, it allows for what the last one could not close, and
+    /// for a tenth more. It would otherwise close grains that have just been opened, and strand the new blocks there.
     #[inline]
     pub(super) fn needs_review(&self) -> bool {
-        let History { peak_live, least_open, .. } = self.history;
-        let has_spread = || {
-            let most = (least_open + least_open / 8).max(self.slack() + self.grains_needed() * 11 / 10);
-            self.counts.open > most
-        };
-        self.has_too_many_open() && (self.live() < peak_live - peak_live / 6 || has_spread())
+        let allowed = || self.history.excess_left + self.grains_needed(self.live()) / 10;
+        self.excess() > if self.has_shrunk() { 0 } else { allowed() }
     }
 
-    /// Updates the peak, and ends a reservation that has served its purpose.
+    /// Updates the history, and ends a reservation that has served its purpose.
     #[inline]
     pub(super) fn note_growth_in_use(&mut self) {
         self.history.peak_live = self.history.peak_live.max(self.live());
+        self.history.excess_left = self.history.excess_left.min(self.excess());
         if self.reservation.as_ref().is_some_and(|it| it.is_used && self.taken >= it.goal) {
             self.set_reservation(None);
         }
@@ -161,7 +164,7 @@ impl State {
     /// Opens a grain, and those joined to it.
     pub(super) fn open(&mut self, number: usize) {
         if self.policy.user != User::Essentials {
-            if !self.has_too_many_open() {
+            if self.excess() == 0 {
                 // What was freed before this is no reason to close them again.
                 self.history.peak_live = self.live();
             }
@@ -186,9 +189,11 @@ impl State {
     /// Opens or closes one grain, and keeps the counts and the class map in step.
     pub(super) fn set_open(&mut self, number: usize, is_open: bool) {
         let grain = self.grain(number);
+        let (added, removed) = (usize::from(is_open), usize::from(grain.is_open()));
+        let taken = usize::from(grain.taken.get());
+        self.counts.in_open = self.counts.in_open + added * taken - removed * taken;
         if !self.permanent.contains(&number) {
-            self.counts.open = self.counts.open + usize::from(is_open) - usize::from(grain.is_open());
-            self.history.least_open = self.history.least_open.min(self.counts.open);
+            self.counts.open = self.counts.open + added - removed;
         }
         grain.set(Flag::Open, is_open);
         if grain.slabs.get() != 0 {
@@ -209,14 +214,15 @@ impl State {
         self.history.review_clock = self.history.review_clock.max(now) + REVIEW_INTERVAL_MS;
         // Closing what is empty disturbs no cache, and may be enough.
         self.close_where(|state, joined| joined.clone().all(|number| state.grain(number).taken.get() == 0));
-        if self.has_too_many_open() {
+        if self.excess() != 0 {
             self.close_where(Self::is_sparse);
             // Even if none was: what the caches hold makes grains look full.
             self.zone().drains.fetch_add(1, Relaxed);
             self.tables.announce_work();
             self.zone().ask_for_round();
         }
-        (self.history.peak_live, self.history.least_open) = (self.live(), self.counts.open);
+        self.history.peak_live = self.live();
+        self.history.excess_left = self.excess();
     }
 
     /// Whether less than three quarters of these grains is in taken blocks.

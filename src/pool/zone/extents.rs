@@ -120,7 +120,9 @@ impl State {
                 self.counts.idle -= usize::from(grain.is_idle());
             }
             grain.taken.set(grain.taken.get() + len_in(&part, number));
-            if !grain.is_open() {
+            if grain.is_open() {
+                self.counts.in_open += usize::from(len_in(&part, number));
+            } else {
                 self.open(number);
             }
         }
@@ -134,6 +136,9 @@ impl State {
         for number in grains_of(&part) {
             let grain = self.grain(number);
             grain.taken.set(grain.taken.get() - len_in(&part, number));
+            if grain.is_open() {
+                self.counts.in_open -= usize::from(len_in(&part, number));
+            }
             if grain.taken.get() == 0 {
                 grain.note_emptied(*now.get_or_insert_with(clock::millis));
                 self.counts.used -= 1;

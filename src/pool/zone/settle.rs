@@ -25,7 +25,7 @@ impl State {
     /// The idle grains that the bound on memory has room for.
     fn idle_allowed(&self) -> usize {
         let least = if self.policy.has_slack() { 2 } else { 0 };
-        let resident = self.permanent.len().min(MOST_FOR_PERMANENT) + self.grains_needed();
+        let resident = self.permanent.len().min(MOST_FOR_PERMANENT) + self.grains_needed(self.live());
         least + resident.saturating_sub(self.counts.used)
     }
 

@@ -80,6 +80,8 @@ pub(super) struct Counts {
     pub(super) idle: usize,
     /// Open, and not permanent.
     pub(super) open: usize,
+    /// The units taken from grains that are open, the permanent ones included.
+    pub(super) in_open: usize,
     /// The units in slabs of blocks up to a page, and in the others.
     pub(super) in_slabs: [usize; 2],
     /// The runs of grains that were mapped on base pages and now have huge ones.
@@ -91,8 +93,8 @@ pub(super) struct Counts {
 pub(super) struct History {
     /// The most units that have been live since the last review, or since too few grains were open.
     pub(super) peak_live: usize,
-    /// The fewest grains that have been open since the last review.
-    pub(super) least_open: usize,
+    /// The grains too many that the last review had to leave open, and that should not set off the next.
+    pub(super) excess_left: usize,
     /// Limits the rate: each review moves this an interval further ahead, and none is made while it is too far.
     pub(super) review_clock: u64,
     /// The largest request of this period and of the one before, and this period's number.
