@@ -202,7 +202,8 @@ fn place_across_grains(tables: &Tables, piece: &Range<usize>, want: &Want) -> Op
     let is_in_the_way = |&number: &usize| {
         let grain = tables.grain(number);
         let is_settled = grain.joins.get() != 0 || grain.has(Flag::Permanent);
-        are_divided(tables.grain(number - 1), grain) || !is_settled && (number * UNITS_PER_GRAIN) & (window - 1) == 0
+        are_divided(tables.grain(number - 1), grain)
+            || !is_settled && (number * UNITS_PER_GRAIN) & (window - 1) == 0
     };
     let mut extent = piece.start..piece.start + want.fit.units;
     while extent.end <= piece.end {
