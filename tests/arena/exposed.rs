@@ -155,6 +155,8 @@ fn a_new_buffer_never_shows_an_earlier_peers_message() {
 fn freed_buffers_are_used_again_oldest_first() {
     // Another test's device would put its registrations' ends among the buffers.
     alone().run(|| {
+        // A round of maintenance would end the rest of all but the newest.
+        rdma_heap::internal::simulation::begin(true);
         let (nic, mut random) = (attach(TestDevice::new()).unwrap(), Random(6));
         for size in [4 * KIB, 20 * KIB, 128 * KIB, 2 * MIB] {
             for arena in reachable_arenas(&nic, 8 * MIB) {
