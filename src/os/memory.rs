@@ -54,6 +54,7 @@ pub(super) fn mmap_unhooked(bytes: usize) -> Result<NonNull<u8>, Errno> {
     let (rights, flags) = (i64::from(PROT_READ | PROT_WRITE), i64::from(MAP_PRIVATE | MAP_ANONYMOUS));
     // SAFETY: without `MAP_FIXED`, a new mapping disturbs no other.
     let address = unsafe { libc::syscall(libc::SYS_mmap, 0usize, bytes, rights, flags, -1i64, 0usize) };
+    super::sanitizers::order_bare_mappings();
     Errno::check(address)?;
     NonNull::new(pointer(address as usize)).ok_or(Errno(libc::ENOMEM))
 }

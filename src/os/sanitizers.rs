@@ -4,6 +4,7 @@
 
 use std::ffi::{c_char, c_int};
 use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering::AcqRel};
 
 // Stable Rust has no weak symbols. The table is weak too, since a program may have two versions of this crate, and
 // is behind `.ifndef`, since full LTO assembles both as one file.
@@ -86,6 +87,15 @@ pub(crate) fn acquire(block: Range<usize>) {
 pub(crate) fn release(block: Range<usize>) {
     if let Some(release) = hooks().release {
         spans(block).for_each(|span| release(span));
+    }
+}
+
+/// Call it before a bare system call gives up addresses, and after one maps some. ThreadSanitizer sees neither, and would
+/// take two uses of the same addresses for a race.
+pub(super) fn order_bare_mappings() {
+    static ORDER: AtomicUsize = AtomicUsize::new(0);
+    if cfg!(instrumented) {
+        ORDER.fetch_add(1, AcqRel);
     }
 }
 

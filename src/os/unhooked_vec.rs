@@ -4,6 +4,7 @@
 use std::ops::{Deref, DerefMut};
 use std::ptr::{self, NonNull};
 
+use super::sanitizers::order_bare_mappings;
 use super::{Errno, Zeroable, memory};
 
 /// A `Vec` that is outside the heap, and never shrinks.
@@ -49,9 +50,11 @@ impl<T: Zeroable> UnhookedVec<T> {
             memory::mmap_unhooked(bytes)?.cast()
         } else {
             let flags = libc::MREMAP_MAYMOVE as i64;
+            order_bare_mappings();
             // SAFETY: the mapping is this array's, and `&mut self` shows that no entry is borrowed.
             let address =
                 unsafe { libc::syscall(libc::SYS_mremap, self.start.as_ptr(), self.mapped, bytes, flags) };
+            order_bare_mappings();
             Errno::check(address)?;
             NonNull::new(ptr::with_exposed_provenance_mut(address as usize)).ok_or(Errno(libc::ENOMEM))?
         };
@@ -79,6 +82,7 @@ impl<T> DerefMut for UnhookedVec<T> {
 impl<T> Drop for UnhookedVec<T> {
     fn drop(&mut self) {
         if self.mapped != 0 {
+            order_bare_mappings();
             // SAFETY: the mapping is this array's, and no borrow of it outlives `self`.
             unsafe { libc::syscall(libc::SYS_munmap, self.start.as_ptr(), self.mapped) };
         }

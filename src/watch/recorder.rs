@@ -249,7 +249,14 @@ impl Recorder {
             blind_rounds = if threads == 0 { blind_rounds + 1 } else { 0 };
             let is_alone = threads <= OURS_AND_THE_FIRST && usage::has_first_thread_exited();
             let (began, mut journal) = (Instant::now(), self.journal.lock());
-            if journal.has_ended || is_alone || blind_rounds > MOST_BLIND_ROUNDS {
+            if journal.has_ended {
+                drop(journal);
+                // The process is exiting. ThreadSanitizer would fail it for a thread that has ended and not been joined.
+                loop {
+                    thread::sleep(Duration::MAX);
+                }
+            }
+            if is_alone || blind_rounds > MOST_BLIND_ROUNDS {
                 return;
             }
             let is_surging = journal.round(&reading).map_err(|errno| self.failure.set(errno)) == Ok(true);
