@@ -122,9 +122,16 @@ pub(super) fn tables(job: &Job<'_>) -> String {
         }
     }
     stray_gpu(job).inspect(|remark| _ = writeln!(text, "  Note that {remark}."));
-    let nothing = if job.flags.is_some() { "No other flag" } else { "No flag" };
-    let verdict = advice(job).unwrap_or_else(|| format!("{nothing} would save anything that matters"));
-    text + &format!("  {verdict}.\n")
+    text + &format!("  {}.\n", advice(job).unwrap_or_else(|| no_advice(job)))
+}
+
+/// A run that sent nothing over RDMA says nothing of one that does.
+fn no_advice(job: &Job<'_>) -> String {
+    let subject = if job.flags.is_some() { "No other flag" } else { "No flag" };
+    let was_silent = job.ranks.iter().all(|rank| matches!(rank.packets, 0 | UNKNOWN));
+    let hint =
+        if was_silent { ". No RDMA traffic was seen, so try a run across nodes that have a NIC" } else { "" };
+    format!("{subject} would save anything that matters{hint}")
 }
 
 fn row(text: &mut String, label: &str, cells: &[String]) {
@@ -225,6 +232,15 @@ mod tests {
             assert!(rows.iter().any(|it| it == row), "{row}\n{text}");
         }
         assert!(!text.contains("huge pages"), "{text}");
+    }
+
+    #[test]
+    fn the_verdict_says_when_it_rests_on_no_rdma_traffic() {
+        for (packets, is_said) in [([0, UNKNOWN], true), ([UNKNOWN, UNKNOWN], true), ([0, 9], false)] {
+            let ranks = [rank(0, 1, packets[0]), rank(1, 1, packets[1])];
+            let verdict = no_advice(&Job { ranks: &ranks, flags: None });
+            assert_eq!(verdict.contains("try a run across nodes"), is_said, "{verdict}");
+        }
     }
 
     #[test]
