@@ -13,8 +13,9 @@ use crate::client::{Client, LEASE};
 use crate::link::{Device, Failed};
 use crate::{Result, ensure};
 
-/// The server starts with this many values, of 32 KiB each.
-pub const VALUES: u64 = 2048;
+/// The server starts with this many values, of 32 KiB each. That is large beside the 16 MiB which the heap may leave open
+/// however sparse it is, and which compaction therefore does not give back.
+pub const VALUES: u64 = 4096;
 
 pub fn value_of(key: u64) -> Vec<u8> {
     (!key).to_le_bytes().repeat(4096)
