@@ -221,6 +221,7 @@ impl State {
             self.tables.announce_work();
             self.zone().ask_for_round();
         }
+        // In this order, so that the excess is that of a zone which has not shrunk.
         self.history.peak_live = self.live();
         self.history.excess_left = self.excess();
     }
